@@ -1,0 +1,1 @@
+"""The compiler: terms become a plan, and a plan becomes torch or numba source."""

@@ -1,0 +1,1 @@
+"""Explanations of a network, behind `cumulantnet.explain`."""

@@ -1,0 +1,1 @@
+"""Feynman diagrams for cumulants: enumeration, selection, formulas and drawings."""

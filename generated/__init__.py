@@ -1,0 +1,1 @@
+"""Kernels for the common truncations. `make kernels` writes them."""

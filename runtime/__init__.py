@@ -1,0 +1,1 @@
+"""Cumulants, estimation, propagation and training. The public names are in `cumulantnet`."""
