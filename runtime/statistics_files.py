@@ -1,0 +1,74 @@
+"""Statistics files. docs/formats.md describes the format; every version must stay readable."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cumulantnet.runtime.checks import finite_tensor, require_semidefinite, require_symmetric, whole_number
+from cumulantnet.runtime.container import FilePath, interpreting, read_container, write_container
+from cumulantnet.runtime.cumulants import Cumulants, Subspace
+from cumulantnet.runtime.packing import packed_size
+from cumulantnet.runtime.statistics import Statistics
+
+_KIND = "statistics"
+_VERSION = 1
+
+
+def save(stats: Statistics, path: FilePath) -> None:
+    subspace = stats.subspace
+    cumulants = subspace.cumulants if subspace else stats.cumulants
+    with torch.no_grad():
+        tensors = {f"cumulant.{order}": cumulants._packed(order) for order in range(1, cumulants.order + 1)}
+        tensors |= {"weights": stats.weights, "targets": stats.targets}
+    if subspace:
+        tensors |= {"centre": subspace.centre, "basis": subspace.basis, "residual": subspace.residual}
+    header = {"order": cumulants.order, "labels": stats.labels.tolist(), "class_names": stats.class_names}
+    write_container(path, _KIND, _VERSION, tensors, header)
+
+
+def load(path: FilePath) -> Statistics:
+    """Read a file that `Statistics.save` or `cumulantnet estimate` wrote."""
+    stored = read_container(path, _KIND, _VERSION)
+    tensors, header = stored.tensors, stored.header
+    with interpreting(path):
+        cumulants = _cumulants(tensors, whole_number(header["order"], "the order"))
+        if "basis" in tensors:
+            cumulants = _subspace(tensors, cumulants)._lifted()
+        labels, names = np.array(header["labels"]), header["class_names"]
+        return Statistics(cumulants, tensors["weights"], tensors["targets"], labels, class_names=names)
+
+
+def _cumulants(tensors: dict[str, Tensor], highest: int) -> Cumulants:
+    groups, width = tensors["cumulant.1"].shape
+    whole_number(groups * width, "the size of the mean")
+    forms = []
+    for order in range(1, highest + 1):
+        shape = (width,) * order if order <= 2 else (packed_size(width, order),)
+        forms.append(_checked(tensors, f"cumulant.{order}", (groups, *shape)))
+    if highest > 1:
+        _require_covariance(forms[1], "cumulant.2")
+    return Cumulants._trusted(forms)
+
+
+def _subspace(tensors: dict[str, Tensor], reduced: Cumulants) -> Subspace:
+    width = len(tensors["centre"])
+    residual = _checked(tensors, "residual", (width, width))
+    _require_covariance(residual, "residual")
+    centre, basis = _checked(tensors, "centre", (width,)), _checked(tensors, "basis", (width, reduced.width))
+    return Subspace(centre, basis, reduced, residual)
+
+
+def _checked(tensors: dict[str, Tensor], name: str, shape: tuple[int, ...]) -> Tensor:
+    """The kernels check no bounds, so even a file with a good checksum is not taken on trust."""
+    tensor = tensors[name]
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has the shape {tuple(tensor.shape)}, not {shape}")
+    if tensor.dtype not in (torch.float32, torch.float64) or tensor.dtype != tensors["cumulant.1"].dtype:
+        raise ValueError(f"{name} has the type {tensor.dtype}")
+    return finite_tensor(tensor, name)
+
+
+def _require_covariance(cov: Tensor, name: str) -> None:
+    for matrix in cov.reshape(-1, *cov.shape[-2:]):  # one at a time, to need little more memory than the file
+        require_symmetric(matrix, 2, matrix, name)
+        require_semidefinite(matrix, name)
