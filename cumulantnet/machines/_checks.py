@@ -1,0 +1,21 @@
+"""Checks of the numbers that the public functions take."""
+
+import math
+from numbers import Integral, Real
+
+from cumulantnet._errors import CumulantNetError
+
+
+def whole(value: object, what: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise CumulantNetError(f"{what} must be a whole number, not {value!r}")
+    if int(value) < least:
+        raise CumulantNetError(f"{what} must be at least {least}, not {value}")
+    return int(value)
+
+
+def non_negative(value: object, what: str) -> float:
+    """Infinity passes."""
+    if isinstance(value, bool) or not isinstance(value, Real) or math.isnan(value) or value < 0:
+        raise CumulantNetError(f"{what} must be a number that is not negative, not {value!r}")
+    return float(value)
