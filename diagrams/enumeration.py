@@ -1,0 +1,115 @@
+"""All connected diagrams of an output order.
+
+Diagrams grow one output at a time. A connected diagram always has an output whose removal leaves it connected,
+so only connected diagrams need to be extended, and only one labelling of each.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+
+from cumulantnet._errors import CumulantNetError
+from cumulantnet.diagrams.canonical import Incidence, canonical_form
+from cumulantnet.diagrams.diagram import INDICES, Diagram, Form, vertex_cost
+
+MAX_ORDER = len(INDICES)
+# About ten seconds of work. Order 7 of the quadratic, with any input, still fits.
+_MAX_CANDIDATES = 120_000
+
+
+@cache
+def bare_diagrams(order: int, powers: tuple[int, ...], input_order: int | None = None) -> tuple[Diagram, ...]:
+    """The diagrams of a polynomial with these powers of z. `input_order=None` allows any cumulant."""
+    return _diagrams(order, "bare", _grow(order, powers, input_order, lambda _: True))
+
+
+@cache
+def dressed_diagrams(order: int, degree: int, input_order: int | None = None) -> tuple[Diagram, ...]:
+    """The diagrams of a polynomial in which every cumulant joins two or more outputs."""
+    grown = _grow(order, range(degree + 1), input_order, lambda _: True, _joins_outputs)
+    return _diagrams(order, "dressed", grown)
+
+
+@cache
+def general_diagrams(order: int, budget: int, input_order: int | None = None) -> tuple[Diagram, ...]:
+    """The diagrams of any activation, up to a total cost. A lone bundle of covariance lines counts once."""
+
+    def affordable(cumulants: Incidence) -> bool:
+        # An absorbed cumulant must still gain a leg, and then costs at least its present size.
+        return sum(sum(row) if _is_absorbed(row) else vertex_cost(row) for row in cumulants) <= budget
+
+    grown = _grow(order, range(2 * budget + 1), input_order, affordable, lambda row: not _is_absorbed(row))
+    return _diagrams(order, "general", [rows for rows in grown if len(rows) < 2 or set(rows) != {(1, 1)}])
+
+
+def _joins_outputs(row: tuple[int, ...]) -> bool:
+    return max(row) < sum(row)
+
+
+def _is_absorbed(row: tuple[int, ...]) -> bool:
+    return sum(row) <= 2 and not _joins_outputs(row)
+
+
+def _diagrams(order: int, form: Form, grown: Sequence[Incidence]) -> tuple[Diagram, ...]:
+    diagrams = [Diagram(order, cumulants, form) for cumulants in grown]
+    return tuple(sorted(diagrams, key=lambda d: (max(d.input_order, 2), sum(d.legs), d.factors)))
+
+
+def _grow(
+    order: int,
+    leg_counts: Sequence[int],
+    input_order: int | None,
+    viable: Callable[[Incidence], bool],
+    complete: Callable[[tuple[int, ...]], bool] = lambda _: True,
+) -> list[Incidence]:
+    """Canonical diagrams that are `viable` as they grow, and whose cumulant vertices end `complete`."""
+    if not 1 <= order <= MAX_ORDER:
+        raise CumulantNetError(f"the output order must be between 1 and {MAX_ORDER}, not {order}")
+    largest = order * max(leg_counts, default=0) if input_order is None else input_order
+    layer: set[Incidence] = {()}
+    work = 0
+    for outputs in range(1, order + 1):
+        candidates = set()
+        for cumulants in layer:
+            for legs in leg_counts:
+                for grown in _attach(cumulants, outputs - 1, legs, largest):
+                    work += 1
+                    if work > _MAX_CANDIDATES:
+                        raise CumulantNetError(
+                            f"output order {order} with vertices of up to {max(leg_counts)} legs has too many "
+                            "diagrams to list; lower the order, the input order or the degree"
+                        )
+                    if viable(grown) and (outputs < order or all(map(complete, grown))):
+                        candidates.add(grown)
+        layer = {canonical_form(cumulants, outputs)[0] for cumulants in candidates}
+    return sorted(layer)
+
+
+def _attach(cumulants: Incidence, outputs: int, legs: int, largest: int) -> Iterator[Incidence]:
+    """Every way for a new output to send its legs to old and new cumulant vertices, and stay connected."""
+    for shares in _shares(cumulants, legs, largest):
+        if outputs and not any(shares):
+            continue
+        old = [(*row, share) for row, share in zip(cumulants, shares, strict=True)]
+        for sizes in integer_partitions(legs - sum(shares), largest):
+            yield tuple(sorted([*old, *((0,) * outputs + (size,) for size in sizes)], reverse=True))
+
+
+def _shares(cumulants: Incidence, legs: int, largest: int) -> Iterator[tuple[int, ...]]:
+    """At most `legs` legs, dealt to the cumulant vertices; identical vertices take theirs in falling order."""
+    if not cumulants or not legs:
+        yield (0,) * len(cumulants)
+        return
+    first, rest = cumulants[0], cumulants[1:]
+    for share in range(min(legs, largest - sum(first)) + 1):
+        for others in _shares(rest, legs - share, largest):
+            if not (rest and rest[0] == first and others[0] > share):
+                yield (share, *others)
+
+
+def integer_partitions(total: int, largest: int) -> Iterator[tuple[int, ...]]:
+    """The ways to write `total` as a falling sum of parts up to `largest`."""
+    if total == 0:
+        yield ()
+    for first in range(min(total, largest), 0, -1):
+        for rest in integer_partitions(total - first, first):
+            yield (first, *rest)

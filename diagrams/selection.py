@@ -1,0 +1,87 @@
+"""Which diagrams a truncation keeps."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from cumulantnet._errors import CumulantNetError
+from cumulantnet._spec import KernelSpec
+from cumulantnet.diagrams.diagram import Diagram, Term, letters
+from cumulantnet.diagrams.enumeration import (
+    bare_diagrams,
+    dressed_diagrams,
+    general_diagrams,
+    integer_partitions,
+)
+
+
+def within_alpha_order(diagram: Term, alpha_order: int | None) -> bool:
+    """The rule of Eq. 97: only terms with a higher cumulant as input or output are cut."""
+    is_gaussian = diagram.order <= 2 and diagram.input_order <= 2
+    return alpha_order is None or is_gaussian or diagram.alpha_order <= alpha_order
+
+
+def polynomial_diagrams(spec: KernelSpec, order: int) -> list[Diagram]:
+    """The diagrams that a polynomial's kernel sums: dressed where nothing inside is cut, else bare."""
+    assert spec.family is not None
+    if order > 1 and spec.alpha_order is None and not spec.mask:
+        return list(dressed_diagrams(order, spec.family.degree, spec.input_order))
+    by_skeleton: dict[Diagram, list[Diagram]] = {}
+    for diagram in bare_diagrams(order, spec.family.powers, spec.input_order):
+        by_skeleton.setdefault(diagram.skeleton(), []).append(diagram)
+    chosen = []
+    for skeleton, members in by_skeleton.items():
+        kept = [d for d in members if within_alpha_order(d, spec.alpha_order) and d.id not in spec.mask]
+        chosen += [skeleton] if order > 1 and kept == members else kept
+    return chosen
+
+
+def power_diagrams(spec: KernelSpec, units: int) -> tuple[Diagram, ...]:
+    """The diagrams of a general activation on this many distinct units."""
+    assert spec.budget is not None
+    return general_diagrams(units, spec.budget if units <= 2 else spec.order - 1, spec.input_order)
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """A part of an output cumulant that a mask can switch off. The parts of one order add up to it.
+
+    For a general activation, entries with repeated indices are parts of their own: output i of the diagram
+    stands for `repeats[i]` equal indices and carries that power of the activation. There `diagram` is None for
+    the products of lower orders that turn a cumulant of powers into a cumulant.
+    """
+
+    diagram: Diagram | None
+    repeats: tuple[int, ...]
+
+    @property
+    def order(self) -> int:
+        return sum(self.repeats)
+
+    @property
+    def id(self) -> str:
+        name = self.diagram.id if self.diagram else "g:rest"
+        return name if max(self.repeats) == 1 else f"{name}@{letters(self.repeats)}"
+
+
+def kernel_diagrams(spec: KernelSpec) -> list[Contribution]:
+    """Everything that `spec.mask` may name, by rising output order."""
+    assert spec.family is not None
+    parts = []
+    for order in range(1, spec.order + 1):
+        if spec.family.is_polynomial:
+            diagrams = bare_diagrams(order, spec.family.powers, spec.input_order)
+            parts += [Contribution(d, (1,) * order) for d in diagrams if within_alpha_order(d, spec.alpha_order)]
+            continue
+        for repeats in reversed(list(integer_partitions(order, order))):
+            parts += [Contribution(diagram, repeats) for diagram in power_diagrams(spec, len(repeats))]
+            parts += [Contribution(None, repeats)] if max(repeats) > 1 else []
+    return parts
+
+
+def check_mask(ids: Iterable[str], specs: Iterable[KernelSpec]) -> None:
+    """Refuse an id that none of these kernels has, since a misspelt mask would silently do nothing."""
+    known = list(dict.fromkeys(part.id for spec in specs for part in kernel_diagrams(spec)))
+    for name in ids:
+        if name not in known:
+            listed = ", ".join(known[:24]) + (", ..." if len(known) > 24 else "")
+            raise CumulantNetError(f"the mask names {name!r}, but the diagrams in use there are: {listed}")
