@@ -1,0 +1,310 @@
+"""`derive`: one output cumulant of an activation, as a sum of diagrams."""
+
+import bisect
+import html
+import itertools
+import json
+import math
+import numbers
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from pathlib import Path
+from typing import overload
+
+import sympy
+
+from cumulantnet._activation_text import ParsedActivation, parse_activation
+from cumulantnet._errors import CumulantNetError
+from cumulantnet._family import Family
+from cumulantnet._files import write_atomically
+from cumulantnet._spec import KernelSpec
+from cumulantnet.diagrams.diagram import INDICES, Diagram, Term
+from cumulantnet.diagrams.drawing import Svg, draw, sheet
+from cumulantnet.diagrams.enumeration import MAX_ORDER, bare_diagrams, dressed_diagrams, general_diagrams
+from cumulantnet.diagrams.formulas import Expr, Formula, cumulant_names, formula, polynomial_coefficient
+from cumulantnet.diagrams.selection import polynomial_diagrams, within_alpha_order
+
+_MAX_BUDGET = 12
+_MAX_DIAGRAMS = 25_000
+_TERMS_WRITTEN_OUT = 100  # a longer formula shows one term a diagram unless all are asked for
+_MAX_TERMS = 1_000_000
+_MAX_DRAWINGS = 5000
+_NOTEBOOK_DRAWINGS = 64
+
+
+def derive(
+    order: int,
+    activation: str = "quadratic",
+    input_order: int | None = None,
+    alpha_order: int | None = None,
+    *,
+    dressed: bool = False,
+    budget: int | None = None,
+) -> "Expansion":
+    """The cumulant of y = phi(z) of this order, in the cumulants of z up to `input_order` (None: all).
+
+    `activation` is "quadratic", "cubic", a polynomial in z, or a name such as "relu" or "general".
+    `alpha_order` cuts the terms that have a higher cumulant as input or output. `dressed` sums the cumulants
+    on one unit into its vertex. `budget` bounds a diagram's cost in powers of 1/width. An activation that is
+    no polynomial always has a budget, by default the one that `propagate` uses.
+    """
+    order = _integer("order", order, 1, MAX_ORDER)
+    input_order = None if input_order is None else _integer("input_order", input_order, 1)
+    alpha_order = None if alpha_order is None else _integer("alpha_order", alpha_order, 0)
+    budget = None if budget is None else _integer("budget", budget, 0, _MAX_BUDGET)
+    family = _with_values(parse_activation(activation))
+    _refuse_hopeless(order, family, input_order)
+    diagrams: Sequence[Diagram]
+    if not family.is_polynomial:
+        if alpha_order is not None:
+            raise CumulantNetError(f"{activation} has no alpha to count; bound its diagrams with a budget")
+        if budget is None:
+            budget = order - 1 if order > 2 else min(max(input_order or 2, 2) - 1, _MAX_BUDGET)
+        diagrams = general_diagrams(order, budget, input_order)
+    elif budget is not None and dressed:
+        raise CumulantNetError(
+            "a budget selects the bare diagrams of a polynomial, so they cannot be dressed"
+        )
+    elif dressed and alpha_order is not None and order > 1:
+        spec = KernelSpec(family, input_order or order * family.degree, order, alpha_order)
+        diagrams = polynomial_diagrams(spec, order)
+    elif dressed and (alpha_order is None or family.degree <= 2):
+        diagrams = dressed_diagrams(order, family.degree, input_order)
+    else:
+        diagrams = [
+            diagram
+            for diagram in bare_diagrams(order, family.powers, input_order)
+            if within_alpha_order(diagram, alpha_order) and (budget is None or diagram.cost <= budget)
+        ]
+    return Expansion(order, activation.strip(), input_order, alpha_order, budget, tuple(diagrams), family)
+
+
+class Terms(Sequence[Term]):
+    """The terms of some diagrams. They are counted without being listed."""
+
+    def __init__(self, diagrams: Sequence[Diagram]) -> None:
+        self._diagrams = diagrams
+        self._starts = [0, *itertools.accumulate(diagram.multiplicity for diagram in diagrams)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __iter__(self) -> Iterator[Term]:
+        return itertools.chain.from_iterable(diagram.terms() for diagram in self._diagrams)
+
+    @overload
+    def __getitem__(self, position: int) -> Term: ...
+    @overload
+    def __getitem__(self, position: slice) -> list[Term]: ...
+    def __getitem__(self, position: int | slice) -> Term | list[Term]:
+        chosen = range(len(self))[position]
+        if isinstance(chosen, range):
+            return [self[each] for each in chosen]
+        which = bisect.bisect_right(self._starts, chosen) - 1
+        return next(itertools.islice(self._diagrams[which].terms(), chosen - self._starts[which], None))
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} terms>"
+
+
+@dataclass(frozen=True, repr=False)
+class Expansion:
+    """A sum of diagrams: one for each class of terms that differ only in the labels of their outputs."""
+
+    order: int
+    activation: str
+    input_order: int | None
+    alpha_order: int | None
+    budget: int | None
+    diagrams: tuple[Diagram, ...]
+    _family: Family
+
+    @cached_property
+    def terms(self) -> Terms:
+        return Terms(self.diagrams)
+
+    @cached_property
+    def expr(self) -> Expr:
+        """The sum of all terms, in the indexed symbols mu, Sigma, G3, G4, ... and v0, v1, ..."""
+        self._check_size()
+        return sympy.Add(*map(self.term_expr, self.terms))
+
+    def term_expr(self, term: Term) -> Expr:
+        """The sympy expression of one term, or of a diagram's first term."""
+        return formula(term, self._family).expr()
+
+    def text(self, *, all_terms: bool = False) -> str:
+        """One line a diagram, with its id. In a long formula, [m] stands for m relabellings of a term."""
+        lines = []
+        for diagram, formulas in self._rows(all_terms):
+            lines.append((f"  {formulas[0].text()}{_bracket(diagram, formulas, ' ')}", f"  # {diagram.id}"))
+            lines += [(f"  {other.text()}", "") for other in formulas[1:]]
+        width = min(max((len(line) for line, _ in lines), default=0), 72)
+        body = [(line.ljust(width) + comment).rstrip() for line, comment in lines] or ["  0"]
+        left = f"{cumulant_names(self.order)[0]}_y[{','.join(INDICES[: self.order])}] ="
+        return "\n".join([*(f"# {note}" for note in self._notes(all_terms)), left, *body])
+
+    def latex(self, *, all_terms: bool = False) -> str:
+        """An `aligned` block for a math environment. In a long formula, [m] stands for m relabellings."""
+        summands = [
+            each.latex() + _bracket(diagram, formulas, r"\,")
+            for diagram, formulas in self._rows(all_terms)
+            for each in formulas
+        ]
+        lines = [" ".join(summands[start : start + 3]) for start in range(0, len(summands), 3)]
+        body = " \\\\\n  &".join(lines).removeprefix("+ ") or "0"
+        return f"\\begin{{aligned}}\n{self._left_side()} ={{}} &{body}\n\\end{{aligned}}"
+
+    def json(self, *, all_terms: bool = False) -> str:
+        """One JSON object. With `all_terms`, each diagram also lists the cumulants of each of its terms."""
+        if all_terms:
+            self._check_size()
+        diagrams = []
+        for diagram in self.diagrams:
+            first = formula(diagram, self._family)
+            diagrams.append(
+                {
+                    "id": diagram.id,
+                    "form": diagram.form,
+                    "legs": diagram.legs,
+                    "cumulants": diagram.factors,
+                    "weight": str(diagram.weight),
+                    "coefficient": str(first.coefficient),
+                    "multiplicity": diagram.multiplicity,
+                    "cost": diagram.cost,
+                    "text": first.text().removeprefix("+ "),
+                    "latex": first.latex().removeprefix("+ "),
+                }
+                | ({"terms": [term.factors for term in diagram.terms()]} if all_terms else {})
+            )
+        settings = ("order", "activation", "input_order", "alpha_order", "budget")
+        counts = {"diagram_count": len(self.diagrams), "term_count": len(self.terms)}
+        return json.dumps({name: getattr(self, name) for name in settings} | counts | {"diagrams": diagrams})
+
+    def svg(self, diagram: Diagram | str | None = None) -> Svg:
+        """The drawing of one diagram or id, or the sheet of them all. Notebooks show it as a picture."""
+        if diagram is None:
+            return self._sheet(self._drawings(self.diagrams))
+        for candidate in self.diagrams:
+            if diagram in (candidate, candidate.id):
+                return self._drawings([candidate])[0]
+        raise CumulantNetError(f"this expansion has no diagram {diagram!r}")
+
+    def render(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Write one SVG a diagram, then sheet.svg, and return their paths."""
+        drawings = self._drawings(self.diagrams)
+        files = {
+            f"{each.id.replace(':', '-')}.svg": svg for each, svg in zip(self.diagrams, drawings, strict=True)
+        }
+        files["sheet.svg"] = self._sheet(drawings)
+        for name, svg in files.items():
+            write_atomically(Path(folder, name), svg)
+        return [Path(folder, name) for name in files]
+
+    def __str__(self) -> str:
+        return self.text()
+
+    def __repr__(self) -> str:
+        return f"<Expansion of {self._summary()}>"
+
+    def _repr_html_(self) -> str:
+        try:
+            picture: str = self._sheet(self._drawings(self.diagrams[:_NOTEBOOK_DRAWINGS]))
+        except CumulantNetError as error:
+            picture = f"<p>{html.escape(str(error))}</p>"
+        if len(self.diagrams) > _NOTEBOOK_DRAWINGS:
+            below = (
+                f"<p>These are the first {_NOTEBOOK_DRAWINGS}; <code>.render(folder)</code> draws all.</p>"
+            )
+        else:
+            below = f"<p>$${html.escape(self.latex())}$$</p>"
+        return f'<div style="overflow-x:auto">{picture}</div>{below}'
+
+    def _drawings(self, diagrams: Sequence[Diagram]) -> list[Svg]:
+        if len(diagrams) > _MAX_DRAWINGS:
+            raise CumulantNetError(
+                f"{len(diagrams):,} diagrams are too many to draw (the limit is {_MAX_DRAWINGS:,}); "
+                "lower the order or the input order"
+            )
+        return draw(diagrams, self._family)
+
+    def _sheet(self, drawings: Sequence[Svg]) -> Svg:
+        return sheet(drawings, self._left_side(), self._summary())
+
+    def _left_side(self) -> str:
+        return f"{cumulant_names(self.order)[1]}_{{y,{INDICES[: self.order]}}}"
+
+    def _summary(self) -> str:
+        words = [f"order {self.order}", " ".join(self.activation.split())]
+        words.append("any input" if self.input_order is None else f"input order {self.input_order}")
+        words += [f"alpha order {self.alpha_order}"] if self.alpha_order is not None else []
+        words += [f"budget {self.budget}"] if self.budget is not None else []
+        counts = [(len(self.diagrams), "diagram"), (len(self.terms), "term")]
+        return f"{', '.join(words)}: " + ", ".join(f"{n:,} {noun}{'s' * (n != 1)}" for n, noun in counts)
+
+    def _notes(self, all_terms: bool) -> Iterator[str]:
+        yield self._summary()
+        forms = {diagram.form for diagram in self.diagrams}
+        if "general" in forms:
+            yield "vk[r] = E[phi^(k)(z)] for z ~ N(mu[r], Sigma[r,r])" + "; the units differ" * (
+                self.order > 1
+            )
+        else:
+            z = sympy.Symbol("z")
+            powers = (polynomial_coefficient(self._family, k) * z**k for k in self._family.powers)
+            yield f"y = phi(z) = {sympy.Add(*powers)}" + "; vk[r] = E[phi^(k)(z[r])]" * ("dressed" in forms)
+        if not self._writes_out(all_terms):
+            yield "[m] stands for the sum of the m distinct relabellings of a term"
+
+    def _writes_out(self, all_terms: bool) -> bool:
+        return all_terms or len(self.terms) <= _TERMS_WRITTEN_OUT
+
+    def _rows(self, all_terms: bool) -> Iterator[tuple[Diagram, list[Formula]]]:
+        if all_terms:
+            self._check_size()
+        for diagram in self.diagrams:
+            terms = diagram.terms() if self._writes_out(all_terms) else [diagram]
+            yield diagram, [formula(term, self._family) for term in terms]
+
+    def _check_size(self) -> None:
+        if len(self.terms) > _MAX_TERMS:
+            raise CumulantNetError(
+                f"{len(self.terms):,} terms are too many to write out (the limit is {_MAX_TERMS:,}); "
+                "use the diagrams, or iterate over the terms"
+            )
+
+
+def _bracket(diagram: Diagram, written: Sequence[Formula], space: str) -> str:
+    return f"{space}[{diagram.multiplicity}]" if len(written) < diagram.multiplicity else ""
+
+
+def _integer(name: str, value: object, least: int, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise CumulantNetError(f"{name} must be an integer {bounds}, not {value!r}")
+    return int(value)
+
+
+def _refuse_hopeless(order: int, family: Family, input_order: int | None) -> None:
+    """The enumerator gives up by itself, but slowly. The growth from order 4 to 5 foretells it."""
+    if order > 8 and family.is_polynomial:
+        fourth, fifth = (len(bare_diagrams(small, family.powers, input_order)) for small in (4, 5))
+        if fourth and fifth * (fifth / fourth) ** (order - 5) > _MAX_DIAGRAMS:
+            raise CumulantNetError(
+                f"output order {order} has too many diagrams to list; lower the order or the input order"
+            )
+
+
+def _with_values(parsed: ParsedActivation) -> Family:
+    """The family with exact numbers for the couplings that were given values, as in quadratic(1/3)."""
+    if not (parsed.family.couplings and parsed.parameters):
+        return parsed.family
+    coefficients = []
+    for value in parsed.numeric_coefficients():
+        simple = Fraction(value).limit_denominator()
+        exact = simple if float(simple) == value else Fraction(repr(value))
+        coefficients.append(((exact, ()),) if exact else ())
+    return Family(parsed.name, tuple(coefficients))

@@ -1,0 +1,168 @@
+"""The index expression of a term, as sympy, as plain text and as LaTeX."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cache, lru_cache
+from typing import Any
+
+import sympy
+
+from cumulantnet._family import Family
+from cumulantnet.diagrams.diagram import INDICES, Term
+
+Expr = Any  # sympy has no type annotations
+
+_GREEK = re.compile(
+    "alpha|beta|gamma|delta|epsilon|zeta|eta|theta|iota|kappa|lambda|mu|nu|xi|pi|rho|sigma|tau|upsilon|phi|"
+    "chi|psi|omega"
+)
+_SUMMED = "k"  # the number of lines in a summed edge
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A cumulant or a vertex value with its indices."""
+
+    name: str
+    indices: tuple[str, ...]
+    latex: str
+
+    @property
+    def text(self) -> str:
+        return f"{self.name}[{','.join(self.indices)}]"
+
+    def expr(self) -> Expr:
+        return _indexed(self.name, self.indices)
+
+
+@dataclass(frozen=True)
+class Formula:
+    """coefficient * prod(factor^power); or, for a summed edge, the series of the last factor in powers k."""
+
+    coefficient: Expr
+    factors: tuple[tuple[Factor, int], ...]
+    is_series: bool = False
+
+    def expr(self) -> Expr:
+        powers = [factor.expr() ** power for factor, power in self.factors]
+        if not self.is_series:
+            return sympy.Mul(self.coefficient, *powers)
+        lines = _index(_SUMMED)
+        summand = sympy.Mul(*powers[:-1], powers[-1] ** lines) / sympy.factorial(lines)
+        return sympy.Sum(summand, (lines, 1, sympy.oo))
+
+    def text(self) -> str:
+        """With its sign in front, such as "+ 2*alpha*mu[r]*Sigma[r,s]"."""
+        powers = [factor.text + (f"**{power}" if power > 1 else "") for factor, power in self.factors]
+        if self.is_series:
+            return f"+ Sum({'*'.join(powers)}**k/factorial(k), (k, 1, oo))"
+        sign, words, _ = _printed(self.coefficient)
+        return f"{sign} {'*'.join([*words, *powers]) or 1}"
+
+    def pieces(self) -> list[str]:
+        """The LaTeX of the sign, then of each factor."""
+        powers = [_raised(factor, power) for factor, power in self.factors]
+        if self.is_series:
+            return [
+                "+",
+                r"{\sum}_{k \geq 1}",
+                r"\frac{1}{k!}",
+                *powers[:-1],
+                _raised(self.factors[-1][0], "k"),
+            ]
+        sign, _, pieces = _printed(self.coefficient)
+        return [sign, *([*pieces, *powers] or ["1"])]
+
+    def latex(self) -> str:
+        sign, *pieces = self.pieces()
+        return f"{sign} " + r"\,".join(pieces)
+
+
+def formula(term: Term, family: Family, repeats: tuple[int, ...] | None = None) -> Formula:
+    """The value of a term. Output i of a general diagram may carry the power `repeats[i]` of phi."""
+    factors: list[Factor] = []
+    if term.form != "bare":
+        for index, legs, power in zip(INDICES, term.legs, repeats or (1,) * term.order, strict=False):
+            factors.append(_vertex(_SUMMED if term.is_summed_edge else legs, index, power))
+    factors += map(cumulant, term.factors)
+    vertices = tuple(sorted(term.legs)) if term.form == "bare" else ()
+    return Formula(
+        _coefficient(term.weight, vertices, family), tuple(Counter(factors).items()), term.is_summed_edge
+    )
+
+
+@cache
+def cumulant(indices: str) -> Factor:
+    name, symbol = cumulant_names(len(indices))
+    return Factor(name, tuple(indices), f"{symbol}_{{{indices}}}")
+
+
+def cumulant_names(order: int) -> tuple[str, str]:
+    """The symbol of an order, in text and in LaTeX."""
+    return {1: ("mu", r"\mu"), 2: ("Sigma", r"\Sigma")}.get(order, (f"G{order}", f"G^{{({order})}}"))
+
+
+def vertex_latex(legs: int | str, power: int = 1) -> str:
+    return f"v_{{{legs}}}" + (f"^{{[{power}]}}" if power > 1 else "")
+
+
+def coupling_latex(name: str) -> str:
+    stem, number = re.findall(r"^(.*?)_?(\d*)$", name)[0]
+    if _GREEK.fullmatch(stem):
+        stem = "\\" + stem
+    elif len(stem) > 1:
+        stem = r"\mathrm{" + stem.replace("_", r"\_") + "}"
+    return f"{stem}_{{{number}}}" if number else stem
+
+
+def polynomial_coefficient(family: Family, power: int) -> Expr:
+    """c_k, in the family's couplings."""
+    monomials = family.coefficients[power]
+    return sympy.Add(
+        *(sympy.Mul(sympy.Rational(factor), *map(sympy.Symbol, names)) for factor, names in monomials)
+    )
+
+
+def _vertex(legs: int | str, index: str, power: int) -> Factor:
+    name, indices = ("v", (_SUMMED, index)) if legs == _SUMMED else (f"v{legs}", (index,))
+    return Factor(name + (f"_{power}" if power > 1 else ""), indices, f"{vertex_latex(legs, power)}({index})")
+
+
+def _raised(factor: Factor, power: int | str) -> str:
+    if power == 1:
+        return factor.latex
+    if "^" in factor.latex:
+        return f"({factor.latex})^{{{power}}}"
+    return f"{factor.latex}^{{{power}}}"
+
+
+def _index(name: str) -> Expr:
+    return sympy.Symbol(name, integer=True)  # so it differs from a coupling of the same name
+
+
+@cache
+def _indexed(name: str, indices: tuple[str, ...]) -> Expr:
+    return sympy.IndexedBase(name)[tuple(map(_index, indices))]
+
+
+@lru_cache(maxsize=4096)
+def _coefficient(weight: Fraction, vertices: tuple[int, ...], family: Family) -> Expr:
+    return sympy.Mul(sympy.Rational(weight), *(polynomial_coefficient(family, legs) for legs in vertices))
+
+
+@lru_cache(maxsize=4096)
+def _printed(coefficient: Expr) -> tuple[str, tuple[str, ...], tuple[str, ...]]:
+    """The sign, and the factors that are not 1, as text and as LaTeX."""
+    number, couplings = coefficient.as_content_primitive()
+    sign = "+"
+    if couplings.could_extract_minus_sign():
+        sign, couplings = "-", -couplings
+    words, pieces = ([str(number)], [sympy.latex(number)]) if number != 1 else ([], [])
+    if couplings != 1:
+        names = {symbol: coupling_latex(symbol.name) for symbol in couplings.free_symbols}
+        latex = sympy.latex(couplings, symbol_names=names)
+        words.append(f"({couplings})" if couplings.is_Add else str(couplings))
+        pieces.append(f"({latex})" if couplings.is_Add else latex)
+    return sign, tuple(words), tuple(pieces)

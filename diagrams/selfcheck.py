@@ -1,0 +1,104 @@
+"""The thesis's equations, typed as published, against what the enumerator derives."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import sympy
+
+from cumulantnet.diagrams.diagram import INDICES, Term
+from cumulantnet.diagrams.expansion import derive
+from cumulantnet.diagrams.formulas import Expr, cumulant
+
+_ALPHA = sympy.Symbol("alpha")
+
+
+@dataclass(frozen=True)
+class Check:
+    equation: str
+    subject: str
+    derived: Expr
+    published: Expr
+
+    @property
+    def difference(self) -> Expr:
+        return sympy.expand(self.derived - self.published)
+
+    @property
+    def term_count(self) -> int:
+        return len(sympy.Add.make_args(self.derived))
+
+
+def _g(*indices: str) -> Expr:
+    """A cumulant of z. It is symmetric, so its indices are sorted."""
+    return cumulant("".join(sorted("".join(indices)))).expr()
+
+
+def _chain(indices: Sequence[str]) -> Expr:
+    return sympy.Mul(*itertools.starmap(_g, itertools.pairwise(indices)))
+
+
+def _ring(r: Sequence[str]) -> Expr:
+    return (2 * _ALPHA) ** len(r) / (2 * len(r)) * _chain([*r, r[0]])
+
+
+def _chain_with_one_mean(r: Sequence[str]) -> Expr:
+    return (2 * _ALPHA) ** (len(r) - 1) * _g(r[0]) * _chain(r)
+
+
+def _open_chain(r: Sequence[str]) -> Expr:
+    return (2 * _ALPHA) ** (len(r) - 2) / 2 * _chain(r) * int(len(r) != 1)
+
+
+def _chain_with_two_means(r: Sequence[str]) -> Expr:
+    return (2 * _ALPHA) ** len(r) / 2 * _g(r[0]) * _chain(r) * _g(r[-1])
+
+
+# Eq. 141: each family, and its numbers of external lines and of means.
+_FAMILIES = {
+    "a": ("rings", _ring, (0, 0)),
+    "b": ("chains with one mean", _chain_with_one_mean, (1, 1)),
+    "c": ("open chains", _open_chain, (2, 0)),
+    "d": ("chains with two means", _chain_with_two_means, (0, 2)),
+}
+
+
+def _over_permutations(summand: Callable[[Sequence[str]], Expr], order: int) -> Expr:
+    return sympy.Add(*map(summand, itertools.permutations(INDICES[:order])))
+
+
+def _ends(term: Term) -> tuple[int, int]:
+    return term.legs.count(1), sum(len(indices) == 1 for indices in term.factors)
+
+
+def checks() -> Iterator[Check]:
+    a, g = _ALPHA, _g
+    gaussian = {order: derive(order, input_order=2) for order in range(1, 6)}
+    for order, expansion in gaussian.items():
+        eq_20 = sum(_over_permutations(family, order) for _, family, _ in _FAMILIES.values())
+        yield Check("Eq. 20", f"order {order}, Gaussian input", expansion.expr, eq_20)
+
+    eq_21 = g("r") + a * g("r") ** 2 + a * g("rr")
+    yield Check("Eq. 21", "mean, any input", derive(1).expr, eq_21)
+
+    eq_22 = g("rs") + 2 * a * (g("r") * g("rs") + g("s") * g("sr"))
+    eq_22 += 2 * a**2 * g("rs") * g("sr") + 4 * a**2 * g("r") * g("rs") * g("s")
+    yield Check("Eq. 22", "covariance, Gaussian input", gaussian[2].expr, eq_22)
+
+    eq_92 = a * (g("rss") + g("srr")) + 2 * a**2 * (g("r") * g("rss") + g("s") * g("srr")) + a**2 * g("rrss")
+    yield Check("Eq. 92", "covariance, from higher cumulants", derive(2).expr - gaussian[2].expr, eq_92)
+
+    # The thesis prints alpha in front of the products of covariances; for z ~ N(0, 1) they must give 6 alpha.
+    third = g("rst") + 2 * a * (g("rs") * g("st") + g("sr") * g("rt") + g("rt") * g("ts"))
+    third += 2 * a * g("rst") * (g("r") + g("s") + g("t"))
+    eq_97 = {"mean": eq_21, "covariance": eq_22 + a * (g("rss") + g("srr")), "third order, corrected": third}
+    for order, (subject, published) in enumerate(eq_97.items(), 1):
+        yield Check("Eq. 97", subject, derive(order, input_order=3, alpha_order=1).expr, published)
+
+    orders = range(2, 6)  # terms of different orders cannot cancel, so one sum compares them all
+    for letter, (subject, family, ends) in _FAMILIES.items():
+        terms = [
+            gaussian[n].term_expr(term) for n in orders for term in gaussian[n].terms if _ends(term) == ends
+        ]
+        published = sum(_over_permutations(family, order) for order in orders)
+        yield Check(f"Eq. 141{letter}", f"{subject}, orders 2 to 5", sympy.Add(*terms), published)
