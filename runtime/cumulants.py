@@ -89,7 +89,7 @@ class Cumulants:
             return self._given[order - 1].to(mean.dtype)
         if order <= 2:
             return self._packed(order)
-        # Unpacking also needs a table of one 8-byte position an entry, and the smaller one that it is made from.
+        # Unpacking also needs a table of 8-byte positions, and the smaller one that it is made from.
         entry_bytes = math.prod(self.batch_shape) * mean.element_size() + 12
         require_memory(
             self.width**order * entry_bytes,

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from cumulantnet._errors import CumulantNetError
-from cumulantnet.runtime.checks import finite_tensor, whole_number
+from cumulantnet.runtime.checks import finite_tensor
 from cumulantnet.runtime.cumulants import Cumulants, Subspace
 from cumulantnet.runtime.labels import label_array
 
@@ -22,7 +22,7 @@ class Statistics:
 
     `weights` is (groups,) and is scaled to sum to 1, so counts will do. `targets` is (groups, outputs).
     `labels` gives each group's class; without it, groups with equal targets form a class, numbered from 0.
-    `class_names` names the classes in the sorted order of their labels.
+    `class_names` names the classes in the sorted order of their labels, and `input_names` the inputs.
     """
 
     def __init__(
@@ -33,6 +33,7 @@ class Statistics:
         labels: Tensor | ArrayLike | None = None,
         *,
         class_names: Iterable[str] | None = None,
+        input_names: Iterable[str] | None = None,
     ) -> None:
         groups = _group_count(cumulants)
         self._cumulants = cumulants
@@ -48,6 +49,11 @@ class Statistics:
         if len(self._class_names) != len(classes):
             raise CumulantNetError(
                 f"there are {len(self._class_names)} class names for {len(classes)} classes"
+            )
+        self._input_names = None if input_names is None else tuple(map(str, input_names))
+        if self._input_names is not None and len(self._input_names) != cumulants.width:
+            raise CumulantNetError(
+                f"there are {len(self._input_names)} input names for {cumulants.width} inputs"
             )
 
     @property
@@ -73,14 +79,17 @@ class Statistics:
         return self._class_names
 
     @property
+    def input_names(self) -> tuple[str, ...] | None:
+        return self._input_names
+
+    @property
     def subspace(self) -> Subspace | None:
         """The reduced form of statistics that were estimated with a `rank`."""
         return self._cumulants._reduced
 
     def truncated(self, order: int) -> Statistics:
         """The same groups without the cumulants above `order`."""
-        lower = self._cumulants._truncated(order)
-        return Statistics(lower, self._weights, self._targets, self._labels, class_names=self._class_names)
+        return self._regrouped(self._cumulants._truncated(order), self._weights, self._targets, self._labels)
 
     def by_class(self, order: int = 2) -> Statistics:
         """One group a class, with the exact cumulants of the mixture of its groups up to `order`.
@@ -89,7 +98,7 @@ class Statistics:
         """
         from cumulantnet.runtime.mixtures import mixed_by_class  # that module builds on this one
 
-        return mixed_by_class(self, whole_number(order, "order"))
+        return mixed_by_class(self, order)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, atomically. `cumulantnet.load` reads it."""
@@ -101,7 +110,16 @@ class Statistics:
         rank = f", rank={self.subspace.rank}" if self.subspace else ""
         return (
             f"Statistics(groups={len(self._labels)}, classes={len(self._class_names)}, "
-            f"order={self._cumulants.order}, width={self._cumulants.width}{rank}, outputs={self.targets.shape[1]})"
+            f"order={self._cumulants.order}, width={self._cumulants.width}{rank}, "
+            f"outputs={self.targets.shape[1]})"
+        )
+
+    def _regrouped(
+        self, cumulants: Cumulants, weights: Tensor, targets: Tensor, labels: NDArray[Any]
+    ) -> Statistics:
+        """Other groups of the same classes and inputs."""
+        return Statistics(
+            cumulants, weights, targets, labels, class_names=self._class_names, input_names=self._input_names
         )
 
 

@@ -22,7 +22,12 @@ def save(stats: Statistics, path: FilePath) -> None:
         tensors |= {"weights": stats.weights, "targets": stats.targets}
     if subspace:
         tensors |= {"centre": subspace.centre, "basis": subspace.basis, "residual": subspace.residual}
-    header = {"order": cumulants.order, "labels": stats.labels.tolist(), "class_names": stats.class_names}
+    header = {
+        "order": cumulants.order,
+        "labels": stats.labels.tolist(),
+        "class_names": stats.class_names,
+        "input_names": stats.input_names,
+    }
     write_container(path, _KIND, _VERSION, tensors, header)
 
 
@@ -34,8 +39,14 @@ def load(path: FilePath) -> Statistics:
         cumulants = _cumulants(tensors, whole_number(header["order"], "the order"))
         if "basis" in tensors:
             cumulants = _subspace(tensors, cumulants)._lifted()
-        labels, names = np.array(header["labels"]), header["class_names"]
-        return Statistics(cumulants, tensors["weights"], tensors["targets"], labels, class_names=names)
+        return Statistics(
+            cumulants,
+            tensors["weights"],
+            tensors["targets"],
+            np.array(header["labels"]),
+            class_names=header["class_names"],
+            input_names=header["input_names"],
+        )
 
 
 def _cumulants(tensors: dict[str, Tensor], highest: int) -> Cumulants:
