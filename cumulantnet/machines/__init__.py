@@ -1,6 +1,6 @@
 """Correlations of internal representations: A. Engel's theory of tree machines, and the same for any network.
 
-The names in `__all__` are public. Only `simulate` loads numba, and only the two `_signs` functions load torch.
+The names in `__all__` are public. The theory loads neither torch nor numba.
 """
 
 from cumulantnet.machines._bridge import measure_signs, predict_signs

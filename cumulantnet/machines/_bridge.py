@@ -40,7 +40,7 @@ def measure_signs(
     layer: int = 0,
     input_shape: Sequence[int] | None = None,
 ) -> SignCorrelations:
-    """Eq. 1 for any network: the mean over `samples` of the product of the signs of some hidden units' fields.
+    """Eq. 1 for any network: the mean product of the signs of some hidden units' fields, over `samples`.
 
     A unit's field is its value before the activation, and sign(0) is +1. `layer` counts the activations and
     `sets` the units, both from 0, as in [(0,), (0, 1), (2, 5, 7)]. The default is the first 1, 2, .. 8 units.
@@ -69,8 +69,9 @@ def predict_signs(
 ) -> SignCorrelations:
     """What `measure_signs` gives if the layer's fields are Gaussian within each group of `statistics`.
 
-    That is exact for the first layer with Gaussian or mixture input. Sets of one or two units have closed forms;
-    larger ones are integrated over `points` quasi-random points, and `error` is that integral's error alone.
+    That is exact for the first layer with Gaussian or mixture input. Sets of one or two units have closed
+    forms; larger ones are integrated over `points` quasi-random points, and `error` is that integral's error
+    alone.
     """
     from cumulantnet.machines._fields import HiddenLayer, groups_of
     from cumulantnet.machines._orthants import sign_product
@@ -99,7 +100,9 @@ def _checked_sets(sets: Iterable[Iterable[int]] | None, units: int) -> UnitSets:
     try:
         chosen = tuple(tuple(whole(unit, "a unit's number", 0) for unit in members) for members in sets)
     except TypeError:
-        raise CumulantNetError(f"sets must be a list of sets of units, such as [(0, 1)], not {sets!r}") from None
+        raise CumulantNetError(
+            f"sets must be a list of sets of units, such as [(0, 1)], not {sets!r}"
+        ) from None
     if not chosen or not all(chosen):
         raise CumulantNetError("give at least one set, and at least one unit in each")
     for members in chosen:

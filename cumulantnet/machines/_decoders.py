@@ -1,6 +1,6 @@
 """Decoders: the Boolean function between the hidden units and the output.
 
-States are numbered as in `itertools.product((+1, -1), repeat=K)`: unit 1 is the highest bit, and a set bit is -1.
+States are numbered as in `itertools.product((+1, -1), repeat=K)`: unit 1 is the top bit, and a set bit is -1.
 """
 
 import itertools
@@ -40,7 +40,9 @@ def checked_machine(machine: object) -> str:
 def checked_units(decoder: Decoder, units: object) -> int:
     count = whole(units, "the number of hidden units K")
     if isinstance(decoder, str) and checked_machine(decoder) == "committee" and count % 2 == 0:
-        raise CumulantNetError(f"the committee needs an odd number of units K, or its vote can tie: got {count}")
+        raise CumulantNetError(
+            f"the committee needs an odd number of units K, or its vote can tie: got {count}"
+        )
     return count
 
 
@@ -65,9 +67,9 @@ def output_by_count(machine: str, units: int) -> NDArray[np.int8]:
 def require_table(units: int) -> None:
     if units > MAX_TABLE_UNITS:
         raise CumulantNetError(
-            f"K = {units} has 2^{units} states, and the largest K that is handled state by state is "
-            f"{MAX_TABLE_UNITS}. For a larger parity, and or committee machine at saturation, pass its name to "
-            "correlations or distribution_by_count"
+            f"K = {units} has 2^{units} states; the largest K that is handled state by state is "
+            f"{MAX_TABLE_UNITS}. For a larger parity, and or committee machine at saturation, "
+            "pass its name to correlations or distribution_by_count"
         )
 
 

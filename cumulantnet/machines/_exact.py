@@ -62,7 +62,7 @@ def _and(units: int, output: int) -> list[Fraction]:
 
 
 def _committee(units: int, output: int) -> list[Fraction]:
-    """Eqs. 7, 10 and 12. Both parts hold `ratio` = +-(n - 2)!! / ((K - 2) .. (K - n + 1)), built step by step."""
+    """Eqs. 7, 10 and 12. Both parts have the factor `ratio` = +-(n - 2)!! / ((K - 2) .. (K - n + 1))."""
     regular = Fraction(comb(units - 1, units // 2), 2**units)
     ratio = Fraction(1)
     values = []

@@ -69,8 +69,8 @@ def train_epoch(
 ) -> int:
     """Present each pattern once, and return how many were wrong.
 
-    `couplings` (K, n) stay on their spheres J_k^2 = n; `patterns` is (p, K, n). A flipped unit's field, in units of
-    its spread before learning, moves to `margin` beyond zero.
+    `couplings` (K, n) stay on their spheres J_k^2 = n; `patterns` is (p, K, n). A flipped unit's field, in
+    units of its spread before learning, moves to `margin` beyond zero.
     """
     units, inputs = couplings.shape
     root = np.sqrt(inputs)

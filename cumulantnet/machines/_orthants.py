@@ -37,8 +37,8 @@ def _pair(h: float, k: float, rho: float) -> float:
 def _along_lines(offset: Floats, correlation: Floats, points: int, seed: int) -> Floats:
     """Integrate exactly along one direction, and over the others by quasi-random points.
 
-    A line meets at most n + 1 of the 2^n orthants, and the product changes sign at each crossing. No matrix is
-    inverted, so any rank will do.
+    A line meets at most n + 1 of the 2^n orthants, and the product changes sign at each crossing. No matrix
+    is inverted, so any rank will do.
     """
     variances, axes = np.linalg.eigh(correlation)
     kept = variances > _NEGLIGIBLE

@@ -1,8 +1,8 @@
 """Eq. 4, the replica-symmetric distribution of the states of any decoder, and its saddle point.
 
-Split each field t_k into a size and a sign. The signs are the state before learning, and Eq. 4 moves that state to
-a legal one with a weight exp(-cost_k) for each unit flipped. The weights factorise, so one sweep over the units
-serves all 2^K states in K 2^K steps. Only the sizes are left to integrate numerically.
+Split each field t_k into a size and a sign. The signs are the state before learning, and Eq. 4 moves that
+state to a legal one with a weight exp(-cost_k) for each unit flipped. The weights factorise, so one sweep
+over the units serves all 2^K states in K 2^K steps. Only the sizes are left to integrate numerically.
 """
 
 import math
@@ -47,7 +47,9 @@ def saturation_load(table: NDArray[np.int8], outputs: tuple[int, ...], points: i
     return -1 / _mean_log_weight(table, outputs, sizes**2, saturated=True)
 
 
-def saddle_point(table: NDArray[np.int8], outputs: tuple[int, ...], load: float, points: int, seed: int) -> float:
+def saddle_point(
+    table: NDArray[np.int8], outputs: tuple[int, ...], load: float, points: int, seed: int
+) -> float:
     """Q at a load, for a decoder that treats its units alike.
 
     The entropy per coupling, (Q^2 - log(1 + Q^2)) / 2 + load <log Tr' prod H>, is stationary in Q.
@@ -116,6 +118,10 @@ def _moved_mass(preferences: list[Floats], saturated: bool) -> Floats:
     return np.ravel(mass.sum(axis=-1))
 
 
-def _mean_log_weight(table: NDArray[np.int8], outputs: tuple[int, ...], costs: Floats, saturated: bool) -> float:
-    total = sum(_sweep(table == output, chunk, saturated)[0].sum() for chunk in _chunks(costs) for output in outputs)
+def _mean_log_weight(
+    table: NDArray[np.int8], outputs: tuple[int, ...], costs: Floats, saturated: bool
+) -> float:
+    total = sum(
+        _sweep(table == output, chunk, saturated)[0].sum() for chunk in _chunks(costs) for output in outputs
+    )
     return float(total) / (len(costs) * len(outputs) * table.size)

@@ -59,8 +59,8 @@ def simulate(
     """Train `runs` tree machines with spherical couplings at each load, by least action, and measure c_n.
 
     `decoder` and `output` are as for `distribution`; with "both", each pattern's output is drawn at random.
-    Training ends when every pattern is stored, or after `epochs` passes. For a named machine c_n is the mean over
-    all sets of n units (Eq. 2), and otherwise that of the first n.
+    Training ends when every pattern is stored, or after `epochs` passes. For a named machine c_n is the mean
+    over all sets of n units (Eq. 2), and otherwise that of the first n.
     """
     from cumulantnet.runtime.memory import require_memory
 
@@ -70,15 +70,22 @@ def simulate(
     counts = _pattern_counts(loads, units * inputs)
     nbytes = max(counts) * units * (inputs + 32) + 16 * units * inputs
     require_memory(nbytes, f"{max(counts)} patterns", "lower the load, the units or inputs_per_unit")
-    table = output_by_count(decoder, units) if isinstance(decoder, str) else truth_table(decoder, units, outputs)
+    table = (
+        output_by_count(decoder, units) if isinstance(decoder, str) else truth_table(decoder, units, outputs)
+    )
     task = _Task(units, inputs, table, isinstance(decoder, str), outputs, epochs)
 
     # A run's stream depends on its own load only, so adding a load changes no other result.
-    results = [[_run(task, count, np.random.default_rng([seed, count, run])) for count in counts] for run in range(runs)]
+    results = [
+        [_run(task, count, np.random.default_rng([seed, count, run])) for count in counts]
+        for run in range(runs)
+    ]
     measured = np.array([[values for values, _ in row] for row in results])
     wrong = np.array([[fraction for _, fraction in row] for row in results])
     mean, error = mean_and_error(measured) if runs > 1 else (measured[0], np.full_like(measured[0], np.nan))
-    return Simulation(np.array(counts) / (units * inputs), mean, error, (wrong == 0).mean(axis=0), wrong.mean(axis=0))
+    return Simulation(
+        np.array(counts) / (units * inputs), mean, error, (wrong == 0).mean(axis=0), wrong.mean(axis=0)
+    )
 
 
 def _pattern_counts(loads: Any, couplings: int) -> list[int]:
@@ -89,7 +96,9 @@ def _pattern_counts(loads: Any, couplings: int) -> list[int]:
     for load in listed:
         patterns = non_negative(load, "a load") * couplings
         if not 0.5 < patterns < math.inf:
-            raise CumulantNetError(f"a load must be finite and give {couplings} couplings a pattern, not {load}")
+            raise CumulantNetError(
+                f"a load must be finite and give {couplings} couplings a pattern, not {load}"
+            )
         counts.append(round(patterns))
     return counts
 
@@ -123,8 +132,8 @@ def _run(task: _Task, count: int, generator: np.random.Generator) -> tuple[Float
 def _mean_over_sets(negative_counts: NDArray[Any], units: int) -> Floats:
     """c_1 .. c_K over all sets of units, from each pattern's count m of negative units.
 
-    The sum over sets of n is the coefficient of x^n in (1 - x)^m (1 + x)^(K - m), a Krawtchouk polynomial. Its
-    recurrence is unstable in floats, so it runs on Python's integers.
+    The sum over sets of n is the coefficient of x^n in (1 - x)^m (1 + x)^(K - m), a Krawtchouk polynomial.
+    Its recurrence is unstable in floats, so it runs on Python's integers.
     """
     counts, repeats = (part.astype(object) for part in np.unique(negative_counts, return_counts=True))
     vote = units - 2 * counts

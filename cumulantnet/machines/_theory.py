@@ -50,13 +50,13 @@ def distribution(
 ) -> Distribution:
     """The probability of each internal representation, {(+1, -1, -1): probability, ...}, for up to 16 units.
 
-    `decoder` is "parity", "and" or "committee", a function from a state to +1 or -1, or a truth table: a mapping
-    from states, or 2^K values in the order of `itertools.product((+1, -1), repeat=K)`.
-    `output` is +1, -1 or "both"; the default is the letter's, "both" for "and" and +1 for every other decoder.
+    `decoder` is "parity", "and" or "committee", a function from a state to +1 or -1, or a truth table: a
+    mapping from states, or 2^K values in the order of `itertools.product((+1, -1), repeat=K)`.
+    `output` is +1, -1 or "both"; the default is the letter's, "both" for "and" and otherwise +1.
 
     The result is at saturation unless `Q` = sqrt(q / (1 - q)) is given, or, for a named machine of up to
-    11 units, the `load` in patterns per coupling. A named machine at saturation gives Fractions. Anything else
-    is Eq. 4 integrated over `points` quasi-random points, with standard errors in the result's `error`.
+    11 units, the `load` in patterns per coupling. A named machine at saturation gives Fractions. Anything
+    else is Eq. 4 integrated over `points` quasi-random points, with standard errors in the result's `error`.
     """
     units, outputs = checked_units(decoder, units), asked_outputs(decoder, output)
     require_table(units)
