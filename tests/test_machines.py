@@ -172,9 +172,19 @@ def test_truth_tables_and_averages():
 
 
 def test_capacity():
-    assert machines.capacity("committee", 1) == pytest.approx(2, rel=1e-4)
+    assert machines.capacity("committee", 1) == pytest.approx(2, rel=1e-9)
     # Two-unit parity flips the smaller field, whose mean square is 1 - 2/pi, in half of all patterns.
-    assert machines.capacity("parity", 2) == pytest.approx(2 / (1 - 2 / math.pi), rel=1e-3)
+    assert machines.capacity("parity", 2) == pytest.approx(2 / (1 - 2 / math.pi), rel=1e-9)
+
+
+@pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.parametrize("output", [1, -1])
+def test_capacity_against_sampled_least_action(name, output):
+    t = np.random.default_rng(0).normal(size=(50_000, 5))
+    legal = [tau for tau in all_states(5) if DECODERS[name](tau) == output]
+    action = np.min([(t**2 * (t * tau < 0)).sum(axis=1) for tau in legal], axis=0)
+    error = action.std() / len(action) ** 0.5
+    assert 1 / machines.capacity(name, 5, output=output) == pytest.approx(action.mean(), abs=4 * error)
 
 
 def test_load_solves_gardners_equation():

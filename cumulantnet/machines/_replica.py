@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit, log_ndtr, ndtri
+from scipy.special import betainc, expit, log_ndtr, ndtr, ndtri
 
 from cumulantnet.machines._sobol import Floats, uniform_points
 
@@ -41,10 +41,20 @@ def state_probabilities(
     return totals / (sizes.shape[1] * len(outputs) * table.size)
 
 
-def saturation_load(table: NDArray[np.int8], outputs: tuple[int, ...], points: int, seed: int) -> float:
-    """The load at which Q diverges: one over the mean of the least sum of t_k^2 that makes a state legal."""
-    sizes = _field_sizes(table, points, seed).reshape(points, -1)
-    return -1 / _mean_log_weight(table, outputs, sizes**2, saturated=True)
+def saturation_load(machine: str, units: int, outputs: tuple[int, ...]) -> float:
+    """The load at which Q diverges: one over the mean sum of t_k^2 of the units that learning flips."""
+    log_size, step = np.linspace(-40, 3, 1000, retstep=True)  # the flipped fields shrink as K grows
+    size = np.exp(log_size)
+    beyond = ndtr(-size)
+    # The chance that a unit is flipped, given that its field has this size and the unwanted sign.
+    if machine == "parity":
+        flipped = (2 * beyond) ** (units - 1)
+    elif machine == "committee":
+        flipped = betainc(units // 2, units // 2 + 1, beyond) if units > 1 else np.ones_like(size)
+    else:
+        flipped = np.mean([beyond ** (0 if output == 1 else units - 1) for output in outputs], axis=0)
+    action = units * float(step * np.sum(size**3 * np.exp(-(size**2) / 2) * flipped)) / math.sqrt(2 * math.pi)
+    return 1 / action if action else math.inf
 
 
 def saddle_point(
@@ -56,11 +66,16 @@ def saddle_point(
     """
     from scipy.optimize import brentq
 
-    sizes = _field_sizes(table, points, seed).reshape(points, -1)
+    sizes = _field_sizes(table, points, seed).reshape(-1, table.size.bit_length() - 1)
 
     def log_volume(q: float) -> float:
         unflipped = float(log_ndtr(q * sizes).sum(axis=1).mean())
-        return unflipped + _mean_log_weight(table, outputs, _flip_costs(sizes, q), saturated=False)
+        total = sum(
+            _sweep(table == output, chunk, saturated=False)[0].sum()
+            for chunk in _chunks(_flip_costs(sizes, q))
+            for output in outputs
+        )
+        return unflipped + float(total) / (len(sizes) * len(outputs) * table.size)
 
     def slope(log_q: float) -> float:
         """The entropy's derivative by log Q, over Q^2."""
@@ -116,12 +131,3 @@ def _moved_mass(preferences: list[Floats], saturated: bool) -> Floats:
         kept = mass * (preference >= 0 if saturated else expit(preference))
         mass = kept + (mass - kept)[:, ::-1]
     return np.ravel(mass.sum(axis=-1))
-
-
-def _mean_log_weight(
-    table: NDArray[np.int8], outputs: tuple[int, ...], costs: Floats, saturated: bool
-) -> float:
-    total = sum(
-        _sweep(table == output, chunk, saturated)[0].sum() for chunk in _chunks(costs) for output in outputs
-    )
-    return float(total) / (len(costs) * len(outputs) * table.size)

@@ -105,15 +105,14 @@ def distribution_by_count(machine: str, units: int, *, output: Output = None) ->
 
 
 def capacity(machine: str, units: int, *, output: Output = None) -> float:
-    """The load at which a named machine saturates under replica symmetry, for up to 11 units.
+    """The load at which a named machine saturates under replica symmetry.
 
-    For more than one unit the true capacity is lower, because that symmetry breaks.
+    Where that symmetry breaks, as it does for the committee and for parity, the true capacity is lower.
     """
-    from cumulantnet.machines._replica import default_points, saturation_load
+    from cumulantnet.machines._replica import saturation_load
 
     units, outputs = checked_units(checked_machine(machine), units), asked_outputs(machine, output)
-    _require_saddle_point(units)
-    return saturation_load(truth_table(machine, units, outputs), outputs, default_points(units), seed=0)
+    return saturation_load(machine, units, outputs)
 
 
 def _is_saturated(q: float | None, load: float | None) -> bool:
@@ -154,10 +153,6 @@ def _q_at_load(machine: str, units: int, outputs: tuple[int, ...], load: float, 
 
     if machine == "parity":
         return 0.0  # its saddle point has several branches, but every Q gives the same distribution
-    _require_saddle_point(units)
-    return saddle_point(truth_table(machine, units, outputs), outputs, load, default_points(units) // 8, seed)
-
-
-def _require_saddle_point(units: int) -> None:
     if units > MAX_SADDLE_UNITS:
         raise CumulantNetError(f"the saddle point is solved for up to K = {MAX_SADDLE_UNITS}, not {units}")
+    return saddle_point(truth_table(machine, units, outputs), outputs, load, default_points(units) // 8, seed)
