@@ -117,7 +117,10 @@ def _marginal(cumulants: Cumulants, order: int, output: int) -> Array:
     """One cumulant of one unit for each group; zero if that order is not held."""
     if order > cumulants.order:
         return np.zeros(cumulants.batch_shape).reshape(-1)
-    return finite_vector(cumulants[order][(..., *[output] * order)].reshape(-1), "the cumulants")
+    entries = cumulants[order]
+    for _ in range(order):
+        entries = entries[..., output]
+    return finite_vector(entries.reshape(-1), "the cumulants")
 
 
 def _group_weights(weights: ArrayLike | torch.Tensor | None, groups: int) -> Array:

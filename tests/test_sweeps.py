@@ -121,14 +121,18 @@ def test_a_killed_local_worker_is_reported_and_nothing_is_lost(tmp_path):
 
 def test_dask_finishes_with_a_worker_killed_midway(tmp_path):
     distributed = pytest.importorskip("distributed")
-    with distributed.LocalCluster(
-        n_workers=2,
-        threads_per_worker=1,
-        host="127.0.0.1",
-        dashboard_address="127.0.0.1:0",
-        scheduler_kwargs={"dashboard": False},
-        local_directory=tmp_path,
-    ) as cluster:
+    loopback = {
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+        "scheduler_kwargs": {"dashboard": False},
+    }
+    with (
+        # The scheduler may ask the dead worker for a result, and would wait 30 s for it.
+        pytest.importorskip("dask.config").set({"distributed.comm.timeouts.connect": "8s"}),
+        distributed.LocalCluster(
+            n_workers=2, threads_per_worker=1, local_directory=tmp_path, **loopback
+        ) as cluster,
+    ):
         settings = [{"folder": str(tmp_path)}]
         results = sweep(dying, settings, 20, store=tmp_path / "runs", scheduler=cluster.scheduler_address)
     assert (tmp_path / "killed").exists()

@@ -18,7 +18,7 @@ from cumulantnet.studies.reporting import ACCURACY
 from cumulantnet.studies.study import Context
 
 # What `estimate` is asked for. The 8 x 8 digits have too few pixels and samples for the full sizes.
-_DESCRIPTIONS: dict[str, dict[str, int]] = {
+_DESCRIPTIONS: dict[str, dict[str, Any]] = {
     "classes": {},
     "order 4, rank 20": {"order": 4, "rank": 20},
     "order 4, rank 50": {"order": 4, "rank": 50},

@@ -37,7 +37,7 @@ def data(task: str, *, test: bool = True) -> tuple[NDArray[Any], NDArray[Any]]:
     return TASKS[task]().sample(DATA_SIZE, seed=int(test))
 
 
-def network(seed: int, depth: int, width: int, *, cubic: bool = False) -> nn.Module:
+def network(seed: int, depth: int, width: int, *, cubic: bool = False) -> nn.Sequential:
     activation = cn.Polynomial([0, 1, 0.5, 0.1]) if cubic else cn.Quadratic(0.5)
     return cn.mlp([2, *[width] * depth, 1], activation, seed)
 
