@@ -1,0 +1,60 @@
+"""A classifier's accuracy and loss on labelled samples."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+
+from cumulantnet._errors import CumulantNetError
+from cumulantnet.runtime.checks import finite_tensor
+from cumulantnet.runtime.labels import class_targets, predicted_classes, sorted_classes
+
+_ROWS_AT_ONCE = 4096
+
+
+class Score(NamedTuple):
+    accuracy: float
+    loss: float
+
+
+def score(model: nn.Module, samples: Tensor | ArrayLike, labels: Tensor | ArrayLike) -> Score:
+    """Eqs. 42 and 40. Sorted labels stand for the model's classes; if some are absent, they are indices."""
+    rows = samples if isinstance(samples, Tensor) else np.asarray(samples)
+    classes, positions = sorted_classes(labels)
+    if rows.ndim < 2 or len(rows) != len(positions) or not len(rows):
+        raise CumulantNetError(
+            f"samples of the shape {tuple(rows.shape)} do not go with {len(positions)} labels; "
+            "they need the shape (count, inputs)"
+        )
+    chunks = (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE))
+    outputs = torch.cat([_outputs(model, finite_tensor(chunk, "samples")) for chunk in chunks])
+    count = max(2, outputs.shape[1])
+    if len(classes) != count:
+        if classes.dtype.kind == "U" or not np.isin(classes, np.arange(count)).all():
+            raise CumulantNetError(
+                f"the model tells {count} classes apart, but the labels have {len(classes)} "
+                f"and are not all from 0 to {count - 1}"
+            )
+        positions = classes.astype(np.intp)[positions]
+    truth = torch.from_numpy(positions)
+    targets = class_targets(2) if outputs.shape[1] == 1 else torch.eye(count)
+    right = (predicted_classes(outputs) == truth) & ~outputs.isnan().any(dim=1)
+    return Score(right.double().mean().item(), (outputs - targets[truth]).square().sum(dim=1).mean().item())
+
+
+def _outputs(model: nn.Module, samples: Tensor) -> Tensor:
+    like = next(model.parameters(), samples)
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with torch.no_grad():
+            outputs: Tensor = model.eval()(samples.to(like))
+    except RuntimeError as error:
+        raise CumulantNetError(
+            f"the model cannot take samples of the shape {tuple(samples.shape[1:])}: {error}"
+        ) from error
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    return outputs.reshape(len(samples), -1).to("cpu", torch.float64)

@@ -1,0 +1,54 @@
+"""Numbers as people write them: either decimal mark, thousands separators, typographic signs."""
+
+import math
+import re
+from collections.abc import Sequence
+
+DECIMAL_MARKS = {".": "point", ",": "comma"}
+
+# Typographic minus signs, spaces and apostrophes, and the full-width forms of East Asian keyboards.
+_PLAIN = {
+    **{code + 0xFEE0: code for code in range(0x21, 0x7F)},
+    **dict.fromkeys((0x2212, 0x2013), ord("-")),
+    **dict.fromkeys((0xA0, 0x2009, 0x202F), ord(" ")),
+    0x2019: ord("'"),
+    **dict.fromkeys((0x200B, 0x200E, 0x200F, 0x2060, 0xFEFF)),
+}
+_GRAMMAR = {
+    mark: re.compile(
+        rf"[+-]?(?:\d+(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?"
+        rf"|[+-]?[1-9]\d{{0,2}}(?P<separator>[{other} '])\d{{3}}(?:(?P=separator)\d{{3}})*(?:[{mark}]\d*)?"
+    )
+    for mark, other in (".,", ",.")
+}
+
+
+def read_number(cell: str, mark: str) -> float | None:
+    """The value of a cell under this decimal mark, or None if it is no finite number."""
+    text = cell.translate(_PLAIN).strip()
+    found = _GRAMMAR[mark].fullmatch(text)
+    if not found:
+        return None
+    if found["separator"]:
+        text = text.replace(found["separator"], "")
+    value = float(text.replace(",", "."))
+    return value if math.isfinite(value) else None
+
+
+def is_number(cell: str) -> bool:
+    return any(read_number(cell, mark) is not None for mark in DECIMAL_MARKS)
+
+
+def read_numbers(cells: Sequence[str], mark: str) -> list[float] | None:
+    """The values of a row, or None if a cell is no finite number."""
+    joined = "\0".join(cells)
+    if "_" not in joined and (mark == "." or "." not in joined):
+        try:
+            plain = cells if mark == "." else joined.replace(",", ".").split("\0")
+            values = list(map(float, plain))
+            if math.isfinite(sum(values)):
+                return values
+        except ValueError:
+            pass
+    values = [value for cell in cells if (value := read_number(cell, mark)) is not None]
+    return values if len(values) == len(cells) else None
