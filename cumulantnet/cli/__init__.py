@@ -2,6 +2,8 @@
 
 import importlib
 import importlib.util
+import io
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import Annotated
@@ -28,6 +30,8 @@ _INTERRUPTED = 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a class name may not fit the terminal's encoding
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

@@ -1,5 +1,6 @@
 """Arguments and options that several commands share, and the checks that go with them."""
 
+import enum
 import json
 import math
 import os
@@ -27,6 +28,23 @@ Label = Annotated[
 DataDir = Annotated[
     Path | None,
     typer.Option("--data-dir", metavar="DIR", help="With mnist: a folder of IDX files in MNIST's layout."),
+]
+Ignore = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--ignore", metavar="COLUMN", help="A column of the file that is no input. Repeat for more."
+    ),
+]
+
+
+class DecimalMark(enum.StrEnum):
+    POINT = "point"
+    COMMA = "comma"
+
+
+Decimal = Annotated[
+    DecimalMark | None,
+    typer.Option("--decimal", help="A table's decimal mark, where its numbers leave it open."),
 ]
 InputOrder = Annotated[
     int | None, typer.Option("--input-order", min=1, metavar="M", help="The input's highest cumulant.")

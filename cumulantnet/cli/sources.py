@@ -1,0 +1,185 @@
+"""What SOURCE names: a built-in task or a user's file. Commands import this only once they run."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import typer
+from numpy.typing import NDArray
+
+from cumulantnet._errors import CumulantNetError
+from cumulantnet.cli.options import DecimalMark, refuse_options
+from cumulantnet.runtime.data_files import read_dataset
+from cumulantnet.runtime.dataset import Dataset, Request, class_name, listing, matches
+from cumulantnet.runtime.memory import require_memory
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from cumulantnet.runtime.statistics import Statistics
+    from cumulantnet.tasks import MixtureTask
+
+TASKS = ("xor", "hills", "digits", "mnist")
+_MIXTURE_SAMPLES = 10_000  # for training, and as many for testing, as in the thesis
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """SOURCE with the options that say how to read it. A task's name wins over a file of that name."""
+
+    name: str
+    label: str | None = None
+    data_dir: Path | None = None
+    ignore: Sequence[str] | None = None
+    decimal: DecimalMark | None = None
+
+    def __post_init__(self) -> None:
+        if self.name != "mnist":
+            refuse_options({"--data-dir": self.data_dir}, f"is for the source mnist, not {self.name}")
+        if self.is_task:
+            self.refuse_file_options(f"is for data files, and {self.name} is a built-in task")
+        elif os.path.isdir(self.name):
+            raise CumulantNetError(
+                f"{self.name} is a folder; for IDX files use: mnist --data-dir {self.name}"
+            )
+        elif not os.path.exists(self.name):
+            raise CumulantNetError(f"{self.name} is neither a file nor one of the tasks {', '.join(TASKS)}")
+
+    @property
+    def is_task(self) -> bool:
+        return self.name in TASKS
+
+    def refuse_file_options(self, reason: str) -> None:
+        refuse_options(
+            {"--label": self.label, "--ignore": self.ignore or None, "--decimal": self.decimal}, reason
+        )
+
+    def mixture(self) -> "MixtureTask | None":
+        from cumulantnet import tasks
+
+        return tasks.xor() if self.name == "xor" else tasks.hills() if self.name == "hills" else None
+
+    def read_task(self) -> tuple[Dataset, Dataset]:
+        """The training set and the test set."""
+        from cumulantnet import tasks
+
+        if mixture := self.mixture():
+            train, test = (mixture.sample(_MIXTURE_SAMPLES, seed) for seed in (0, 1))
+        else:
+            task = tasks.digits() if self.name == "digits" else tasks.mnist(self.data_dir)
+            train, test = task.train, task.test
+        classes = np.unique(train[1])
+        if unseen := np.setdiff1d(test[1], classes).tolist():
+            raise CumulantNetError(
+                f"the test set has the classes {listing(unseen)}, and the training set not"
+            )
+        names = tuple(map(str, classes))
+        return (
+            Dataset(train[0], classes.searchsorted(train[1]), names),
+            Dataset(test[0], classes.searchsorted(test[1]), names),
+        )
+
+    def read_file(self, inputs: Sequence[str] | None = None) -> Dataset:
+        mark = {None: None, DecimalMark.POINT: ".", DecimalMark.COMMA: ","}[self.decimal]
+        dataset = read_dataset(self.name, Request(self.label, self.ignore or (), inputs, mark))
+        for text in dataset.notes:
+            note(text)
+        return dataset
+
+
+def note(text: str) -> None:
+    typer.echo(f"Note: {text}", err=True)
+
+
+def labels_of(dataset: Dataset) -> NDArray[np.int64]:
+    if dataset.labels is None:
+        columns = (
+            f" (one of {listing(dataset.input_names)})" if dataset.input_names else ", such as --label -1"
+        )
+        raise CumulantNetError(f"found no labels; name their column with --label{columns}")
+    return dataset.labels
+
+
+def hold_out(dataset: Dataset, share: float, seed: int) -> tuple[Dataset, Dataset | None]:
+    """Set aside a share of each class for testing. Every class keeps a sample for training."""
+    labels = labels_of(dataset)
+    held_out = np.zeros(len(labels), dtype=bool)
+    generator = np.random.default_rng(seed)
+    for index in range(len(dataset.class_names)):
+        rows = generator.permutation(np.flatnonzero(labels == index))
+        held_out[rows[: min(round(share * len(rows)), len(rows) - 1)]] = True
+    if not held_out.any():
+        return dataset, None
+    require_memory(
+        dataset.samples.nbytes,
+        "splitting off the test share",
+        "Pass --test-share 0, or run `estimate` and train on the statistics file.",
+    )
+    train, test = (
+        dataclasses.replace(dataset, samples=dataset.samples[rows], labels=labels[rows])
+        for rows in (~held_out, held_out)
+    )
+    return train, test
+
+
+def statistics_of(dataset: Dataset, order: int, rank: int | None, components: int, seed: int) -> "Statistics":
+    from cumulantnet.runtime.estimation import estimate
+
+    return estimate(
+        dataset.samples,
+        dataset.labels,
+        order,
+        rank,
+        components,
+        seed=seed,
+        class_names=dataset.class_names or None,
+        input_names=dataset.input_names,
+    )
+
+
+def samples_for(
+    model: "nn.Module",
+    source: str,
+    label: str | None = None,
+    data_dir: Path | None = None,
+    ignore: Sequence[str] | None = None,
+    decimal: DecimalMark | None = None,
+) -> tuple[NDArray[Any], NDArray[np.int64], tuple[str, ...]]:
+    """A task's test set or a whole file, in the model's column order, with indices into its classes."""
+    from torch import nn
+
+    origin = Source(source, label, data_dir, ignore, decimal)
+    input_names = getattr(model, "input_names", None)
+    dataset = origin.read_task()[1] if origin.is_task else origin.read_file(input_names)
+    labels, width = labels_of(dataset), dataset.samples.shape[1]
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
+    if layers and layers[0] is next(model.children(), None) and layers[0].in_features != width:
+        raise CumulantNetError(f"the model takes {layers[0].in_features} inputs, but {source} has {width}")
+    if input_names and not dataset.input_names:
+        note(f"the columns have no names, and are taken to be {listing(input_names)}")
+    class_names = getattr(model, "class_names", None) or _unnamed_classes(dataset, layers)
+    return dataset.samples, _class_indices(dataset.class_names, class_names)[labels], tuple(class_names)
+
+
+def _unnamed_classes(dataset: Dataset, layers: Sequence["nn.Linear"]) -> Sequence[str]:
+    """A model that was saved without class names knows the data's sorted classes, or else 0, 1, ..."""
+    count = max(2, layers[-1].out_features) if layers else len(dataset.class_names)
+    return (
+        dataset.class_names if len(dataset.class_names) == count else [str(index) for index in range(count)]
+    )
+
+
+def _class_indices(names: Sequence[str], known: Sequence[str]) -> NDArray[np.int64]:
+    spellings = [class_name(name) for name in known]
+    indices = []
+    for name in names:
+        found = [index for index, other in enumerate(spellings) if other == name] or [
+            index for index in matches(name, spellings) if spellings[index].casefold() == name.casefold()
+        ]
+        if len(found) != 1:
+            raise CumulantNetError(f"the model does not know the class {name!r}; it knows {listing(known)}")
+        indices += found
+    return np.array(indices, dtype=np.int64)
