@@ -131,9 +131,9 @@ def _is_stream(samples: Any) -> bool:
 
 
 def _split(batch: Any) -> tuple[Any, Any]:
-    if isinstance(batch, list | tuple) and len(batch) in (1, 2) and getattr(batch[0], "ndim", 0):
+    if isinstance(batch, list | tuple) and len(batch) in (1, 2) and getattr(batch[0], "ndim", 0) >= 1:
         return _paired(batch[0], batch[1] if len(batch) == 2 else None)
-    if isinstance(batch, Mapping) or not getattr(batch, "ndim", 0):
+    if isinstance(batch, Mapping) or getattr(batch, "ndim", 0) < 1:
         raise CumulantNetError(
             "each batch of a stream must be an array or tensor of samples, or a pair of that and its labels, "
             f"not this {type(batch).__name__}"

@@ -53,27 +53,36 @@ def subsamples(chunks: Iterable[Chunk], rows: int, seed: int) -> dict[Any, Float
 
 def fit_mixture(samples: Floats, components: int, seed: int) -> Mixture | None:
     """EM from a k-means start. Components never outnumber distinct samples; None stands for one."""
-    from sklearn.exceptions import ConvergenceWarning
-    from sklearn.mixture import GaussianMixture
-
     components = min(components, len(np.unique(samples, axis=0)))
     if components == 1:
         return None
     centre = samples[0] + (samples - samples[0]).mean(0)
-    _, strengths, directions = np.linalg.svd(samples - centre, full_matrices=False)
-    used = min(_MOST_DIRECTIONS, int((strengths > 1e-8 * strengths[0]).sum()))
-    # Unit variance along the strongest direction, so that the data's units do not matter to EM.
-    axes = directions[:used].T * (len(samples) ** 0.5 / strengths[0])
+    centred = samples - centre
+    _, strengths, directions = np.linalg.svd(centred, full_matrices=False)
+    used = min(_MOST_DIRECTIONS, int((strengths > 1e-10 * strengths[0]).sum()))
+    stds = strengths[:used] / len(samples) ** 0.5
+    # The data's own distances suit inputs of one kind, such as pixels. Where fits are cheap, whitened ones
+    # are tried too: they find clusters in a small input beside a large one.
+    cheap = len(samples) * components * used**2 < _CHEAP_STEP
+    fits = []
+    for scales in [np.full(used, stds[0]), stds] if cheap else [np.full(used, stds[0])]:
+        axes = directions[:used].T / scales
+        model = _fitted(centred @ axes, components, seed, starts=3 if cheap else 1)
+        log_likelihood = model.lower_bound_ - np.log(scales).sum()
+        fits.append((log_likelihood, Mixture(centre, axes, model)))
+    return max(fits, key=lambda fit: fit[0])[1]
+
+
+def _fitted(points: Floats, components: int, seed: int, starts: int) -> Any:
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.mixture import GaussianMixture
+
+    state = np.random.RandomState(np.random.MT19937(seed))
     model = GaussianMixture(
-        components,
-        tol=1e-4 * used,
-        max_iter=200,
-        n_init=4 if len(samples) * components * used**2 < _CHEAP_STEP else 1,
-        random_state=np.random.RandomState(np.random.MT19937(seed)),
+        components, tol=1e-4 * points.shape[1], max_iter=200, n_init=starts, random_state=state
     )
     with warnings.catch_warnings():
         warnings.simplefilter(
             "ignore", ConvergenceWarning
         )  # any shares give a valid description of the class
-        model.fit((samples - centre) @ axes)
-    return Mixture(centre, axes, model)
+        return model.fit(points)

@@ -190,7 +190,7 @@ def _validated(orders: Sequence[Any]) -> tuple[Tensor, ...]:
             f"the cumulants are on different devices: {', '.join(sorted(map(str, devices)))}"
         )
     if devices:
-        tensors = [tensor.to(*devices) for tensor in tensors]
+        tensors = [tensor.to(next(iter(devices))) for tensor in tensors]
     shape = tuple(tensors[0].shape)
     if not shape or 0 in shape:
         raise CumulantNetError(f"the mean must have the shape (..., width) and not be empty, but has {shape}")

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import cumulantnet as cn
 from cumulantnet.runtime import memory
 from cumulantnet.runtime.accumulator import footprint
+from cumulantnet.runtime.packing import unpack
 
 
 def by_partitions(samples, order):
@@ -227,6 +228,13 @@ def test_components_recover_an_overlapping_mixture():
     np.testing.assert_allclose(1e6 * stats.cumulants.cov[order, 0, 0].sqrt(), [0.5, 1], atol=0.04)
 
 
+def test_components_find_clusters_in_a_small_input_beside_a_large_one():
+    samples = np.random.default_rng(0).normal(size=(1000, 2)) * [1e5, 0.2]
+    samples[:, 1] += np.arange(1000) % 2 * 2 - 1
+    means = cn.estimate(samples, components=2).cumulants.mean[:, 1]
+    np.testing.assert_allclose(sorted(means), [-1, 1], atol=0.05)
+
+
 @pytest.mark.parametrize(("order", "rank"), [(2, None), (2, 2), (4, 3)])
 def test_components_are_seeded_and_add_up_to_their_class(order, rank):
     samples, labels = skewed(300, 4, classes=2)
@@ -273,6 +281,16 @@ def test_what_cannot_fit_is_refused_unread_with_a_rank_that_fits(monkeypatch):
         cn.estimate(np.broadcast_to(0.0, (3, 10**6)))
     with pytest.raises(cn.CumulantNetError, match="in the coordinates of all 150 inputs"):
         cn.estimate(skewed(5, 150)[0], order=4, rank=2).cumulants._packed(4)
+
+
+def test_mnist_at_rank_50_holds_the_fourth_cumulant_along_its_subspace(mnist_dir):
+    samples, labels = cn.tasks.mnist(mnist_dir).train
+    subspace = cn.estimate(samples, labels, 4, rank=50).subspace
+    direction = np.random.default_rng(0).normal(size=50)
+    values = samples[labels == 7] @ (subspace.basis.numpy() @ direction)
+    fourth = unpack(subspace.cumulants._packed(4)[7], 50, 4).numpy()
+    expected = scipy.stats.moment(values, 4) - 3 * values.var() ** 2
+    assert functools.reduce(np.dot, [direction] * 4, fourth) == pytest.approx(expected, rel=1e-9)
 
 
 ROWS = np.arange(12.0).reshape(6, 2) ** 2
