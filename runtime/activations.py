@@ -6,28 +6,29 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 from numbers import Integral
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from cumulantnet._activation_text import relu_series
 from cumulantnet._errors import CumulantNetError
 
 
 def finite_number(value: Any, what: str) -> float:
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise CumulantNetError(f"{what} is a constant and cannot be trained: pass a float")
     try:
         number = math.nan if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         number = math.nan
     if not math.isfinite(number):
         raise CumulantNetError(f"{what} must be a finite number, not {value!r}")
-    if isinstance(value, Tensor) and value.requires_grad:
-        raise CumulantNetError(f"{what} is a constant and cannot be trained: pass a float")
     return number
 
 
-def _finite_numbers(values: Iterable[float], what: str) -> tuple[float, ...]:
+def _finite_numbers(values: Iterable[SupportsFloat], what: str) -> tuple[float, ...]:
     try:
         return tuple(finite_number(value, f"each of the {what}") for value in values)
     except TypeError:
@@ -58,7 +59,7 @@ class Quadratic(nn.Module):
 class Polynomial(nn.Module):
     """The activation c_0 + c_1 z + c_2 z^2 + ..., from `coefficients` = [c_0, c_1, ...]."""
 
-    def __init__(self, coefficients: Iterable[float]) -> None:
+    def __init__(self, coefficients: Iterable[SupportsFloat]) -> None:
         super().__init__()
         numbers = _finite_numbers(coefficients, "coefficients")
         if not numbers:
@@ -119,12 +120,7 @@ def relu_polynomial(degree: int = 2, *, gamma: float = 1.0) -> Polynomial:
         raise CumulantNetError(f"the degree must be a whole number from 1 to 64, not {degree!r}")
     if finite_number(gamma, "gamma") <= 0:
         raise CumulantNetError(f"gamma must be positive, not {gamma!r}")
-    # The logistic function solves s' = s - s^2, which gives the Bernoulli series of Eq. 128 exactly.
-    logistic = [Fraction(1, 2)]
-    for n in range(degree - 1):
-        square = sum(logistic[k] * logistic[n - k] for k in range(n + 1))
-        logistic.append((logistic[n] - square) / (n + 1))
-    return Polynomial([0, *(term * Fraction(float(gamma)) ** n for n, term in enumerate(logistic))])
+    return Polynomial(relu_series(Fraction(float(gamma)), int(degree)))
 
 
 _FORMULAS: dict[str, Callable[..., Tensor]] = {

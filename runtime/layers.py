@@ -14,7 +14,12 @@ from cumulantnet.runtime.operations import Chain, Value
 
 Reader = Callable[[Chain, Value, Any, str], Value]
 
+BATCH_SIZES = (2, 3)  # what is equal for both does not depend on the batch
 TRAINING_MODE = "its training mode would change the answer: call model.eval() first"
+_UNSUPPORTED = (
+    "it is not supported. Models may hold Linear, Conv1d, Conv2d, average pooling, reshapes, BatchNorm, "
+    "Dropout, sums and the named activations; wrap any other activation in cumulantnet.Elementwise"
+)
 
 
 def require_axes(value: Value, *counts: int) -> None:
@@ -28,9 +33,14 @@ def require_axes(value: Value, *counts: int) -> None:
 
 
 def reshape(value: Value, view: Callable[[Tensor], Tensor]) -> Value:
-    """Apply a view that keeps the order of the entries. Two batch sizes show that it spares that axis."""
-    for batch in (2, 3):
-        shape = view(torch.empty(batch, *value.shape, device="meta")).shape
+    """Apply a view that keeps the order of the entries, and must spare the batch axis."""
+    for batch in BATCH_SIZES:
+        try:
+            shape = view(torch.empty(batch, *value.shape, device="meta")).shape
+        except RuntimeError as error:
+            raise CumulantNetError(
+                f"it does not fit a batch of {batch} samples of shape {value.shape}: {error}"
+            ) from None
         if len(shape) < 1 or shape[0] != batch or math.prod(shape[1:]) != value.size:
             raise CumulantNetError("it reshapes the batch axis")
     return Value(value.map, tuple(shape[1:]))
@@ -53,22 +63,39 @@ def _pooling(axes: int, chain: Chain, value: Value, layer: nn.Module, name: str)
     return chain.transform(value, layer.forward, name)
 
 
-def _batch_norm(chain: Chain, value: Value, layer: nn.BatchNorm1d | nn.BatchNorm2d, name: str) -> Value:
-    if layer.running_mean is None or layer.running_var is None:
+def batch_norm(
+    chain: Chain,
+    value: Value,
+    name: str,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float | None = None,
+    eps: float = 1e-5,
+) -> Value:
+    """After the first three, the arguments are those of torch's functional form."""
+    if running_mean is None or running_var is None:
         raise CumulantNetError("it has no running statistics, so its result depends on the batch")
-    if layer.training:
+    if training:
         raise CumulantNetError(TRAINING_MODE)
-    require_axes(value, *((3,) if isinstance(layer, nn.BatchNorm2d) else (1, 2)))
-    if value.shape[0] != layer.num_features:
+    if value.shape[:1] != running_mean.shape:
         raise CumulantNetError(
-            f"it takes {layer.num_features} channels, but its input has shape {value.shape}"
+            f"it takes {len(running_mean)} channels, but its input has shape {value.shape}"
         )
-    gain = torch.rsqrt(layer.running_var + layer.eps)
-    gain = gain if layer.weight is None else gain * layer.weight
-    offset = -gain * layer.running_mean if layer.bias is None else layer.bias - gain * layer.running_mean
+    gain = torch.rsqrt(running_var + eps)
+    gain = gain if weight is None else gain * weight
+    offset = -gain * running_mean if bias is None else bias - gain * running_mean
     channels = (-1, *[1] * (len(value.shape) - 1))
     scaled = chain.transform(value, lambda x: x * gain.reshape(channels), name)
     return chain.shift(scaled, offset.reshape(channels), name)
+
+
+def _batch_norm(chain: Chain, value: Value, layer: nn.BatchNorm1d | nn.BatchNorm2d, name: str) -> Value:
+    require_axes(value, *((3,) if isinstance(layer, nn.BatchNorm2d) else (1, 2)))
+    tensors = layer.running_mean, layer.running_var, layer.weight, layer.bias
+    return batch_norm(chain, value, name, *tensors, training=layer.training, eps=layer.eps)
 
 
 def _dropout(chain: Chain, value: Value, layer: nn.Dropout, name: str) -> Value:
@@ -120,13 +147,23 @@ def reader_of(layer: nn.Module) -> Reader | None:
     return None if "forward" in vars(layer) else _class_reader(type(layer))
 
 
+def keeps_forward(layer: nn.Module, kind: type[nn.Module]) -> bool:
+    return type(layer).forward is kind.forward and "forward" not in vars(layer)
+
+
+def has_hooks(layer: nn.Module) -> bool:
+    return bool(layer._forward_hooks or layer._forward_pre_hooks)
+
+
 def layer_name(path: str, layer: nn.Module) -> str:
     return f"layer {path} ({type(layer).__name__})" if path else f"the model ({type(layer).__name__})"
 
 
-def read_layer(reader: Reader, chain: Chain, value: Value, layer: Any, name: str) -> Value:
+def read_layer(reader: Reader | None, chain: Chain, value: Value, layer: Any, name: str) -> Value:
     """Run a reader, and put the layer's name and position in front of whatever it refuses."""
     try:
+        if reader is None:
+            raise CumulantNetError(_UNSUPPORTED)
         return reader(chain, value, layer, name)
     except CumulantNetError as error:
         raise type(error)(f"cannot propagate through {name}: {error}") from None
@@ -134,11 +171,3 @@ def read_layer(reader: Reader, chain: Chain, value: Value, layer: Any, name: str
         raise CumulantNetError(
             f"cannot propagate through {name} with samples of shape {value.shape}: {error}"
         ) from error
-
-
-def unsupported(name: str) -> CumulantNetError:
-    return CumulantNetError(
-        f"cannot propagate through {name}: it is not supported. The layers are Linear, Conv1d, Conv2d, "
-        f"average pooling, Flatten, Unflatten, BatchNorm, Dropout and sums; "
-        f"wrap any other activation in cumulantnet.Elementwise"
-    )

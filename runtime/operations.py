@@ -1,5 +1,6 @@
 """The two operations that every network is reduced to, and the chain that collects them."""
 
+import copy
 import functools
 import itertools
 import math
@@ -68,6 +69,7 @@ class Chain:
         self.operations: list[Affine | Activation] = []
         self.width = width
         self.alive: Callable[[], Sequence[Value]] = tuple  # the values that later operations still read
+        self.hooked: list[str] = []  # names of the layers that have forward hooks
         self._model = model
 
     @functools.cached_property
@@ -117,7 +119,7 @@ class Chain:
         bias = self.like.new_zeros(value.size) if value.map.bias is None else value.map.bias
         bias = bias.reshape(1, *value.shape) + offset
         if bias.shape != (1, *value.shape):
-            raise CumulantNetError(f"the constant changes the shape {value.shape} of a sample")
+            raise CumulantNetError(f"its constant does not fit the shape {value.shape} of a sample")
         return Value(Affine(value.map.weight, bias.flatten(), name), value.shape)
 
     def add(self, left: Value, right: Value, name: str) -> Value:
@@ -132,11 +134,10 @@ class Chain:
         if in_place:
             alive.pop(id(value.map), None)
         if not alive:
-            self.operations += [value.map, Activation(function, 0, name)]
+            pending = copy.copy(value.map) if in_place else value.map
+            self.operations += [pending, Activation(function, 0, name)]
             self.width = value.size
             result = Value(Affine(None, None, name), value.shape)
-            if in_place:
-                self.operations[-2] = Affine(value.map.weight, value.map.bias, value.map.name)
         else:
             result = self._activate_beside(value, list(alive.values()), function, name)
         return value.overwrite(result) if in_place else result

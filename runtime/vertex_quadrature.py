@@ -28,7 +28,7 @@ Rule = Callable[[ActivationFunction, Tensor, Tensor, Request], Table]
 _LOCAL_DEGREE = 14
 _PANEL_NODES = 16
 _WIDEST_SHARED = 8.0  # in units of the function's own length
-_HOST_ENTRIES, _DEVICE_ENTRIES = 2**16, 2**23  # nodes evaluated at once
+_HOST_ENTRIES, _DEVICE_ENTRIES = 2**15, 2**23  # nodes evaluated at once
 
 
 def quadrature_table(function: ActivationFunction, mean: Tensor, std: Tensor, request: Request) -> Table:
@@ -77,7 +77,7 @@ def _local(function: ActivationFunction, mean: Tensor, std: Tensor, request: Req
 
 def _weighted_powers(values: Tensor, weights: Tensor, powers: int) -> tuple[Tensor, Tensor]:
     """The mean (units,) and the weighted centred powers (powers, units, nodes) of values at the nodes."""
-    shift = (values * weights).sum(-1)
+    shift = values @ weights if weights.ndim == 1 else (values * weights).sum(-1)
     centred = values - shift[:, None]
     weighted = centred.new_empty(powers, *centred.shape)
     for p in range(powers):

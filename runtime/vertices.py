@@ -15,7 +15,7 @@ from cumulantnet.runtime.vertex_relu import relu_table
 from cumulantnet.runtime.vertex_series import FEWEST_TERMS, TOLERANCE, series_length, spreads
 from cumulantnet.runtime.vertex_table import Request, Table
 
-_TERM_LIMITS = (32, 64, 128, 512)  # tried in turn on the CPU
+_TERM_LIMITS = (16, 32, 64, 128, 512)  # tried in turn on the CPU
 _DEVICE_TERMS = 128  # elsewhere, since choosing would need a copy to the host
 _IDENTITY = (0.0, 1.0)
 
