@@ -100,4 +100,5 @@ def _interval_masses(centres: NDArray[np.float64], weights: NDArray[np.float64])
         for (left, left_weight), (right, right_weight) in itertools.pairwise(peaks)
     ]
     edges = np.array([-np.inf, *cuts, np.inf])
-    return np.diff(ndtr((edges - centres[:, None]) / math.sqrt(_VARIANCE)))
+    below: NDArray[np.float64] = ndtr((edges - centres[:, None]) / math.sqrt(_VARIANCE))
+    return np.diff(below)

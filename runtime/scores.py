@@ -48,6 +48,8 @@ def _outputs(model: nn.Module, samples: Tensor) -> Tensor:
     like = next(model.parameters(), samples)
     modes = {module: module.training for module in model.modules()}
     try:
+        if shape := getattr(model, "input_shape", None):
+            samples = samples.reshape(len(samples), *shape)
         with torch.no_grad():
             outputs: Tensor = model.eval()(samples.to(like))
     except RuntimeError as error:

@@ -39,6 +39,8 @@ def read_table(content: bytes, request: Request) -> Dataset:
     if not values:
         raise CumulantNetError("the file holds no rows of numbers")
 
+    if layout.header and any(map(is_number, layout.header.cells)):
+        notes.append(f"row {layout.header.number} is taken for the header, although it holds numbers")
     notes += [*_skip_notes(skipped, text.separator), *column_notes]
     samples = np.frombuffer(values).reshape(-1, len(inputs))
     names = tuple(layout.names[index] for index in inputs)

@@ -158,7 +158,9 @@ def test_a_table_without_a_header(read, label):
 
 @pytest.mark.parametrize("header", ["0,1,2", "400,410,Class"])
 def test_a_header_of_numbers_is_not_a_sample(read, header):
-    assert read(f"{header}\n0.5,1.5,0\n2.5,3.5,1\n", label="3").samples.tolist() == [[0.5, 1.5], [2.5, 3.5]]
+    dataset = read(f"{header}\n0.5,1.5,0\n2.5,3.5,1\n", label="3")
+    assert dataset.samples.tolist() == [[0.5, 1.5], [2.5, 3.5]]
+    assert "row 1 is taken for the header" in dataset.notes[0]
 
 
 def test_a_coordinate_named_y_is_not_taken_for_labels(read):

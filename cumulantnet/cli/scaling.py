@@ -55,8 +55,8 @@ class Scaling:
         """The model becomes float64, since its first bias now cancels an offset that may be large."""
         weight, bias = model.double()[0].parameters()
         with torch.no_grad():
-            weight /= self.unit
-            bias -= weight @ self.offset
+            weight.div_(self.unit)
+            bias.sub_(weight @ self.offset)
 
     def _units(self, order: int) -> Tensor:
         if order == 2:

@@ -1,6 +1,7 @@
 """What SOURCE names: a built-in task or a user's file. Commands import this only once they run."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -156,8 +157,10 @@ def samples_for(
     dataset = origin.read_task()[1] if origin.is_task else origin.read_file(input_names)
     labels, width = labels_of(dataset), dataset.samples.shape[1]
     layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
-    if layers and layers[0] is next(model.children(), None) and layers[0].in_features != width:
-        raise CumulantNetError(f"the model takes {layers[0].in_features} inputs, but {source} has {width}")
+    first, shape = next(model.children(), None), getattr(model, "input_shape", None)
+    needed = math.prod(shape) if shape else first.in_features if isinstance(first, nn.Linear) else width
+    if needed != width:
+        raise CumulantNetError(f"the model takes {needed} inputs, but {source} has {width}")
     if input_names and not dataset.input_names:
         note(f"the columns have no names, and are taken to be {listing(input_names)}")
     class_names = getattr(model, "class_names", None) or _unnamed_classes(dataset, layers)
