@@ -144,7 +144,8 @@ def _class_reader(kind: type[nn.Module]) -> Reader | None:
 
 def reader_of(layer: nn.Module) -> Reader | None:
     """The reader of a supported layer, or of a subclass that leaves its forward alone."""
-    return None if "forward" in vars(layer) else _class_reader(type(layer))
+    kind: type = type(layer)
+    return None if "forward" in vars(layer) else _class_reader(kind)
 
 
 def keeps_forward(layer: nn.Module, kind: type[nn.Module]) -> bool:

@@ -15,7 +15,7 @@ from cumulantnet.runtime.vertex_relu import relu_table
 from cumulantnet.runtime.vertex_series import FEWEST_TERMS, TOLERANCE, series_length, spreads
 from cumulantnet.runtime.vertex_table import Request, Table
 
-_TERM_LIMITS = (16, 32, 64, 128, 512)  # tried in turn on the CPU
+_TERM_LIMITS = (32, 64, 128, 512)  # tried in turn on the CPU
 _DEVICE_TERMS = 128  # elsewhere, since choosing would need a copy to the host
 _IDENTITY = (0.0, 1.0)
 
@@ -73,7 +73,7 @@ def gaussian_vertices(
 
     extent = _Extent(powers, legs, terms, shape, dtype)
     if tracked:
-        values, hermite = _Tracked.apply(mean, cov.diagonal(dim1=1, dim2=2), table, tabulate, scale, extent)
+        values, hermite = _track(mean, cov.diagonal(dim1=1, dim2=2), table, tabulate, scale, extent)
     else:
         values, hermite = extent.cut(table)
     if stretch is not None:  # the first term is the bare covariance line, and stays exact
@@ -186,7 +186,7 @@ class _Tracked(torch.autograd.Function):
         if torch.is_grad_enabled():  # a higher derivative will follow, so these rows need gradients too
             longer = _Extent(powers, legs + 2, terms + 2, shape, torch.float64)
             table = ctx.tabulate(legs + 4, terms + 4)
-            values, hermite = _Tracked.apply(mean, variance, table, ctx.tabulate, ctx.scale, longer)
+            values, hermite = _track(mean, variance, table, ctx.tabulate, ctx.scale, longer)
         else:
             values = ctx.table.values[:powers].unflatten(2, shape)
             hermite = ctx.table.hermite.unflatten(2, shape).transpose(1, 2)
@@ -198,3 +198,6 @@ class _Tracked(torch.autograd.Function):
         by_mean = (by_values * values[:, 1 : legs + 2]).sum((0, 1)) + one_leg
         by_variance = ((by_values * values[:, 2 : legs + 3]).sum((0, 1)) + two_legs) / 2
         return by_mean.to(mean.dtype), by_variance.to(variance.dtype), None, None, None, None
+
+
+_track: Callable[..., tuple[Tensor, Tensor]] = _Tracked.apply
