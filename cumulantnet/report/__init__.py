@@ -1,1 +1,1 @@
-"""Explanations of a network, behind `cumulantnet.explain`."""
+"""Explanations: which statistics of the data a network uses, and through which diagrams."""

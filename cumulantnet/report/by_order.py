@@ -1,0 +1,147 @@
+"""The network's output under ever finer descriptions of its input, beside its output on the samples."""
+
+import math
+import warnings
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cumulantnet._errors import CumulantNetWarning, ValidityError
+from cumulantnet.report.subject import Array, Subject
+from cumulantnet.runtime.cumulants import Cumulants
+from cumulantnet.runtime.densities import predicted_accuracy
+from cumulantnet.runtime.estimation import estimate
+from cumulantnet.runtime.labels import predicted_classes
+from cumulantnet.runtime.propagation import Layer, propagate_layers
+from cumulantnet.runtime.statistics import Statistics
+
+ORDER_NAMES = ("mean", "covariance", "third order", "fourth order")
+MIXTURE = "mixture"
+SEPARATES = 0.5  # the largest error in the differences between classes, relative to those differences
+FAITHFUL = 0.1  # the largest relative error in the class outputs and in the loss
+
+
+@dataclass(frozen=True, eq=False)
+class Description:
+    """The output that one description of the input predicts, or that the samples give."""
+
+    name: str
+    loss: float
+    accuracy: float  # NaN if the predicted covariance is indefinite
+    outputs: Array = field(repr=False)  # (classes, outputs): each class's mean
+    variances: Array = field(repr=False)  # (classes, outputs)
+    separation: float = 1.0  # the share of the samples' differences between classes that it reproduces
+    separates: bool = True
+    faithful: bool = True
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Statistics, and where they go in the network."""
+
+    stats: Statistics
+    layers: list[Layer]
+    notes: tuple[str, ...]
+
+    @property
+    def output(self) -> Cumulants:
+        return self.layers[-1].after
+
+    @property
+    def loss(self) -> float:
+        """Eq. 55."""
+        errors = (self.output.mean - self.stats.targets) ** 2 + self.output.cov.diagonal(dim1=1, dim2=2)
+        return float(self.stats.weights @ errors.sum(1))
+
+    def by_class(self, cumulants: Cumulants) -> Cumulants:
+        """The mean and covariance of each class, from those of each group."""
+        groups = Statistics(
+            cumulants._truncated(2), self.stats.weights, self.stats.targets, self.stats.labels
+        )
+        return groups.by_class().cumulants
+
+
+def input_descriptions(
+    subject: Subject, order: int, rank: int | None, components: int, seed: int
+) -> dict[str, Statistics]:
+    def with_targets(cumulants: Cumulants, stats: Statistics) -> Statistics:
+        return Statistics(cumulants, stats.weights, subject.targets[stats.labels], stats.labels)
+
+    classes = estimate(subject.samples, subject.classes, order, rank)
+    mixture = estimate(subject.samples, subject.classes, 2, rank, components, seed=seed)
+    # The mean alone is a point, without the subspace's residual noise.
+    described = {ORDER_NAMES[0]: with_targets(Cumulants(classes.cumulants.mean), classes)}
+    for held, name in enumerate(ORDER_NAMES[1:order], 2):
+        described[name] = with_targets(classes.cumulants._truncated(held), classes)
+    return described | {MIXTURE: with_targets(mixture.cumulants, mixture)}
+
+
+def predict(
+    subject: Subject, stats: Statistics, truncation: int, mask: Mapping[int, Collection[str]] | None = None
+) -> Prediction:
+    """Warnings become notes: a crude description or a missing diagram may well give invalid cumulants."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", CumulantNetWarning)
+        layers = propagate_layers(
+            subject.model, stats.cumulants, truncation, "torch", input_shape=subject.input_shape, mask=mask
+        )
+    return Prediction(stats, layers, tuple(dict.fromkeys(str(warning.message) for warning in caught)))
+
+
+def measure(subject: Subject, outputs: list[Tensor]) -> Description:
+    """`outputs` holds the network's output on the samples of each class."""
+    values, targets = torch.cat(outputs), subject.targets[np.sort(subject.classes)]
+    return Description(
+        "samples",
+        loss=float((values - targets).square().sum(1).mean()),
+        accuracy=float((predicted_classes(values) == predicted_classes(targets)).double().mean()),
+        outputs=np.stack([each.mean(0) for each in outputs]),
+        variances=np.stack([each.var(0, correction=0) for each in outputs]),
+    )
+
+
+def describe(name: str, prediction: Prediction, measured: Description) -> Description:
+    classes = prediction.by_class(prediction.output)
+    outputs, gap = classes.mean.numpy(), np.linalg.norm(differences(measured.outputs))
+    try:
+        accuracy = (
+            predicted_accuracy(prediction.output, prediction.stats)
+            if math.isfinite(prediction.loss)
+            else math.nan
+        )
+    except ValidityError:
+        accuracy = math.nan
+    return Description(
+        name,
+        prediction.loss,
+        accuracy,
+        outputs,
+        classes.cov.diagonal(dim1=1, dim2=2).numpy(),
+        separation(outputs, measured),
+        separates=bool(np.linalg.norm(differences(outputs - measured.outputs)) < SEPARATES * gap),
+        faithful=bool(
+            np.linalg.norm(outputs - measured.outputs) <= FAITHFUL * gap
+            and abs(prediction.loss - measured.loss) <= FAITHFUL * measured.loss
+            and math.isfinite(accuracy)
+        ),
+        notes=prediction.notes,
+    )
+
+
+def differences(outputs: Array) -> Array:
+    """Each class's output less their average. Classes count equally, so that a rare one is not overlooked."""
+    return np.asarray(outputs - outputs.mean(0))
+
+
+def separation(outputs: Array, measured: Description) -> float:
+    """The projection of the predicted differences between classes on the measured ones."""
+    gaps = differences(measured.outputs)
+    return ratio(np.vdot(differences(outputs), gaps), np.vdot(gaps, gaps))
+
+
+def ratio(part: "float | np.floating | Tensor", whole: "float | np.floating | Tensor") -> float:
+    return float(part) / float(whole) if whole else math.nan

@@ -1,0 +1,78 @@
+"""An explanation as one HTML page. Everything is escaped except the drawings, which hold no user's text."""
+
+import itertools
+import math
+import warnings
+from collections.abc import Sequence
+
+import jinja2
+from markupsafe import Markup
+
+from cumulantnet._errors import CumulantNetError, CumulantNetWarning
+from cumulantnet.diagrams.drawing import draw
+from cumulantnet.report import by_layer, by_order, charts
+from cumulantnet.report.by_diagram import Contribution
+from cumulantnet.report.explanation import Explanation
+
+_SHAPES = ("mean", "standard deviation", "skewness", "excess kurtosis")
+
+
+def page(explanation: Explanation) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"number": _number, "percent": _percent}
+    rows = [*explanation.descriptions.values(), explanation.samples]
+    return environment.get_template("page.jinja").render(
+        explanation=explanation,
+        setting=explanation._setting,
+        rows=rows,
+        strips=charts.strips(rows, explanation.samples, explanation._setting.own_outputs),
+        drawings=_drawings(explanation.diagrams),
+        scatters=[_scatters(layer) for layer in explanation.layers],
+        order_names=by_order.ORDER_NAMES,
+        limits={
+            "separates": by_order.SEPARATES,
+            "faithful": by_order.FAITHFUL,
+            "mean": by_layer.MEAN_TOLERANCE,
+            "covariance": by_layer.COVARIANCE_TOLERANCE,
+        },
+    )
+
+
+def _scatters(layer: by_layer.LayerCheck) -> dict[str, charts.Scatter]:
+    return {
+        title: charts.scatter(
+            layer._measured[row], {name: each[row] for name, each in layer._predicted.items()}
+        )
+        for row, title in enumerate(_SHAPES)
+    }
+
+
+def _drawings(contributions: Sequence[Contribution]) -> dict[Contribution, Markup]:
+    drawings: dict[Contribution, Markup] = {}
+    try:
+        for family, members in itertools.groupby(contributions, lambda each: each._family):
+            diagrams = {each: each._part.diagram for each in members if each._part.diagram}
+            repeats = [each._part.repeats for each in diagrams]
+            pictures = draw(list(diagrams.values()), family, repeats, captions=False)
+            drawings.update(zip(diagrams, map(Markup, pictures), strict=True))
+    except CumulantNetError as error:
+        warnings.warn(f"the page shows formulas without drawings: {error}", CumulantNetWarning, stacklevel=4)
+    return drawings
+
+
+def _number(value: float, style: str = ".4g") -> str:
+    """A dash if there is no value. What rounds to zero has no sign."""
+    if not math.isfinite(value):
+        return "\N{EN DASH}"
+    text = format(value, style if abs(value) < 1e4 else ".2e")
+    return text.replace("-", "\N{MINUS SIGN}") if float(text) else text.lstrip("+-")
+
+
+def _percent(value: float, style: str = ".0f") -> str:
+    return _number(100 * value, style) + "%" * math.isfinite(value)

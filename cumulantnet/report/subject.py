@@ -1,0 +1,113 @@
+"""The network and the labelled samples that are explained, and what the samples do inside the network."""
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from cumulantnet._errors import CumulantNetError
+from cumulantnet.runtime.chunks import Source
+from cumulantnet.runtime.labels import class_targets, sorted_classes
+from cumulantnet.runtime.memory import require_memory
+from cumulantnet.runtime.network import Activation, Affine, read_network, sample_shape
+
+Array = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """Classes are those that occur in the labels, in the model's order."""
+
+    model: nn.Module  # a float64 copy in eval mode
+    input_shape: tuple[int, ...]
+    operations: list[Affine | Activation]
+    samples: Array  # (count, inputs)
+    classes: NDArray[np.intp]  # (count,)
+    class_names: tuple[str, ...]
+    targets: Tensor  # (classes, outputs)
+
+    @classmethod
+    def read(
+        cls,
+        model: nn.Module,
+        samples: Any,
+        labels: Any,
+        input_shape: Sequence[int] | None,
+        class_names: Sequence[str] | None,
+    ) -> "Subject":
+        rows, row_labels = _gathered(samples, labels)
+        if input_shape is None and len(getattr(samples, "shape", ())) > 2 and not _takes_rows(model):
+            input_shape = tuple(samples.shape[1:])
+        shape = sample_shape(model, rows.shape[1], input_shape)
+        names = getattr(model, "class_names", None) if class_names is None else class_names
+        model = copy.deepcopy(model).to("cpu", torch.float64).eval().requires_grad_(False)
+        operations = read_network(model, rows.shape[1], shape)
+        *_, output = _states(operations, torch.from_numpy(rows[:1]))
+        outputs = output.shape[1]
+        targets = class_targets(2) if outputs == 1 else torch.eye(outputs, dtype=torch.float64)
+
+        found, positions = sorted_classes(row_labels)
+        if len(found) < 2:
+            raise CumulantNetError("the labels hold one class, and an explanation compares two or more")
+        indices = _model_classes(found, len(targets), names)
+        order = np.argsort(indices)
+        shown = tuple(str(found[k] if names is None else names[indices[k]]) for k in order)
+        return cls(
+            model, shape, operations, rows, np.argsort(order)[positions], shown, targets[indices[order]]
+        )
+
+    @property
+    def own_outputs(self) -> list[int]:
+        """For each class, the output that stands for it."""
+        return self.targets.argmax(1).tolist()
+
+    def states(self, index: int) -> Iterator[Tensor]:
+        """One class's samples at the input of each activation, then at the output."""
+        return _states(self.operations, torch.from_numpy(self.samples[self.classes == index]))
+
+
+def _states(operations: Sequence[Affine | Activation], state: Tensor) -> Iterator[Tensor]:
+    for operation in operations:
+        state = operation(state)
+        if isinstance(operation, Affine):
+            if not state.isfinite().all():
+                raise CumulantNetError(f"the network's values are not finite after {operation.name}")
+            yield state
+
+
+def _takes_rows(model: nn.Module) -> bool:
+    return isinstance(model, nn.Sequential) and isinstance(next(model.children(), None), nn.Linear)
+
+
+def _gathered(samples: Any, labels: Any) -> tuple[Array, NDArray[Any]]:
+    size = math.prod(getattr(samples, "shape", (0,)))
+    require_memory(16 * size, "holding the samples in float64", "Explain a part of them.")
+    chunks = list(Source(samples, labels))
+    if not chunks:
+        raise CumulantNetError("there are no samples")
+    all_labels = [chunk.labels for chunk in chunks if chunk.labels is not None]
+    if not all_labels:
+        raise CumulantNetError("an explanation compares classes, so it needs labels")
+    return np.concatenate([chunk.samples for chunk in chunks]), np.concatenate(all_labels)
+
+
+def _model_classes(found: NDArray[Any], count: int, names: Sequence[str] | None) -> NDArray[np.intp]:
+    """Which of the model's `count` classes each label means: by name, by sorted order, or as an index."""
+    if names is not None and len(names) != count:
+        raise CumulantNetError(f"there are {len(names)} class names for the model's {count} classes")
+    if names is not None and found.dtype.kind == "U" and set(found) <= set(names):
+        return np.array([list(names).index(label) for label in found])
+    if len(found) == count:
+        return np.arange(count)
+    if found.dtype.kind != "U" and np.isin(found, np.arange(count)).all():
+        return found.astype(np.intp)
+    raise CumulantNetError(
+        f"the labels hold {len(found)} classes, but the model tells {count} apart; "
+        f"to explain some of them, label them with their indices from 0 to {count - 1}"
+    )
