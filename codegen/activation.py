@@ -1,0 +1,99 @@
+"""What the stages of all activations share: the slices that terms read, and the arrays that they fill."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from cumulantnet.codegen.affine import Repeats, is_full, slice_array
+from cumulantnet.codegen.plan import (
+    GROUPS,
+    UNITS,
+    Access,
+    Array,
+    Axis,
+    Gather,
+    Nest,
+    Product,
+    Step,
+    assign,
+    cumulant_axes,
+    layout,
+    reads,
+)
+from cumulantnet.diagrams.diagram import INDICES, letters
+
+_OUTPUT_NAMES = ("mean", "cov", "third", "fourth")
+
+
+def output_name(order: int) -> str:
+    return _OUTPUT_NAMES[order - 1] if order <= len(_OUTPUT_NAMES) else f"order{order}"
+
+
+def on_units(name: str, count: int) -> Array:
+    return Array(name, cumulant_axes(UNITS, count))
+
+
+def entry(array: Array, indices: str, name: str = "") -> Access:
+    return array.at(f"g {layout(indices)}", name)
+
+
+def nest(count: int) -> Nest:
+    """One pass over an array on `count` units."""
+    if count < 3:
+        return (("g", GROUPS), *((index, UNITS) for index in INDICES[:count]))
+    return (("g", GROUPS), (INDICES[:count], Axis(UNITS.size, count)))
+
+
+class Definitions:
+    """Collects the steps of an activation, and notes which slices of z they demand."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self._slices: dict[Array, Repeats] = {}
+
+    def cumulant(self, legs: Sequence[int]) -> Access:
+        """The cumulant vertex with `legs[i]` legs to output i."""
+        repeats = tuple(count for count in legs if count)
+        indices = "".join(index for index, count in zip(INDICES, legs, strict=False) if count)
+        # A slice on three or more indices is held on falling tuples, unlike the dense one that its stage gives.
+        prefix = "z" if len(repeats) < 3 or is_full(repeats) else "sorted"
+        array = on_units(f"{prefix}_{letters(repeats)}", len(repeats))
+        self._slices[array] = repeats
+        symbol = {1: "mu", 2: "S"}.get(sum(repeats), "G")
+        return entry(array, indices, f"{symbol}_{letters(tuple(legs))}")
+
+    def define(self, name: str, count: int, terms: Iterable[Product]) -> Array:
+        """A new array on `count` units."""
+        array = on_units(name, count)
+        self.steps.append(assign(nest(count), entry(array, INDICES[:count]), *terms))
+        return array
+
+    def demand(self, steps: Sequence[Step], always: Iterable[Repeats]) -> tuple[list[Repeats], list[Step]]:
+        """The slices that the affine map must give, and the steps that copy the others out of them."""
+        read = {array for step in steps for array in reads(step)}
+        used = {array: repeats for array, repeats in self._slices.items() if array in read}
+        wanted = {*always, *(tuple(sorted(repeats, reverse=True)) for repeats in used.values())}
+        given = [a for a in wanted if not any(b != a and _merging(b, a) for b in wanted)]
+        given.sort(key=lambda repeats: (sum(repeats), repeats))
+        copies: list[Step] = []
+        for array, repeats in used.items():
+            source, indices = next((b, indices) for b in given if (indices := _merging(b, repeats)))
+            if slice_array(source) != array:
+                source_layout = layout(indices) if is_full(source) else " ".join(indices)
+                copies.append(
+                    Gather(
+                        array, slice_array(source), UNITS, (layout(INDICES[: len(repeats)]), source_layout)
+                    )
+                )
+        return given, copies
+
+
+def _merging(source: Repeats, target: Repeats) -> str:
+    """The indices at which the slice `source` equals the slice `target`, or "" if it does not hold it."""
+    if sum(source) == sum(target):
+        for choice in itertools.product(range(len(target)), repeat=len(source)):
+            merged = [
+                sum(n for n, to in zip(source, choice, strict=True) if to == i) for i in range(len(target))
+            ]
+            if tuple(merged) == target:
+                return "".join(INDICES[i] for i in choice)
+    return ""

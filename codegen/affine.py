@@ -1,0 +1,167 @@
+"""Stages for the affine map z = W x + b, one for each slice of a cumulant that is demanded."""
+
+import string
+from dataclasses import replace
+
+from cumulantnet.codegen.passes import reverse, stage
+from cumulantnet.codegen.plan import (
+    GROUPS,
+    INPUTS,
+    UNITS,
+    Array,
+    Axis,
+    Contract,
+    Descend,
+    Gather,
+    Nest,
+    Stage,
+    Step,
+    Table,
+    assign,
+    cumulant_axes,
+    layout,
+    product,
+)
+from cumulantnet.diagrams.diagram import INDICES, letters
+
+WEIGHT, BIAS = Array("weight", (UNITS, INPUTS)), Array("bias", (UNITS,))
+_INPUT_INDICES = "ijklopqefh"
+
+Repeats = tuple[int, ...]
+
+
+def is_full(repeats: Repeats) -> bool:
+    return max(repeats) == 1
+
+
+def slice_array(repeats: Repeats) -> Array:
+    """What the stage of this slice returns: packed if it is the whole cumulant, else one axis an index."""
+    axes = cumulant_axes(UNITS, len(repeats)) if is_full(repeats) else (GROUPS, *[UNITS] * len(repeats))
+    return Array(f"z_{letters(repeats)}", axes)
+
+
+def slice_stages(repeats: Repeats) -> list[Stage]:
+    order = sum(repeats)
+    if order == 1:
+        return [_mean()]
+    if not is_full(repeats):
+        return [_arrangement(repeats), _chain(repeats)]
+    return [_chain(repeats) if order == 2 else _packed_map(order)]
+
+
+def _mean() -> Stage:
+    x, z = Array("x", cumulant_axes(INPUTS, 1)), slice_array((1,))
+    shift = assign((("g", GROUPS), ("r", UNITS)), z.at("g r", "mu_r"), product(BIAS.at("r")))
+    steps = [shift, Contract(z.at("g r"), x.at("g i"), WEIGHT.at("r i"), adding=True)]
+    return stage("slice_r", "The mean of z = W x + b (Eq. 7).", [WEIGHT, x, BIAS], [z], steps, separate=True)
+
+
+def _arranged(repeats: Repeats) -> Array:
+    return Array("x", (GROUPS, *(Axis(INPUTS.size, count) for count in repeats)))
+
+
+def _arrangement(repeats: Repeats) -> Stage:
+    """Its own stage, so that constant statistics are arranged once and not at every step of training."""
+    order, names = sum(repeats), iter(string.ascii_letters)
+    words = ["".join(next(names) for _ in range(count)) for count in repeats]
+    mean = Array("mean", cumulant_axes(INPUTS, 1), constant=True)
+    cumulant, arranged = Array("cumulant", cumulant_axes(INPUTS, order)), _arranged(repeats)
+    summary = f"An input cumulant of order {order}, with one packed axis for each index of `slice_{letters(repeats)}`."
+    steps = [Gather(arranged, cumulant, INPUTS, (" ".join(words), layout("".join(words))))]
+    return stage(f"arrange_{letters(repeats)}", summary, [mean, cumulant], [arranged], steps)
+
+
+def _lift(count: int) -> tuple[Array, list[Step]]:
+    """Products of `count` weights of one unit: a repeated index of z is a single index over tuples of x."""
+    if count == 1:
+        return WEIGHT, []
+    tuples, word = Axis(INPUTS.size, count), _INPUT_INDICES[:count]
+    lifted, orderings = Array(f"lifted{count}", (UNITS, tuples)), Array(f"orderings{count}", (tuples,), True)
+    entry = product(orderings.at(word), *(WEIGHT.at(f"r {letter}") for letter in word))
+    return lifted, [
+        Table(orderings, "orderings", 1),
+        assign((("r", UNITS), (word, tuples)), lifted.at(f"r {word}"), entry),
+    ]
+
+
+def _chain(repeats: Repeats) -> Stage:
+    """Map one axis after another. The longest comes first, since mapping it shrinks the tensor most."""
+    lifts = {count: _lift(count) for count in repeats}
+    lifting = [step for _, steps in lifts.values() for step in steps]
+    x, z = _arranged(repeats), slice_array(repeats)
+    current = x.at(" ".join("g" + _INPUT_INDICES[: len(repeats)]))
+    chain = []
+    for axis, count in enumerate(repeats, 1):
+        axes = (*current.array.axes[:axis], UNITS, *current.array.axes[axis + 1 :])
+        indices = [*current.indices[:axis], INDICES[axis - 1], *current.indices[axis + 1 :]]
+        mapped = (z if axis == len(repeats) else Array(f"partial{axis}", axes)).at(" ".join(indices))
+        chain.append(
+            Contract(mapped, lifts[count][0].at(f"{indices[axis]} {current.indices[axis]}"), current)
+        )
+        current = mapped
+    adjoint = reverse(chain)
+    if len(repeats) > 1 and len(set(repeats)) == 1:
+        d_lifted = chain[-1].left.array.cotangent
+        by_cumulant = [
+            step for step in adjoint if isinstance(step, Contract) and step.target.array != d_lifted
+        ]
+        adjoint = [*_symmetric_derivative(chain[-1]), *by_cumulant]
+    summary = f"G[{', '.join(letters(repeats))}] of z = W x + b (Eq. 6)."
+    steps, adjoint = [*lifting, *chain], [*adjoint, *reverse(lifting)]
+    return stage(f"slice_{letters(repeats)}", summary, [WEIGHT, x], [z], steps, adjoint, separate=True)
+
+
+def _symmetric_derivative(last: Contract) -> list[Step]:
+    """All axes of a symmetric tensor give the same derivative, so the last one serves: W S is not computed again."""
+    d_z, indices = last.target.array.cotangent, last.target.indices[1:]
+    both = replace(d_z, name="symmetrised")
+    steps: list[Step] = []
+    for index in reversed(indices):
+        swapped = [{index: indices[-1], indices[-1]: index}.get(other, other) for other in indices]
+        steps.append(Gather(both, d_z, UNITS, (" ".join(indices), " ".join(swapped)), adding=bool(steps)))
+    return [*steps, Contract(last.left.cotangent, replace(last.target, array=both), last.right, adding=True)]
+
+
+def _packed_steps(source: Array, target: Array, order: int, transposed: bool) -> tuple[list[Step], Array]:
+    """Map a packed tensor, never making an entry twice. Also gives it with all but one index mapped."""
+    old, new = (UNITS, INPUTS) if transposed else (INPUTS, UNITS)
+    prefix, word = "back" if transposed else "partial", INDICES[:order]
+    steps: list[Step] = []
+    for mapped in range(1, order):
+        partial = Array(f"{prefix}{mapped}", (GROUPS, Axis(new.size, mapped), Axis(old.size, order - mapped)))
+        steps.append(Descend(partial, WEIGHT, source, mapped - 1, order - mapped + 1, transposed))
+        source = partial
+    whole = Array(f"{prefix}{order}", (*source.axes[:2], new))
+    steps.append(Contract(whole.at("g p t"), source.at("g p i"), WEIGHT.at("i t" if transposed else "t i")))
+    steps.append(Gather(target, whole, new, (word, f"{word[:-1]} {word[-1]}")))
+    return steps, source
+
+
+def _packed_map(order: int) -> Stage:
+    x, z, word = Array("x", cumulant_axes(INPUTS, order)), slice_array((1,) * order), INDICES[:order]
+    steps, almost = _packed_steps(x, z, order, transposed=False)
+
+    # A packed cotangent is that of all orderings of its tuple together; `entries` shares it out among them.
+    entries, mapped_back = replace(z, name="entries"), replace(x, name="mapped_back")
+    spread = Array("spread", (*almost.axes[:2], UNITS))
+    weighted = replace(spread, name="weighted")
+    shares, rows, columns = (
+        Array(name, (a.axes[1],), True) for name, a in (("shares", z), ("rows", almost), ("columns", x))
+    )
+
+    def nest(array: Array) -> Nest:
+        return tuple(zip("gpt", array.axes, strict=False))
+
+    adjoint: list[Step] = [
+        Table(shares, "orderings", -1),
+        assign(nest(z), entries.at("g p"), product(shares.at("p"), z.cotangent.at("g p"))),
+        Table(rows, "orderings", 1),
+        Gather(spread, entries, UNITS, (f"{word[:-1]} {word[-1]}", word)),
+        assign(nest(spread), weighted.at("g p t"), product(rows.at("p"), spread.at("g p t"), weight=order)),
+        Contract(WEIGHT.cotangent.at("t i"), weighted.at("g p t"), almost.at("g p i"), adding=True),
+        *_packed_steps(entries, mapped_back, order, transposed=True)[0],
+        Table(columns, "orderings", 1),
+        assign(nest(x), x.cotangent.at("g p"), product(columns.at("p"), mapped_back.at("g p")), adding=True),
+    ]
+    summary = f"The whole cumulant of order {order} of z = W x + b (Eq. 6), packed."
+    return stage(f"slice_{word}", summary, [WEIGHT, x], [z], steps, adjoint, separate=True)

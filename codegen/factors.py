@@ -1,0 +1,101 @@
+"""Stages that take a third cumulant in factors, and a fourth one known by its trace, through an affine map.
+
+Let <a, c> be a x a x c summed over the three places of c. An activation adds
+sum_k hub[k] <spoke[:, k], unit[:, k]> + <unit[:, k], rest[:, k]>, where `unit` starts as the identity. A linear map
+acts on each of the three matrices alone, so no step costs more than width^3.
+"""
+
+from cumulantnet.codegen.affine import WEIGHT, slice_array
+from cumulantnet.codegen.passes import stage
+from cumulantnet.codegen.plan import (
+    GROUPS,
+    INPUTS,
+    UNITS,
+    Array,
+    Axis,
+    Contract,
+    Stage,
+    Step,
+    assign,
+    product,
+)
+
+_FACTORS = ("unit", "spoke", "rest")
+
+
+def factor_stages() -> list[Stage]:
+    return [_open(), _carry(), _trace()]
+
+
+def _slice(rank: Axis) -> tuple[list[Array], Array, list[Step]]:
+    """The mapped factors and G[r, r, s], the hub, and the steps that give the latter from the former."""
+    unit, spoke, rest = mapped = [Array(f"mapped_{name}", (GROUPS, UNITS, rank)) for name in _FACTORS]
+    hub, z = Array("hub", (GROUPS, rank)), slice_array((2, 1))
+    u, a, c, h = unit.at("g r k"), spoke.at("g r k"), rest.at("g r k"), hub.at("g k")
+    # <a, c>[r, r, s] = a[r]^2 c[s] + 2 a[r] c[r] a[s], collected by the factor that carries s.
+    partners = ([product(h, a, a), product(u, c, weight=2)], [product(h, a, u, weight=2)], [product(u, u)])
+    nest = (("g", GROUPS), ("r", UNITS), ("k", rank))
+    steps: list[Step] = []
+    for name, factor, terms in zip(_FACTORS, mapped, partners, strict=True):
+        partner = Array(f"with_{name}", factor.axes).at("g r k")
+        steps += [
+            assign(nest, partner, *terms),
+            Contract(z.at("g r s"), partner, factor.at("g s k"), bool(steps)),
+        ]
+    return [*mapped, z], hub, steps
+
+
+def _open() -> Stage:
+    outputs, hub, slicing = _slice(INPUTS)
+    spoke, repeated = (Array(name, (GROUPS, INPUTS, INPUTS)) for name in ("spoke", "repeated"))
+    steps: list[Step] = [
+        assign(
+            (("g", GROUPS), ("r", UNITS), ("k", INPUTS)), outputs[0].at("g r k"), product(WEIGHT.at("r k"))
+        ),
+        Contract(outputs[1].at("g r k"), WEIGHT.at("r i"), spoke.at("g i k")),
+        Contract(outputs[2].at("g r k"), WEIGHT.at("r i"), repeated.at("g k i")),
+    ]
+    summary = "Map the factors that the last activation made, and give their part of G[r, r, s]."
+    return stage("open_factors", summary, [WEIGHT, spoke, repeated, hub], outputs, steps + slicing)
+
+
+def _carry() -> Stage:
+    rank = Axis("rank")
+    outputs, hub, slicing = _slice(rank)
+    factors = [Array(name, (GROUPS, INPUTS, rank)) for name in _FACTORS]
+    gain, scaled = Array("gain", (GROUPS, INPUTS)), Array("scaled", (GROUPS, UNITS, INPUTS)).at("g r i")
+    steps: list[Step] = [
+        assign(
+            (("g", GROUPS), ("r", UNITS), ("i", INPUTS)), scaled, product(WEIGHT.at("r i"), gain.at("g i"))
+        )
+    ]
+    steps += [
+        Contract(new.at("g r k"), scaled, old.at("g i k")) for old, new in zip(factors, outputs, strict=False)
+    ]
+    summary = (
+        "Scale older factors by the last activation's gain, map them, and give their part of G[r, r, s]."
+    )
+    return stage("carry_factors", summary, [WEIGHT, gain, *factors, hub], outputs, steps + slicing)
+
+
+def _trace() -> Stage:
+    level, z = Array("level", (GROUPS,)), slice_array((2, 2))
+    gram, norm = Array("gram", (UNITS, UNITS)), Array("norm", (UNITS,))
+    size, overlap = level.at("g"), gram.at("r s")
+    steps: list[Step] = [
+        Contract(overlap, WEIGHT.at("r i"), WEIGHT.at("s i")),
+        assign(
+            (("r", UNITS), ("i", INPUTS)),
+            norm.at("r"),
+            product(WEIGHT.at("r i"), WEIGHT.at("r i")),
+            adding=True,
+        ),
+        assign(
+            (("g", GROUPS), ("r", UNITS), ("s", UNITS)),
+            z.at("g r s"),
+            product(size, norm.at("r"), norm.at("s")),
+            product(size, overlap, overlap, weight=2),
+        ),
+    ]
+    summary = "G[r, r, s, s] of z, for an input whose fourth cumulant is `level` times the three pairings of deltas."
+    return stage("trace_slice", summary, [WEIGHT, level], [z], steps)

@@ -1,0 +1,142 @@
+"""Passes over steps: adjoints, removal of dead steps, and loop fusion."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from cumulantnet.codegen.plan import (
+    UNITS,
+    Access,
+    Array,
+    Assign,
+    Contract,
+    Gather,
+    Loop,
+    Product,
+    Series,
+    Stage,
+    Step,
+    Table,
+    reads,
+    writes,
+)
+
+
+def stage(
+    name: str,
+    summary: str,
+    inputs: Sequence[Array],
+    outputs: Sequence[Array],
+    steps: Sequence[Step],
+    adjoint: Sequence[Step] | None = None,
+    *,
+    separate: bool = False,
+) -> Stage:
+    """Finish a stage. With `separate`, the derivative by each input can be had without the others."""
+    steps = needed(steps, outputs)
+    backward = reverse(steps) if adjoint is None else adjoint
+    variables = [array for array in inputs if not array.constant]
+    guarded: list[tuple[tuple[Array, ...], Step]] = []
+    if separate:
+        uses = {array: needed(backward, [array.cotangent]) for array in variables}
+        guarded = [(tuple(a for a in variables if step in uses[a]), step) for step in backward]
+        guarded = [(() if len(users) == len(variables) else users, step) for users, step in guarded if users]
+    else:
+        guarded = [((), step) for step in fuse(needed(backward, [a.cotangent for a in variables]))]
+    return Stage(name, summary, tuple(inputs), tuple(outputs), tuple(fuse(steps)), tuple(guarded))
+
+
+def needed(steps: Sequence[Step], results: Iterable[Array]) -> list[Step]:
+    live, kept = set(results), []
+    for step in reversed(steps):
+        if live.intersection(writes(step)):
+            live.update(reads(step))
+            kept.append(step)
+    return kept[::-1]
+
+
+def reverse(steps: Sequence[Step]) -> list[Step]:
+    """The steps that add to the cotangents of what `steps` read."""
+    return [back for step in reversed(steps) for back in _adjoint(step)]
+
+
+def _adjoint(step: Step) -> Iterator[Step]:
+    match step:
+        case Loop():
+            for forward in reversed(step.assigns):
+                for factor in forward.factors:
+                    if not factor.array.constant:
+                        yield Loop(step.nest, (_derivative(forward, factor),))
+        case Contract():
+            for factor, other in ((step.left, step.right), (step.right, step.left)):
+                if not factor.array.constant:
+                    yield Contract(factor.cotangent, step.target.cotangent, other, adding=True)
+        case Gather():
+            yield replace(
+                step, target=step.source.cotangent, source=step.target.cotangent, adding=True, scattering=True
+            )
+        case Series():
+            d_series = step.target.cotangent
+            swapped = replace(d_series, name=f"{d_series.name}_swapped")
+            yield Gather(swapped, d_series, UNITS, ("r s", "s r"))
+            if step.powers[0] == step.powers[1]:
+                yield Gather(swapped, d_series, UNITS, ("r s", "r s"), adding=True)
+            else:
+                yield replace(step, cotangent=d_series)
+            yield replace(step, powers=step.powers[::-1], cotangent=swapped)
+        case Table():
+            pass
+        case _:
+            raise NotImplementedError(f"{step} needs the adjoint of its whole stage")
+
+
+def _derivative(forward: Assign, factor: Access) -> Assign:
+    """The derivative by a vertex is the diagram with that vertex taken out."""
+    terms = []
+    for term in forward.terms:
+        if factor in term.factors:
+            rest = list(term.factors)
+            rest.remove(factor)
+            terms.append(
+                Product(
+                    term.weight * term.factors.count(factor), (*rest, forward.target.cotangent), term.note
+                )
+            )
+    return Assign(factor.cotangent, tuple(terms), adding=True)
+
+
+def fuse(steps: Sequence[Step]) -> list[Step]:
+    """Merge each loop into the latest earlier one of the same nest, if no step in between is in the way."""
+    fused: list[Step] = []
+    for step in steps:
+        home = _home(fused, step) if isinstance(step, Loop) else None
+        if home is None:
+            fused.append(step)
+        else:
+            earlier = fused[home]
+            assert isinstance(earlier, Loop) and isinstance(step, Loop)
+            fused[home] = Loop(step.nest, earlier.assigns + step.assigns)
+    return fused
+
+
+def _home(fused: Sequence[Step], loop: Loop) -> int | None:
+    read, written = set(reads(loop)), set(writes(loop))
+    for position in reversed(range(len(fused))):
+        earlier = fused[position]
+        if isinstance(earlier, Loop) and earlier.nest == loop.nest and _can_follow(earlier, loop):
+            return position
+        if (read | written).intersection(writes(earlier)) or written.intersection(reads(earlier)):
+            break
+    return None
+
+
+def _can_follow(earlier: Loop, later: Loop) -> bool:
+    """Whether all that `later` reads of the results of `earlier` is complete in the same iteration."""
+    if set(writes(later)).intersection(reads(earlier)):
+        return False
+    return all(
+        done.target.indices == factor.indices and factor.letters == later.letters
+        for assignment in later.assigns
+        for factor in assignment.factors
+        for done in earlier.assigns
+        if done.target.array == factor.array
+    )

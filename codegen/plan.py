@@ -1,0 +1,243 @@
+"""A plan: straight-line steps over named arrays. It holds every decision, and no size."""
+
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Literal
+
+from cumulantnet._spec import KernelSpec
+
+
+@dataclass(frozen=True)
+class Axis:
+    """An index below `size`, or, packed, all falling tuples of `order` such indices."""
+
+    size: str
+    order: int = 1
+
+    @property
+    def name(self) -> str:
+        return self.size if self.order == 1 else f"{self.size}_{self.order}"
+
+
+GROUPS, INPUTS, UNITS = Axis("groups"), Axis("n"), Axis("m")
+
+
+def cumulant_axes(width: Axis, order: int) -> tuple[Axis, ...]:
+    """Vectors and matrices are dense. From order 3 on, each symmetric entry is stored once."""
+    return (GROUPS, *[width] * order) if order < 3 else (GROUPS, Axis(width.size, order))
+
+
+def layout(letters: str) -> str:
+    """The axes of a cumulant with these indices, a word an axis."""
+    return " ".join(letters) if len(letters) < 3 else letters
+
+
+@dataclass(frozen=True)
+class Array:
+    name: str
+    axes: tuple[Axis, ...]
+    constant: bool = False  # no derivative is taken by it
+
+    def at(self, indices: str = "", name: str = "") -> "Access":
+        """The entry with one word of `indices` an axis. `name` is what generated code calls it."""
+        words = tuple(indices.split())
+        suffix = "".join(word for word in words if word != "g") or "".join(words)
+        return Access(self, words, name or (f"{self.name}_{suffix}" if words else self.name))
+
+    @property
+    def cotangent(self) -> "Array":
+        return replace(self, name=f"d_{self.name}")
+
+
+@dataclass(frozen=True)
+class Access:
+    array: Array
+    indices: tuple[str, ...]
+    name: str
+
+    @property
+    def letters(self) -> str:
+        return "".join(word for word in self.indices if not word.isdigit())
+
+    @property
+    def cotangent(self) -> "Access":
+        return Access(self.array.cotangent, self.indices, f"d_{self.name}")
+
+
+@dataclass(frozen=True)
+class Product:
+    weight: Fraction
+    factors: tuple[Access, ...]
+    note: str = ""
+
+
+def product(*factors: Access, weight: Fraction | int = 1, note: str = "") -> Product:
+    return Product(Fraction(weight), factors, note)
+
+
+# Outermost first. A word of several letters runs over falling tuples.
+Nest = tuple[tuple[str, Axis], ...]
+
+
+@dataclass(frozen=True)
+class Assign:
+    """target (+)= sum of terms. Letters of the nest that the target lacks are summed over."""
+
+    target: Access
+    terms: tuple[Product, ...]
+    adding: bool = False
+
+    @property
+    def factors(self) -> tuple[Access, ...]:
+        return tuple(dict.fromkeys(factor for term in self.terms for factor in term.factors))
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Assignments that share one pass. The innermost letter is the last index of whatever has it."""
+
+    nest: Nest
+    assigns: tuple[Assign, ...]
+
+    @property
+    def letters(self) -> str:
+        return "".join(word for word, _ in self.nest)
+
+    def depth(self, access: Access) -> int:
+        """How many loops must be open before the entry is known."""
+        return max((self.letters.index(letter) + 1 for letter in access.letters), default=0)
+
+    @property
+    def shared_letter(self) -> str | None:
+        """A letter whose values threads can share out, because they write to different entries."""
+        for letter in sorted(self.letters[:-1], key=lambda letter: letter == "g"):
+            places = {(a.target.array, a.target.letters.find(letter)) for a in self.assigns}
+            if len(places) == len(dict(places)) and all(place >= 0 for _, place in places):
+                return letter
+        return None
+
+
+@dataclass(frozen=True)
+class Contract:
+    """A pairwise contraction, with one letter an axis."""
+
+    target: Access
+    left: Access
+    right: Access
+    adding: bool = False
+
+
+@dataclass(frozen=True)
+class Gather:
+    """Copy a symmetric tensor's entries into another layout, or, `scattering`, add them back."""
+
+    target: Array
+    source: Array
+    width: Axis
+    layouts: tuple[str, str]
+    adding: bool = False
+    scattering: bool = False
+
+
+@dataclass(frozen=True)
+class Descend:
+    """Apply the weight, or its transpose, to one more index of a packed tensor."""
+
+    target: Array
+    weight: Array
+    source: Array
+    mapped: int
+    remaining: int
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class Series:
+    """The summed edge between two powers of the activation. With `cotangent`, half of its adjoint."""
+
+    target: Array
+    correlation: Array
+    hermite: Array
+    powers: tuple[int, int]
+    cotangent: Array | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    """A constant: the `orderings` of sorted tuples to a power, or the `coincidence` of indices or its absence."""
+
+    target: Array
+    kind: Literal["orderings", "coincidence"]
+    argument: int
+
+
+Step = Loop | Contract | Gather | Descend | Series | Table
+
+
+def assign(nest: Nest, target: Access, *terms: Product, adding: bool = False) -> Loop:
+    return Loop(nest, (Assign(target, terms, adding),))
+
+
+def reads(step: Step) -> list[Array]:
+    match step:
+        case Loop():
+            return list(dict.fromkeys(factor.array for a in step.assigns for factor in a.factors))
+        case Contract():
+            return [step.left.array, step.right.array]
+        case Gather():
+            return [step.source]
+        case Descend():
+            return [step.weight, step.source]
+        case Series():
+            return [step.correlation, step.hermite, *([step.cotangent] if step.cotangent else [])]
+        case Table():
+            return []
+
+
+def writes(step: Step) -> list[Array]:
+    match step:
+        case Loop():
+            return list(dict.fromkeys(a.target.array for a in step.assigns))
+        case Contract():
+            return [step.target.array]
+        case Series(cotangent=Array()):
+            return [step.correlation.cotangent, step.hermite.cotangent]
+        case _:
+            return [step.target]
+
+
+def accumulates(step: Step, array: Array) -> bool:
+    """Whether the step adds to what `array` held before."""
+    match step:
+        case Loop():
+            return next(a.adding for a in step.assigns if a.target.array == array)
+        case Contract() | Gather():
+            return step.adding
+        case Series():
+            return step.cotangent is not None
+        case _:
+            return False
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One function of a generated module. An adjoint step runs if one of the inputs beside it is wanted."""
+
+    name: str
+    summary: str
+    inputs: tuple[Array, ...]
+    outputs: tuple[Array, ...]
+    steps: tuple[Step, ...]
+    adjoint: tuple[tuple[tuple[Array, ...], Step], ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: KernelSpec
+    stages: tuple[Stage, ...]
+    # The slices of the pre-activation's cumulants that `activate` takes: (2, 1) is G[r, r, s].
+    slices: tuple[tuple[int, ...], ...]
+    # Input orders that a loss may average over the groups first, as it is linear in them.
+    pooled: tuple[int, ...] = ()
+    # For a general activation: how many powers, legs, and powers with a summed edge.
+    vertices: tuple[int, int, int] | None = None

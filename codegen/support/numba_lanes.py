@@ -1,0 +1,133 @@
+"""Explicit vectors for numba. Our inner loops are short and write many arrays, so LLVM leaves them scalar."""
+
+import operator
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+# Without nnan and ninf, under which a diverged loss would look finite.
+FAST_MATH = ("reassoc", "contract", "nsz")
+HAS_AVX512 = "+avx512f" in binding.get_host_cpu_features().flatten()
+VECTOR_BYTES = 64 if HAS_AVX512 else 32
+
+
+class Lanes(types.Type):  # type: ignore[misc]
+    """Consecutive floats in registers. They add to and multiply with each other and with scalars."""
+
+    def __init__(self, real: Any, nbytes: int) -> None:
+        self.real, self.count = real, 8 * nbytes // real.bitwidth
+        self.vector = ir.VectorType(ir.FloatType() if real.bitwidth == 32 else ir.DoubleType(), self.count)
+        super().__init__(f"Lanes({real} x {self.count})")
+
+
+def _spread(builder: Any, value: Any, count: int) -> Any:
+    blank = ir.VectorType(value.type, count)(None)
+    single = builder.insert_element(blank, value, ir.IntType(32)(0))
+    return builder.shuffle_vector(single, blank, ir.VectorType(ir.IntType(32), count)(None))
+
+
+def _as_lanes(context: Any, builder: Any, lanes: Lanes, kind: Any, value: Any) -> Any:
+    if isinstance(kind, Lanes):
+        return value
+    return _spread(builder, context.cast(builder, value, kind, lanes.real), lanes.count)
+
+
+def _define(function: Any, instruction: str) -> None:
+    def result(left: Any, right: Any) -> Any:
+        return next((kind for kind in (left, right) if isinstance(kind, Lanes)), None)
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pairs = zip(signature.args, values, strict=True)
+        operands = [_as_lanes(context, builder, signature.return_type, *pair) for pair in pairs]
+        return getattr(builder, instruction)(*operands, flags=FAST_MATH)
+
+    type_callable(function)(lambda _: result)
+    for kinds in ((Lanes, Lanes), (Lanes, types.Number), (types.Number, Lanes)):
+        lower_builtin(function, *kinds)(lower)
+
+
+register_model(Lanes)(lambda manager, lanes: models.PrimitiveModel(manager, lanes, lanes.vector))
+_define(operator.add, "fadd")
+_define(operator.iadd, "fadd")
+_define(operator.mul, "fmul")
+
+
+def _masked(context: Any, builder: Any, action: str, signature: Any, values: Any) -> Any:
+    """Load or store the first `live` lanes at `array[index]`. The arguments are (lanes, array, index, live)."""
+    lanes, array, index, live = signature.args
+    if isinstance(array, types.CPointer):
+        address = builder.gep(values[1], [context.cast(builder, values[2], index, types.intp)])
+    else:
+        pairs = zip(cgutils.unpack_tuple(builder, values[2]), index, strict=True)
+        indices = [context.cast(builder, value, kind, types.intp) for value, kind in pairs]
+        data = context.make_array(array)(context, builder, values[1])
+        address = cgutils.get_item_pointer(context, builder, array, data, indices)
+    word = ir.IntType(32)
+    limit = _spread(builder, context.cast(builder, values[3], live, types.int32), lanes.count)
+    mask = builder.icmp_signed("<", ir.VectorType(word, lanes.count)(list(range(lanes.count))), limit)
+    where = [builder.bitcast(address, lanes.vector.as_pointer()), word(lanes.real.bitwidth // 8), mask]
+    operands = [*where, values[0]] if action == "load" else [values[0], *where]
+    kind = ir.FunctionType(lanes.vector if action == "load" else ir.VoidType(), [o.type for o in operands])
+    name = f"llvm.masked.{action}.v{lanes.count}f{lanes.real.bitwidth}.p0"
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
+
+
+def _zero_lanes(_: Any, like: Any, nbytes: Any) -> Any:
+    if not isinstance(nbytes, types.IntegerLiteral):
+        return None
+    lanes = Lanes(like.dtype, nbytes.literal_value)
+    return lanes(like, nbytes), lambda *_: lanes.vector(None)
+
+
+def _lane_count(_: Any, lanes: Any) -> Any:
+    return types.intp(lanes), lambda context, *_: context.get_constant(types.intp, lanes.count)
+
+
+def _load(_: Any, zero: Any, array: Any, index: Any, live: Any) -> Any:
+    return zero(zero, array, index, live), lambda context, builder, *call: _masked(
+        context, builder, "load", *call
+    )
+
+
+def _store(_: Any, value: Any, array: Any, index: Any, live: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        _masked(context, builder, "store", signature, values)
+        return context.get_dummy_value()
+
+    return types.none(value, array, index, live), lower
+
+
+def _lane_sum(_: Any, lanes: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        real = lanes.vector.element
+        name = f"llvm.vector.reduce.fadd.v{lanes.count}f{lanes.real.bitwidth}"
+        add = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(real, [real, lanes.vector]), name
+        )
+        return builder.call(add, [real(0), values[0]], fastmath=FAST_MATH)
+
+    return lanes.real(lanes), lower
+
+
+def _view(_: Any, pointer: Any, shape: Any) -> Any:
+    """`numba.carray`, less the reference counting."""
+    kind = types.Array(pointer.dtype, len(shape), "C")
+
+    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        view, sizes = context.make_array(kind)(context, builder), cgutils.unpack_tuple(builder, values[1])
+        strides = [context.get_constant(types.intp, pointer.dtype.bitwidth // 8)]
+        for size in sizes[:0:-1]:
+            strides.insert(0, builder.mul(strides[0], size))
+        context.populate_array(
+            view, data=values[0], shape=sizes, strides=strides, itemsize=strides[-1], meminfo=None
+        )
+        return view._getvalue()
+
+    return kind(pointer, shape), lower
+
+
+zero_lanes = intrinsic(prefer_literal=True)(_zero_lanes)
+lane_count, load, store, lane_sum, view = map(intrinsic, (_lane_count, _load, _store, _lane_sum, _view))
