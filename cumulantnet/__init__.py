@@ -16,13 +16,12 @@ if TYPE_CHECKING:
     from cumulantnet.runtime.accumulator import Accumulator
     from cumulantnet.runtime.activations import Elementwise, Polynomial, Quadratic, relu_polynomial
     from cumulantnet.runtime.comparison import compare
-    from cumulantnet.runtime.costs import plan
     from cumulantnet.runtime.cumulants import Cumulants
     from cumulantnet.runtime.estimation import estimate
     from cumulantnet.runtime.mixtures import mixture_cumulants, sample
     from cumulantnet.runtime.model_files import load_model, save_model
     from cumulantnet.runtime.models import mlp
-    from cumulantnet.runtime.propagation import loss, propagate, propagate_layers
+    from cumulantnet.runtime.propagation import loss, plan, propagate, propagate_layers
     from cumulantnet.runtime.schedule import required_orders
     from cumulantnet.runtime.statistics import Statistics
     from cumulantnet.runtime.statistics_files import load
@@ -70,13 +69,12 @@ _HOMES = {
     "runtime.accumulator": ["Accumulator"],
     "runtime.activations": ["Elementwise", "Polynomial", "Quadratic", "relu_polynomial"],
     "runtime.comparison": ["compare"],
-    "runtime.costs": ["plan"],
     "runtime.cumulants": ["Cumulants"],
     "runtime.estimation": ["estimate"],
     "runtime.mixtures": ["mixture_cumulants", "sample"],
     "runtime.model_files": ["load_model", "save_model"],
     "runtime.models": ["mlp"],
-    "runtime.propagation": ["loss", "propagate", "propagate_layers"],
+    "runtime.propagation": ["loss", "plan", "propagate", "propagate_layers"],
     "runtime.schedule": ["required_orders"],
     "runtime.statistics": ["Statistics"],
     "runtime.statistics_files": ["load"],

@@ -1,0 +1,67 @@
+"""Runs the stages of kernels on tensors. Both backends have the same stages and the same storage."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cumulantnet._spec import KernelSpec
+from cumulantnet.runtime.kernels import LINEAR, load_kernel
+
+Stage = Callable[..., tuple[Any, ...]]
+
+
+def call(backend: str, spec: KernelSpec, stage: str, *inputs: Tensor) -> tuple[Tensor, ...]:
+    function = getattr(load_kernel(spec, backend), stage)
+    if backend == "torch":
+        return tuple(function(*inputs))
+    return call_compiled(function, lambda *tensors: call("torch", spec, stage, *tensors), inputs)
+
+
+def call_compiled(function: Stage, twin: Stage, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Run a numba stage inside autograd. `twin`, the same stage in torch, serves for second derivatives."""
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+        return tuple(_CompiledStage.apply(function, twin, *inputs))
+    arrays = list(map(as_array, inputs))
+    return tuple(map(torch.from_numpy, function(_machine(arrays[0].dtype, ()), *arrays)))
+
+
+def as_array(tensor: Tensor) -> np.ndarray[Any, Any]:
+    """A contiguous view. Compiled loops check no strides."""
+    return tensor.contiguous().numpy(force=True)
+
+
+def _machine(dtype: np.dtype[Any], watched: Sequence[Any]) -> Any:
+    return load_kernel(LINEAR, "numba").Machine(dtype, watched, torch.get_num_threads())
+
+
+class _CompiledStage(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, function: Stage, twin: Stage, *inputs: Tensor) -> tuple[Tensor, ...]:
+        arrays = list(map(as_array, inputs))
+        ctx.watched = [
+            array for array, wanted in zip(arrays, ctx.needs_input_grad[2:], strict=True) if wanted
+        ]
+        ctx.machine, ctx.twin = _machine(arrays[0].dtype, ctx.watched), twin
+        ctx.outputs = function(ctx.machine, *arrays)
+        ctx.save_for_backward(*inputs)
+        return tuple(map(torch.from_numpy, ctx.outputs))
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        if torch.is_grad_enabled():
+            # Views cut the paths between inputs, which the graph outside already counts.
+            inputs = [tensor.view_as(tensor) for tensor in inputs]
+            pairs = [(y, d) for y, d in zip(ctx.twin(*inputs), cotangents, strict=True) if y.requires_grad]
+            variables = [tensor for tensor, flag in zip(inputs, wanted, strict=True) if flag]
+            outputs, seeds = zip(*pairs, strict=True)
+            found = iter(torch.autograd.grad(outputs, variables, seeds, create_graph=True, allow_unused=True))
+        else:
+            # A stage may add to the cotangent of an output that it also reads, so several outputs get copies.
+            arrays = [as_array(d).copy() if len(cotangents) > 1 else as_array(d) for d in cotangents]
+            seeded = list(zip(ctx.outputs, arrays, strict=True))
+            found = map(torch.from_numpy, ctx.machine.pull_back(seeded, ctx.watched))
+        return None, None, *(next(found) if flag else None for flag in wanted)
