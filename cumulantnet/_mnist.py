@@ -61,14 +61,10 @@ def _find_images(folder: Path, part: str) -> Path:
         }
         if len(found) > 1:
             names = ", ".join(sorted(path.name for path in found.values()))
-            raise CumulantNetError(
-                f"{folder} holds several sets of {part} images ({names}); keep one a folder"
-            )
+            raise CumulantNetError(f"{folder} holds several sets of {part} images ({names}); keep one a folder")
         if found:
             return next(iter(found.values()))
-    raise CumulantNetError(
-        f"{folder} holds no {part} images, such as {_PART_NAMES[part][0]}-images-idx3-ubyte.gz"
-    )
+    raise CumulantNetError(f"{folder} holds no {part} images, such as {_PART_NAMES[part][0]}-images-idx3-ubyte.gz")
 
 
 def _is_images(name: str, part: str) -> bool:
@@ -108,6 +104,5 @@ def _download(path: Path, digest: str) -> None:
                 return
             failures.append(f"{url}: wrong checksum")
         raise CumulantNetError(
-            f"cannot download MNIST ({'; '.join(failures)}); "
-            "put its four files in a folder and pass --data-dir"
+            f"cannot download MNIST ({'; '.join(failures)}); put its four files in a folder and pass --data-dir"
         )

@@ -103,15 +103,12 @@ def _load_numpy(source: Path | io.BytesIO) -> Array | dict[str, Array]:
             return loaded
         with loaded:
             if not all(name.endswith(".npy") for name in loaded.zip.namelist()):
-                raise CumulantNetError(
-                    "this is a zip archive or a workbook; unpack it, or save the sheet as CSV"
-                )
+                raise CumulantNetError("this is a zip archive or a workbook; unpack it, or save the sheet as CSV")
             return {name: np.asarray(array) for name, array in loaded.items()}
     except (ValueError, EOFError, RuntimeError, tokenize.TokenError, zipfile.BadZipFile, zlib.error) as error:
         if "object" in str(error).lower():
             raise CumulantNetError(
-                "it holds pickled Python objects, which could run code; save numbers, and labels as "
-                "labels.astype(str)"
+                "it holds pickled Python objects, which could run code; save numbers, and labels as labels.astype(str)"
             ) from error
         raise CumulantNetError(f"the file is cut off or damaged ({error})") from error
 
@@ -184,9 +181,7 @@ def _from_records(records: Array, request: Request) -> Dataset:
     names = list(records.dtype.names or ())
     if any(records.dtype[name].shape for name in names):
         return _from_archive({name: records[name] for name in names}, request)
-    head = [
-        Row(number, [_text(cell) for cell in row]) for number, row in enumerate(records[:200].tolist(), 1)
-    ]
+    head = [Row(number, [_text(cell) for cell in row]) for number, row in enumerate(records[:200].tolist(), 1)]
     layout = Layout(None, names, head)
     label, inputs, notes = choose_columns(layout, request)
     for index in inputs:

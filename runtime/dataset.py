@@ -97,11 +97,7 @@ def encode_labels(labels: Sequence[str], origin: str) -> tuple[NDArray[np.int64]
     notes = [
         f"{first!r} and {name!r} look alike, and count as two classes"
         for name in names
-        if (
-            first := first_spelling.setdefault(
-                unicodedata.normalize("NFKC", name).casefold().rstrip("."), name
-            )
-        )
+        if (first := first_spelling.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name))
         != name
     ]
     position = {name: index for index, name in enumerate(names)}

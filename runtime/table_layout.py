@@ -89,15 +89,11 @@ def _first_data_row(head: Sequence[Row]) -> int:
     def is_data(row: Row) -> bool:
         cells, numbers = sum(map(bool, row.cells)), sum(map(is_number, row.cells))
         missing = sum(is_missing(cell) for cell in row.cells if cell)
-        is_full = cells >= usual_cells and (
-            2 * numbers >= usual_numbers or numbers + missing >= usual_numbers
-        )
+        is_full = cells >= usual_cells and (2 * numbers >= usual_numbers or numbers + missing >= usual_numbers)
         return (is_full or numbers == cells > 1) and not is_comment(row)
 
     start = next((index for index, row in enumerate(head) if is_data(row)), head.index(numeric[0]))
-    labels = {
-        entry for row in head[start:] if is_data(row) for entry in enumerate(row.cells[:1] + row.cells[-1:])
-    }
+    labels = {entry for row in head[start:] if is_data(row) for entry in enumerate(row.cells[:1] + row.cells[-1:])}
     while start and any(map(is_number, (cells := head[start - 1].cells))):
         if not any(entry in labels and not is_number(entry[1]) for entry in enumerate([cells[0], cells[-1]])):
             break
@@ -177,9 +173,7 @@ def _model_columns(layout: Layout, free: Sequence[int], inputs: Sequence[str]) -
         found = [free[position] for position in matches(name, [layout.names[index] for index in free])]
         if len(found) != 1 or found[0] in columns:
             problem = "is there more than once" if len(found) > 1 else "is missing"
-            raise CumulantNetError(
-                f"the model's input {name!r} {problem}; the columns are {listing(layout.names)}"
-            )
+            raise CumulantNetError(f"the model's input {name!r} {problem}; the columns are {listing(layout.names)}")
         columns += found
     return columns
 

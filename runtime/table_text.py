@@ -79,9 +79,7 @@ def open_table(content: bytes) -> tuple[TableText, list[str]]:
         return TableText(content, encoding, declared[1]), notes
     shares = {mark: sum(_numeric_share(line, mark) for line in lines) for mark in _SEPARATORS}
     # A title may split at spaces where the table, of one column, does not split at all.
-    candidates = [
-        mark for mark in _SEPARATORS if 2 * sum(mark in line for line in lines[-5:]) >= len(lines[-5:])
-    ]
+    candidates = [mark for mark in _SEPARATORS if 2 * sum(mark in line for line in lines[-5:]) >= len(lines[-5:])]
     candidates += [mark for mark in _SEPARATORS if 8 * shares[mark] > len(lines)]
     separator = max(sorted(candidates, key=_SEPARATORS.index), key=shares.__getitem__, default=";")
     return TableText(content, encoding, separator), notes
@@ -120,9 +118,7 @@ def _legacy_encoding(content: bytes) -> str:
         return "cp1252"
     import charset_normalizer
 
-    words = b" ".join(
-        dict.fromkeys(re.findall(rb"[^\x00-\x2f;]*[\x80-\xff][^\x00-\x2f;]*", content[:100_000]))
-    )
+    words = b" ".join(dict.fromkeys(re.findall(rb"[^\x00-\x2f;]*[\x80-\xff][^\x00-\x2f;]*", content[:100_000])))
     code_pages = [*(f"cp{page}" for page in range(1250, 1259)), "cp932", "gb18030", "cp949", "cp950"]
     guesses = charset_normalizer.from_bytes(words, cp_isolation=code_pages)
     return next((guess.encoding for guess in guesses if _decodes(content, guess.encoding)), "latin-1")

@@ -127,9 +127,7 @@ def _bad_number(
 
 def _skip_notes(skipped: Sequence[Row], separator: str) -> list[str]:
     rows = sorted(skipped)
-    notes = [
-        f"skipped row {row.number}, which is no data: {separator.join(row.cells)[:60]!r}" for row in rows[:3]
-    ]
+    notes = [f"skipped row {row.number}, which is no data: {separator.join(row.cells)[:60]!r}" for row in rows[:3]]
     if len(rows) > 3:
         notes.append(f"also skipped the rows {listing([row.number for row in rows[3:]])}")
     return notes

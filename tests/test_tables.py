@@ -195,9 +195,7 @@ def test_columns_are_chosen_by_name(read):
 @settings(derandomize=True, deadline=None, max_examples=150, database=None)
 @given(
     rows=st.integers(1, 4).flatmap(
-        lambda width: st.lists(
-            st.lists(st.floats(-1e12, 1e12), min_size=width, max_size=width), min_size=1, max_size=6
-        )
+        lambda width: st.lists(st.lists(st.floats(-1e12, 1e12), min_size=width, max_size=width), min_size=1, max_size=6)
     ),
     dialect=st.sampled_from([",.", ";.", ";,", "\t.", "\t,", " ."]),
     has_header=st.booleans(),
@@ -205,9 +203,7 @@ def test_columns_are_chosen_by_name(read):
 )
 def test_numbers_survive_every_dialect(tmp_path_factory, rows, dialect, has_header, label_first):
     separator, mark = dialect
-    table = [
-        [*(f"{value:.17e}".replace(".", mark) for value in row), "ab"[i % 2]] for i, row in enumerate(rows)
-    ]
+    table = [[*(f"{value:.17e}".replace(".", mark) for value in row), "ab"[i % 2]] for i, row in enumerate(rows)]
     table = [[*"pqrs"[: len(rows[0])], "kind"]] * has_header + table
     path = tmp_path_factory.getbasetemp() / "dialect.csv"
     path.write_text(lines(*(separator.join(row[-1:] + row[:-1] if label_first else row) for row in table)))

@@ -15,9 +15,7 @@ def estimate(
         typer.Argument(metavar="DATA", help="A CSV, TSV, npy, npz or IDX file, or a task's training set."),
     ],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The statistics file to write (safetensors).")],
-    input_order: Annotated[
-        int, typer.Option(min=1, metavar="M", help="The highest cumulant to estimate.")
-    ] = 2,
+    input_order: Annotated[int, typer.Option(min=1, metavar="M", help="The highest cumulant to estimate.")] = 2,
     rank: options.Rank = None,
     components: options.Components = None,
     seed: options.Seed = 0,

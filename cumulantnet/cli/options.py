@@ -31,9 +31,7 @@ DataDir = Annotated[
 ]
 Ignore = Annotated[
     list[str] | None,
-    typer.Option(
-        "--ignore", metavar="COLUMN", help="A column of the file that is no input. Repeat for more."
-    ),
+    typer.Option("--ignore", metavar="COLUMN", help="A column of the file that is no input. Repeat for more."),
 ]
 
 
@@ -73,9 +71,7 @@ Rank = Annotated[
 Components = Annotated[
     int | None, typer.Option("--components", min=1, metavar="C", help="Fit C Gaussians to each class.")
 ]
-Seed = Annotated[
-    int, typer.Option("--seed", min=0, max=2**32 - 1, metavar="S", help="The seed of all random choices.")
-]
+Seed = Annotated[int, typer.Option("--seed", min=0, max=2**32 - 1, metavar="S", help="The seed of all random choices.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 
@@ -104,7 +100,6 @@ def refuse_options(given: Mapping[str, object], reason: str) -> None:
 def print_json(fields: Mapping[str, object]) -> None:
     """JSON has no NaN or infinity, so a figure that is not finite is null."""
     finite = {
-        name: None if isinstance(value, float) and not math.isfinite(value) else value
-        for name, value in fields.items()
+        name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in fields.items()
     }
     typer.echo(json.dumps(finite))

@@ -47,9 +47,7 @@ class Scaling:
             orders = range(2, stats.cumulants.order + 1)
             higher = [stats.cumulants._packed(order) / self._units(order) for order in orders]
             cumulants = Cumulants._trusted([(stats.cumulants.mean - self.offset) / self.unit, *higher])
-        return Statistics(
-            cumulants, stats.weights, stats.targets, stats.labels, class_names=stats.class_names
-        )
+        return Statistics(cumulants, stats.weights, stats.targets, stats.labels, class_names=stats.class_names)
 
     def move_into(self, model: nn.Sequential) -> None:
         """The model becomes float64, since its first bias now cancels an offset that may be large."""
@@ -67,9 +65,7 @@ class Scaling:
 def choose_scaling(data: NDArray[Any] | Statistics, kind: Scale | None) -> Scaling | None:
     if kind is Scale.NONE:
         return None
-    mean, variance = (
-        _moments_of_statistics(data) if isinstance(data, Statistics) else _moments_of_samples(data)
-    )
+    mean, variance = _moments_of_statistics(data) if isinstance(data, Statistics) else _moments_of_samples(data)
     if not variance.isfinite().all():
         column = int(variance.isfinite().byte().argmin()) + 1
         raise CumulantNetError(f"the values of input {column} are too large to square; rescale them")
@@ -99,9 +95,7 @@ def _moments_of_statistics(stats: Statistics) -> tuple[Tensor, Tensor]:
     mean = weights @ means
     variances = (means - mean).square()
     if stats.cumulants.order > 1 and (reduced := stats.subspace):
-        variances += ((reduced.basis @ reduced.cumulants.cov) * reduced.basis).sum(
-            -1
-        ) + reduced.residual.diagonal()
+        variances += ((reduced.basis @ reduced.cumulants.cov) * reduced.basis).sum(-1) + reduced.residual.diagonal()
     elif stats.cumulants.order > 1:
         variances += stats.cumulants.cov.diagonal(dim1=-2, dim2=-1)
     return mean, (weights @ variances).clamp(min=0)

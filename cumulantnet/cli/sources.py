@@ -43,9 +43,7 @@ class Source:
         if self.is_task:
             self.refuse_file_options(f"is for data files, and {self.name} is a built-in task")
         elif os.path.isdir(self.name):
-            raise CumulantNetError(
-                f"{self.name} is a folder; for IDX files use: mnist --data-dir {self.name}"
-            )
+            raise CumulantNetError(f"{self.name} is a folder; for IDX files use: mnist --data-dir {self.name}")
         elif not os.path.exists(self.name):
             raise CumulantNetError(f"{self.name} is neither a file nor one of the tasks {', '.join(TASKS)}")
 
@@ -54,9 +52,7 @@ class Source:
         return self.name in TASKS
 
     def refuse_file_options(self, reason: str) -> None:
-        refuse_options(
-            {"--label": self.label, "--ignore": self.ignore or None, "--decimal": self.decimal}, reason
-        )
+        refuse_options({"--label": self.label, "--ignore": self.ignore or None, "--decimal": self.decimal}, reason)
 
     def mixture(self) -> "MixtureTask | None":
         from cumulantnet import tasks
@@ -74,9 +70,7 @@ class Source:
             train, test = task.train, task.test
         classes = np.unique(train[1])
         if unseen := np.setdiff1d(test[1], classes).tolist():
-            raise CumulantNetError(
-                f"the test set has the classes {listing(unseen)}, and the training set not"
-            )
+            raise CumulantNetError(f"the test set has the classes {listing(unseen)}, and the training set not")
         names = tuple(map(str, classes))
         return (
             Dataset(train[0], classes.searchsorted(train[1]), names),
@@ -97,9 +91,7 @@ def note(text: str) -> None:
 
 def labels_of(dataset: Dataset) -> NDArray[np.int64]:
     if dataset.labels is None:
-        columns = (
-            f" (one of {listing(dataset.input_names)})" if dataset.input_names else ", such as --label -1"
-        )
+        columns = f" (one of {listing(dataset.input_names)})" if dataset.input_names else ", such as --label -1"
         raise CumulantNetError(f"found no labels; name their column with --label{columns}")
     return dataset.labels
 
@@ -170,9 +162,7 @@ def samples_for(
 def _unnamed_classes(dataset: Dataset, layers: Sequence["nn.Linear"]) -> Sequence[str]:
     """A model that was saved without class names knows the data's sorted classes, or else 0, 1, ..."""
     count = max(2, layers[-1].out_features) if layers else len(dataset.class_names)
-    return (
-        dataset.class_names if len(dataset.class_names) == count else [str(index) for index in range(count)]
-    )
+    return dataset.class_names if len(dataset.class_names) == count else [str(index) for index in range(count)]
 
 
 def _class_indices(names: Sequence[str], known: Sequence[str]) -> NDArray[np.int64]:

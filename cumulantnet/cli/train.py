@@ -27,9 +27,7 @@ def train(
         typer.Option(metavar="N|exact", help="The highest order carried between layers. Default: 2."),
     ] = None,
     alpha_order: options.AlphaOrder = None,
-    wide: Annotated[
-        bool, typer.Option("--wide", help="Keep only the diagrams that lead in 1/width.")
-    ] = False,
+    wide: Annotated[bool, typer.Option("--wide", help="Keep only the diagrams that lead in 1/width.")] = False,
     allow_invalid: Annotated[
         bool, typer.Option("--allow-invalid", help="Go on when a variance or the loss turns negative.")
     ] = False,

@@ -16,18 +16,19 @@ from cumulantnet.cli.scaling import Scaling, choose_scaling
 from cumulantnet.cli.sources import Source, hold_out, labels_of, note, statistics_of
 from cumulantnet.cli.training_settings import Coding, Scale, Settings
 from cumulantnet.runtime.activations import Polynomial, Quadratic
+from cumulantnet.runtime.cumulants import Cumulants
 from cumulantnet.runtime.data_files import is_safetensors
 from cumulantnet.runtime.dataset import Dataset
 from cumulantnet.runtime.labels import class_targets, sorted_classes
 from cumulantnet.runtime.model_files import save_model
 from cumulantnet.runtime.models import mlp
 from cumulantnet.runtime.propagation import loss
-from cumulantnet.runtime.schedule import required_orders
+from cumulantnet.runtime.schedule import activation_kernels, required_orders
 from cumulantnet.runtime.scores import score
 from cumulantnet.runtime.statistics import Statistics
 from cumulantnet.runtime.statistics_files import load
 from cumulantnet.runtime.training import fit, fit_samples
-from cumulantnet.runtime.truncation import Truncation
+from cumulantnet.runtime.truncation import Truncation, TruncationLike
 
 _TEST_SHARE = 0.2
 _MODULES: dict[str, Callable[..., nn.Module]] = {
@@ -78,14 +79,12 @@ def run(source: Source, settings: Settings, out: Path | None) -> dict[str, objec
             progress=True,
         )
     else:
+        # A truncation that this network cannot have is refused before a long estimation.
+        activation_kernels(model, Cumulants._trusted([torch.zeros(inputs), lambda: torch.eye(inputs)]), truncation)
         is_exactly_known = mixture is not None and settings.rank is None and settings.components is None
-        stats = _statistics(
-            mixture.components if mixture and is_exactly_known else data, on, model, settings, scaling
-        )
+        stats = _statistics(mixture.components if mixture and is_exactly_known else data, on, model, settings, scaling)
         invalid = settings.allow_invalid
-        fit(
-            model, stats, budget.steps, settings.lr, truncation, backend, progress=True, allow_invalid=invalid
-        )
+        fit(model, stats, budget.steps, settings.lr, truncation, backend, progress=True, allow_invalid=invalid)
         with torch.no_grad():
             predicted = loss(model, stats, truncation, backend, allow_invalid=True).item()
     if scaling:
@@ -124,7 +123,7 @@ def _activation(text: str) -> nn.Module:
     return Quadratic(coefficients[2]) if is_quadratic else Polynomial(coefficients)
 
 
-def _truncation(settings: Settings) -> Truncation | str:
+def _truncation(settings: Settings) -> TruncationLike:
     if settings.is_exact:
         return "exact"
     return Truncation(int(settings.truncation or 2), alpha_order=settings.alpha_order, wide=settings.wide)

@@ -72,9 +72,7 @@ class Settings:
         if self.test_share is not None and not 0 <= self.test_share < 1:
             raise CumulantNetError(f"--test-share must be at least 0 and below 1, not {self.test_share}")
         if self.truncation is not None and not re.fullmatch("exact|[1-9][0-9]{0,3}", self.truncation):
-            raise CumulantNetError(
-                f"--truncation must be an order, such as 2, or 'exact', not {self.truncation!r}"
-            )
+            raise CumulantNetError(f"--truncation must be an order, such as 2, or 'exact', not {self.truncation!r}")
         cuts = {"--alpha-order": self.alpha_order, "--wide": self.wide}
         if self.on is Coding.SAMPLES:
             statistical = {
