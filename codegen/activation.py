@@ -80,9 +80,7 @@ class Definitions:
             if slice_array(source) != array:
                 source_layout = layout(indices) if is_full(source) else " ".join(indices)
                 copies.append(
-                    Gather(
-                        array, slice_array(source), UNITS, (layout(INDICES[: len(repeats)]), source_layout)
-                    )
+                    Gather(array, slice_array(source), UNITS, (layout(INDICES[: len(repeats)]), source_layout))
                 )
         return given, copies
 
@@ -91,9 +89,7 @@ def _merging(source: Repeats, target: Repeats) -> str:
     """The indices at which the slice `source` equals the slice `target`, or "" if it does not hold it."""
     if sum(source) == sum(target):
         for choice in itertools.product(range(len(target)), repeat=len(source)):
-            merged = [
-                sum(n for n, to in zip(source, choice, strict=True) if to == i) for i in range(len(target))
-            ]
+            merged = [sum(n for n, to in zip(source, choice, strict=True) if to == i) for i in range(len(target))]
             if tuple(merged) == target:
                 return "".join(INDICES[i] for i in choice)
     return ""

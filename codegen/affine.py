@@ -95,16 +95,12 @@ def _chain(repeats: Repeats) -> Stage:
         axes = (*current.array.axes[:axis], UNITS, *current.array.axes[axis + 1 :])
         indices = [*current.indices[:axis], INDICES[axis - 1], *current.indices[axis + 1 :]]
         mapped = (z if axis == len(repeats) else Array(f"partial{axis}", axes)).at(" ".join(indices))
-        chain.append(
-            Contract(mapped, lifts[count][0].at(f"{indices[axis]} {current.indices[axis]}"), current)
-        )
+        chain.append(Contract(mapped, lifts[count][0].at(f"{indices[axis]} {current.indices[axis]}"), current))
         current = mapped
     adjoint = reverse(chain)
     if len(repeats) > 1 and len(set(repeats)) == 1:
         d_lifted = chain[-1].left.array.cotangent
-        by_cumulant = [
-            step for step in adjoint if isinstance(step, Contract) and step.target.array != d_lifted
-        ]
+        by_cumulant = [step for step in adjoint if isinstance(step, Contract) and step.target.array != d_lifted]
         adjoint = [*_symmetric_derivative(chain[-1]), *by_cumulant]
     summary = f"G[{', '.join(letters(repeats))}] of z = W x + b (Eq. 6)."
     steps, adjoint = [*lifting, *chain], [*adjoint, *reverse(lifting)]

@@ -16,10 +16,7 @@ _FILES = {
     "torch": ("shapes", "torch_tables", "torch_series", "torch_vertices", "torch_door"),
     "numba": (
         "shapes",
-        *(
-            f"numba_{name}"
-            for name in ("lanes", "machine", "tables", "products", "series", "vertices", "door")
-        ),
+        *(f"numba_{name}" for name in ("lanes", "machine", "tables", "products", "series", "vertices", "door")),
     ),
 }
 _ALWAYS_KNOWN = "import math\nfrom collections.abc import Sequence\nfrom typing import Any"
@@ -43,18 +40,14 @@ def _parse(file: str, source: str, imports: dict[str, tuple[str, str]]) -> list[
         if isinstance(node, ast.Import | ast.ImportFrom):
             module = getattr(node, "module", None) or ""
             if not module.startswith("cumulantnet"):
-                imports.update(
-                    {alias.asname or alias.name: (module, ast.unparse(alias)) for alias in node.names}
-                )
+                imports.update({alias.asname or alias.name: (module, ast.unparse(alias)) for alias in node.names})
         elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
             found = [name for name in ast.walk(node) if isinstance(name, ast.Name)]
             stored = {name.id for name in found if isinstance(name.ctx, ast.Store)}
             local = stored | {argument.arg for argument in ast.walk(node) if isinstance(argument, ast.arg)}
             is_block = isinstance(node, ast.FunctionDef | ast.ClassDef)
             defines = {node.name} if isinstance(node, ast.FunctionDef | ast.ClassDef) else stored
-            pieces.append(
-                _Piece(file, text, frozenset(defines), frozenset({n.id for n in found} - local), is_block)
-            )
+            pieces.append(_Piece(file, text, frozenset(defines), frozenset({n.id for n in found} - local), is_block))
     return pieces
 
 
@@ -76,18 +69,14 @@ def _import_block(wanted: list[tuple[str, str]]) -> str:
         else:
             sections[name.split()[0] in sys.stdlib_module_names].append(f"import {name}")
     for module, listed in members.items():
-        sections[module.split(".")[0] in sys.stdlib_module_names].append(
-            f"from {module} import {', '.join(listed)}"
-        )
+        sections[module.split(".")[0] in sys.stdlib_module_names].append(f"from {module} import {', '.join(listed)}")
     return "\n\n".join("\n".join(lines) for lines in sections.values() if lines)
 
 
 def bundle(backend: str, header: list[str], definitions: list[list[str]]) -> str:
     """The module's text. The derivation comes first, for the reader; annotations are lazy, so it may."""
     pieces, imports = _support(backend)
-    code = re.sub(
-        r'""".*?"""', "", "\n".join(line for lines in definitions for line in lines), flags=re.DOTALL
-    )
+    code = re.sub(r'""".*?"""', "", "\n".join(line for lines in definitions for line in lines), flags=re.DOTALL)
     used, chosen = identifiers(code.splitlines()), set[_Piece]()
     while True:
         files = {piece.file for piece in chosen}

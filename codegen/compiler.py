@@ -46,9 +46,7 @@ def module_source(spec: KernelSpec, backend: str, function: str | None = None) -
     plan, printer = make_plan(spec), {"torch": torch_printer, "numba": numba_printer}[backend]
     has_layer = spec.family is not None and not (spec.trace or spec.factored or spec.per_unit)
     entry_points = printer.entry_points(plan, _layer_summary(spec, function), function) if has_layer else []
-    return bundle(
-        backend, _header(spec, backend), [*entry_points, *printer.definitions(plan), runtime_tables(plan)]
-    )
+    return bundle(backend, _header(spec, backend), [*entry_points, *printer.definitions(plan), runtime_tables(plan)])
 
 
 def _formula(spec: KernelSpec) -> str:

@@ -37,9 +37,7 @@ def _work(step: Step) -> tuple[str, str, str]:
             return _monomial(products, axes), "", _monomial(products, axes)
         case Contract():
             sides = (step.left, step.right)
-            axis = {
-                letter: a for side in sides for letter, a in zip(side.letters, side.array.axes, strict=True)
-            }
+            axis = {letter: a for side in sides for letter, a in zip(side.letters, side.array.axes, strict=True)}
             return _monomial(2, axis.values()), "", ""
         case Gather():
             copy = step.source if step.scattering else step.target

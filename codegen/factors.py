@@ -49,9 +49,7 @@ def _open() -> Stage:
     outputs, hub, slicing = _slice(INPUTS)
     spoke, repeated = (Array(name, (GROUPS, INPUTS, INPUTS)) for name in ("spoke", "repeated"))
     steps: list[Step] = [
-        assign(
-            (("g", GROUPS), ("r", UNITS), ("k", INPUTS)), outputs[0].at("g r k"), product(WEIGHT.at("r k"))
-        ),
+        assign((("g", GROUPS), ("r", UNITS), ("k", INPUTS)), outputs[0].at("g r k"), product(WEIGHT.at("r k"))),
         Contract(outputs[1].at("g r k"), WEIGHT.at("r i"), spoke.at("g i k")),
         Contract(outputs[2].at("g r k"), WEIGHT.at("r i"), repeated.at("g k i")),
     ]
@@ -65,16 +63,10 @@ def _carry() -> Stage:
     factors = [Array(name, (GROUPS, INPUTS, rank)) for name in _FACTORS]
     gain, scaled = Array("gain", (GROUPS, INPUTS)), Array("scaled", (GROUPS, UNITS, INPUTS)).at("g r i")
     steps: list[Step] = [
-        assign(
-            (("g", GROUPS), ("r", UNITS), ("i", INPUTS)), scaled, product(WEIGHT.at("r i"), gain.at("g i"))
-        )
+        assign((("g", GROUPS), ("r", UNITS), ("i", INPUTS)), scaled, product(WEIGHT.at("r i"), gain.at("g i")))
     ]
-    steps += [
-        Contract(new.at("g r k"), scaled, old.at("g i k")) for old, new in zip(factors, outputs, strict=False)
-    ]
-    summary = (
-        "Scale older factors by the last activation's gain, map them, and give their part of G[r, r, s]."
-    )
+    steps += [Contract(new.at("g r k"), scaled, old.at("g i k")) for old, new in zip(factors, outputs, strict=False)]
+    summary = "Scale older factors by the last activation's gain, map them, and give their part of G[r, r, s]."
     return stage("carry_factors", summary, [WEIGHT, gain, *factors, hub], outputs, steps + slicing)
 
 

@@ -56,9 +56,7 @@ class _General(Definitions):
             name = f"edge{_digits(powers)}"
             if name not in self._arrays:
                 self._arrays[name] = on_units(name, 2)
-                self.steps.append(
-                    Series(self._arrays[name], self._correlation, HERMITE, (powers[0], powers[1]))
-                )
+                self.steps.append(Series(self._arrays[name], self._correlation, HERMITE, (powers[0], powers[1])))
                 self.counts = (*self.counts[:2], max(self.counts[2], *powers))
             return product(entry(self._arrays[name], "rs"), note=note)
         vertices = map(self.vertex, powers, term.legs, INDICES)
@@ -108,9 +106,7 @@ class _General(Definitions):
             pairs = zip(ties, itertools.pairwise(INDICES), strict=False)
             where = [(SAME if tie else APART).at(f"{a} {b}") for tie, (a, b) in pairs]
             kind = "powers" if max(repeats) == 1 and not self.spec.mask else "repeats"
-            terms.append(
-                product(*where, entry(self.held(kind, repeats), "".join(INDICES[i] for i in starts)))
-            )
+            terms.append(product(*where, entry(self.held(kind, repeats), "".join(INDICES[i] for i in starts))))
         return self.define(output_name(order), order, terms)
 
     def trace(self) -> Array:
@@ -184,9 +180,7 @@ def general_plan(spec: KernelSpec) -> Plan:
     steps = needed(builder.steps, outputs)
     slices, copies = builder.demand(steps, always=[(1,), (1, 1)])
     inputs = [*map(slice_array, slices), SHIFT, VERTICES, HERMITE, INVERSE_STD]
-    summary = (
-        "The cumulants of phi(z). `powers21` is the cumulant of phi^2 and phi, and `repeats21` is G[r, r, s]."
-    )
+    summary = "The cumulants of phi(z). `powers21` is the cumulant of phi^2 and phi, and `repeats21` is G[r, r, s]."
     activate = stage("activate", summary, inputs, outputs, copies + steps)
     stages = (activate, *(made for repeats in slices for made in slice_stages(repeats)))
     return Plan(spec, stages, tuple(slices), vertices=builder.counts)

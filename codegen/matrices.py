@@ -26,12 +26,7 @@ def as_matrices(step: Contract) -> tuple[Stack, Stack, Stack]:
     summed = "".join(letter for letter in a.letters if letter not in c.letters)
     for row_run, depth in itertools.product(_suffixes(rows), _suffixes(summed)):
         found = [_stack(*view) for view in ((c, row_run, columns), (a, row_run, depth), (b, depth, columns))]
-        if (
-            found[0]
-            and found[1]
-            and found[2]
-            and len({batch for _, batch in filter(None, found)} - {""}) <= 1
-        ):
+        if found[0] and found[1] and found[2] and len({batch for _, batch in filter(None, found)} - {""}) <= 1:
             return found[0][0], found[1][0], found[2][0]
     raise NotImplementedError(f"{step} is no product of matrices")
 

@@ -23,9 +23,7 @@ def loop_launch(name: str, loop: Loop) -> str:
 
 def loop_definition(name: str, loop: Loop) -> list[str]:
     sizes, written = _axes(loop), writes(loop)
-    body = [
-        f"{', '.join(axis.name for axis in sizes)} = {', '.join(f'sizes[{i}]' for i in range(len(sizes)))}"
-    ]
+    body = [f"{', '.join(axis.name for axis in sizes)} = {', '.join(f'sizes[{i}]' for i in range(len(sizes)))}"]
     for i, array in enumerate(_arrays(loop)):
         scalar = f"{array.name}_out = data[{i}]" if array in written else f"{array.name} = data[{i}][0]"
         body.append(f"{array.name} = view(data[{i}], {shape_text(array.axes)})" if array.axes else scalar)
@@ -35,10 +33,7 @@ def loop_definition(name: str, loop: Loop) -> list[str]:
 
 
 def _index(access: Access) -> list[str]:
-    return [
-        word if len(word) == 1 or word.isdigit() else f"at_{word[:-1]} + {word[-1]}"
-        for word in access.indices
-    ]
+    return [word if len(word) == 1 or word.isdigit() else f"at_{word[:-1]} + {word[-1]}" for word in access.indices]
 
 
 def _header(loop: Loop, depth: int) -> list[str]:
@@ -60,9 +55,7 @@ def _level(loop: Loop, depth: int) -> list[str]:
     accesses = dict.fromkeys(access for a in loop.assigns for access in (*a.factors, a.target))
     targets = {assignment.target for assignment in loop.assigns}
     here = [access for access in accesses if loop.depth(access) == depth]
-    rows = dict.fromkeys(
-        word[:-1] for access in accesses for word in access.indices if word.isalpha() and word[1:]
-    )
+    rows = dict.fromkeys(word[:-1] for access in accesses for word in access.indices if word.isalpha() and word[1:])
     before = [
         f"at_{row} = {packed_place(row + '_').removesuffix(' + _')}"
         for row in rows
@@ -70,11 +63,7 @@ def _level(loop: Loop, depth: int) -> list[str]:
     ]
     after = []
     for access in here:
-        place = (
-            f"{access.array.name}[{', '.join(_index(access))}]"
-            if access.indices
-            else f"{access.array.name}_out[0]"
-        )
+        place = f"{access.array.name}[{', '.join(_index(access))}]" if access.indices else f"{access.array.name}_out[0]"
         if access in targets:
             before.append(f"{access.name} = zero")
             after.append(f"{place} += lane_sum({access.name})")

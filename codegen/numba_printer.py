@@ -38,11 +38,7 @@ def entry_points(plan: Plan, summary: list[str], function: str | None) -> list[l
         *slice_calls(plan, lambda order: f"x[{order - 1}]", "run, "),
     ]
     if plan.vertices:
-        source = (
-            f"lambda z: {function}, (0.0,)"
-            if function
-            else "couplings[0], couplings[1] if couplings[1:] else ()"
-        )
+        source = f"lambda z: {function}, (0.0,)" if function else "couplings[0], couplings[1] if couplings[1:] else ()"
         block.append(f"{', '.join(given)} = gaussian_vertices(run, {source}, z_r, z_rs, {plan.vertices})")
     elif given:
         block.append(f"{tuple_text(given)} = scalars(run, couplings, {len(given)})")
@@ -84,9 +80,7 @@ def _stack(stack: Stack) -> str:
     shape = [" * ".join(axis.name for axis in run) or "1" for run in stack.axes]
     is_stack = all(len(run) == 1 for run in stack.axes)
     return (
-        stack.array.name
-        + ("" if is_stack else f".reshape({', '.join(shape)})")
-        + (".mT" if stack.transposed else "")
+        stack.array.name + ("" if is_stack else f".reshape({', '.join(shape)})") + (".mT" if stack.transposed else "")
     )
 
 
@@ -111,12 +105,7 @@ class _StagePrinter:
 
     def adjoint(self) -> list[str]:
         read = {array for _, step in self.stage.adjoint for array in reads(step) + writes(step)}
-        lines = [
-            line
-            for y in self.stage.outputs
-            if y.cotangent in read
-            for line in self.declare(y.cotangent, True)
-        ]
+        lines = [line for y in self.stage.outputs if y.cotangent in read for line in self.declare(y.cotangent, True)]
         for users, group in itertools.groupby(self.stage.adjoint, key=lambda guarded: guarded[0]):
             block = [line for _, step in group for line in self.step(step)]
             lines += (
@@ -143,9 +132,7 @@ class _StagePrinter:
         # A product or a copy fills a new array whole, so it need not be cleared first.
         fills = isinstance(step, Contract) or (isinstance(step, Gather) and not step.scattering)
         is_fresh = fills and writes(step)[0] not in self.defined and writes(step)[0] not in self.external
-        lines = [
-            line for a in writes(step) for line in self.declare(a, accumulates(step, a) and not is_fresh)
-        ]
+        lines = [line for a in writes(step) for line in self.declare(a, accumulates(step, a) and not is_fresh)]
         lines += [line for a in reads(step) for line in self.declare(a, True)]
         return [
             *lines,
@@ -156,9 +143,7 @@ class _StagePrinter:
         match step:
             case Loop():
                 base = f"_{self.stage.name}_{writes(step)[-1].name}"
-                name = next(
-                    n for n in (base + "_again" * i for i in itertools.count()) if n not in self.loops
-                )
+                name = next(n for n in (base + "_again" * i for i in itertools.count()) if n not in self.loops)
                 self.loops[name] = loop_definition(name, step)
                 return loop_launch(name, step)
             case Contract():
@@ -171,10 +156,10 @@ class _StagePrinter:
             case Descend(target, weight, source, mapped, remaining, transposed):
                 new, old = weight.axes[:: -1 if transposed else 1]
                 word = "ijklopqefh"[:remaining]
-                tables = (
-                    f'places({old.name}, "{word[0]} {word[1:]}", "{word}"), next_counts({new.name}, {mapped})'
+                tables = f'places({old.name}, "{word[0]} {word[1:]}", "{word}"), next_counts({new.name}, {mapped})'
+                return (
+                    f"descend(run, {target.name}, {weight.name}{'.T' if transposed else ''}, {source.name}, {tables})"
                 )
-                return f"descend(run, {target.name}, {weight.name}{'.T' if transposed else ''}, {source.name}, {tables})"
             case Series(target, correlation, hermite, (left, right), cotangent):
                 factors = f"{correlation.name}, {hermite.name}[{left - 1}], {hermite.name}[{right - 1}]"
                 if cotangent is None:

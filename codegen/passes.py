@@ -97,9 +97,7 @@ def _derivative(forward: Assign, factor: Access) -> Assign:
             rest = list(term.factors)
             rest.remove(factor)
             terms.append(
-                Product(
-                    term.weight * term.factors.count(factor), (*rest, forward.target.cotangent), term.note
-                )
+                Product(term.weight * term.factors.count(factor), (*rest, forward.target.cotangent), term.note)
             )
     return Assign(factor.cotangent, tuple(terms), adding=True)
 

@@ -44,9 +44,7 @@ class _Polynomial(Definitions):
     def coefficient(self, power: int, index: str) -> list[Product]:
         where = index if self.spec.per_unit else ""
         monomials = self.family.coefficients[power]
-        return [
-            product(*(self.couplings[name].at(where) for name in names), weight=w) for w, names in monomials
-        ]
+        return [product(*(self.couplings[name].at(where) for name in names), weight=w) for w, names in monomials]
 
     def vertex(self, legs: int, index: str) -> list[Product]:
         """v_k = E[phi^(k)(z)]: each bare vertex with k free legs, and its other legs closed on its own unit."""

@@ -54,18 +54,12 @@ def packed_place(word: str) -> str:
 
 
 def packed_words(accesses: Iterable[Access]) -> list[str]:
-    return list(
-        dict.fromkeys(word for a in accesses for word in a.indices if len(word) > 1 and word.isalpha())
-    )
+    return list(dict.fromkeys(word for a in accesses for word in a.indices if len(word) > 1 and word.isalpha()))
 
 
 def identifiers(lines: Iterable[str]) -> set[str]:
     """The names that these lines of code use, outside strings and comments."""
-    return {
-        name
-        for line in lines
-        for name in re.findall(r"(?<![.\w])[A-Za-z_]\w*", re.sub(r'"[^"]*"|#.*', "", line))
-    }
+    return {name for line in lines for name in re.findall(r"(?<![.\w])[A-Za-z_]\w*", re.sub(r'"[^"]*"|#.*', "", line))}
 
 
 def size_lines(stage: Stage, body: Sequence[str]) -> list[str]:

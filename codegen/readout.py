@@ -25,9 +25,7 @@ def readout_stages() -> list[Stage]:
     of_mean: list[Step] = [
         assign(outputs, error.at("g r"), product(BIAS.at("r")), product(targets.at("g r"), weight=-1)),
         Contract(error.at("g r"), mean.at("g i"), WEIGHT.at("r i"), adding=True),
-        assign(
-            outputs, distance.at(), product(shares.at("g"), error.at("g r"), error.at("g r")), adding=True
-        ),
+        assign(outputs, distance.at(), product(shares.at("g"), error.at("g r"), error.at("g r")), adding=True),
     ]
     # W^T W is shared by all groups, and W S W^T is never formed.
     spread = product(shares.at("g"), gram.at("i j"), cov.at("g i j"))

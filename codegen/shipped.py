@@ -11,10 +11,7 @@ from cumulantnet.codegen.compiler import module_source
 SHIPPED = (
     linear_spec(4),
     # Samples; Gaussian, alone and after input of orders 3 and 4; orders 3 and 4 in full.
-    *(
-        KernelSpec(QUADRATIC, *orders)
-        for orders in ((1, 1), (2, 2), (3, 2), (4, 2), (2, 3), (3, 3), (2, 4), (4, 4))
-    ),
+    *(KernelSpec(QUADRATIC, *orders) for orders in ((1, 1), (2, 2), (3, 2), (4, 2), (2, 3), (3, 3), (2, 4), (4, 4))),
     # Eq. 97: its first layer, its inner layers, and its last one before a loss.
     *(KernelSpec(QUADRATIC, *orders, alpha_order=1) for orders in ((2, 3), (3, 3), (3, 2))),
     general_spec(2, 2),
@@ -23,9 +20,7 @@ SHIPPED = (
 
 def shipped_sources() -> dict[str, str]:
     return {
-        f"{spec.name}_{backend}.py": module_source(spec, backend)
-        for spec in SHIPPED
-        for backend in ("torch", "numba")
+        f"{spec.name}_{backend}.py": module_source(spec, backend) for spec in SHIPPED for backend in ("torch", "numba")
     }
 
 

@@ -43,11 +43,7 @@ def entry_points(plan: Plan, summary: list[str], function: str | None) -> list[l
     body += slice_calls(plan, lambda order: f"x[{order - 1}]")
     given = names(activate.inputs[len(plan.slices) :])
     if plan.vertices:
-        source = (
-            f"lambda z: {function}, (0.0,)"
-            if function
-            else "couplings[0], couplings[1] if couplings[1:] else ()"
-        )
+        source = f"lambda z: {function}, (0.0,)" if function else "couplings[0], couplings[1] if couplings[1:] else ()"
         body.append(f"{', '.join(given)} = gaussian_vertices({source}, z_r, z_rs, {plan.vertices})")
     elif given:
         body.append(f"{tuple_text(given)} = couplings")

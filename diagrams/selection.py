@@ -70,9 +70,7 @@ def kernel_diagrams(spec: KernelSpec) -> list[Contribution]:
     for order in range(1, spec.order + 1):
         if spec.family.is_polynomial:
             diagrams = bare_diagrams(order, spec.family.powers, spec.input_order)
-            parts += [
-                Contribution(d, (1,) * order) for d in diagrams if within_alpha_order(d, spec.alpha_order)
-            ]
+            parts += [Contribution(d, (1,) * order) for d in diagrams if within_alpha_order(d, spec.alpha_order)]
             continue
         for repeats in reversed(list(integer_partitions(order, order))):
             parts += [Contribution(diagram, repeats) for diagram in power_diagrams(spec, len(repeats))]

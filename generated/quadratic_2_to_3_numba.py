@@ -508,9 +508,7 @@ def _lane_count(_: Any, lanes: Any) -> Any:
 
 
 def _load(_: Any, zero: Any, array: Any, index: Any, live: Any) -> Any:
-    return zero(zero, array, index, live), lambda context, builder, *call: _masked(
-        context, builder, "load", *call
-    )
+    return zero(zero, array, index, live), lambda context, builder, *call: _masked(context, builder, "load", *call)
 
 
 def _store(_: Any, value: Any, array: Any, index: Any, live: Any) -> Any:
@@ -525,9 +523,7 @@ def _lane_sum(_: Any, lanes: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         real = lanes.vector.element
         name = f"llvm.vector.reduce.fadd.v{lanes.count}f{lanes.real.bitwidth}"
-        add = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(real, [real, lanes.vector]), name
-        )
+        add = cgutils.get_or_insert_function(builder.module, ir.FunctionType(real, [real, lanes.vector]), name)
         return builder.call(add, [real(0), values[0]], fastmath=FAST_MATH)
 
     return lanes.real(lanes), lower
@@ -542,9 +538,7 @@ def _view(_: Any, pointer: Any, shape: Any) -> Any:
         strides = [context.get_constant(types.intp, pointer.dtype.bitwidth // 8)]
         for size in sizes[:0:-1]:
             strides.insert(0, builder.mul(strides[0], size))
-        context.populate_array(
-            view, data=values[0], shape=sizes, strides=strides, itemsize=strides[-1], meminfo=None
-        )
+        context.populate_array(view, data=values[0], shape=sizes, strides=strides, itemsize=strides[-1], meminfo=None)
         return view._getvalue()
 
     return kind(pointer, shape), lower
@@ -575,9 +569,7 @@ def native(loop: Callable[..., None], dtype: np.dtype[Any]) -> Any:
         # This module's copy of another module's loop is the one most likely to be in numba's cache.
         own = globals().get(loop.__name__, loop)
         loop = own if _identity(own) == _identity(loop) else loop
-        data, tables = (
-            types.CPointer(types.CPointer(kind)) for kind in (numba.from_dtype(dtype), types.intp)
-        )
+        data, tables = (types.CPointer(types.CPointer(kind)) for kind in (numba.from_dtype(dtype), types.intp))
         signature = types.void(types.intp, types.intp, types.CPointer(types.intp), data, tables)
         try:
             _compiled[key] = numba.cfunc(signature, cache=True, **JIT_OPTIONS)(loop)
@@ -608,9 +600,7 @@ def address_of(values: Array) -> int:
 class Machine:
     """Allocates arrays, launches loops, and keeps what the derivatives by the `watched` arrays need."""
 
-    def __init__(
-        self, dtype: np.dtype[Any], watched: Sequence[Array] = (), threads: int | None = None
-    ) -> None:
+    def __init__(self, dtype: np.dtype[Any], watched: Sequence[Array] = (), threads: int | None = None) -> None:
         self.dtype, self._threads = dtype, threads
         self._watched = {id(values): values for values in watched}
         self._adjoints: list[Callable[[Machine], None]] = []
@@ -622,9 +612,7 @@ class Machine:
     def zeros(self, *shape: int) -> Array:
         return np.zeros(shape, self.dtype)
 
-    def launch(
-        self, loop: Callable[..., None], sizes: Sequence[int], arrays: Sequence[Array], work: int
-    ) -> None:
+    def launch(self, loop: Callable[..., None], sizes: Sequence[int], arrays: Sequence[Array], work: int) -> None:
         """Run a loop. `work` is about its number of operations, or 0 if threads cannot share it."""
         function = native(loop, self.dtype)
         block = array.array("q", [*sizes, *map(address_of, arrays)])
@@ -643,9 +631,7 @@ class Machine:
     def wants(self, values: Array) -> bool:
         return id(values) in self._watched
 
-    def remember(
-        self, adjoint: "Callable[[Machine], None]", inputs: Sequence[Array], outputs: Sequence[Array]
-    ) -> None:
+    def remember(self, adjoint: Callable[[Machine], None], inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         if self._watched and any(map(self.wants, inputs)):
             self._watched.update((id(values), values) for values in outputs)
             self._adjoints.append(adjoint)
@@ -712,9 +698,7 @@ def _gather_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: P
 def gather(run: Machine, out: Array, source: Array, table: Array, adding: bool = False) -> None:
     """out[g, i] (+)= source[g, table[i]], over the flattened entries of each group g."""
     groups = out.size // table.size
-    run.launch(
-        _gather_loop, (groups, table.size, source.size // groups, adding), (out, source, table), 16 * out.size
-    )
+    run.launch(_gather_loop, (groups, table.size, source.size // groups, adding), (out, source, table), 16 * out.size)
 
 
 def _scatter_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
@@ -727,9 +711,7 @@ def _scatter_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: 
 def scatter(run: Machine, out: Array, source: Array, table: Array) -> None:
     """out[g, table[i]] += source[g, i]: the adjoint of `gather`."""
     groups = source.size // table.size
-    run.launch(
-        _scatter_loop, (groups, table.size, out.size // groups), (out, source, table), 16 * source.size
-    )
+    run.launch(_scatter_loop, (groups, table.size, out.size // groups), (out, source, table), 16 * source.size)
 
 
 # Six rows of a tile fill the registers, and a panel of the right factor stays in the first cache.
@@ -832,9 +814,7 @@ def multiply(run: Machine, c: Array, a: Array, b: Array, adding: bool = False) -
     run.launch(_multiply_loop, sizes, (c, a, b), batches * rows * columns * depth)
 
 
-def admit(
-    weight: Array, bias: Array, cumulants: Sequence[Array], order: int
-) -> tuple[tuple[int, ...], list[Array]]:
+def admit(weight: Array, bias: Array, cumulants: Sequence[Array], order: int) -> tuple[tuple[int, ...], list[Array]]:
     """The batch shape, and contiguous [weight, bias, *cumulants] of one dtype with one axis of groups."""
     arrays = [np.asarray(values) for values in (weight, bias, *cumulants)]
     batch = batch_shape([values.shape for values in arrays], order)
@@ -857,9 +837,7 @@ def relayout(run: Machine, source: Array, width: int, order: int, packed: bool) 
     table = places(width, *layouts(order)[:: -1 if packed else 1])
     out = run.empty(len(source), *table.shape)
     gather(run, out, source, table)
-    run.remember(
-        lambda run: scatter(run, run.cotangent(source), run.cotangent(out), table), (source,), (out,)
-    )
+    run.remember(lambda run: scatter(run, run.cotangent(source), run.cotangent(out), table), (source,), (out,))
     return out
 
 
@@ -873,12 +851,8 @@ def derivatives(
     """The cotangents of weight, bias and cumulants; the last are symmetric, like the cumulants."""
     shapes = [(*batch, *out.shape[1:]) for out in outputs]
     if [np.shape(seed) for seed in seeds] != shapes:
-        raise ValueError(
-            f"expected cotangents of the shapes {shapes}, got {[np.shape(seed) for seed in seeds]}"
-        )
-    pairs = [
-        (y, np.array(d, run.dtype, order="C").reshape(y.shape)) for y, d in zip(outputs, seeds, strict=True)
-    ]
+        raise ValueError(f"expected cotangents of the shapes {shapes}, got {[np.shape(seed) for seed in seeds]}")
+    pairs = [(y, np.array(d, run.dtype, order="C").reshape(y.shape)) for y, d in zip(outputs, seeds, strict=True)]
     d_weight, d_bias, *d_cumulants = run.pull_back(pairs, inputs)
     for i, d_x in enumerate(d_cumulants):
         for axis in range(2, d_x.ndim):

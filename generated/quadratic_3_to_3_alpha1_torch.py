@@ -262,9 +262,7 @@ def places(width: int, target: str, source: str, device: torch.device) -> Tensor
     axes, index = target.split(), {}
     for axis, word in enumerate(axes):
         shape = [-1 if other == axis else 1 for other in range(len(axes))]
-        index.update(
-            zip(word, (i.reshape(shape) for i in sorted_tuples(width, len(word), device)), strict=True)
-        )
+        index.update(zip(word, (i.reshape(shape) for i in sorted_tuples(width, len(word), device)), strict=True))
     place = torch.zeros((), dtype=torch.long, device=device)
     for word in source.split():
         place, unsorted = place * packed_size(width, len(word)), [index[letter] for letter in word]
@@ -297,9 +295,7 @@ def admit(
     """The batch shape, and the cumulants with one axis of groups, packed from order 3 on."""
     batch = batch_shape([tensor.shape for tensor in (weight, bias, *cumulants)], order)
     grouped = [x.reshape(math.prod(batch), *x.shape[len(batch) :]).to(weight.dtype) for x in cumulants]
-    return batch, [
-        x if n < 3 else gather(x, x.shape[-1], *layouts(n)[::-1]) for n, x in enumerate(grouped, 1)
-    ]
+    return batch, [x if n < 3 else gather(x, x.shape[-1], *layouts(n)[::-1]) for n, x in enumerate(grouped, 1)]
 
 
 def release(batch: tuple[int, ...], cumulants: Sequence[Tensor]) -> tuple[Tensor, ...]:

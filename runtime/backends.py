@@ -41,9 +41,7 @@ class _CompiledStage(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, function: Stage, twin: Stage, *inputs: Tensor) -> tuple[Tensor, ...]:
         arrays = list(map(as_array, inputs))
-        ctx.watched = [
-            array for array, wanted in zip(arrays, ctx.needs_input_grad[2:], strict=True) if wanted
-        ]
+        ctx.watched = [array for array, wanted in zip(arrays, ctx.needs_input_grad[2:], strict=True) if wanted]
         ctx.machine, ctx.twin = _machine(arrays[0].dtype, ctx.watched), twin
         ctx.outputs = function(ctx.machine, *arrays)
         ctx.save_for_backward(*inputs)

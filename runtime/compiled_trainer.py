@@ -33,9 +33,7 @@ class _Arena:
         start, size = self.used, math.prod(shape)
         self.used += -(-size // _ALIGNMENT) * _ALIGNMENT
         fits = self.used <= len(self.memory)
-        return (
-            self.memory[start : start + size].reshape(shape) if fits else np.zeros(shape, self.memory.dtype)
-        )
+        return self.memory[start : start + size].reshape(shape) if fits else np.zeros(shape, self.memory.dtype)
 
     def place(self, part: Array) -> int:
         return (part.ctypes.data - self.memory.ctypes.data) // part.itemsize
@@ -85,9 +83,7 @@ class CompiledTrainer:
         self._program = np.array(self._recorder.program, np.int64)
         self._feed = (self._operands["r"], self._targets)
         self._data = (
-            tuple(as_array(data.to(run.like)) for data in (batches.samples, batches.targets))
-            if batches
-            else self._feed
+            tuple(as_array(data.to(run.like)) for data in (batches.samples, batches.targets)) if batches else self._feed
         )
 
     def _views(self, row: int) -> list[Array]:
@@ -103,9 +99,7 @@ class CompiledTrainer:
 
         def affine_arrays(affine: Any) -> tuple[Array, Array]:
             weight = arrays[id(affine.weight)]
-            return weight, np.zeros(len(weight), weight.dtype) if affine.bias is None else arrays[
-                id(affine.bias)
-            ]
+            return weight, np.zeros(len(weight), weight.dtype) if affine.bias is None else arrays[id(affine.bias)]
 
         x: Sequence[Array] = ()
         covariances = {}
@@ -115,12 +109,8 @@ class CompiledTrainer:
                 operand = x[order - 1] if x else self._operands[name]
                 if x and not is_whole(name):
                     (operand,) = getattr(kernel, f"arrange_{name}")(tape, x[0], operand)
-                (z[name],) = getattr(kernel, f"slice_{name}")(
-                    tape, weight, operand, *([bias] if order == 1 else [])
-                )
-            x = kernel.activate(
-                tape, *z.values(), *(np.array(value, weight.dtype) for value, _ in block.couplings)
-            )
+                (z[name],) = getattr(kernel, f"slice_{name}")(tape, weight, operand, *([bias] if order == 1 else []))
+            x = kernel.activate(tape, *z.values(), *(np.array(value, weight.dtype) for value, _ in block.couplings))
             covariances |= {f"before {block.activation.name}": z["rs"]} if "rs" in z else {}
             covariances |= {f"after {block.activation.name}": x[1]} if x[1:] else {}
         weight, bias = affine_arrays(plan.readout)

@@ -70,13 +70,7 @@ class _Call:
 def _value(formula: str, sizes: dict[str, int]) -> int:
     def factor(word: str) -> int:
         size, _, order = word.rpartition("_")
-        return (
-            int(word)
-            if word.isdigit()
-            else packed_size(sizes[size], int(order))
-            if order.isdigit()
-            else sizes[word]
-        )
+        return int(word) if word.isdigit() else packed_size(sizes[size], int(order)) if order.isdigit() else sizes[word]
 
     return sum(math.prod(map(factor, monomial.split())) for monomial in formula.split(" + ") if monomial)
 
@@ -96,10 +90,7 @@ def _calls(problem: Problem) -> Iterator[_Call]:
         if layer < len(problem.specs):
             spec, demand = problem.specs[layer], load_kernel(problem.specs[layer], "torch").SLICES
         elif problem.for_loss and before:
-            yield from (
-                _Call(layer, LINEAR, stage, sizes)
-                for stage in ("mean_loss", "variance_loss")[: problem.order]
-            )
+            yield from (_Call(layer, LINEAR, stage, sizes) for stage in ("mean_loss", "variance_loss")[: problem.order])
             return
         else:
             spec, demand = whole_cumulants(2 if before and before.factored else problem.order)
@@ -119,11 +110,7 @@ def _calls(problem: Problem) -> Iterator[_Call]:
                     yield _Call(layer, spec, f"arrange_{indices}", own, adjoint if layer else None)
                 yield _Call(layer, spec, f"slice_{indices}", own, adjoint)
         if spec.family:
-            ranks += (
-                [packed_size(sizes["n"], 2)]
-                if spec.factored and not layer and problem.input_order > 2
-                else []
-            )
+            ranks += [packed_size(sizes["n"], 2)] if spec.factored and not layer and problem.input_order > 2 else []
             powers, legs, series_powers = load_kernel(spec, "torch").VERTEX_COUNTS or (0, 0, 0)
             yield _Call(
                 layer,

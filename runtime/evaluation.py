@@ -57,9 +57,7 @@ class Evaluation:
         self.cumulants = cumulants = given.cumulants if isinstance(given, Statistics) else given
         self.plan = schedule(model, cumulants, truncation, input_shape, mask, for_loss=self.stats is not None)
         affines = [*(block.affine for block in self.plan.blocks), self.plan.readout]
-        tensors = [
-            tensor for affine in affines for tensor in (affine.weight, affine.bias) if tensor is not None
-        ]
+        tensors = [tensor for affine in affines for tensor in (affine.weight, affine.bias) if tensor is not None]
         self.like = tensors[0] if tensors else cumulants.mean
         _check_parameters(affines, self.like)
         self.shares = None if self.stats is None else self.stats.weights.to(self.like)
@@ -72,8 +70,7 @@ class Evaluation:
             self.like.element_size(),
             self.plan.order,
             for_loss=self.stats is not None,
-            gradient=torch.is_grad_enabled()
-            and (not self.source.is_constant or any(t.requires_grad for t in tensors)),
+            gradient=torch.is_grad_enabled() and (not self.source.is_constant or any(t.requires_grad for t in tensors)),
             input_order=cumulants.order,
             rank=self.source.subspace.rank if self.source.subspace else None,
             pooled=self.source.pooled,
@@ -82,9 +79,7 @@ class Evaluation:
         self.costs = estimate_plan(self.problem, self.backend)
         if self.stats is not None and self.stats.targets.shape[1] != self.plan.widths[-1]:
             wanted = self.stats.targets.shape[1]
-            raise CumulantNetError(
-                f"the model has {self.plan.widths[-1]} outputs, but the targets have {wanted}"
-            )
+            raise CumulantNetError(f"the model has {self.plan.widths[-1]} outputs, but the targets have {wanted}")
 
     def _choose(self, backend: str, repeats: int) -> str:
         can_compile = self.like.is_cpu and self.like.dtype in (torch.float32, torch.float64)
@@ -118,9 +113,7 @@ class Evaluation:
 
     def parameters(self, affine: Affine, width: int) -> tuple[Tensor, Tensor]:
         like = self.like
-        weight = (
-            torch.eye(width, dtype=like.dtype, device=like.device) if affine.weight is None else affine.weight
-        )
+        weight = torch.eye(width, dtype=like.dtype, device=like.device) if affine.weight is None else affine.weight
         return weight, like.new_zeros(len(weight)) if affine.bias is None else affine.bias
 
     def walk(self, project: bool = False) -> Iterator[tuple[Block, Mapped, Hidden]]:
@@ -152,8 +145,7 @@ class Evaluation:
         elif spec.per_unit:
             active = mean.shape[1] - kept
             extra = [
-                torch.cat([mean.new_full((active,), on), mean.new_full((kept,), off)])
-                for on, off in block.couplings
+                torch.cat([mean.new_full((active,), on), mean.new_full((kept,), off)]) for on, off in block.couplings
             ]
         else:
             extra = [mean.new_full((), value) for value, _ in block.couplings]
@@ -170,9 +162,7 @@ class Evaluation:
         if isinstance(state, Hidden) and affine.weight is None and affine.bias is None:
             return list(state.cumulants[:order])
         return list(
-            state.mapped(
-                self.backend, *whole_cumulants(order), *self.parameters(affine, width)
-            ).slices.values()
+            state.mapped(self.backend, *whole_cumulants(order), *self.parameters(affine, width)).slices.values()
         )
 
     def loss(self, checked: bool) -> Loss:
@@ -215,11 +205,7 @@ def _check_parameters(affines: Sequence[Affine], like: Tensor) -> None:
                 raise CumulantNetError(f"{affine.name} holds {found}, but the first layer holds {expected}")
             if tensor is not None and not tensor.numel():
                 raise CumulantNetError(f"{affine.name} has no units")
-        if (
-            affine.weight is not None
-            and affine.bias is not None
-            and affine.bias.shape != affine.weight.shape[:1]
-        ):
+        if affine.weight is not None and affine.bias is not None and affine.bias.shape != affine.weight.shape[:1]:
             raise CumulantNetError(
                 f"{affine.name} has {len(affine.weight)} units, but a bias of shape {tuple(affine.bias.shape)}"
             )

@@ -26,9 +26,7 @@ class FactoredThird:
 
     def mapped(self, backend: str, weight: Tensor) -> tuple[tuple[Factors, ...], Tensor]:
         """The factors after a linear map, and G[r, r, s]."""
-        unit, spoke, rest, total = call(
-            backend, LINEAR, "open_factors", weight, self.spoke, self.repeated, self.hub
-        )
+        unit, spoke, rest, total = call(backend, LINEAR, "open_factors", weight, self.spoke, self.repeated, self.hub)
         factors = [(unit, spoke, rest, self.hub)]
         for older in self.older:
             unit, spoke, rest, part = call(backend, LINEAR, "carry_factors", weight, self.gain, *older)
@@ -52,9 +50,7 @@ def packed_third(factors: tuple[Factors, ...], like: Tensor) -> Tensor:
     """Multiply the factors out. `like` is the mean."""
     groups, width = like.shape
     what = f"the third cumulant of {width} units, multiplied out of its factors,"
-    require_memory(
-        (4 * groups * like.element_size() + 8) * width**3, what, "Read only its mean and covariance."
-    )
+    require_memory((4 * groups * like.element_size() + 8) * width**3, what, "Read only its mean and covariance.")
     once = like.new_zeros(groups, width, width, width)
     for unit, spoke, rest, hub in factors:
         pairs, singles = torch.cat([spoke, unit], 2), torch.cat([unit * hub[:, None], rest], 2)

@@ -50,9 +50,7 @@ def propagate(
     state: Source | Hidden = run.source
     negative = None
     for block, _, state in run.walk(project):
-        checked = (
-            not (negative or run.plan.is_safe or project or run.like.is_meta) and len(state.cumulants) > 1
-        )
+        checked = not (negative or run.plan.is_safe or project or run.like.is_meta) and len(state.cumulants) > 1
         if checked and margin(state.cumulants[1]) < 0:
             negative = block.activation.name
     output = _result(run, state, run.plan.readout, run.plan.widths[-2], run.plan.order, project)
@@ -78,16 +76,11 @@ def propagate_layers(
     for (block, _, after), width, units in zip(run.walk(project), widths, widths[1:], strict=False):
         before = _result(run, state, block.affine, width, order, project, lazily=True)
         identity = Affine(None, None, block.activation.name)
-        layers.append(
-            Layer(identity.name, before, _result(run, after, identity, units, block.spec.order, project))
-        )
+        layers.append(Layer(identity.name, before, _result(run, after, identity, units, block.spec.order, project)))
         state = after
     output = _result(run, state, run.plan.readout, widths[-2], run.plan.order, project)
     layers.append(Layer("output", output, output))
-    any(
-        _report(run, model, "the output" if layer.after is output else layer.name, layer.after)
-        for layer in layers
-    )
+    any(_report(run, model, "the output" if layer.after is output else layer.name, layer.after) for layer in layers)
     return layers
 
 
@@ -123,9 +116,7 @@ def _result(
         def later(n: int) -> Tensor:
             with torch.set_grad_enabled(tracking):
                 if third:
-                    packed = packed_third(
-                        third.mapped(run.backend, run.parameters(frozen, width)[0])[0], tensors[0]
-                    )
+                    packed = packed_third(third.mapped(run.backend, run.parameters(frozen, width)[0])[0], tensors[0])
                 else:
                     packed = run.whole(state, frozen, width, n)[-1]
                 return packed.reshape(*batch, -1)
@@ -134,26 +125,15 @@ def _result(
     return Cumulants._trusted(forms)
 
 
-def _report(
-    run: Evaluation, model: nn.Module, name: str, result: Cumulants, negative: str | None = None
-) -> bool:
+def _report(run: Evaluation, model: nn.Module, name: str, result: Cumulants, negative: str | None = None) -> bool:
     """Refuse a model with NaN, and warn of a result that is no distribution's. True if there was a warning."""
-    if (
-        (not run.like.is_cpu
-        and run.plan.is_safe)
-        or run.like.is_meta
-        or torch._C._are_functorch_transforms_active()
-    ):
+    if (not run.like.is_cpu and run.plan.is_safe) or run.like.is_meta or torch._C._are_functorch_transforms_active():
         return False
     if not result._packed(min(result.order, 2)).detach().sum().isfinite():
         require_finite_parameters(model)
         problem = f"the cumulants of {name} overflow {run.like.dtype}"
     elif negative or (not run.plan.is_safe and result.order > 1 and is_indefinite(result.cov)):
-        finding = (
-            f"a variance after {negative} is negative"
-            if negative
-            else f"the covariance of {name} is indefinite"
-        )
+        finding = f"a variance after {negative} is negative" if negative else f"the covariance of {name} is indefinite"
         problem = f"{finding}, because {cause(run.plan)}; project=True gives the nearest valid covariance"
     else:
         return False
@@ -184,9 +164,7 @@ def loss(
     if place := next((place for place, value in result.margins.items() if value < 0), None):
         if result.value < 0:
             raise invalid(run.plan, f"the loss is {result.value.item():.3g}: a variance {place} is negative")
-        warnings.warn(
-            str(invalid(run.plan, f"a variance {place} is negative")), CumulantNetWarning, stacklevel=2
-        )
+        warnings.warn(str(invalid(run.plan, f"a variance {place} is negative")), CumulantNetWarning, stacklevel=2)
     return result.value
 
 

@@ -66,9 +66,7 @@ def schedule(
     operations = read_network(model, cumulants.width, input_shape)
     affines = [operation for operation in operations if isinstance(operation, Affine)]
     activations = [operation for operation in operations if isinstance(operation, Activation)]
-    layers = tuple(
-        (_family(activation, rule), activation.kept > 0, activation.name) for activation in activations
-    )
+    layers = tuple((_family(activation, rule), activation.kept > 0, activation.name) for activation in activations)
     order = rule.order if rule else 2
     specs = _specs(layers, cumulants.order, rule, min(order, 2) if for_loss else order)
     if mask is not None:
@@ -129,15 +127,11 @@ def _specs(
         else:
             # The trace of order 4 is as large as the leading terms of order 3, and costs as little.
             has_trace = bool(specs) and specs[-1].trace
-            gives_trace = order == 3 and any(
-                not after.is_polynomial for after, _, _ in layers[position + 1 :][:1]
-            )
+            gives_trace = order == 3 and any(not after.is_polynomial for after, _, _ in layers[position + 1 :][:1])
             factored = order == 3 and rule is not None and rule.wide
             budget = max(held, order, 2) - 1
             specs.append(
-                KernelSpec(
-                    family, 4 if has_trace else max(held, 2), order, None, budget, gives_trace, factored
-                )
+                KernelSpec(family, 4 if has_trace else max(held, 2), order, None, budget, gives_trace, factored)
             )
         held = order
     return tuple(specs)
@@ -155,11 +149,7 @@ def _masks(mask: Mask, specs: tuple[KernelSpec, ...]) -> list[tuple[str, ...]]:
 
 
 def _checked_ids(ids: object, specs: tuple[KernelSpec, ...]) -> tuple[str, ...]:
-    if (
-        isinstance(ids, str)
-        or not isinstance(ids, Collection)
-        or not all(isinstance(name, str) for name in ids)
-    ):
+    if isinstance(ids, str) or not isinstance(ids, Collection) or not all(isinstance(name, str) for name in ids):
         raise CumulantNetError(f'a mask is a collection of diagram ids, such as ["rr"], not {ids!r}')
     listed = tuple(sorted(set(ids)))
     if listed:
@@ -175,17 +165,13 @@ def required_orders(
     `inputs` or `input_shape` is needed only where the first layer is not a Linear.
     """
     first = (
-        next((m for m in model.modules() if isinstance(m, nn.Linear)), None)
-        if isinstance(model, nn.Module)
-        else None
+        next((m for m in model.modules() if isinstance(m, nn.Linear)), None) if isinstance(model, nn.Module) else None
     )
     width = prod(input_shape) if input_shape else inputs or (first.in_features if first else 1)
     degree = 1
     for operation in read_network(model, width, input_shape):
         if isinstance(operation, Activation):
             if operation.function.coefficients is None:
-                raise CumulantNetError(
-                    f"{operation.name} is no polynomial, so every order reaches the output"
-                )
+                raise CumulantNetError(f"{operation.name} is no polynomial, so every order reaches the output")
             degree *= max(len(operation.function.coefficients) - 1, int(operation.kept > 0))
     return degree, 2 * degree

@@ -49,20 +49,10 @@ class Hidden:
                 factors, slices[indices] = self.third.mapped(backend, weight)
             elif order == 4 and self.trace is not None:
                 # Three pairings of deltas have the trace width (width + 2).
-                (slices[indices],) = call(
-                    backend, LINEAR, "trace_slice", weight, self.trace / (width * (width + 2))
-                )
+                (slices[indices],) = call(backend, LINEAR, "trace_slice", weight, self.trace / (width * (width + 2)))
             else:
-                x = (
-                    self.cumulants[order - 1]
-                    if order <= len(self.cumulants)
-                    else zeros(self.cumulants[0], order)
-                )
-                x = (
-                    x
-                    if is_whole(indices)
-                    else call(backend, spec, f"arrange_{indices}", self.cumulants[0], x)[0]
-                )
+                x = self.cumulants[order - 1] if order <= len(self.cumulants) else zeros(self.cumulants[0], order)
+                x = x if is_whole(indices) else call(backend, spec, f"arrange_{indices}", self.cumulants[0], x)[0]
                 slices[indices] = _slice(backend, spec, indices, weight, x, bias)
         return Mapped(slices, factors)
 
@@ -90,9 +80,7 @@ class Source:
         self._like, self._shares = like, shares
         self.pooled = tuple(pooled) if shares is not None and self.groups > 1 else ()
         origins: list[Any] = [*(self.held._given or self.held._forms)]
-        origins += (
-            [self.subspace.centre, self.subspace.basis, self.subspace.residual] if self.subspace else []
-        )
+        origins += [self.subspace.centre, self.subspace.basis, self.subspace.residual] if self.subspace else []
         self.is_constant = all(isinstance(origin, Tensor) and not origin.requires_grad for origin in origins)
         self._memo: dict[Any, Any] = {}
         if self.is_constant and not any(origin.is_inference() for origin in origins):
@@ -163,8 +151,6 @@ class Source:
 
     def _covariance(self, backend: str, spec: KernelSpec, key: str, weight: Tensor, cov: Tensor) -> Tensor:
         supports = (
-            self._kept((key, "supports"), lambda: Supports.of(cov))
-            if backend == "numba" and self.is_constant
-            else None
+            self._kept((key, "supports"), lambda: Supports.of(cov)) if backend == "numba" and self.is_constant else None
         )
         return supports.mapped(weight) if supports else call(backend, spec, "slice_rs", weight, cov)[0]

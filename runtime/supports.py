@@ -33,9 +33,7 @@ class Supports:
         return call_compiled(self._compiled, self._in_torch, [weight])[0]
 
     def _in_torch(self, weight: Tensor) -> tuple[Tensor]:
-        return (
-            torch.cat([call("torch", LINEAR, "slice_rs", weight[:, i], cov)[0] for i, cov in self.parts]),
-        )
+        return (torch.cat([call("torch", LINEAR, "slice_rs", weight[:, i], cov)[0] for i, cov in self.parts]),)
 
     def _compiled(self, run: Any, weight: Any) -> tuple[Any]:
         kernel, out = load_kernel(LINEAR, "numba"), run.empty(len(self.parts), len(weight), len(weight))
@@ -50,9 +48,7 @@ class Supports:
             )
             (mapped,) = kernel.slice_rs(run, columns, cov)
             out[group] = mapped[0]
-            run.remember(
-                lambda run: run.cotangent(mapped).__iadd__(run.cotangent(out)[group]), [mapped], [out]
-            )
+            run.remember(lambda run: run.cotangent(mapped).__iadd__(run.cotangent(out)[group]), [mapped], [out])
 
         for group, (index, cov) in enumerate(self.parts):
             map_group(group, as_array(index), as_array(cov))

@@ -50,9 +50,7 @@ class TorchTrainer:
         self, evaluate: Callable[[Any], Loss], parameters: list[Tensor], lr: float, batches: Batches | None
     ) -> None:
         self._evaluate, self._parameters, self._batches = evaluate, parameters, batches
-        self._optimiser = torch.optim.Adam(
-            parameters, lr, fused=parameters[0].is_cpu or parameters[0].is_cuda
-        )
+        self._optimiser = torch.optim.Adam(parameters, lr, fused=parameters[0].is_cpu or parameters[0].is_cuda)
         self._last_good = [parameter.detach().clone() for parameter in parameters]
         self._healthy = torch.ones((), dtype=torch.bool, device=parameters[0].device)
 

@@ -63,9 +63,7 @@ def fit(
         run.require_memory()
 
         def evaluate(_: None) -> Loss:
-            return Evaluation(model, stats, truncation, backend, input_shape, mask, steps).loss(
-                not allow_invalid
-            )
+            return Evaluation(model, stats, truncation, backend, input_shape, mask, steps).loss(not allow_invalid)
 
         trainer = _compiled(run, parameters, lr, not allow_invalid, None) or TorchTrainer(
             evaluate, parameters, lr, None
@@ -103,13 +101,9 @@ def fit_samples(
         try:
             outputs = model(x[rows]).reshape(len(rows), -1)
         except RuntimeError as error:
-            raise CumulantNetError(
-                f"the model cannot take samples of shape {tuple(x.shape[1:])}: {error}"
-            ) from error
+            raise CumulantNetError(f"the model cannot take samples of shape {tuple(x.shape[1:])}: {error}") from error
         if outputs.shape[1] != t.shape[1]:
-            raise CumulantNetError(
-                f"the model has {outputs.shape[1]} outputs, but the targets have {t.shape[1]}"
-            )
+            raise CumulantNetError(f"the model has {outputs.shape[1]} outputs, but the targets have {t.shape[1]}")
         return Loss((outputs - t[rows]).square().sum() / len(rows), {})
 
     trainer = None
@@ -117,9 +111,7 @@ def fit_samples(
         # A batch is a set of groups with no spread. A model that cannot be read is still trained, by torch.
         batch = Statistics(Cumulants(x[: batches.size]), x.new_ones(batches.size), t[: batches.size])
         with contextlib.suppress(CumulantNetError), torch.enable_grad():
-            trainer = _compiled(
-                Evaluation(model, batch, 1, backend, None, None, steps), parameters, lr, False, batches
-            )
+            trainer = _compiled(Evaluation(model, batch, 1, backend, None, None, steps), parameters, lr, False, batches)
     return _train(
         trainer or TorchTrainer(evaluate, parameters, lr, batches),
         parameters,
@@ -149,14 +141,10 @@ def _compiled(
     plan, own = run.plan, set(map(id, parameters))
     affines = [*(block.affine for block in plan.blocks), plan.readout]
     is_plain = all(id(a.weight) in own and (a.bias is None or id(a.bias) in own) for a in affines)
-    is_polynomial = all(
-        spec.family and spec.family.is_polynomial and not spec.per_unit for spec in plan.specs
-    )
+    is_polynomial = all(spec.family and spec.family.is_polynomial and not spec.per_unit for spec in plan.specs)
     is_small = run.costs.operations <= _COMPILED_OPERATIONS and not run.source.subspace
     is_uniform = all(p.dtype == run.like.dtype and p.is_cpu for p in parameters)
-    if not (
-        run.backend == "numba" and plan.blocks and is_plain and is_polynomial and is_small and is_uniform
-    ):
+    if not (run.backend == "numba" and plan.blocks and is_plain and is_polynomial and is_small and is_uniform):
         return None
     from cumulantnet.runtime.compiled_trainer import CompiledTrainer  # loads numba
 
@@ -184,9 +172,7 @@ def _train(
             outcome = trainer.advance(count, is_last=done + count == steps)
             done += len(outcome.losses)
             if outcome.negative_at and plan:
-                raise invalid(
-                    plan, f"training stopped at step {done}: a variance {outcome.negative_at} is negative"
-                )
+                raise invalid(plan, f"training stopped at step {done}: a variance {outcome.negative_at} is negative")
             if outcome.failed:
                 advice = "The model keeps its last finite weights. " if done else ""
                 advice += "Lower the learning rate, scale the inputs down, or use float64."

@@ -27,9 +27,7 @@ class Truncation:
         if not isinstance(self.wide, bool):
             raise CumulantNetError(f"wide must be True or False, not {self.wide!r}")
         if self.wide and self.alpha_order is not None:
-            raise CumulantNetError(
-                "alpha_order and wide are two rules for choosing diagrams: give one of them"
-            )
+            raise CumulantNetError("alpha_order and wide are two rules for choosing diagrams: give one of them")
 
 
 TruncationLike = int | Truncation | Literal["exact"]
@@ -39,8 +37,6 @@ def as_truncation(truncation: TruncationLike) -> Truncation | None:
     """None stands for "exact"."""
     if isinstance(truncation, str):
         if truncation != "exact":
-            raise CumulantNetError(
-                f'truncation must be an order, a Truncation or "exact", not {truncation!r}'
-            )
+            raise CumulantNetError(f'truncation must be an order, a Truncation or "exact", not {truncation!r}')
         return None
     return truncation if isinstance(truncation, Truncation) else Truncation(truncation)

@@ -36,9 +36,7 @@ def cause(plan: Schedule) -> str:
         return f"cumulants truncated at order {carried} between layers belong to no distribution"
     if first and first.family and not first.family.is_polynomial:
         return "higher cumulants enter an activation that is no polynomial as a truncated series"
-    return (
-        f"the input's cumulants, up to order {first.input_order if first else 2}, belong to no distribution"
-    )
+    return f"the input's cumulants, up to order {first.input_order if first else 2}, belong to no distribution"
 
 
 def invalid(plan: Schedule, finding: str) -> ValidityError:
@@ -70,12 +68,8 @@ class _Projection(torch.autograd.Function):
     def backward(ctx: Any, cotangent: Tensor) -> Tensor:
         values, vectors = ctx.saved_tensors
         a, b = values[..., :, None], values[..., None, :]
-        slopes = torch.where(
-            (a > 0) == (b > 0), (a > 0).to(a.dtype), (a.clamp(min=0) - b.clamp(min=0)) / (a - b)
-        )
-        result: Tensor = (
-            vectors @ (slopes * (vectors.mT @ (cotangent + cotangent.mT) @ vectors) / 2) @ vectors.mT
-        )
+        slopes = torch.where((a > 0) == (b > 0), (a > 0).to(a.dtype), (a.clamp(min=0) - b.clamp(min=0)) / (a - b))
+        result: Tensor = vectors @ (slopes * (vectors.mT @ (cotangent + cotangent.mT) @ vectors) / 2) @ vectors.mT
         return result
 
 

@@ -11,9 +11,7 @@ from cumulantnet.codegen.support.numba_tables import gather, places, scatter
 from cumulantnet.codegen.support.shapes import batch_shape, layouts
 
 
-def admit(
-    weight: Array, bias: Array, cumulants: Sequence[Array], order: int
-) -> tuple[tuple[int, ...], list[Array]]:
+def admit(weight: Array, bias: Array, cumulants: Sequence[Array], order: int) -> tuple[tuple[int, ...], list[Array]]:
     """The batch shape, and contiguous [weight, bias, *cumulants] of one dtype with one axis of groups."""
     arrays = [np.asarray(values) for values in (weight, bias, *cumulants)]
     batch = batch_shape([values.shape for values in arrays], order)
@@ -36,9 +34,7 @@ def relayout(run: Machine, source: Array, width: int, order: int, packed: bool) 
     table = places(width, *layouts(order)[:: -1 if packed else 1])
     out = run.empty(len(source), *table.shape)
     gather(run, out, source, table)
-    run.remember(
-        lambda run: scatter(run, run.cotangent(source), run.cotangent(out), table), (source,), (out,)
-    )
+    run.remember(lambda run: scatter(run, run.cotangent(source), run.cotangent(out), table), (source,), (out,))
     return out
 
 
@@ -52,12 +48,8 @@ def derivatives(
     """The cotangents of weight, bias and cumulants; the last are symmetric, like the cumulants."""
     shapes = [(*batch, *out.shape[1:]) for out in outputs]
     if [np.shape(seed) for seed in seeds] != shapes:
-        raise ValueError(
-            f"expected cotangents of the shapes {shapes}, got {[np.shape(seed) for seed in seeds]}"
-        )
-    pairs = [
-        (y, np.array(d, run.dtype, order="C").reshape(y.shape)) for y, d in zip(outputs, seeds, strict=True)
-    ]
+        raise ValueError(f"expected cotangents of the shapes {shapes}, got {[np.shape(seed) for seed in seeds]}")
+    pairs = [(y, np.array(d, run.dtype, order="C").reshape(y.shape)) for y, d in zip(outputs, seeds, strict=True)]
     d_weight, d_bias, *d_cumulants = run.pull_back(pairs, inputs)
     for i, d_x in enumerate(d_cumulants):
         for axis in range(2, d_x.ndim):

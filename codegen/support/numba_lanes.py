@@ -87,9 +87,7 @@ def _lane_count(_: Any, lanes: Any) -> Any:
 
 
 def _load(_: Any, zero: Any, array: Any, index: Any, live: Any) -> Any:
-    return zero(zero, array, index, live), lambda context, builder, *call: _masked(
-        context, builder, "load", *call
-    )
+    return zero(zero, array, index, live), lambda context, builder, *call: _masked(context, builder, "load", *call)
 
 
 def _store(_: Any, value: Any, array: Any, index: Any, live: Any) -> Any:
@@ -104,9 +102,7 @@ def _lane_sum(_: Any, lanes: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         real = lanes.vector.element
         name = f"llvm.vector.reduce.fadd.v{lanes.count}f{lanes.real.bitwidth}"
-        add = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(real, [real, lanes.vector]), name
-        )
+        add = cgutils.get_or_insert_function(builder.module, ir.FunctionType(real, [real, lanes.vector]), name)
         return builder.call(add, [real(0), values[0]], fastmath=FAST_MATH)
 
     return lanes.real(lanes), lower
@@ -121,9 +117,7 @@ def _view(_: Any, pointer: Any, shape: Any) -> Any:
         strides = [context.get_constant(types.intp, pointer.dtype.bitwidth // 8)]
         for size in sizes[:0:-1]:
             strides.insert(0, builder.mul(strides[0], size))
-        context.populate_array(
-            view, data=values[0], shape=sizes, strides=strides, itemsize=strides[-1], meminfo=None
-        )
+        context.populate_array(view, data=values[0], shape=sizes, strides=strides, itemsize=strides[-1], meminfo=None)
         return view._getvalue()
 
     return kind(pointer, shape), lower

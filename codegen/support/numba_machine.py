@@ -4,6 +4,8 @@ Every loop is a C function `(first, step, sizes, data, tables)`. Of `step` threa
 `data` and `tables` are one list of addresses, read as floats or as indices. No loop allocates or checks bounds.
 """
 
+from __future__ import annotations
+
 import array
 import ctypes
 import functools
@@ -41,9 +43,7 @@ def native(loop: Callable[..., None], dtype: np.dtype[Any]) -> Any:
         # This module's copy of another module's loop is the one most likely to be in numba's cache.
         own = globals().get(loop.__name__, loop)
         loop = own if _identity(own) == _identity(loop) else loop
-        data, tables = (
-            types.CPointer(types.CPointer(kind)) for kind in (numba.from_dtype(dtype), types.intp)
-        )
+        data, tables = (types.CPointer(types.CPointer(kind)) for kind in (numba.from_dtype(dtype), types.intp))
         signature = types.void(types.intp, types.intp, types.CPointer(types.intp), data, tables)
         try:
             _compiled[key] = numba.cfunc(signature, cache=True, **JIT_OPTIONS)(loop)
@@ -74,9 +74,7 @@ def address_of(values: Array) -> int:
 class Machine:
     """Allocates arrays, launches loops, and keeps what the derivatives by the `watched` arrays need."""
 
-    def __init__(
-        self, dtype: np.dtype[Any], watched: Sequence[Array] = (), threads: int | None = None
-    ) -> None:
+    def __init__(self, dtype: np.dtype[Any], watched: Sequence[Array] = (), threads: int | None = None) -> None:
         self.dtype, self._threads = dtype, threads
         self._watched = {id(values): values for values in watched}
         self._adjoints: list[Callable[[Machine], None]] = []
@@ -88,9 +86,7 @@ class Machine:
     def zeros(self, *shape: int) -> Array:
         return np.zeros(shape, self.dtype)
 
-    def launch(
-        self, loop: Callable[..., None], sizes: Sequence[int], arrays: Sequence[Array], work: int
-    ) -> None:
+    def launch(self, loop: Callable[..., None], sizes: Sequence[int], arrays: Sequence[Array], work: int) -> None:
         """Run a loop. `work` is about its number of operations, or 0 if threads cannot share it."""
         function = native(loop, self.dtype)
         block = array.array("q", [*sizes, *map(address_of, arrays)])
@@ -109,9 +105,7 @@ class Machine:
     def wants(self, values: Array) -> bool:
         return id(values) in self._watched
 
-    def remember(
-        self, adjoint: "Callable[[Machine], None]", inputs: Sequence[Array], outputs: Sequence[Array]
-    ) -> None:
+    def remember(self, adjoint: Callable[[Machine], None], inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         if self._watched and any(map(self.wants, inputs)):
             self._watched.update((id(values), values) for values in outputs)
             self._adjoints.append(adjoint)

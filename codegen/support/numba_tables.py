@@ -75,9 +75,7 @@ def _gather_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: P
 def gather(run: Machine, out: Array, source: Array, table: Array, adding: bool = False) -> None:
     """out[g, i] (+)= source[g, table[i]], over the flattened entries of each group g."""
     groups = out.size // table.size
-    run.launch(
-        _gather_loop, (groups, table.size, source.size // groups, adding), (out, source, table), 16 * out.size
-    )
+    run.launch(_gather_loop, (groups, table.size, source.size // groups, adding), (out, source, table), 16 * out.size)
 
 
 def _scatter_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
@@ -90,6 +88,4 @@ def _scatter_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: 
 def scatter(run: Machine, out: Array, source: Array, table: Array) -> None:
     """out[g, table[i]] += source[g, i]: the adjoint of `gather`."""
     groups = source.size // table.size
-    run.launch(
-        _scatter_loop, (groups, table.size, out.size // groups), (out, source, table), 16 * source.size
-    )
+    run.launch(_scatter_loop, (groups, table.size, out.size // groups), (out, source, table), 16 * source.size)

@@ -48,9 +48,7 @@ def gaussian_vertices(
         d_v, d_h, d_inverse_std = map(run.cotangent, outputs[1:])
         j = np.arange(1, d_h.shape[2] + 1)[:, None]
         by_mean = (d_h * np.sqrt(j + 1) * h[:, :, 1:-1]).sum((0, 2)) / std
-        by_variance = (d_h * (j * h[:, :, :-2] + np.sqrt((j + 1) * (j + 2)) * h[:, :, 2:])).sum(
-            (0, 2)
-        ) / std**2
+        by_variance = (d_h * (j * h[:, :, :-2] + np.sqrt((j + 1) * (j + 2)) * h[:, :, 2:])).sum((0, 2)) / std**2
         run.cotangent(mean)[...] += (d_v * v[:, 1:-1]).sum((0, 1)) + by_mean
         d_variance = np.einsum("grr->gr", run.cotangent(cov))
         d_variance += ((d_v * v[:, 2:]).sum((0, 1)) + by_variance - d_inverse_std / std**3) / 2

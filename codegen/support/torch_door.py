@@ -15,9 +15,7 @@ def admit(
     """The batch shape, and the cumulants with one axis of groups, packed from order 3 on."""
     batch = batch_shape([tensor.shape for tensor in (weight, bias, *cumulants)], order)
     grouped = [x.reshape(math.prod(batch), *x.shape[len(batch) :]).to(weight.dtype) for x in cumulants]
-    return batch, [
-        x if n < 3 else gather(x, x.shape[-1], *layouts(n)[::-1]) for n, x in enumerate(grouped, 1)
-    ]
+    return batch, [x if n < 3 else gather(x, x.shape[-1], *layouts(n)[::-1]) for n, x in enumerate(grouped, 1)]
 
 
 def release(batch: tuple[int, ...], cumulants: Sequence[Tensor]) -> tuple[Tensor, ...]:

@@ -35,9 +35,7 @@ def places(width: int, target: str, source: str, device: torch.device) -> Tensor
     axes, index = target.split(), {}
     for axis, word in enumerate(axes):
         shape = [-1 if other == axis else 1 for other in range(len(axes))]
-        index.update(
-            zip(word, (i.reshape(shape) for i in sorted_tuples(width, len(word), device)), strict=True)
-        )
+        index.update(zip(word, (i.reshape(shape) for i in sorted_tuples(width, len(word), device)), strict=True))
     place = torch.zeros((), dtype=torch.long, device=device)
     for word in source.split():
         place, unsorted = place * packed_size(width, len(word)), [index[letter] for letter in word]

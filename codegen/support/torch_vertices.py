@@ -39,8 +39,6 @@ def gaussian_vertices(
         coefficients.append(torch.einsum("pgrx,grx->pgr", centred, measure))
         earlier, measure = measure, (x * measure - math.sqrt(j) * earlier) / math.sqrt(j + 1)
     std = std[..., 0]
-    vertices = torch.stack(
-        [coefficients[j] * math.sqrt(math.factorial(j)) / std**j for j in range(legs + 1)], 1
-    )
+    vertices = torch.stack([coefficients[j] * math.sqrt(math.factorial(j)) / std**j for j in range(legs + 1)], 1)
     hermite = torch.stack(coefficients[1:], 2)[:series_powers]
     return tuple(tensor.to(mean.dtype) for tensor in (shift[..., 0], vertices, hermite, 1 / std))

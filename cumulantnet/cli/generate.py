@@ -36,16 +36,12 @@ def generate(
     options.check_output(out)
     if parsed.family.is_polynomial:
         if parsed.parameters and parsed.family.couplings:
-            raise CumulantNetError(
-                f"a kernel takes its couplings at each call: use --activation {parsed.name}"
-            )
+            raise CumulantNetError(f"a kernel takes its couplings at each call: use --activation {parsed.name}")
         spec, function = KernelSpec(parsed.family, taken, truncation, alpha_order), None
     elif alpha_order is not None:
         raise CumulantNetError(f"--alpha-order needs a polynomial activation, and {parsed.name} is none")
     elif input_order == 1:
-        raise CumulantNetError(
-            f"the vertices of {parsed.name} need a covariance: use --input-order 2 or more"
-        )
+        raise CumulantNetError(f"the vertices of {parsed.name} need a covariance: use --input-order 2 or more")
     else:
         spec = general_spec(max(taken, 2), truncation)
         function = named_function(parsed.name, parsed.parameters, backend.value)
