@@ -33,9 +33,7 @@ def all_states(units):
 def enumerated(decoder, units, output):
     """The letter's rule, state by state: legal states next to an illegal one share the illegal weight."""
     legal = {tau for tau in all_states(units) if decoder(tau) == output}
-    boundary = {
-        tau for tau in legal if any((*tau[:k], -tau[k], *tau[k + 1 :]) not in legal for k in range(units))
-    }
+    boundary = {tau for tau in legal if any((*tau[:k], -tau[k], *tau[k + 1 :]) not in legal for k in range(units))}
     prior = Fraction(1, 2**units)
     weights = [Fraction(0), prior, prior + (1 - len(legal) * prior) / len(boundary)]
     return {tau: weights[(tau in legal) + (tau in boundary)] for tau in all_states(units)}
@@ -88,9 +86,7 @@ def test_gamma_forms_at_real_n(n):
         8: common * gamma(n / 2) * gamma(k) / 2**k / gamma((k + 1) / 2) ** 2,
         11: common * gamma(n / 2 + 1) / 2 * (2 / k),
         14: common * gamma(n / 2) * (gamma(k) / 2**k / gamma((k + 1) / 2) ** 2 + n / (2 * k)),
-        13: gamma((n + 1) / 2) * gamma(-k / 2) / (2 * math.sqrt(math.pi) * gamma((n - k) / 2))
-        if n != 1
-        else 0,
+        13: gamma((n + 1) / 2) * gamma(-k / 2) / (2 * math.sqrt(math.pi) * gamma((n - k) / 2)) if n != 1 else 0,
     }
     for equation, value in printed.items():
         assert machines.gamma_form(n, k, equation=equation) == pytest.approx(value, rel=1e-11, abs=0)
@@ -124,9 +120,7 @@ def test_eq4_approaches_the_closed_forms(name):
     exact = np.array(list(machines.distribution(name, 5).values()), dtype=float)
     gaps = []
     for q in (1, 4, 1e3, 1e12, 1e300, math.inf):
-        result = machines.distribution(
-            DECODERS[name], 5, output="both" if name == "and" else 1, Q=q, points=2**14
-        )
+        result = machines.distribution(DECODERS[name], 5, output="both" if name == "and" else 1, Q=q, points=2**14)
         gap = np.abs(list(result.values()) - exact)
         assert sum(result.values()) == pytest.approx(1, abs=1e-12)
         gaps.append(gap.max())
@@ -164,9 +158,7 @@ def test_truth_tables_and_averages():
     values = list(table.values())
     both = result(asymmetric)
     assert both == result(table) == result(values) == result(np.reshape(values, (2, 2, 2)))
-    assert both == pytest.approx(
-        {tau: (p + result(table, -1)[tau]) / 2 for tau, p in result(table, 1).items()}
-    )
+    assert both == pytest.approx({tau: (p + result(table, -1)[tau]) / 2 for tau, p in result(table, 1).items()})
     products = [sum(p * math.prod(tau[:n]) for tau, p in both.items()) for n in (1, 2, 3)]
     assert machines.correlations(table, 3, output="both", points=256) == pytest.approx(products)
 

@@ -35,8 +35,7 @@ def test_a_step_moves_to_the_cheapest_legal_state_on_the_sphere(name, by_count):
 def test_mean_over_sets_equals_enumeration():
     signs = np.random.default_rng(0).choice([1, -1], (50, 7))
     expected = [
-        np.mean([signs[:, units].prod(axis=1) for units in itertools.combinations(range(7), n)])
-        for n in range(1, 8)
+        np.mean([signs[:, units].prod(axis=1) for units in itertools.combinations(range(7), n)]) for n in range(1, 8)
     ]
     np.testing.assert_allclose(_mean_over_sets((signs < 0).sum(axis=1), 7), expected, atol=1e-14)
     assert _mean_over_sets(np.array([301]), 301).tolist() == [(-1) ** n for n in range(1, 302)]
@@ -61,9 +60,7 @@ def test_any_decoder_and_both_outputs():
 
 def test_a_result_depends_on_its_own_load_and_seed_only():
     def last(loads, seed):
-        return machines.simulate("committee", 5, loads, inputs_per_unit=20, runs=1, seed=seed).correlations[
-            -1
-        ]
+        return machines.simulate("committee", 5, loads, inputs_per_unit=20, runs=1, seed=seed).correlations[-1]
 
     assert last([0.5, 1], 0).tolist() == last(1, 0).tolist() != last(1, 1).tolist()
 

@@ -107,11 +107,7 @@ def _print_simulation(result: dict[str, Any]) -> None:
     )
     headings = {"correlations": "measured", "error": "standard error", "theory": "theory at this load"}
     _print_table(
-        {
-            heading: [f"{value:z.4f}" for value in result[key]]
-            for key, heading in headings.items()
-            if result[key]
-        }
+        {heading: [f"{value:z.4f}" for value in result[key]] for key, heading in headings.items() if result[key]}
     )
 
 

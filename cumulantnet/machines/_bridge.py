@@ -54,7 +54,9 @@ def measure_signs(
     for negative in hidden.negative_fields(matrix):
         odd += [np.logical_xor.reduce(negative[list(units)]).sum() for units in chosen]
     values = 1 - 2 * odd / len(matrix)
-    return SignCorrelations(chosen, values, np.sqrt((1 - values**2) / (len(matrix) - 1)))
+    # Samples that all agree prove no certainty: they get the error that one dissenter would give.
+    error = np.maximum(np.sqrt((1 - values**2) / (len(matrix) - 1)), 2 / len(matrix))
+    return SignCorrelations(chosen, values, error)
 
 
 def predict_signs(
@@ -100,9 +102,7 @@ def _checked_sets(sets: Iterable[Iterable[int]] | None, units: int) -> UnitSets:
     try:
         chosen = tuple(tuple(whole(unit, "a unit's number", 0) for unit in members) for members in sets)
     except TypeError:
-        raise CumulantNetError(
-            f"sets must be a list of sets of units, such as [(0, 1)], not {sets!r}"
-        ) from None
+        raise CumulantNetError(f"sets must be a list of sets of units, such as [(0, 1)], not {sets!r}") from None
     if not chosen or not all(chosen):
         raise CumulantNetError("give at least one set, and at least one unit in each")
     for members in chosen:

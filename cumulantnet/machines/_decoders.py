@@ -40,9 +40,7 @@ def checked_machine(machine: object) -> str:
 def checked_units(decoder: Decoder, units: object) -> int:
     count = whole(units, "the number of hidden units K")
     if isinstance(decoder, str) and checked_machine(decoder) == "committee" and count % 2 == 0:
-        raise CumulantNetError(
-            f"the committee needs an odd number of units K, or its vote can tie: got {count}"
-        )
+        raise CumulantNetError(f"the committee needs an odd number of units K, or its vote can tie: got {count}")
     return count
 
 

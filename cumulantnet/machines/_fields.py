@@ -14,6 +14,7 @@ from cumulantnet.machines._sobol import Floats
 from cumulantnet.runtime.checks import finite_tensor
 from cumulantnet.runtime.cumulants import Cumulants
 from cumulantnet.runtime.network import Activation, read_network
+from cumulantnet.runtime.propagation import propagate_layers
 from cumulantnet.runtime.statistics import Statistics
 
 _CHUNK = 4096  # samples at a time
@@ -42,15 +43,9 @@ class HiddenLayer:
 
     def gaussian_fields(self, cumulants: Cumulants) -> tuple[Floats, Floats]:
         """Means (groups, width) and covariances (groups, width, width)."""
-        from cumulantnet.runtime.propagation import propagate_layers
-
         with torch.no_grad():
-            fields = propagate_layers(self._model, cumulants, input_shape=self._input_shape)[
-                self._layer
-            ].before
-            mean, cov = (
-                self._finite(part).to("cpu", torch.float64).numpy() for part in (fields.mean, fields.cov)
-            )
+            fields = propagate_layers(self._model, cumulants, input_shape=self._input_shape)[self._layer].before
+            mean, cov = (self._finite(part).to("cpu", torch.float64).numpy() for part in (fields.mean, fields.cov))
         return mean.reshape(-1, fields.width), cov.reshape(-1, fields.width, fields.width)
 
     def _fields(self, samples: Tensor) -> Tensor:
@@ -62,9 +57,7 @@ class HiddenLayer:
 
     def _finite(self, values: Tensor) -> Tensor:
         if not values.isfinite().all():
-            raise CumulantNetError(
-                f"the fields of hidden layer {self._layer} are not finite: check the weights"
-            )
+            raise CumulantNetError(f"the fields of hidden layer {self._layer} are not finite: check the weights")
         return values.detach()
 
 
@@ -72,9 +65,7 @@ def sample_matrix(samples: Any) -> tuple[Tensor, tuple[int, ...] | None]:
     """The samples as rows, and the shape of one where it is not a vector."""
     tensor = finite_tensor(samples, "samples")
     if tensor.ndim < 2 or len(tensor) < 2:
-        raise CumulantNetError(
-            f"samples must hold two or more rows, but have the shape {tuple(tensor.shape)}"
-        )
+        raise CumulantNetError(f"samples must hold two or more rows, but have the shape {tuple(tensor.shape)}")
     return tensor.flatten(1), tuple(tensor.shape[1:]) if tensor.ndim > 2 else None
 
 

@@ -28,7 +28,7 @@ def gamma_form(n: ArrayLike, units: int, *, equation: int) -> Any:
     else:
         regular = math.exp(math.lgamma(units) - 2 * math.lgamma((units + 1) / 2) - units * math.log(2))
         extra = order / (2 * units)
-        parts = {8: regular, 11: extra, 14: regular + extra}
+        parts: dict[int, Any] = {8: regular, 11: extra, 14: regular + extra}
         value = _gamma_ratio(order / 2, 1 - units / 2, (order - units + 1) / 2) * parts[equation]
     return value if value.ndim else float(value)
 

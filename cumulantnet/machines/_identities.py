@@ -13,9 +13,7 @@ _COMMITTEES = (1, 3, 5, 13, 25)
 
 def identities() -> Iterator[tuple[str, bool]]:
     for machine in MACHINES:
-        agree = all(
-            _moments_agree(machine, units) for units in range(1, 14, 2 if machine == "committee" else 1)
-        )
+        agree = all(_moments_agree(machine, units) for units in range(1, 14, 2 if machine == "committee" else 1))
         yield f"Engel: c_n of the {machine} machine are the moments of its distribution, K <= 13", agree
     yield "Engel: Eq. 8 equals the sum of Eq. 5", _gamma_agrees(8, first=1)
     yield "Engel: Eq. 11, times 2/K, equals the sum of Eq. 9", _gamma_agrees(11, first=1)
@@ -32,9 +30,7 @@ def _signed_count(units: int, n: int, negative: int) -> int:
 
 def _moments_agree(machine: str, units: int) -> bool:
     probabilities = distribution_by_count(machine, units)
-    moments = [
-        sum(p * _signed_count(units, n, m) for m, p in enumerate(probabilities)) for n in range(units + 1)
-    ]
+    moments = [sum(p * _signed_count(units, n, m) for m, p in enumerate(probabilities)) for n in range(units + 1)]
     return moments == [1, *correlations(machine, units)]
 
 
@@ -63,8 +59,6 @@ def _is_mirrored(units: int) -> bool:
 def _limits_hold(units: int) -> bool:
     """The next term is smaller by about n / sqrt(K)."""
     return all(
-        math.isclose(
-            large_k_limit("committee", n, units), gamma_form(n, units, equation=13 + n % 2), rel_tol=0.01
-        )
+        math.isclose(large_k_limit("committee", n, units), gamma_form(n, units, equation=13 + n % 2), rel_tol=0.01)
         for n in [*range(1, 6), *range(units - 4, units + 1)]
     )

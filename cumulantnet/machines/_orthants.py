@@ -22,7 +22,7 @@ def sign_product(mean: Floats, cov: Floats, points: int, seed: int) -> Floats:
     correlation = np.clip(cov[np.ix_(varies, varies)] / np.outer(std, std), -1, 1)
     if len(offset) > 2:
         return np.asarray(fixed * _along_lines(offset, correlation, points, seed))
-    value = _pair(*offset, correlation[0, 1]) if len(offset) == 2 else np.prod(erf(offset / math.sqrt(2)))
+    value = _pair(offset[0], offset[1], correlation[0, 1]) if len(offset) == 2 else np.prod(erf(offset / math.sqrt(2)))
     return np.full(REPLICAS, fixed * value)
 
 

@@ -25,9 +25,7 @@ def default_points(units: int) -> int:
     return min(2**17, max(2**8, 2**22 >> units))
 
 
-def state_probabilities(
-    table: NDArray[np.int8], outputs: tuple[int, ...], q: float, points: int, seed: int
-) -> Floats:
+def state_probabilities(table: NDArray[np.int8], outputs: tuple[int, ...], q: float, points: int, seed: int) -> Floats:
     """(replicas, states): independent estimates of Eq. 4."""
     sizes = _field_sizes(table, points, seed)
     saturated = q > _SATURATED
@@ -38,7 +36,8 @@ def state_probabilities(
             for output in outputs:
                 _, preferences = _sweep(table == output, chunk, saturated)
                 total += _moved_mass(preferences, saturated)
-    return totals / (sizes.shape[1] * len(outputs) * table.size)
+    totals /= sizes.shape[1] * len(outputs) * table.size
+    return totals
 
 
 def saturation_load(machine: str, units: int, outputs: tuple[int, ...]) -> float:
@@ -57,9 +56,7 @@ def saturation_load(machine: str, units: int, outputs: tuple[int, ...]) -> float
     return 1 / action if action else math.inf
 
 
-def saddle_point(
-    table: NDArray[np.int8], outputs: tuple[int, ...], load: float, points: int, seed: int
-) -> float:
+def saddle_point(table: NDArray[np.int8], outputs: tuple[int, ...], load: float, points: int, seed: int) -> float:
     """Q at a load, for a decoder that treats its units alike.
 
     The entropy per coupling, (Q^2 - log(1 + Q^2)) / 2 + load <log Tr' prod H>, is stationary in Q.

@@ -70,22 +70,17 @@ def simulate(
     counts = _pattern_counts(loads, units * inputs)
     nbytes = max(counts) * units * (inputs + 32) + 16 * units * inputs
     require_memory(nbytes, f"{max(counts)} patterns", "lower the load, the units or inputs_per_unit")
-    table = (
-        output_by_count(decoder, units) if isinstance(decoder, str) else truth_table(decoder, units, outputs)
-    )
+    table = output_by_count(decoder, units) if isinstance(decoder, str) else truth_table(decoder, units, outputs)
     task = _Task(units, inputs, table, isinstance(decoder, str), outputs, epochs)
 
     # A run's stream depends on its own load only, so adding a load changes no other result.
     results = [
-        [_run(task, count, np.random.default_rng([seed, count, run])) for count in counts]
-        for run in range(runs)
+        [_run(task, count, np.random.default_rng([seed, count, run])) for count in counts] for run in range(runs)
     ]
     measured = np.array([[values for values, _ in row] for row in results])
     wrong = np.array([[fraction for _, fraction in row] for row in results])
     mean, error = mean_and_error(measured) if runs > 1 else (measured[0], np.full_like(measured[0], np.nan))
-    return Simulation(
-        np.array(counts) / (units * inputs), mean, error, (wrong == 0).mean(axis=0), wrong.mean(axis=0)
-    )
+    return Simulation(np.array(counts) / (units * inputs), mean, error, (wrong == 0).mean(axis=0), wrong.mean(axis=0))
 
 
 def _pattern_counts(loads: Any, couplings: int) -> list[int]:
@@ -96,9 +91,7 @@ def _pattern_counts(loads: Any, couplings: int) -> list[int]:
     for load in listed:
         patterns = non_negative(load, "a load") * couplings
         if not 0.5 < patterns < math.inf:
-            raise CumulantNetError(
-                f"a load must be finite and give {couplings} couplings a pattern, not {load}"
-            )
+            raise CumulantNetError(f"a load must be finite and give {couplings} couplings a pattern, not {load}")
         counts.append(round(patterns))
     return counts
 

@@ -24,9 +24,7 @@ def _letter_figure(context: Context) -> list[Finding]:
     exact = machines.correlations("committee", _FIGURE_UNITS)
     figure, (ax,) = plots.panels(size=(7.5, 4.8))
     _draw_committee(ax, exact)
-    ax.set(
-        xlabel="n", ylabel="$c_n$", title=f"Committee of {_FIGURE_UNITS} at saturation", ylim=(-0.08, 0.62)
-    )
+    ax.set(xlabel="n", ylabel="$c_n$", title=f"Committee of {_FIGURE_UNITS} at saturation", ylim=(-0.08, 0.62))
     ax.legend(loc="upper left", frameon=False, fontsize="small")
     inset = ax.inset_axes((0.36, 0.4, 0.5, 0.54))
     _draw_committee(inset, exact)
