@@ -12,7 +12,7 @@ demo: $(READY)
 	$(BIN)/cumulantnet selfcheck
 	$(BIN)/cumulantnet render --order 2 --input-order 4 --out out/diagrams
 	$(BIN)/cumulantnet generate --truncation 2 --input-order 4 --backend torch --out out/kernel.py
-	$(BIN)/cumulantnet train digits --input-order 4 --rank 20 --lr 3e-3 --out out/digits.safetensors
+	$(BIN)/cumulantnet train digits --input-order 4 --rank 20 --steps 600 --lr 1e-2 --out out/digits.safetensors
 
 environment: $(READY)
 

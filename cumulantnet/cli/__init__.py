@@ -1,7 +1,6 @@
 """The command line. Each command is the function of its own name in the module of that name."""
 
 import importlib
-import importlib.util
 import io
 import sys
 import warnings
@@ -62,8 +61,7 @@ def _application() -> typer.Typer:
     )
     application.callback()(_top_level)
     for name in _COMMANDS:
-        if importlib.util.find_spec(f"{__name__}.{name}"):
-            application.command(name)(getattr(importlib.import_module(f"{__name__}.{name}"), name))
+        application.command(name)(getattr(importlib.import_module(f"{__name__}.{name}"), name))
     return application
 
 
