@@ -177,9 +177,7 @@ def named_function(name: str, *parameters: float) -> ActivationFunction:
 
 def _wrapped(module: Elementwise) -> ActivationFunction:
     if any(parameter.requires_grad for parameter in module.parameters()):
-        raise CumulantNetError(
-            "its function has trainable parameters: freeze them with requires_grad_(False)"
-        )
+        raise CumulantNetError("its function has trainable parameters: freeze them with requires_grad_(False)")
     return ActivationFunction("elementwise", kinks=module.kinks, wrapped=module)
 
 

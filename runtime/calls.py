@@ -33,9 +33,7 @@ ACTIVATIONS: dict[str, dict[str, Any]] = {
 VIEWS = frozenset({"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous"})
 
 
-def activation(
-    kind: str, in_place: bool, chain: Chain, name: str, input: Value, *args: Any, **kwargs: Any
-) -> Value:
+def activation(kind: str, in_place: bool, chain: Chain, name: str, input: Value, *args: Any, **kwargs: Any) -> Value:
     defaults = ACTIVATIONS[kind]
     if len(args) > len(defaults) or kwargs.keys() - defaults.keys():
         raise CumulantNetError("these arguments are not supported")
@@ -67,16 +65,12 @@ def _scaled(chain: Chain, name: str, input: Any, other: Any) -> Value:
 def _divided(chain: Chain, name: str, input: Any, other: Any) -> Value:
     if isinstance(other, Value):
         raise CumulantNetError("it is not linear, since it divides by something that depends on the input")
-    return _scaled(
-        chain, name, input, 1 / (other.to(chain.like.dtype) if isinstance(other, Tensor) else other)
-    )
+    return _scaled(chain, name, input, 1 / (other.to(chain.like.dtype) if isinstance(other, Tensor) else other))
 
 
 def _sum(sign: int, chain: Chain, name: str, input: Any, other: Any, *, alpha: float = 1) -> Value:
     if sign * alpha != 1:
-        other = (
-            _scaled(chain, name, other, sign * alpha) if isinstance(other, Value) else sign * alpha * other
-        )
+        other = _scaled(chain, name, other, sign * alpha) if isinstance(other, Value) else sign * alpha * other
     value, term = (input, other) if isinstance(input, Value) else (other, input)
     return chain.add(value, term, name) if isinstance(term, Value) else chain.shift(value, term, name)
 

@@ -30,17 +30,14 @@ def read_custom(chain: Chain, value: Value, module: nn.Module, path: str) -> Val
     if is_opaque(module):
         return read_layer(None, chain, value, module, layer_name(path, module))
     prefix = f"{path}." if path else ""
-    chain.hooked += [
-        layer_name(prefix + key, part) for key, part in module.named_modules() if key and has_hooks(part)
-    ]
+    chain.hooked += [layer_name(prefix + key, part) for key, part in module.named_modules() if key and has_hooks(part)]
     run = _Run(chain, module, path)
     chain.alive = run.alive
     output = run.evaluate(value)
     chain.alive = tuple
     if not isinstance(output, Value):
         raise CumulantNetError(
-            f"cannot propagate through {layer_name(path, module)}: "
-            f"it must return one tensor that depends on its input"
+            f"cannot propagate through {layer_name(path, module)}: it must return one tensor that depends on its input"
         )
     return output
 

@@ -81,9 +81,7 @@ def batch_norm(
     if training:
         raise CumulantNetError(TRAINING_MODE)
     if value.shape[:1] != running_mean.shape:
-        raise CumulantNetError(
-            f"it takes {len(running_mean)} channels, but its input has shape {value.shape}"
-        )
+        raise CumulantNetError(f"it takes {len(running_mean)} channels, but its input has shape {value.shape}")
     gain = torch.rsqrt(running_var + eps)
     gain = gain if weight is None else gain * weight
     offset = -gain * running_mean if bias is None else bias - gain * running_mean
@@ -137,9 +135,7 @@ READERS: dict[type[nn.Module], Reader] = {
 
 @functools.lru_cache(maxsize=256)
 def _class_reader(kind: type[nn.Module]) -> Reader | None:
-    return next(
-        (READERS[base] for base in kind.__mro__ if base in READERS and kind.forward is base.forward), None
-    )
+    return next((READERS[base] for base in kind.__mro__ if base in READERS and kind.forward is base.forward), None)
 
 
 def reader_of(layer: nn.Module) -> Reader | None:

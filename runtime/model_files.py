@@ -136,8 +136,7 @@ def _describe(layer: nn.Module, path: str) -> dict[str, Any]:
         description["layers"] = [[key, _describe(child, prefix + key)] for key, child in children]
     else:
         description["arguments"] = {
-            key: layer.bias is not None if key == "bias" else getattr(layer, key)
-            for key in _ARGUMENTS[kind].split()
+            key: layer.bias is not None if key == "bias" else getattr(layer, key) for key in _ARGUMENTS[kind].split()
         }
     return description
 
@@ -147,9 +146,7 @@ def _build(description: dict[str, Any]) -> nn.Module:
         raise ValueError(f"it names the unknown layer {description['type']!r}")
     kind = _CLASSES[description["type"]]
     arguments = {key: description["arguments"][key] for key in _ARGUMENTS[kind].split()}
-    layer = kind(
-        **{key: tuple(value) if isinstance(value, list) else value for key, value in arguments.items()}
-    )
+    layer = kind(**{key: tuple(value) if isinstance(value, list) else value for key, value in arguments.items()})
     layer.training = bool(description["training"])
     for key, child in description["layers"] if kind is nn.Sequential else ():
         layer.add_module(key, _build(child))

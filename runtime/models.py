@@ -56,9 +56,7 @@ def mlp(
         raise CumulantNetError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}")
     shapes = list(itertools.pairwise(map(int, sizes)))
     entries = [inputs * outputs for inputs, outputs in shapes]
-    require_memory(
-        dtype.itemsize * sum(entries) + 16 * max(entries), "the network's weights", "use narrower layers"
-    )
+    require_memory(dtype.itemsize * sum(entries) + 16 * max(entries), "the network's weights", "use narrower layers")
 
     generator = private_generator(seed)
 

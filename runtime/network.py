@@ -17,9 +17,7 @@ from cumulantnet.runtime.operations import Activation, Affine, Chain, Value
 __all__ = ["Activation", "Affine", "read_network", "sample_shape"]
 
 
-def read_network(
-    model: nn.Module, width: int, input_shape: Sequence[int] | None = None
-) -> list[Affine | Activation]:
+def read_network(model: nn.Module, width: int, input_shape: Sequence[int] | None = None) -> list[Affine | Activation]:
     """The model on flattened samples of `width` features: Affine, Activation, ..., Affine.
 
     Weights and biases are differentiable functions of the model's parameters as they are now.

@@ -142,9 +142,7 @@ class Chain:
             result = self._activate_beside(value, list(alive.values()), function, name)
         return value.overwrite(result) if in_place else result
 
-    def _activate_beside(
-        self, value: Value, kept: list[Value], function: ActivationFunction, name: str
-    ) -> Value:
+    def _activate_beside(self, value: Value, kept: list[Value], function: ActivationFunction, name: str) -> Value:
         sizes = [part.size for part in (value, *kept)]
         self.require_matrix(sum(sizes))
         weights, biases = zip(*map(self.dense, (value, *kept)), strict=True)

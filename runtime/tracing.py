@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor, fx, nn
+from torch import Tensor, fx, jit, nn
 
 from cumulantnet._errors import CumulantNetError
 from cumulantnet.runtime.layers import keeps_forward, reader_of
@@ -31,7 +31,9 @@ def is_opaque(module: nn.Module) -> bool:
     """Whether a module is one layer, known or not, rather than code to look into."""
     if reader_of(module) is not None:
         return True
-    from_torch = type(module).forward.__module__.startswith(("torch.nn.", "torch.ao.", "torch.jit."))
+    if isinstance(module, jit.ScriptModule):
+        return True
+    from_torch = (type(module).forward.__module__ or "").startswith(("torch.nn.", "torch.ao."))
     return from_torch and "forward" not in vars(module) and not keeps_forward(module, nn.Sequential)
 
 
@@ -78,9 +80,7 @@ def trace(module: nn.Module, name: str) -> Trace:
     try:
         graph = _Tracer().trace(holder)
     except Exception as error:
-        raise CumulantNetError(
-            f"cannot propagate through {name}: torch.fx cannot trace it: {error}"
-        ) from error
+        raise CumulantNetError(f"cannot propagate through {name}: torch.fx cannot trace it: {error}") from error
     finally:
         for current, saved in attributes:  # forward may have stored a proxy
             current.clear()

@@ -39,9 +39,7 @@ def relu_table(slope: float, mean: Tensor, std: Tensor, request: Request) -> Tab
 
 
 @compiled
-def _fill(
-    slope: float, mean: Array, std: Array, floor: float, shift: Array, values: Array, hermite: Array
-) -> None:
+def _fill(slope: float, mean: Array, std: Array, floor: float, shift: Array, values: Array, hermite: Array) -> None:
     powers, legs, terms = values.shape[0], values.shape[1] - 1, hermite.shape[1]
     most, block = max(legs, terms), min(_BLOCK, len(mean))
     above, below, corner = np.empty((3, powers + 1, block))  # corner[n] = (-c)^n
@@ -68,9 +66,7 @@ def _fill(
                 spread, boundary = (n - 1) * sigma * sigma, edge * corner[n - 1, r]
                 older = max(n - 2, 0)
                 above[n, r] = mean_above * above[n - 1, r] + spread * above[older, r] + boundary
-                below[n, r] = mean_below * below[n - 1, r] + slope * (
-                    slope * spread * below[older, r] - boundary
-                )
+                below[n, r] = mean_below * below[n - 1, r] + slope * (slope * spread * below[older, r] - boundary)
                 corner[n, r], std_power[n, r] = -c * corner[n - 1, r], max(sigma, floor) * std_power[n - 1, r]
             waves[0, r] = density if sigma >= floor else 0.0
             waves[1, r] = -t * waves[0, r]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cumulantnet._errors import CumulantNetWarning
+from cumulantnet._errors import CumulantNetError, CumulantNetWarning
 from cumulantnet.runtime.activations import ActivationFunction
 from cumulantnet.runtime.vertex_polynomials import polynomial_table
 from cumulantnet.runtime.vertex_quadrature import quadrature_table
@@ -48,6 +48,10 @@ def gaussian_vertices(
     series_powers: int,
 ) -> Vertices:
     """The vertices for `mean` (g, m) and `cov` (g, m, m). The last `kept` units have the identity for phi."""
+    if torch._C._are_functorch_transforms_active():
+        raise CumulantNetError(f"torch.func transforms do not support {function.name}: use torch.autograd")
+    if mean.dtype not in (torch.float32, torch.float64):
+        raise CumulantNetError(f"the model must be in float32 or float64, not {mean.dtype}")
     dtype, shape, on_host = mean.dtype, mean.shape, _on_host(mean)
     # A kink makes v_k grow as std^(1 - k); above this floor, products of vertices stay in the dtype's range.
     floor = (1e-180 if dtype == torch.float64 else 1e-36) ** (1 / max(legs, 6))
@@ -117,9 +121,7 @@ def _fixed_terms(function: ActivationFunction, series_powers: int) -> int:
     return max(FEWEST_TERMS, max(len(function.coefficients) - 1, 1) * series_powers)
 
 
-def _adaptive_table(
-    tabulate: Tabulate, legs: int, spare: int, cov: Tensor, inverse_std: Tensor
-) -> tuple[Table, int]:
+def _adaptive_table(tabulate: Tabulate, legs: int, spare: int, cov: Tensor, inverse_std: Tensor) -> tuple[Table, int]:
     for most in _TERM_LIMITS:
         table = tabulate(legs + spare, most + spare)
         hermite, variance = table.hermite.numpy()[0], table.values.numpy()[1, 0]
@@ -147,12 +149,8 @@ class _Extent(NamedTuple):
     def cut(self, table: Table) -> tuple[Tensor, Tensor]:
         (groups, width), (_, values, hermite) = self.shape, table
         units = groups * width
-        values = values.as_strided(
-            (self.powers, self.legs + 1, groups, width), (values.stride(0), units, width, 1)
-        )
-        hermite = hermite.as_strided(
-            (len(hermite), groups, self.terms, width), (hermite.stride(0), width, units, 1)
-        )
+        values = values.as_strided((self.powers, self.legs + 1, groups, width), (values.stride(0), units, width, 1))
+        hermite = hermite.as_strided((len(hermite), groups, self.terms, width), (hermite.stride(0), width, units, 1))
         return _packed(values, self.dtype), _packed(hermite, self.dtype)
 
 

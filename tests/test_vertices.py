@@ -55,9 +55,7 @@ def compute(module, mean, cov, powers=4, legs=6, series_powers=2, kept=0):
 
 
 def independent(module, means, stds, dtype=torch.float64, **extent):
-    return compute(
-        module, tensor([means]).to(dtype), torch.diag_embed(tensor([stds]) ** 2).to(dtype), **extent
-    )
+    return compute(module, tensor([means]).to(dtype), torch.diag_embed(tensor([stds]) ** 2).to(dtype), **extent)
 
 
 def summed_edge(result, cov, a=0, b=0):
@@ -195,9 +193,7 @@ def test_dead_units_do_not_warn():
 @pytest.mark.parametrize("name", ["leaky_relu", "tanh", "elu", "cubic"])
 def test_first_and_second_derivatives(name):
     mean = tensor([[0.3, -0.6, 0.1], [1.0, 0.2, -0.4]]).requires_grad_()
-    factor = tensor(
-        [[[1, 0.2, 0], [0.3, 0.7, 0.1], [0, 0.2, 0.5]], [[0.6, 0, 0.2], [0, 1.4, 0], [0.3, 0, 1]]]
-    )
+    factor = tensor([[[1, 0.2, 0], [0.3, 0.7, 0.1], [0, 0.2, 0.5]], [[0.6, 0, 0.2], [0, 1.4, 0], [0.3, 0, 1]]])
 
     def invariants(mean, factor):
         """Raw moments and their derivatives, which depend on neither the shift nor the scale."""
@@ -260,3 +256,10 @@ def test_other_devices_read_no_data(name, series_powers):
     assert result.values.shape == (1, 1, 2, 5) and len(result.hermite) == series_powers
     (result.values.sum() + result.hermite.sum()).backward()
     assert cov.grad.is_meta and mean.grad.shape == (2, 5)
+
+
+def test_refusals():
+    with pytest.raises(cn.CumulantNetError, match="float16"):
+        independent(nn.ReLU(), [0.0], [1.0], dtype=torch.float16)
+    with pytest.raises(cn.CumulantNetError, match=r"torch\.autograd"):
+        torch.func.grad(lambda mean: compute(nn.ReLU(), mean, tensor([[[1.0]]])).values.sum())(tensor([[0.0]]))
