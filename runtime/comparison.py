@@ -18,7 +18,7 @@ from cumulantnet.runtime.network import Activation, Affine, read_network
 from cumulantnet.runtime.propagation import propagate_layers
 from cumulantnet.runtime.sample_moments import SampleMoments
 from cumulantnet.runtime.statistics import Statistics
-from cumulantnet.runtime.truncation import Truncation
+from cumulantnet.runtime.truncation import TruncationLike
 
 _DRAWN_ENTRIES = 2**22  # each draw factorises the covariances anew, so draws are large
 _PUSHED_ENTRIES = 2**19
@@ -91,7 +91,7 @@ class Comparison:
 def compare(
     model: nn.Module,
     source: Any,
-    truncation: int | Truncation | str = 2,
+    truncation: TruncationLike = 2,
     backend: str = "auto",
     *,
     samples: Any = None,
