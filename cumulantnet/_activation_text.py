@@ -60,9 +60,7 @@ class ParsedActivation:
         if missing := [name for name in self.family.couplings if name not in values]:
             raise CumulantNetError(f"the activation needs a number in place of {', '.join(missing)}")
         return tuple(
-            math.fsum(
-                float(factor) * math.prod(values[name] for name in names) for factor, names in monomials
-            )
+            math.fsum(float(factor) * math.prod(values[name] for name in names) for factor, names in monomials)
             for monomials in self.family.coefficients
         )
 
@@ -101,9 +99,7 @@ def _named(name: str, arguments: str) -> ParsedActivation:
     if name == "relu_polynomial":
         gamma, degree = values
         if gamma <= 0 or degree.denominator != 1 or not 1 <= degree <= MAX_DEGREE:
-            raise CumulantNetError(
-                f"gamma must be positive, and the degree an integer from 1 to {MAX_DEGREE}"
-            )
+            raise CumulantNetError(f"gamma must be positive, and the degree an integer from 1 to {MAX_DEGREE}")
         family = _family(_checked({(k, ()): c for k, c in enumerate(relu_series(gamma, int(degree)))}))
     return ParsedActivation(family, name, tuple(map(float, values)))
 
@@ -113,8 +109,7 @@ def _family(polynomial: _Polynomial) -> Family:
     if degree == 0:
         raise CumulantNetError(f"it does not depend on z; {_CHOICES}")
     coefficients = tuple(
-        tuple((factor, names) for (power, names), factor in polynomial.items() if power == k)
-        for k in range(degree + 1)
+        tuple((factor, names) for (power, names), factor in polynomial.items() if power == k) for k in range(degree + 1)
     )
     couplings = dict.fromkeys(name for monomials in coefficients for _, names in monomials for name in names)
     return Family("polynomial", coefficients, tuple(couplings))
@@ -228,9 +223,7 @@ class _Parser:
         """Refuses the names that would silently mean something other than what was written."""
         name = self._tokens.pop()
         if self._tokens[-1] == "(":
-            raise CumulantNetError(
-                f"{name}(...) is no polynomial (write a product as {name}*(...)); {_CHOICES}"
-            )
+            raise CumulantNetError(f"{name}(...) is no polynomial (write a product as {name}*(...)); {_CHOICES}")
         if re.search(r"z\d*$", name) or name.lower() in ("inf", "nan"):
             raise CumulantNetError(f"{name} cannot name a coefficient; write products and powers as a*z^2")
         return name

@@ -64,11 +64,7 @@ class _Canvas:
     def label(self, latex: str, anchor: complex, direction: complex, size: float, colour: str = _INK) -> None:
         """Typeset just clear of `anchor`."""
         outline = typeset(latex)
-        clear = (
-            complex(direction.real * outline.width, direction.imag * (outline.bottom - outline.top))
-            * size
-            / 2
-        )
+        clear = complex(direction.real * outline.width, direction.imag * (outline.bottom - outline.top)) * size / 2
         self.math(latex, anchor + clear, size, colour)
 
     def product(self, pieces: Sequence[str], baseline: complex) -> None:
@@ -92,13 +88,9 @@ def draw(
     skeletons = [Skeleton.of(diagram) for diagram in diagrams]
     all_powers = repeats or [(1,) * diagram.order for diagram in diagrams]
     drawings = []
-    for diagram, skeleton, at, powers in zip(
-        diagrams, skeletons, lay_out(skeletons), all_powers, strict=True
-    ):
+    for diagram, skeleton, at, powers in zip(diagrams, skeletons, lay_out(skeletons), all_powers, strict=True):
         canvas = _Canvas()
-        _draw_graph(
-            canvas, diagram, skeleton, {node: _EDGE * point for node, point in at.items()}, family, powers
-        )
+        _draw_graph(canvas, diagram, skeleton, {node: _EDGE * point for node, point in at.items()}, family, powers)
         left, _, right, bottom = canvas.box()
         middle = (left + right) / 2
         term = formula(diagram, family, powers)
@@ -110,9 +102,7 @@ def draw(
             factor = "1/k!" if diagram.is_summed_edge else diagram.weight
             caption = f"{diagram.id} · factor {factor} · {count:,} term{'s' * (count > 1)}"
             y = bottom + _FORMULA_HEIGHT + _CAPTION_HEIGHT
-            canvas.add(
-                _text(caption, complex(middle, y), 10.5, "middle"), complex(middle, y), 2.7 * len(caption)
-            )
+            canvas.add(_text(caption, complex(middle, y), 10.5, "middle"), complex(middle, y), 2.7 * len(caption))
         drawings.append(_document(canvas, term.text().removeprefix("+ ")))
     return drawings
 
@@ -150,9 +140,7 @@ def _draw_graph(
     for e, cumulant in enumerate(diagram.cumulants):
         centre = at[f"c{e}"]
         circle = f'<circle cx="{centre.real:.1f}" cy="{centre.imag:.1f}" r="{_RADIUS}"'
-        canvas.add(
-            f'{circle} fill="{_FILL}" stroke="{_INK}" stroke-width="1.3"/>', centre, _RADIUS * (1 + 1j)
-        )
+        canvas.add(f'{circle} fill="{_FILL}" stroke="{_INK}" stroke-width="1.3"/>', centre, _RADIUS * (1 + 1j))
         canvas.math({1: r"\mu", 2: r"\Sigma"}.get(sum(cumulant), str(sum(cumulant))), centre, 14)
     for i, legs in enumerate(diagram.legs):
         end = at[f"o{i}"]

@@ -65,9 +65,7 @@ def derive(
             budget = order - 1 if order > 2 else min(max(input_order or 2, 2) - 1, _MAX_BUDGET)
         diagrams = general_diagrams(order, budget, input_order)
     elif budget is not None and dressed:
-        raise CumulantNetError(
-            "a budget selects the bare diagrams of a polynomial, so they cannot be dressed"
-        )
+        raise CumulantNetError("a budget selects the bare diagrams of a polynomial, so they cannot be dressed")
     elif dressed and alpha_order is not None and order > 1:
         spec = KernelSpec(family, input_order or order * family.degree, order, alpha_order)
         diagrams = polynomial_diagrams(spec, order)
@@ -196,9 +194,7 @@ class Expansion:
     def render(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Write one SVG a diagram, then sheet.svg, and return their paths."""
         drawings = self._drawings(self.diagrams)
-        files = {
-            f"{each.id.replace(':', '-')}.svg": svg for each, svg in zip(self.diagrams, drawings, strict=True)
-        }
+        files = {f"{each.id.replace(':', '-')}.svg": svg for each, svg in zip(self.diagrams, drawings, strict=True)}
         files["sheet.svg"] = self._sheet(drawings)
         for name, svg in files.items():
             write_atomically(Path(folder, name), svg)
@@ -216,9 +212,7 @@ class Expansion:
         except CumulantNetError as error:
             picture = f"<p>{html.escape(str(error))}</p>"
         if len(self.diagrams) > _NOTEBOOK_DRAWINGS:
-            below = (
-                f"<p>These are the first {_NOTEBOOK_DRAWINGS}; <code>.render(folder)</code> draws all.</p>"
-            )
+            below = f"<p>These are the first {_NOTEBOOK_DRAWINGS}; <code>.render(folder)</code> draws all.</p>"
         else:
             below = f"<p>$${html.escape(self.latex())}$$</p>"
         return f'<div style="overflow-x:auto">{picture}</div>{below}'
@@ -249,9 +243,7 @@ class Expansion:
         yield self._summary()
         forms = {diagram.form for diagram in self.diagrams}
         if "general" in forms:
-            yield "vk[r] = E[phi^(k)(z)] for z ~ N(mu[r], Sigma[r,r])" + "; the units differ" * (
-                self.order > 1
-            )
+            yield "vk[r] = E[phi^(k)(z)] for z ~ N(mu[r], Sigma[r,r])" + "; the units differ" * (self.order > 1)
         else:
             z = sympy.Symbol("z")
             powers = (polynomial_coefficient(self._family, k) * z**k for k in self._family.powers)

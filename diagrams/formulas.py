@@ -88,9 +88,7 @@ def formula(term: Term, family: Family, repeats: tuple[int, ...] | None = None) 
             factors.append(_vertex(_SUMMED if term.is_summed_edge else legs, index, power))
     factors += map(cumulant, term.factors)
     vertices = tuple(sorted(term.legs)) if term.form == "bare" else ()
-    return Formula(
-        _coefficient(term.weight, vertices, family), tuple(Counter(factors).items()), term.is_summed_edge
-    )
+    return Formula(_coefficient(term.weight, vertices, family), tuple(Counter(factors).items()), term.is_summed_edge)
 
 
 @cache
@@ -120,9 +118,7 @@ def coupling_latex(name: str) -> str:
 def polynomial_coefficient(family: Family, power: int) -> Expr:
     """c_k, in the family's couplings."""
     monomials = family.coefficients[power]
-    return sympy.Add(
-        *(sympy.Mul(sympy.Rational(factor), *map(sympy.Symbol, names)) for factor, names in monomials)
-    )
+    return sympy.Add(*(sympy.Mul(sympy.Rational(factor), *map(sympy.Symbol, names)) for factor, names in monomials))
 
 
 def _vertex(legs: int | str, index: str, power: int) -> Factor:

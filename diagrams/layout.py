@@ -47,7 +47,7 @@ class Skeleton:
 
 
 def lay_out(skeletons: Sequence[Skeleton]) -> list[Positions]:
-    proposals = [[{}] * _FREE_STARTS + list(_pins(skeleton)) for skeleton in skeletons]
+    proposals: list[list[Positions]] = [[{}] * _FREE_STARTS + list(_pins(skeleton)) for skeleton in skeletons]
     sources = [
         _dot(skeleton, pins, seed)
         for skeleton, all_pins in zip(skeletons, proposals, strict=True)
@@ -89,9 +89,7 @@ def _relaxed(skeleton: Skeleton, layouts: list[Positions], pins: list[Positions]
     at += 0.05 * free * np.exp(2.4j * np.arange(len(nodes)))  # parts nodes that neato put on one spot
     lengths = np.zeros((len(nodes), len(nodes)))
     for a, b in skeleton.lines:
-        lengths[nodes.index(a), nodes.index(b)] = lengths[nodes.index(b), nodes.index(a)] = skeleton.length(
-            a, b
-        )
+        lengths[nodes.index(a), nodes.index(b)] = lengths[nodes.index(b), nodes.index(a)] = skeleton.length(a, b)
     stiffness = np.array([_SLACK if held else 1.0 for held in pins])[:, None, None] * (lengths > 0)
     step = min(0.25, 1.5 / np.count_nonzero(lengths, axis=1).max())  # stable for the stiffest node
     velocity = np.zeros_like(at)
@@ -137,9 +135,7 @@ def _neato(sources: Sequence[str]) -> list[Positions]:
                 "drawing needs a working Graphviz: run `pip install pygraphviz`, whose wheel bundles it, "
                 "or install the system's package (`apt install graphviz`, `brew install graphviz`)"
             ) from failure
-        plain = "".join(
-            pygraphviz.AGraph(source).draw(format="plain", prog="neato").decode() for source in sources
-        )
+        plain = "".join(pygraphviz.AGraph(source).draw(format="plain", prog="neato").decode() for source in sources)
     layouts: list[Positions] = []
     for kind, *fields in map(str.split, plain.splitlines()):
         if kind == "graph":
@@ -172,8 +168,7 @@ def _clutter(skeleton: Skeleton, at: Positions) -> float:
     for i in range(skeleton.order):
         end, start = at[f"o{i}"], at[skeleton.neighbours(f"o{i}")[0]]
         if any(
-            _cross(end - start, a - end) * _cross(end - start, b - end) < 0 < _ahead(end, start, a, b)
-            for a, b in lines
+            _cross(end - start, a - end) * _cross(end - start, b - end) < 0 < _ahead(end, start, a, b) for a, b in lines
         ):
             total += 6
     # Among clean layouts, the one with the most even lines.

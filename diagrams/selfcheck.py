@@ -97,8 +97,6 @@ def checks() -> Iterator[Check]:
 
     orders = range(2, 6)  # terms of different orders cannot cancel, so one sum compares them all
     for letter, (subject, family, ends) in _FAMILIES.items():
-        terms = [
-            gaussian[n].term_expr(term) for n in orders for term in gaussian[n].terms if _ends(term) == ends
-        ]
+        terms = [gaussian[n].term_expr(term) for n in orders for term in gaussian[n].terms if _ends(term) == ends]
         published = sum(_over_permutations(family, order) for order in orders)
         yield Check(f"Eq. 141{letter}", f"{subject}, orders 2 to 5", sympy.Add(*terms), published)

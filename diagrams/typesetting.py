@@ -30,9 +30,7 @@ def typeset(latex: str) -> Outline:
     from matplotlib.textpath import TextPath
 
     try:
-        glyphs = TextPath(
-            (0, 0), f"${latex}$", size=EM, prop=FontProperties(math_fontfamily="cm"), usetex=False
-        )
+        glyphs = TextPath((0, 0), f"${latex}$", size=EM, prop=FontProperties(math_fontfamily="cm"), usetex=False)
     except ValueError as error:
         raise CumulantNetError(f"cannot typeset {latex}") from error
     commands = {int(Path.MOVETO): "M", int(Path.LINETO): "L", int(Path.CURVE3): "Q", int(Path.CURVE4): "C"}

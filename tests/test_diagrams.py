@@ -45,9 +45,7 @@ def from_set_partitions(order, polynomial, input_order):
         legs = "".join(index * power for index, (power,) in zip(outputs, powers, strict=True))
         couplings = sympy.Mul(*(coefficients[power] for power in powers))
         for blocks, count in Counter(partitions(legs)).items():
-            if is_connected(blocks, outputs) and max(map(len, blocks), default=0) <= (
-                input_order or len(legs)
-            ):
+            if is_connected(blocks, outputs) and max(map(len, blocks), default=0) <= (input_order or len(legs)):
                 total.append(sympy.Mul(count, couplings, *map(cumulant, blocks)))
     return sympy.Add(*total)
 
@@ -130,9 +128,7 @@ def test_dressed_expands_into_bare(order, text, polynomial, selectors):
 def test_summed_edge_gives_the_lognormal_covariance():
     """For phi = exp and standard normal units, every vertex is sqrt(e) and the covariance e (e^rho - 1)."""
     (series,) = sympy.Add.make_args(cn.derive(2, "general").expr)
-    values = {
-        each: 0.3 if each.base.name == "Sigma" else math.exp(0.5) for each in series.atoms(sympy.Indexed)
-    }
+    values = {each: 0.3 if each.base.name == "Sigma" else math.exp(0.5) for each in series.atoms(sympy.Indexed)}
     (lines, first, _), summand = series.limits[0], series.function.xreplace(values)
     total = sum(float(summand.subs(lines, count)) for count in range(first, 20))
     assert total == pytest.approx(math.e * np.expm1(0.3))
@@ -162,9 +158,7 @@ def test_graphs_are_connected_and_distinct():
     graphs = [diagram.graph() for diagram in cn.derive(3).diagrams]
     assert all(map(nx.is_connected, graphs))
     same_kind = nx.isomorphism.categorical_node_match("kind", None)
-    assert not any(
-        nx.is_isomorphic(*pair, node_match=same_kind) for pair in itertools.combinations(graphs, 2)
-    )
+    assert not any(nx.is_isomorphic(*pair, node_match=same_kind) for pair in itertools.combinations(graphs, 2))
 
 
 @pytest.mark.parametrize("activation", ["quadratic", "z - (alpha + beta/2) z^2 - 0.3 z^3", "relu"])
@@ -211,9 +205,7 @@ def test_an_expression_that_cannot_fit_is_refused():
 def test_selfcheck_passes(capsys):
     assert main(["selfcheck"]) == 0
     table = capsys.readouterr().out
-    assert all(
-        name in table for name in ("Eq. 20", "Eq. 21", "Eq. 22", "Eq. 92", "Eq. 97", "Eq. 141d", "Engel")
-    )
+    assert all(name in table for name in ("Eq. 20", "Eq. 21", "Eq. 22", "Eq. 92", "Eq. 97", "Eq. 141d", "Engel"))
 
 
 def test_selfcheck_fails_on_a_wrong_symmetry_factor(monkeypatch, capsys):
@@ -233,8 +225,6 @@ def test_derive_command_prints_json_and_loads_no_torch():
         "main(['derive', '--order', '3', '--input-order', '4', '--format', 'json']);"
         "assert not {'torch', 'numba', 'matplotlib'} & set(sys.modules)"
     )
-    printed = json.loads(
-        subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
-    )
+    printed = json.loads(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout)
     assert (printed["diagram_count"], printed["term_count"]) == (18, 58)
     assert printed["diagrams"][0]["text"] == "2*alpha*Sigma[r,s]*Sigma[r,t]"

@@ -68,9 +68,7 @@ def test_hills_are_separated_by_the_third_order():
     assert "stops holding at the input of " + result.layers[1].name in result.summary
 
 
-@pytest.mark.parametrize(
-    ("activation", "truncation"), [(cn.Quadratic(0.3), 2), (cn.Quadratic(0.3), 3), (nn.Tanh(), 2)]
-)
+@pytest.mark.parametrize(("activation", "truncation"), [(cn.Quadratic(0.3), 2), (cn.Quadratic(0.3), 3), (nn.Tanh(), 2)])
 @pytest.mark.filterwarnings("ignore::cumulantnet.CumulantNetWarning")
 def test_contributions_add_up_and_masks_give_the_loss_changes(activation, truncation):
     samples, labels = tasks.xor().sample(200, seed=2)
@@ -80,9 +78,7 @@ def test_contributions_add_up_and_masks_give_the_loss_changes(activation, trunca
     for index, layer in enumerate(cn.propagate_layers(model, stats.cumulants, truncation, "torch")[:-1]):
         for order in range(1, truncation + 1):
             parts = [each for each in result.diagrams if (each.layer, each.order) == (index, order)]
-            np.testing.assert_allclose(
-                sum(each.value for each in parts), layer.after[order].detach(), atol=1e-10
-            )
+            np.testing.assert_allclose(sum(each.value for each in parts), layer.after[order].detach(), atol=1e-10)
             assert sum(each.share for each in parts) == pytest.approx(1)
     whole = cn.loss(model, stats, truncation, "torch", allow_invalid=True).item()
     assert result.descriptions["third order"].loss == pytest.approx(whole)
@@ -123,6 +119,12 @@ def test_a_network_that_separates_nothing_is_said_to():
     assert "nan" not in result.html()
 
 
+def test_one_sample_a_class_is_described_by_its_mean():
+    result = cn.explain(cn.mlp([2, 3, 1], seed=0), [[0.1, 0.7], [0.3, -0.2]], [False, True])
+    assert result.faithful == "mean"
+    assert all(layer.gaussian_holds for layer in result.layers)
+
+
 def test_images_text_labels_and_a_part_of_the_classes():
     generator = torch.Generator().manual_seed(0)
     layers = [nn.Conv2d(1, 2, 2), nn.BatchNorm2d(2), nn.ReLU(), nn.Flatten(), nn.Linear(8, 3)]
@@ -134,11 +136,23 @@ def test_images_text_labels_and_a_part_of_the_classes():
     result = cn.explain(model, images, labels, order=2, rank=4, class_names=["cat", "bee", "ant"])
     assert model.training and all(torch.equal(before[name], now) for name, now in model.state_dict().items())
     assert result.class_names == ("cat", "ant")
-    np.testing.assert_allclose(
-        result.samples.outputs[0], model.eval()(images[1::2]).mean(0).detach(), atol=1e-5
-    )
+    np.testing.assert_allclose(result.samples.outputs[0], model.eval()(images[1::2]).mean(0).detach(), atol=1e-5)
     assert result.samples.accuracy == tasks.accuracy(model, images, [2, 0] * 30)
     assert "4 principal directions" in result.html()
+
+
+def test_a_relu_network_on_mnist(mnist_dir):
+    mnist = tasks.mnist(mnist_dir)
+    model = cn.mlp([784, 50, 10], nn.ReLU(), seed=0)
+    samples, labels = mnist.train
+    cn.fit_samples(model, samples, np.eye(10)[labels], steps=2000, lr=3e-3, batch_size=100, backend="torch")
+    result = cn.explain(model, mnist.test, rank=30, components=2)
+    assert result.samples.accuracy == pytest.approx(tasks.accuracy(model, *mnist.test), abs=1e-3)
+    assert result.samples.accuracy > 0.9
+    assert result.separated_by == "mean"
+    errors = result.layers[-1].covariance_error
+    assert errors["fourth order"] < errors["covariance"]
+    assert result.html().count("<figcaption>") == 10
 
 
 @pytest.mark.parametrize(
@@ -149,6 +163,7 @@ def test_images_text_labels_and_a_part_of_the_classes():
         ({"labels": [0, 1, 2] * 2}, "3 classes, but the model tells 2"),
         ({"samples": np.full((6, 2), np.nan)}, "NaN"),
         ({"samples": np.ones((6, 3))}, "features"),
+        ({"samples": 1e60 * np.eye(6, 2)}, "overflow"),
         ({"order": 5}, "2, 3 or 4"),
         ({"truncation": "exact"}, "truncation"),
         ({"class_names": ["a"]}, "1 class names"),

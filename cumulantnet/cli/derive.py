@@ -29,9 +29,7 @@ def derive(
     dressed: Dressed = False,
     budget: Budget = None,
     output_format: Annotated[Format, typer.Option("--format", help="How to print it.")] = Format.text,
-    all_terms: Annotated[
-        bool, typer.Option("--all-terms", help="Write out every term, however many.")
-    ] = False,
+    all_terms: Annotated[bool, typer.Option("--all-terms", help="Write out every term, however many.")] = False,
 ) -> None:
     """Print one cumulant of an activation's output, in the cumulants of its input."""
     from cumulantnet.diagrams import expansion

@@ -25,7 +25,5 @@ def render(
     if out.exists() and not out.is_dir():
         raise CumulantNetError(f"--out {out} is a file; name a folder")
     options.check_output(out / "sheet.svg")
-    *drawings, sheet = derive(
-        order, activation, input_order, alpha_order, dressed=dressed, budget=budget
-    ).render(out)
+    *drawings, sheet = derive(order, activation, input_order, alpha_order, dressed=dressed, budget=budget).render(out)
     typer.echo(f"Wrote {len(drawings):,} diagram{'s' * (len(drawings) != 1)} and their sheet, {sheet}")

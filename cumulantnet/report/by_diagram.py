@@ -22,9 +22,7 @@ class Contribution:
     id: str
     order: int  # of the cumulant to which it adds
     formula: str
-    value: Array = field(
-        repr=False
-    )  # (classes, units, ...); those of one layer and order add up to that cumulant
+    value: Array = field(repr=False)  # (classes, units, ...); those of one layer and order add up to that cumulant
     share: float  # the projection of `value` on that cumulant; these add up to 1
     loss_change: float  # when it is switched off
     separation_lost: float  # likewise
@@ -43,11 +41,7 @@ def contributions(
 ) -> Iterator[Contribution]:
     """`whole` has one group a class."""
     specs = activation_kernels(subject.model, whole.stats.cumulants, truncation, subject.input_shape)
-    parts = [
-        (layer, spec.family, part)
-        for layer, spec in enumerate(specs)
-        for part in selection.kernel_diagrams(spec)
-    ]
+    parts = [(layer, spec.family, part) for layer, spec in enumerate(specs) for part in selection.kernel_diagrams(spec)]
     entries = sum(whole.layers[layer].after.width ** part.order for layer, _, part in parts)
     require_memory(
         8 * len(subject.class_names) * entries,
@@ -60,9 +54,7 @@ def contributions(
         without = predict(subject, whole.stats, truncation, {layer: [part.id]})
         total = whole.layers[layer].after[part.order].numpy()
         value = total - without.layers[layer].after[part.order].numpy()
-        text = (
-            formula(part.diagram, family, part.repeats).text() if part.diagram else "products of lower orders"
-        )
+        text = formula(part.diagram, family, part.repeats).text() if part.diagram else "products of lower orders"
         yield Contribution(
             layer,
             part.id,

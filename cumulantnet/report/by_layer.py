@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cumulantnet.report.by_order import MIXTURE, ORDER_NAMES, Prediction, ratio
+from cumulantnet.report.by_order import MIXTURE, ORDER_NAMES, Prediction
 from cumulantnet.report.subject import Array, Subject
 
 GAUSSIAN = ORDER_NAMES[1]
@@ -31,10 +31,7 @@ class LayerCheck:
     @property
     def gaussian_holds(self) -> bool:
         """Whether one Gaussian a class, at the network's input, predicts this layer's mean and covariance."""
-        return (
-            self.mean_error[GAUSSIAN] <= MEAN_TOLERANCE
-            and self.covariance_error[GAUSSIAN] <= COVARIANCE_TOLERANCE
-        )
+        return self.mean_error[GAUSSIAN] <= MEAN_TOLERANCE and self.covariance_error[GAUSSIAN] <= COVARIANCE_TOLERANCE
 
 
 def check_layers(subject: Subject, predictions: Mapping[str, Prediction]) -> Iterator[LayerCheck]:
@@ -42,22 +39,21 @@ def check_layers(subject: Subject, predictions: Mapping[str, Prediction]) -> Ite
     for position, states in enumerate(zip(*by_class, strict=True)):
         mean = torch.stack([state.mean(0) for state in states])
         cov = torch.stack([torch.atleast_2d(state.T.cov(correction=0)) for state in states])
-        spread = cov.diagonal(dim1=1, dim2=2).sum().sqrt()
+        rounding = 1e-12 * mean.square().sum() + 1e-150  # so that a layer that is constant has no error
+        spread = (cov.diagonal(dim1=1, dim2=2).sum() + rounding).sqrt()
         mean_error, covariance_error, shapes = {}, {}, {}
         for name, prediction in predictions.items():
             groups = prediction.layers[position].before
             classes = prediction.by_class(groups)
-            mean_error[name] = ratio((classes.mean - mean).norm(), spread)
-            covariance_error[name] = ratio((classes.cov - cov).norm(), cov.norm())
+            mean_error[name] = float((classes.mean - mean).norm() / spread)
+            covariance_error[name] = float((classes.cov - cov).norm() / (cov.norm() + rounding))
             if name in (GAUSSIAN, MIXTURE):
                 rows = [torch.from_numpy(prediction.stats.labels == index) for index in range(len(states))]
                 variances = groups.cov.diagonal(dim1=1, dim2=2)
                 shapes[name] = _stacked(
                     [_shape(groups.mean[own], variances[own], prediction.stats.weights[own]) for own in rows]
                 )
-        measured = _stacked(
-            [_shape(state, state.new_zeros(()), state.new_ones(len(state))) for state in states]
-        )
+        measured = _stacked([_shape(state, state.new_zeros(()), state.new_ones(len(state))) for state in states])
         yield LayerCheck(
             predictions[GAUSSIAN].layers[position].name,
             mean_error,

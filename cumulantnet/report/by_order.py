@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import SupportsFloat
 
 import numpy as np
 import torch
@@ -59,9 +60,7 @@ class Prediction:
 
     def by_class(self, cumulants: Cumulants) -> Cumulants:
         """The mean and covariance of each class, from those of each group."""
-        groups = Statistics(
-            cumulants._truncated(2), self.stats.weights, self.stats.targets, self.stats.labels
-        )
+        groups = Statistics(cumulants._truncated(2), self.stats.weights, self.stats.targets, self.stats.labels)
         return groups.by_class().cumulants
 
 
@@ -73,8 +72,8 @@ def input_descriptions(
 
     classes = estimate(subject.samples, subject.classes, order, rank)
     mixture = estimate(subject.samples, subject.classes, 2, rank, components, seed=seed)
-    # The mean alone is a point, without the subspace's residual noise.
-    described = {ORDER_NAMES[0]: with_targets(Cumulants(classes.cumulants.mean), classes)}
+    # The mean alone is a point, and needs no subspace.
+    described = {ORDER_NAMES[0]: with_targets(estimate(subject.samples, subject.classes, 1).cumulants, classes)}
     for held, name in enumerate(ORDER_NAMES[1:order], 2):
         described[name] = with_targets(classes.cumulants._truncated(held), classes)
     return described | {MIXTURE: with_targets(mixture.cumulants, mixture)}
@@ -89,7 +88,9 @@ def predict(
         layers = propagate_layers(
             subject.model, stats.cumulants, truncation, "torch", input_shape=subject.input_shape, mask=mask
         )
-    return Prediction(stats, layers, tuple(dict.fromkeys(str(warning.message) for warning in caught)))
+    # `project` is an option of `propagate` alone, so that advice is left out.
+    notes = (str(warning.message).partition("; project=")[0] for warning in caught)
+    return Prediction(stats, layers, tuple(dict.fromkeys(notes)))
 
 
 def measure(subject: Subject, outputs: list[Tensor]) -> Description:
@@ -109,9 +110,7 @@ def describe(name: str, prediction: Prediction, measured: Description) -> Descri
     outputs, gap = classes.mean.numpy(), np.linalg.norm(differences(measured.outputs))
     try:
         accuracy = (
-            predicted_accuracy(prediction.output, prediction.stats)
-            if math.isfinite(prediction.loss)
-            else math.nan
+            predicted_accuracy(prediction.output, prediction.stats) if math.isfinite(prediction.loss) else math.nan
         )
     except ValidityError:
         accuracy = math.nan
@@ -143,5 +142,5 @@ def separation(outputs: Array, measured: Description) -> float:
     return ratio(np.vdot(differences(outputs), gaps), np.vdot(gaps, gaps))
 
 
-def ratio(part: "float | np.floating | Tensor", whole: "float | np.floating | Tensor") -> float:
+def ratio(part: SupportsFloat, whole: SupportsFloat) -> float:
     return float(part) / float(whole) if whole else math.nan

@@ -40,9 +40,7 @@ class Axis:
     @property
     def ticks(self) -> list[tuple[float, str]]:
         rough = (self.high - self.low) / 4
-        step = min(
-            s for s in np.array([1, 2, 5, 10]) * 10.0 ** math.floor(math.log10(rough)) if s >= rough * 0.8
-        )
+        step = min(s for s in np.array([1, 2, 5, 10]) * 10.0 ** math.floor(math.log10(rough)) if s >= rough * 0.8)
         values = step * np.arange(math.ceil(self.low / step), math.floor(self.high / step) + 1)
         return [(self(value), f"{value:g}".replace("-", "\N{MINUS SIGN}")) for value in values]
 
@@ -79,18 +77,14 @@ class Strips:
     marks: dict[str, list[tuple[int, float, float, float]]]
 
 
-def histograms(
-    subject: Subject, outputs: Sequence[Tensor], predictions: Mapping[str, Prediction]
-) -> list[Histogram]:
+def histograms(subject: Subject, outputs: Sequence[Tensor], predictions: Mapping[str, Prediction]) -> list[Histogram]:
     own = [values[:, unit].numpy() for values, unit in zip(outputs, subject.own_outputs, strict=True)]
     bulk = np.concatenate([np.quantile(values, [0.002, 0.998]) for values in own])
     axis = Axis.around(bulk, 8, Histogram.WIDTH - 8)
     grid = np.linspace(axis.low, axis.high, _CURVE_POINTS)
     charts = []
     for index, (values, unit) in enumerate(zip(own, subject.own_outputs, strict=True)):
-        counts, edges = np.histogram(
-            values, int(np.clip(2 * math.sqrt(len(values)), 12, 60)), (axis.low, axis.high)
-        )
+        counts, edges = np.histogram(values, int(np.clip(2 * math.sqrt(len(values)), 12, 60)), (axis.low, axis.high))
         heights = counts / (len(values) * np.diff(edges))
         densities = {}
         for name, prediction in predictions.items():
@@ -103,16 +97,15 @@ def histograms(
         up = Axis(0, min(peak, 2 * heights.max()) or 1, Histogram.FLOOR, 8)
         outline = _points(axis, up, np.repeat(edges, 2), [0, *np.repeat(heights, 2), 0])
         charts.append(
-            Histogram(
-                axis, outline, {name: _points(axis, up, grid, curve) for name, curve in densities.items()}
-            )
+            Histogram(axis, outline, {name: _points(axis, up, grid, curve) for name, curve in densities.items()})
         )
     return charts
 
 
 def scatter(measured: Array, predicted: Mapping[str, Array]) -> Scatter:
     chosen = np.random.default_rng(0).permutation(measured.size)[:_MOST_POINTS]
-    across = Axis.around(np.append(measured.flat[chosen], 0), 34, Scatter.SIZE - 6)
+    shown = np.concatenate([[0], *(values.flat[chosen] for values in (measured, *predicted.values()))])
+    across = Axis.around(shown, 34, Scatter.SIZE - 6)
     up = Axis(across.low, across.high, Scatter.SIZE - 24, 16)
     points = {
         name: [
@@ -129,11 +122,13 @@ def strips(rows: Sequence[Description], measured: Description, own_outputs: Sequ
     def own(row: Description) -> Array:
         """(classes, 3): the left end, the mean and the right end."""
         entries = (np.arange(len(own_outputs)), np.array(own_outputs))
-        return np.asarray(
-            row.outputs[entries][:, None] + np.outer(np.sqrt(row.variances[entries].clip(0)), [-1, 0, 1])
-        )
+        return np.asarray(row.outputs[entries][:, None] + np.outer(np.sqrt(row.variances[entries].clip(0)), [-1, 0, 1]))
 
-    axis = Axis.around(np.append(own(measured), [0, 1]), 10, Strips.WIDTH - 10)
+    # A description that is far off must not squeeze the samples into a corner.
+    near = Axis.around(np.append(own(measured), [0, 1]), 0, 1)
+    reach = near.high - near.low
+    ends = np.clip([own(row) for row in rows], near.low - reach, near.high + reach)
+    axis = Axis.around(np.append(ends, [0, 1]), 10, Strips.WIDTH - 10)
     marks = {
         row.name: [
             (index, axis(left), axis(mean), axis(right))

@@ -96,15 +96,19 @@ class Explanation:
     def summary(self) -> str:
         """The findings in plain sentences, one a line."""
         if not self._classifies:
-            lines = ["This network does not separate the classes: on the samples their outputs overlap."]
+            lines = [
+                "This network does not separate the classes.",
+                "On the samples it is near chance, or its class outputs hardly differ.",
+            ]
         elif self.separated_by is None:
             lines = ["No description tried separates the classes as the samples do."]
         else:
             lines = [f"{_PHRASES[self.separated_by]}."]
         if key := self.key_diagram:
+            whole = self.descriptions[self._setting.diagram_description].separation
             lines.append(
-                f"That order enters through the diagram {key.id}, {key.formula}, of {self.layers[0].name}: "
-                f"without it, {key.separation_lost:.0%} of the separation is lost."
+                f"That order enters through the diagram {key.formula} of {self.layers[0].name}: without it, "
+                f"the separation falls from {whole:.0%} to {whole - key.separation_lost:z.0%}."
             )
         if self.faithful is None:
             lines.append("No description tried is faithful to both the class outputs and the loss.")
@@ -140,6 +144,7 @@ class Explanation:
 
 
 @torch.no_grad()
+@np.errstate(over="ignore", invalid="ignore")  # a description that overflows is shown as invalid
 def explain(
     model: nn.Module,
     samples: Any,
@@ -173,9 +178,7 @@ def explain(
     if rank is None and inputs > _MOST_INPUTS:
         rank = _DEFAULT_RANK
     if components is None:
-        components = int(
-            np.clip(np.bincount(subject.classes).min() // _SAMPLES_A_COMPONENT, 2, _MOST_COMPONENTS)
-        )
+        components = int(np.clip(np.bincount(subject.classes).min() // _SAMPLES_A_COMPONENT, 2, _MOST_COMPONENTS))
 
     outputs = [list(subject.states(index))[-1] for index in range(len(subject.class_names))]
     measured = measure(subject, outputs)
@@ -202,9 +205,7 @@ def explain(
             components,
             truncation,
             highest,
-            histograms(
-                subject, outputs, {name: predictions[name] for name in (ORDER_NAMES[1], highest, MIXTURE)}
-            ),
+            histograms(subject, outputs, {name: predictions[name] for name in (ORDER_NAMES[1], highest, MIXTURE)}),
         ),
     )
 

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 
 import jinja2
+import numpy as np
 from markupsafe import Markup
 
 from cumulantnet._errors import CumulantNetError, CumulantNetWarning
@@ -17,6 +18,7 @@ from cumulantnet.report.explanation import Explanation
 _SHAPES = ("mean", "standard deviation", "skewness", "excess kurtosis")
 
 
+@np.errstate(over="ignore", invalid="ignore")  # what is not finite is shown as a dash, or left out
 def page(explanation: Explanation) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
@@ -34,6 +36,7 @@ def page(explanation: Explanation) -> str:
         strips=charts.strips(rows, explanation.samples, explanation._setting.own_outputs),
         drawings=_drawings(explanation.diagrams),
         scatters=[_scatters(layer) for layer in explanation.layers],
+        general=any(not each._family.is_polynomial for each in explanation.diagrams),
         order_names=by_order.ORDER_NAMES,
         limits={
             "separates": by_order.SEPARATES,
@@ -46,9 +49,7 @@ def page(explanation: Explanation) -> str:
 
 def _scatters(layer: by_layer.LayerCheck) -> dict[str, charts.Scatter]:
     return {
-        title: charts.scatter(
-            layer._measured[row], {name: each[row] for name, each in layer._predicted.items()}
-        )
+        title: charts.scatter(layer._measured[row], {name: each[row] for name, each in layer._predicted.items()})
         for row, title in enumerate(_SHAPES)
     }
 
@@ -62,7 +63,7 @@ def _drawings(contributions: Sequence[Contribution]) -> dict[Contribution, Marku
             pictures = draw(list(diagrams.values()), family, repeats, captions=False)
             drawings.update(zip(diagrams, map(Markup, pictures), strict=True))
     except CumulantNetError as error:
-        warnings.warn(f"the page shows formulas without drawings: {error}", CumulantNetWarning, stacklevel=4)
+        warnings.warn(f"the page shows formulas without drawings: {error}", CumulantNetWarning, stacklevel=5)
     return drawings
 
 

@@ -18,6 +18,7 @@ from cumulantnet.runtime.memory import require_memory
 from cumulantnet.runtime.network import Activation, Affine, read_network, sample_shape
 
 Array = NDArray[np.float64]
+_LARGEST = 1e70  # so that fourth powers stay finite
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,7 @@ class Subject:
         indices = _model_classes(found, len(targets), names)
         order = np.argsort(indices)
         shown = tuple(str(found[k] if names is None else names[indices[k]]) for k in order)
-        return cls(
-            model, shape, operations, rows, np.argsort(order)[positions], shown, targets[indices[order]]
-        )
+        return cls(model, shape, operations, rows, np.argsort(order)[positions], shown, targets[indices[order]])
 
     @property
     def own_outputs(self) -> list[int]:
@@ -76,8 +75,8 @@ def _states(operations: Sequence[Affine | Activation], state: Tensor) -> Iterato
     for operation in operations:
         state = operation(state)
         if isinstance(operation, Affine):
-            if not state.isfinite().all():
-                raise CumulantNetError(f"the network's values are not finite after {operation.name}")
+            if not state.abs().max() < _LARGEST:
+                raise CumulantNetError(f"the network's values overflow or are NaN after {operation.name}")
             yield state
 
 
