@@ -73,11 +73,11 @@ def _import_block(wanted: list[tuple[str, str]]) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections.values() if lines)
 
 
-def bundle(backend: str, header: list[str], definitions: list[list[str]]) -> str:
-    """The module's text. The derivation comes first, for the reader; annotations are lazy, so it may."""
+def bundle(backend: str, header: list[str], definitions: list[list[str]], extra: set[str]) -> str:
+    """The module's text, with the `extra` support names too. The derivation comes first, for the reader."""
     pieces, imports = _support(backend)
     code = re.sub(r'""".*?"""', "", "\n".join(line for lines in definitions for line in lines), flags=re.DOTALL)
-    used, chosen = identifiers(code.splitlines()), set[_Piece]()
+    used, chosen = identifiers(code.splitlines()) | extra, set[_Piece]()
     while True:
         files = {piece.file for piece in chosen}
         more = [p for p in pieces if p not in chosen and (p.defines & used if p.defines else p.file in files)]

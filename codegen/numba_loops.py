@@ -39,10 +39,8 @@ def _index(access: Access) -> list[str]:
 def _header(loop: Loop, depth: int) -> list[str]:
     letter = loop.letters[depth]
     word, axis = next((word, axis) for word, axis in loop.nest if letter in word)
-    if letter == word[0]:
-        end = axis.name if len(word) == 1 else axis.size
-    else:
-        end = f"{loop.letters[depth - 1]} + 1"
+    width = axis.name if len(word) == 1 else axis.size
+    end = width if letter == word[0] else f"{loop.letters[depth - 1]} + 1"
     if depth == len(loop.letters) - 1:
         return [f"for {letter} in range(0, {end}, lane_count(zero)):", f"    live = {end} - {letter}"]
     return [f"for {letter} in range({f'first, {end}, step' if letter == loop.shared_letter else end}):"]

@@ -29,7 +29,7 @@ def definitions(plan: Plan) -> list[list[str]]:
 
 
 def entry_points(plan: Plan, summary: list[str], function: str | None) -> list[list[str]]:
-    """`layer` and `layer_adjoint`. A general activation is the expression `function` in z, or else the first coupling."""
+    """`layer` and `layer_adjoint`. A general activation is the expression `function`, or else the first coupling."""
     activate, order = plan.stages[0], plan.spec.input_order
     given = names(activate.inputs[len(plan.slices) :])
     block = [
@@ -164,5 +164,6 @@ class _StagePrinter:
                 factors = f"{correlation.name}, {hermite.name}[{left - 1}], {hermite.name}[{right - 1}]"
                 if cotangent is None:
                     return f"series(run, {target.name}, {factors})"
-                return f"series_adjoint(run, {cotangent.name}, {factors}, d_{correlation.name}, d_{hermite.name}[{right - 1}])"
+                results = f"d_{correlation.name}, d_{hermite.name}[{right - 1}]"
+                return f"series_adjoint(run, {cotangent.name}, {factors}, {results})"
         raise NotImplementedError(step)

@@ -104,13 +104,13 @@ def runtime_tables(plan: Plan) -> list[str]:
     """What a caller must know to chain the stages itself."""
     slices = [f"({sum(repeats)}, {letters(repeats)!r})".replace("'", '"') for repeats in plan.slices]
     lines = [
-        "# For callers that chain the stages themselves: the order and the indices of each slice that `activate` takes,",
-        "# the orders that a loss may average over the groups first, and what a general activation's vertices must cover.",
+        "# For callers that chain the stages themselves: the order and indices of each slice that `activate` takes,",
+        "# the orders that a loss may average over the groups first, and the vertices that `activate` reads.",
         f"SLICES = {tuple_text(slices)}",
         f"POOLED = {tuple_text(plan.pooled)}",
         f"VERTEX_COUNTS = {plan.vertices}",
         "",
-        "# For each step: its operations, and the entries of its new arrays, of its index tables and of what autograd keeps.",
+        "# For each step: operations, then entries of new arrays, of index tables, and of what autograd keeps.",
         "COSTS = {",
     ]
     for stage in plan.stages:

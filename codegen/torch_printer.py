@@ -48,8 +48,8 @@ def entry_points(plan: Plan, summary: list[str], function: str | None) -> list[l
     elif given:
         body.append(f"{tuple_text(given)} = couplings")
     body.append(f"return release(batch, activate({', '.join(names(activate.inputs))}))")
-    head = "def layer(weight: Tensor, bias: Tensor, cumulants: Sequence[Tensor], couplings: Sequence[Any] = ()) -> tuple[Tensor, ...]:"
-    return [[head, *indent([*summary, *body])]]
+    parameters = "weight: Tensor, bias: Tensor, cumulants: Sequence[Tensor], couplings: Sequence[Any] = ()"
+    return [["def layer(", f"    {parameters}", ") -> tuple[Tensor, ...]:", *indent([*summary, *body])]]
 
 
 def _stage(stage: Stage) -> list[str]:
@@ -131,18 +131,16 @@ def _broadcast(access: Access, loop: Loop) -> str:
             parts += [index if len(index) == 1 else f"at_{index}" for index in own]
         elif started:
             parts.append("None")
-    while parts and parts[-1] == ":":
-        parts.pop()
-    return f"{access.array.name}[{', '.join(parts)}]" if parts else access.array.name
+    return access.array.name if set(parts) <= {":"} else f"{access.array.name}[{', '.join(parts)}]"
 
 
 def _assignment(assignment: Assign, loop: Loop, like: str, defined: set[Array]) -> Iterator[str]:
     target = assignment.target
     name, touched = target.array.name, {letter for factor in assignment.factors for letter in factor.letters}
     summed = [axis for axis, (word, _) in enumerate(loop.nest) if word not in target.indices]
-    terms = list(assignment.terms)
-    is_whole = all(touched.intersection(word) for word, _ in loop.nest)
-    if not is_whole or not any(factor.indices for factor in terms[0].factors):
+    # The first term must be a tensor, and the sum must have every axis of the nest.
+    terms = sorted(assignment.terms, key=lambda term: not any(factor.indices for factor in term.factors))
+    if not all(touched.intersection(word) for word, _ in loop.nest):
         yield _set(target.array, f"{like}.new_zeros({shape_text(axis for _, axis in loop.nest)})", defined)
     for term in terms:
         yield noted(_set(target.array, term_text(term, loop), defined), term)

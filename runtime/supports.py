@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,7 +49,7 @@ class Supports:
             )
             (mapped,) = kernel.slice_rs(run, columns, cov)
             out[group] = mapped[0]
-            run.remember(lambda run: run.cotangent(mapped).__iadd__(run.cotangent(out)[group]), [mapped], [out])
+            run.remember(lambda run: np.copyto(run.cotangent(mapped), run.cotangent(out)[group]), [mapped], [out])
 
         for group, (index, cov) in enumerate(self.parts):
             map_group(group, as_array(index), as_array(cov))
