@@ -22,9 +22,7 @@ def plain(value: Any, what: str) -> Any:
     try:
         return json.loads(json.dumps(value, default=as_list))
     except (TypeError, ValueError) as error:
-        raise CumulantNetError(
-            f"{what} may hold only numbers, text, arrays, lists and dicts: {error}"
-        ) from error
+        raise CumulantNetError(f"{what} may hold only numbers, text, arrays, lists and dicts: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -90,9 +88,7 @@ class Sweep:
 
     def rows(self) -> list[dict[str, Any]]:
         """One flat dict for each run, for a CSV file or a data frame."""
-        return [
-            {**run.settings, "seed": run.seed, **run.result, "diverged": run.diverged} for run in self.runs
-        ]
+        return [{**run.settings, "seed": run.seed, **run.result, "diverged": run.diverged} for run in self.runs]
 
 
 def _statistics(values: NDArray[np.float64]) -> dict[str, float]:

@@ -75,8 +75,7 @@ def sweep(
         except BrokenExecutor as error:
             raise CumulantNetError(
                 "a worker died: it ran out of memory, was killed, or could not import the function "
-                '(a script needs `if __name__ == "__main__":`)'
-                + ("; the finished runs are stored" if stored else "")
+                '(a script needs `if __name__ == "__main__":`)' + ("; the finished runs are stored" if stored else "")
             ) from error
         finally:
             for future in [future for future in pending if not future.cancel()]:
@@ -113,16 +112,12 @@ def _is_finite(value: Any) -> bool:
     return not isinstance(value, float) or math.isfinite(value)
 
 
-def _settings_list(
-    function: Experiment, settings: Iterable[Settings] | Mapping[str, Iterable[Any]]
-) -> list[Settings]:
+def _settings_list(function: Experiment, settings: Iterable[Settings] | Mapping[str, Iterable[Any]]) -> list[Settings]:
     if isinstance(settings, Mapping):
         for name, values in settings.items():
             if isinstance(values, str) or not isinstance(values, Iterable):
                 raise CumulantNetError(f"the setting {name!r} needs a list of values, such as [{values!r}]")
-        listed = [
-            dict(zip(settings, values, strict=True)) for values in itertools.product(*settings.values())
-        ]
+        listed = [dict(zip(settings, values, strict=True)) for values in itertools.product(*settings.values())]
     else:
         listed = list(settings)  # type: ignore[arg-type]
     checked: list[Settings] = plain(listed, "settings")

@@ -43,9 +43,7 @@ _DASHES = ("-", "--", ":", "-.")
 _MARKERS = "os^Dv<>"
 
 
-def panels(
-    rows: int = 1, columns: int = 1, *, size: tuple[float, float] = (4.4, 3.3)
-) -> tuple[Figure, list[Axes]]:
+def panels(rows: int = 1, columns: int = 1, *, size: tuple[float, float] = (4.4, 3.3)) -> tuple[Figure, list[Axes]]:
     """A figure and its axes, row by row. `size` is that of one panel, in inches."""
     figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False).flat)
@@ -65,17 +63,15 @@ def histogram(
     """A histogram of one output against densities, which a dict names.
 
     With `labels`, each class has its own histogram, and all together have the area 1. A density that is
-    named like a class gets that class's colour and area. The outermost 0.1% at each end is out of view.
+    named like a class gets that class's colour and area. Far tails are out of view.
     """
     values = finite_vector(samples, "samples")
     classes = {"samples": np.ones(len(values), bool)} if labels is None else _classes(labels, len(values))
     ax = ax or panels()[1][0]
-    edges = np.histogram_bin_edges(values, bins, tuple(np.quantile(values, [0.001, 0.999])))
+    edges = np.histogram_bin_edges(values, bins, _bulk(values))
     margin = (edges[-1] - edges[0]) / 20
     points = np.linspace(edges[0] - margin, edges[-1] + margin, 600)
-    curves = (
-        {"theory": theory} if isinstance(theory, Density) else {str(k): v for k, v in (theory or {}).items()}
-    )
+    curves = {"theory": theory} if isinstance(theory, Density) else {str(k): v for k, v in (theory or {}).items()}
     entries: dict[str, Any] = {}
     for (name, members), colour in zip(classes.items(), itertools.cycle(COLOURS)):
         heights = np.histogram(values[members], edges)[0] / (len(values) * np.diff(edges))
@@ -84,9 +80,7 @@ def histogram(
             (line,) = ax.plot(points, members.mean() * curves.pop(name).pdf(points), color=colour)
             entries[name] = (entries[name], line)
     for (name, density), dashes in zip(curves.items(), itertools.cycle(_DASHES)):
-        (entries[name],) = ax.plot(
-            points, density.pdf(points), color="black", linestyle=dashes, linewidth=1.2
-        )
+        (entries[name],) = ax.plot(points, density.pdf(points), color="black", linestyle=dashes, linewidth=1.2)
     ax.set(xlabel="output", ylabel="density", xlim=points[[0, -1]])
     ax.locator_params(axis="x", nbins=6)
     _legend(ax, entries)
@@ -103,9 +97,7 @@ def decision_regions(
     """Up to 1000 samples of two inputs, over the class that the model gives to each point of the plane."""
     points = as_array(samples, "samples")
     if points.ndim != 2 or points.shape[1] != 2 or not points.size or not np.isfinite(points).all():
-        raise CumulantNetError(
-            f"decision regions need finite samples of shape (count, 2), not {points.shape}"
-        )
+        raise CumulantNetError(f"decision regions need finite samples of shape (count, 2), not {points.shape}")
     classes = _classes(labels, len(points))
     ax = ax or panels()[1][0]
     x, y = (np.linspace(low, high, 300) for low, high in zip(points.min(0), points.max(0), strict=True))
@@ -136,7 +128,12 @@ def training(*histories: "History", ax: Axes | None = None) -> Axes:
     ax = ax or panels()[1][0]
     losses = np.concatenate([history.loss for history in histories])
     ax.plot(losses, color=COLOURS[1], linewidth=0.8)
-    ax.set(xlabel="step", yscale="log" if losses.min() > 0 else "symlog")
+    if losses.min() > 0:
+        ax.set_yscale("log")
+    else:
+        ax.set_yscale("symlog", linthresh=1, linscale=2)
+        ax.locator_params(axis="y", numticks=8)
+    ax.set_xlabel("step")
     ax.set_ylabel("loss", color=COLOURS[1])
     ends = np.cumsum([len(history.loss) for history in histories])
     for end in ends[:-1]:
@@ -146,9 +143,7 @@ def training(*histories: "History", ax: Axes | None = None) -> Axes:
         if history.parameters is not None and len(history.parameters) > 1:
             change = np.linalg.norm(np.diff(history.parameters, axis=0), axis=1)
             twin = twin or ax.twinx()
-            twin.plot(
-                np.linspace(end - len(history.loss), end, len(change) + 1)[1:], change, color=COLOURS[0]
-            )
+            twin.plot(np.linspace(end - len(history.loss), end, len(change) + 1)[1:], change, color=COLOURS[0])
     if twin is not None:
         twin.set_ylabel("change of parameters", color=COLOURS[0])
         twin.set_ylim(bottom=0)
@@ -172,9 +167,7 @@ def sweep(results: Sweep, x: str, y: str, *, by: str | Sequence[str] = (), ax: A
     styles = zip(itertools.cycle(COLOURS), itertools.cycle(_MARKERS))
     for (name, rows), (colour, marker) in zip(lines.items(), styles, strict=False):
         if len({str(row[x]) for row in rows}) < len(rows):
-            raise CumulantNetError(
-                f"several settings share a value of {x!r}: narrow with where(), or use by="
-            )
+            raise CumulantNetError(f"several settings share a value of {x!r}: narrow with where(), or use by=")
         if all(isinstance(row[x], int | float) for row in rows):
             rows.sort(key=lambda row: row[x])
             places = [row[x] for row in rows]
@@ -191,6 +184,13 @@ def sweep(results: Sweep, x: str, y: str, *, by: str | Sequence[str] = (), ax: A
     if keys or results.diverged:
         _legend(ax, entries)
     return ax
+
+
+def _bulk(values: NDArray[np.float64]) -> tuple[float, float]:
+    """A deep polynomial network has outliers that would squeeze all else into one bin."""
+    lowest, low, high, highest = np.quantile(values, [0.001, 0.03, 0.97, 0.999])
+    reach = (high - low) / 2 or np.inf
+    return max(lowest, low - reach), min(highest, high + reach)
 
 
 def _classes(labels: ArrayLike | Tensor, count: int) -> dict[str, NDArray[np.bool_]]:

@@ -43,9 +43,7 @@ def loss_variance(outputs: Cumulants, stats: Statistics, count: int, *, random_l
     return float(weights @ (variances + (errors - expected) ** 2) / count)
 
 
-def mean_field_loss(
-    model: nn.Module, stats: Statistics, *, input_shape: Sequence[int] | None = None
-) -> Tensor:
+def mean_field_loss(model: nn.Module, stats: Statistics, *, input_shape: Sequence[int] | None = None) -> Tensor:
     """The loss if every sample sat at its group's mean (Eqs. 76-79): a differentiable scalar."""
     from cumulantnet.runtime.propagation import loss  # the other formulas need no kernels
 
@@ -65,9 +63,7 @@ def generating_function(
     differentiable, and infinite where the expectation diverges. The covariance of z may be singular.
     """
     if cumulants.order != 2:
-        raise CumulantNetError(
-            f"Eq. 15 needs a Gaussian input, with orders 1 and 2, not 1 to {cumulants.order}"
-        )
+        raise CumulantNetError(f"Eq. 15 needs a Gaussian input, with orders 1 and 2, not 1 to {cumulants.order}")
     j, w, b = (
         finite_tensor(value, name).to(cumulants.mean.device, torch.float64)
         for name, value in (("sources", sources), ("weight", weight), ("bias", bias))

@@ -135,9 +135,7 @@ def _require_cumulants(cumulants: object) -> None:
         raise CumulantNetError(f"expected Cumulants, as propagate returns, not {type(cumulants).__name__}")
 
 
-def _density(
-    cumulants: Cumulants, weights: ArrayLike | torch.Tensor | None, output: int, top: int
-) -> Density:
+def _density(cumulants: Cumulants, weights: ArrayLike | torch.Tensor | None, output: int, top: int) -> Density:
     _require_cumulants(cumulants)
     if not isinstance(output, int | np.integer) or not 0 <= output < cumulants.width:
         raise CumulantNetError(f"output must be one of 0 to {cumulants.width - 1}, not {output!r}")
@@ -168,9 +166,7 @@ def mixture(cumulants: Cumulants, weights: ArrayLike | torch.Tensor, *, output: 
     return _density(cumulants, weights, output, top=2)
 
 
-def edgeworth(
-    cumulants: Cumulants, weights: ArrayLike | torch.Tensor | None = None, *, output: int = 0
-) -> Density:
+def edgeworth(cumulants: Cumulants, weights: ArrayLike | torch.Tensor | None = None, *, output: int = 0) -> Density:
     """Each group's Gaussian, corrected by orders 3 and 4 as far as they are held (Eqs. 98-99).
 
     Negative parts are cut off, and each group is normalised again.
@@ -178,9 +174,7 @@ def edgeworth(
     return _density(cumulants, weights, output, top=4)
 
 
-def relative_kl(
-    samples: ArrayLike | torch.Tensor, density: Density, *, bins: int = 100, floor: float = 1e-12
-) -> float:
+def relative_kl(samples: ArrayLike | torch.Tensor, density: Density, *, bins: int = 100, floor: float = 1e-12) -> float:
     """The divergence of a density from the samples' histogram, over the histogram's entropy (Eq. 32).
 
     The bins span the samples. A bin to which the density gives less mass than `floor` counts as `floor`,
@@ -221,9 +215,7 @@ def predicted_accuracy(outputs: Cumulants, stats: Statistics, *, edgeworth: bool
         return float(density.weights @ np.where(targets[:, 0] < _THRESHOLD, below, 1 - below))
     if edgeworth:
         raise CumulantNetError(f"an Edgeworth density describes one output, and there are {outputs.width}")
-    return float(
-        _group_weights(stats.weights, len(targets)) @ _chances_of_winning(outputs, targets.argmax(1))
-    )
+    return float(_group_weights(stats.weights, len(targets)) @ _chances_of_winning(outputs, targets.argmax(1)))
 
 
 def _chances_of_winning(outputs: Cumulants, winners: NDArray[np.intp]) -> Array:
@@ -236,12 +228,8 @@ def _chances_of_winning(outputs: Cumulants, winners: NDArray[np.intp]) -> Array:
         raise CumulantNetError("the cumulants must be finite")
     variances, axes = np.linalg.eigh(covariances)
     if (variances[:, 0] < -1e-4 * np.abs(variances).max(1)).any():
-        raise ValidityError(
-            f"an output covariance has the eigenvalue {variances.min():.3g}, and so no density"
-        )
-    uniform = torch.quasirandom.SobolEngine(outputs.width, scramble=True, seed=0).draw(
-        2**15, dtype=torch.float64
-    )
+        raise ValidityError(f"an output covariance has the eigenvalue {variances.min():.3g}, and so no density")
+    uniform = torch.quasirandom.SobolEngine(outputs.width, scramble=True, seed=0).draw(2**15, dtype=torch.float64)
     normal = special.ndtri(uniform.numpy().clip(1e-12, 1 - 1e-12))
     factors = axes * np.sqrt(variances.clip(0))[:, None, :]
     return np.array(

@@ -46,9 +46,7 @@ def test_each_edgeworth_order_comes_closer_to_a_gamma_density():
     x = np.linspace(10, 55, 200)
     cumulants = [shape * special.factorial(n) for n in range(4)]
     errors = [
-        np.abs(
-            densities.edgeworth(scalar(*cumulants[:order])).pdf(x) - distributions.gamma(shape).pdf(x)
-        ).max()
+        np.abs(densities.edgeworth(scalar(*cumulants[:order])).pdf(x) - distributions.gamma(shape).pdf(x)).max()
         for order in (2, 3, 4)
     ]
     assert errors[0] > 3 * errors[1] > 9 * errors[2]
@@ -59,9 +57,7 @@ def test_clipped_edgeworth_is_a_density(higher):
     density = densities.edgeworth(scalar(0, 1, *higher))
     x = np.linspace(-10, 10, 40_001)
     assert density.pdf(x).min() == 0
-    assert density.cdf(x) == pytest.approx(
-        integrate.cumulative_trapezoid(density.pdf(x), x, initial=0), abs=1e-6
-    )
+    assert density.cdf(x) == pytest.approx(integrate.cumulative_trapezoid(density.pdf(x), x, initial=0), abs=1e-6)
     assert density.cdf(np.inf) == pytest.approx(1)
 
 
@@ -69,9 +65,7 @@ def test_clipped_edgeworth_is_a_density(higher):
 def test_relative_kl_keeps_its_digits_in_both_tails(mean):
     samples = np.random.default_rng(0).exponential(size=500)
     counts, edges = np.histogram(samples, 20)
-    masses = np.array(
-        [integrate.quad(distributions.norm(mean).pdf, *ends)[0] for ends in itertools.pairwise(edges)]
-    )
+    masses = np.array([integrate.quad(distributions.norm(mean).pdf, *ends)[0] for ends in itertools.pairwise(edges)])
     p, q = counts[counts > 0] / 500, masses[counts > 0]
     result = densities.relative_kl(samples, densities.gaussian(scalar(mean, 1)), bins=20, floor=0)
     assert result == pytest.approx(np.sum(p * np.log(p / q)) / distributions.entropy(p))
@@ -105,12 +99,9 @@ def finite_cumulants(points):
     """Orders 1 to 4 of equally likely points, (groups, count, width)."""
     x = points - points.mean(1, keepdims=True)
     cov, third, fourth = (
-        np.einsum(",".join(f"gn{i}" for i in "ijkl"[:n]) + "->g" + "ijkl"[:n], *[x] * n) / x.shape[1]
-        for n in (2, 3, 4)
+        np.einsum(",".join(f"gn{i}" for i in "ijkl"[:n]) + "->g" + "ijkl"[:n], *[x] * n) / x.shape[1] for n in (2, 3, 4)
     )
-    pairs = sum(
-        np.einsum(f"g{a},g{b}->gijkl", cov, cov) for a, b in (("ij", "kl"), ("ik", "jl"), ("il", "jk"))
-    )
+    pairs = sum(np.einsum(f"g{a},g{b}->gijkl", cov, cov) for a, b in (("ij", "kl"), ("ik", "jl"), ("il", "jk")))
     return cn.Cumulants(points.mean(1), cov, third, fourth - pairs)
 
 
@@ -148,9 +139,7 @@ def test_generating_function_matches_quadrature_for_a_singular_layer():
         return densities.generating_function(*values, source, 0.3)
 
     assert function(sources, weight, bias).numpy() == pytest.approx(expected)
-    assert torch.autograd.gradcheck(
-        function, [torch.tensor(v, requires_grad=True) for v in (sources, weight, bias)]
-    )
+    assert torch.autograd.gradcheck(function, [torch.tensor(v, requires_grad=True) for v in (sources, weight, bias)])
 
 
 def test_generating_function_is_infinite_where_the_integral_diverges():

@@ -64,9 +64,7 @@ def test_sweep_draws_standard_errors_and_counts_divergence():
     values = results.where(scale=1).values("value")
     error = values.std(ddof=1) / 2
     (bars,) = plots.sweep(results, "scale", "value").collections
-    assert bars.get_segments()[0] == pytest.approx(
-        np.array([[1, values.mean() - error], [1, values.mean() + error]])
-    )
+    assert bars.get_segments()[0] == pytest.approx(np.array([[1, values.mean() - error], [1, values.mean() + error]]))
     assert legend(plots.sweep(failing, "size", "value")) == ["value (3 diverged)"]
     with pytest.raises(cn.CumulantNetError, match="no setting 'width'"):
         plots.sweep(results, "width", "value")

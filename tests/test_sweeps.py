@@ -103,16 +103,11 @@ def test_an_edited_function_is_run_again(executor, tmp_path):
     for answer in (1, 2):
         namespace = {"__name__": "prompt"}
         exec(f"def experiment(seed): return {{'value': {answer}}}", namespace)
-        assert (
-            sweep(namespace["experiment"], [{}], 1, store=tmp_path, executor=executor).values("value")
-            == answer
-        )
+        assert sweep(namespace["experiment"], [{}], 1, store=tmp_path, executor=executor).values("value") == answer
 
 
 def test_a_killed_local_worker_is_reported_and_nothing_is_lost(tmp_path):
-    start = functools.partial(
-        sweep, dying, [{"folder": str(tmp_path)}], 8, store=tmp_path / "runs", workers=1
-    )
+    start = functools.partial(sweep, dying, [{"folder": str(tmp_path)}], 8, store=tmp_path / "runs", workers=1)
     with pytest.raises(CumulantNetError, match="a worker died"):
         start()
     assert next((tmp_path / "runs").iterdir()).read_text().count("\n") == 5
@@ -129,9 +124,7 @@ def test_dask_finishes_with_a_worker_killed_midway(tmp_path):
     with (
         # The scheduler may ask the dead worker for a result, and would wait 30 s for it.
         pytest.importorskip("dask.config").set({"distributed.comm.timeouts.connect": "8s"}),
-        distributed.LocalCluster(
-            n_workers=2, threads_per_worker=1, local_directory=tmp_path, **loopback
-        ) as cluster,
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, local_directory=tmp_path, **loopback) as cluster,
     ):
         settings = [{"folder": str(tmp_path)}]
         results = sweep(dying, settings, 20, store=tmp_path / "runs", scheduler=cluster.scheduler_address)

@@ -34,9 +34,7 @@ def reproduce(
     if scheduler is not None:
         options.refuse_options({"--workers": workers}, "sets the local pool, and --scheduler uses none")
     if quick:
-        options.refuse_options(
-            {"--data-dir": data_dir}, "has no use with --quick, which takes the 8 x 8 digits"
-        )
+        options.refuse_options({"--data-dir": data_dir}, "has no use with --quick, which takes the 8 x 8 digits")
     if data_dir is not None and not data_dir.is_dir():
         raise CumulantNetError(f"--data-dir {data_dir} is not a folder")
     options.check_output(out / "summary.md")

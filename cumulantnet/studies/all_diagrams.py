@@ -44,10 +44,9 @@ def run(context: Context) -> list[Finding]:
         ax.legend(fontsize="small")
     context.save_figure("untrained", figure)
 
-    settings = synthetic.grid("hills", _METHODS, [(2, context.size(10, 4))])
-    runs = context.sweep(synthetic.trained_run, settings, context.seeds(20, 2))
+    settings = synthetic.grid("hills", _METHODS, [(2, 10)])
+    runs = context.sweep(synthetic.trained_run, settings, context.seeds(100))
     save_sweep(context, "hills", runs, ACCURACY)
     return findings + [
-        averaged(f"Hills, depth 2, {method}: accuracy (%)", "", runs.where(method=method))
-        for method in _METHODS
+        averaged(f"Hills, depth 2, {method}: accuracy (%)", "", runs.where(method=method)) for method in _METHODS
     ]

@@ -24,7 +24,7 @@ def run(context: Context) -> list[Finding]:
         synthetic.draw_regions(ax, synthetic.example("xor", method, 1)[0], "xor", name)
     context.save_figure("fig14", figure)
 
-    sizes = list(itertools.product((1, 4), context.size((10, 20, 50, 100), (10, 20))))
+    sizes = list(itertools.product((1, 4), context.size((10, 20, 40, 80), (10, 20))))
     settings = synthetic.grid("xor", list(CODINGS), sizes)
     runs = context.sweep(synthetic.trained_run, settings, context.seeds(100))
     save_sweep(context, "fig11-13", runs, ACCURACY, KL, KL_BY_CLASSES)
@@ -40,16 +40,10 @@ def run(context: Context) -> list[Finding]:
     classes, components = runs.where(method="classes"), runs.where(method="components")
     return [
         *_examples(context),
-        averaged(
-            "Covariance coding, depth 1: accuracy (%)", "close to 92.9", classes.where(depth=1, width=10)
-        ),
+        averaged("Covariance coding, depth 1: accuracy (%)", "close to 92.9", classes.where(depth=1, width=10)),
         averaged("The same from estimated covariances", "very similar", estimated),
-        averaged(
-            "Covariance coding, depth 4: accuracy (%)", "84.8 (sd 6.7)", classes.where(depth=4, width=10)
-        ),
-        trend(
-            "Covariance coding, depth 4, accuracy (%)", "recovers", classes.where(depth=4), "width", ACCURACY
-        ),
+        averaged("Covariance coding, depth 4: accuracy (%)", "84.8 (sd 6.7)", classes.where(depth=4, width=10)),
+        trend("Covariance coding, depth 4, accuracy (%)", "recovers", classes.where(depth=4), "width", ACCURACY),
         averaged("Mean coding, depth 1: accuracy (%)", "close to 92.9", components.where(depth=1, width=10)),
         averaged("Mean coding, depth 4: accuracy (%)", "as on samples", components.where(depth=4, width=10)),
     ]
@@ -63,13 +57,9 @@ def _examples(context: Context) -> list[Finding]:
         scores, title = synthetic.scores(model, "xor"), f"{CODINGS[method]}, depth {depth}"
         quantity, ours = "accuracy, relative KL by components", f"{scores[ACCURACY]:.1f}, {scores[KL]:.1f}"
         if method == "classes":
-            synthetic.draw_outputs(
-                next(free_axes), model, "xor", tasks.xor().classes(), f"{title}, by classes"
-            )
+            synthetic.draw_outputs(next(free_axes), model, "xor", tasks.xor().classes(), f"{title}, by classes")
             quantity, ours = f"{quantity}, by classes", f"{ours}, {scores[KL_BY_CLASSES]:.1f}"
-        synthetic.draw_outputs(
-            next(free_axes), model, "xor", tasks.xor().components, f"{title}, by components"
-        )
+        synthetic.draw_outputs(next(free_axes), model, "xor", tasks.xor().components, f"{title}, by components")
         findings.append(Finding(f"{title.capitalize()}: {quantity} (%)", published, ours, 1))
     context.save_figure("fig09-10-12", figure)
     return findings

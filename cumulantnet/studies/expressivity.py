@@ -4,6 +4,7 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import nn
 
 import cumulantnet as cn
@@ -30,14 +31,15 @@ def measured_orders(model: nn.Sequential, limit: int) -> tuple[int, int]:
             state = state @ exact(layer.weight.detach().numpy().T) + exact(layer.bias.detach().numpy())
         else:
             coefficients = activation_function(layer).coefficients or ()
-            state = sum(
-                Fraction(coefficient) * state**power for power, coefficient in enumerate(coefficients)
-            )
-    mean, second = (
-        max(order for order in range(limit + 1) if np.diff(state[:, 0] ** power, order)[0])
-        for power in (1, 2)
-    )
-    return mean, second
+            state = sum(Fraction(coefficient) * state**power for power, coefficient in enumerate(coefficients))
+    return _last_nonzero_difference(state[:, 0]), _last_nonzero_difference(state[:, 0] ** 2)
+
+
+def _last_nonzero_difference(values: NDArray[np.object_]) -> int:
+    order = 0
+    while (values := np.diff(values)).any():
+        order += 1
+    return order
 
 
 def run(context: Context) -> list[Finding]:
@@ -66,9 +68,7 @@ def run(context: Context) -> list[Finding]:
                 }
                 for depth, a, b in zip(_DEPTHS, derived, measured, strict=True)
             ]
-    left.set(
-        xlabel="depth", ylabel="highest input order", xticks=_DEPTHS, title="derived (lines), measured (dots)"
-    )
+    left.set(xlabel="depth", ylabel="highest input order", xticks=_DEPTHS, title="derived (lines), measured (dots)")
     left.legend(fontsize="small")
     context.save_table("orders", table)
 
@@ -80,6 +80,7 @@ def run(context: Context) -> list[Finding]:
     )
     save_sweep(context, "hills", runs, ACCURACY)
     synthetic.draw_limit(plots.sweep(runs, "depth", ACCURACY, by="cubic", ax=right), "hills")
+    right.legend(right.containers, list(_NAMES.values()), fontsize="small")
     right.set_title("hills, trained on samples")
     context.save_figure("orders", figure)
     return [

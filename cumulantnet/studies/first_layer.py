@@ -19,20 +19,14 @@ def skewed_run(seed: int, order: int) -> dict[str, Any]:
     covariances = np.tile(0.05 * np.eye(2), (4, 1, 1))
     labels = np.array([0, 0, 1, 1])
     mixture = cn.Statistics(cn.Cumulants(means, covariances), [0.05, 0.45] * 2, labels[:, None] * 1.0, labels)
-    return {
-        _LOWEST: cn.fit(
-            synthetic.network(seed, 2, 10), mixture.by_class(order), allow_invalid=True
-        ).loss.min()
-    }
+    return {_LOWEST: cn.fit(synthetic.network(seed, 2, 10), mixture.by_class(order), allow_invalid=True).loss.min()}
 
 
 def run(context: Context) -> list[Finding]:
     runs = accuracy_sweep(context, "fig30", ["classes", "samples", "order 3", "order 4"])
     third, fourth = runs.where(method="order 3"), runs.where(method="order 4")
     findings = [
-        trend(
-            "Accuracy (%), order 3", "chance, then high and falling", third.where(width=10), "depth", ACCURACY
-        ),
+        trend("Accuracy (%), order 3", "chance, then high and falling", third.where(width=10), "depth", ACCURACY),
         trend("Accuracy (%), order 3, depth 4", "recovers", third.where(depth=4), "width", ACCURACY),
         trend("Accuracy (%), order 4", "training failed", fourth.where(width=10), "depth", ACCURACY),
         trend("Accuracy (%), order 4, depth 4", "training failed", fourth.where(depth=4), "width", ACCURACY),

@@ -38,17 +38,13 @@ def run(context: Context) -> list[Finding]:
             synthetic.draw_regions(next(free_axes), model, "hills", f"{method}, depth {depth}")
             if depth == 2:
                 accuracy = synthetic.scores(model, "hills")[ACCURACY]
-                findings.append(
-                    Finding(f"Accuracy (%) on {method}, depth 2", published, f"{accuracy:.1f}", 1)
-                )
+                findings.append(Finding(f"Accuracy (%) on {method}, depth 2", published, f"{accuracy:.1f}", 1))
     context.save_figure("fig22-24", figure)
 
     runs = accuracy_sweep(context, "fig25", list(_PUBLISHED))
     for method, (_, published) in _PUBLISHED.items():
         findings.append(
-            trend(
-                f"Accuracy (%) on {method}", published, runs.where(method=method, width=10), "depth", ACCURACY
-            )
+            trend(f"Accuracy (%) on {method}", published, runs.where(method=method, width=10), "depth", ACCURACY)
         )
     settings = synthetic.grid("hills", ["estimated classes"], [(2, 10)])
     estimated = context.sweep(synthetic.trained_run, settings, context.seeds(100))

@@ -54,9 +54,7 @@ def kept_pixels(pixels: int, removed: float, seed: int) -> NDArray[np.intp]:
     profile = np.exp(-(np.linspace(-1, 1, math.isqrt(pixels)) ** 2) / 0.2)
     weights = np.outer(profile, profile).ravel()
     count = round(pixels * (1 - removed))
-    return np.sort(
-        np.random.default_rng(seed).choice(pixels, count, replace=False, p=weights / weights.sum())
-    )
+    return np.sort(np.random.default_rng(seed).choice(pixels, count, replace=False, p=weights / weights.sum()))
 
 
 @functools.lru_cache(maxsize=1)
@@ -106,9 +104,7 @@ def image_sweep(
         for depth, width in dict.fromkeys(sizes)
         for fraction in removed
     ]
-    return context.sweep(
-        functools.partial(image_run, *source, _load(*source)[1]), settings, context.seeds(10, 2)
-    )
+    return context.sweep(functools.partial(image_run, *source, _load(*source)[1]), settings, context.seeds(10, 2))
 
 
 def gallery(rows: Mapping[str, NDArray[Any]]) -> Figure:

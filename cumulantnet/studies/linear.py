@@ -19,16 +19,12 @@ def _untrained(context: Context) -> list[Finding]:
     findings = []
     figure, axes = plots.panels(1, 2)
     for seed, published in enumerate(("1.0, 0.3", "2.3, 55.6")):
-        kl = random_networks.draw_output(
-            axes[seed], synthetic.network(seed, 4, 10), _DESCRIPTIONS, f"seed {seed}"
-        )
+        kl = random_networks.draw_output(axes[seed], synthetic.network(seed, 4, 10), _DESCRIPTIONS, f"seed {seed}")
         ours = ", ".join(f"{value:.1f}" for value in kl.values())
         findings.append(Finding("Relative KL (%) of the Gaussian, of Eq. 97: depth 4", published, ours, 1))
     context.save_figure("fig26", figure)
 
-    sizes = [(depth, 10) for depth in (1, 2, 3, 4)] + [
-        (4, width) for width in context.size((20, 50, 100), (20,))
-    ]
+    sizes = [(depth, 10) for depth in (1, 2, 3, 4)] + [(4, width) for width in context.size((20, 50, 100), (20,))]
     seeds = context.seeds(1000, 20)
     runs = context.sweep(random_networks.untrained_run, random_networks.grid(_DESCRIPTIONS, sizes), seeds)
     save_sweep(context, "fig27", runs, KL)
@@ -55,8 +51,6 @@ def _negative_loss(context: Context) -> list[Finding]:
     plots.training(history, ax=axes[3]).set_title("trained with Eq. 97")
     context.save_figure("fig28-29", figure)
 
-    runs = context.sweep(
-        synthetic.trained_run, synthetic.grid("hills", ["Eq. 97"], [(2, 10)]), context.seeds(100)
-    )
+    runs = context.sweep(synthetic.trained_run, synthetic.grid("hills", ["Eq. 97"], [(2, 10)]), context.seeds(100))
     save_sweep(context, "fig29", runs, ACCURACY)
     return [averaged("Hills with Eq. 97, depth 2: accuracy (%)", "50.1; the loss goes negative", runs)]

@@ -25,7 +25,7 @@ def _model(trained: bool) -> nn.Module:
 
 def variance_run(seed: int, trained: bool, labels: str, samples: int) -> dict[str, Any]:
     needed = _REPEATS * samples
-    points, classes = tasks.xor().sample(2 * needed, seed=2 + seed)  # 0 and 1 made the training and test sets
+    points, classes = tasks.xor().sample(2 * needed, seed=1 + seed)  # 0 made the training set
     errors = (synthetic.outputs(_model(trained), points) - classes) ** 2
     if labels == "fixed counts":
         data_sets = np.hstack([errors[classes == k][: needed // 2].reshape(_REPEATS, -1) for k in (0, 1)])
@@ -65,8 +65,6 @@ def run(context: Context) -> list[Finding]:
             )
             quantity = f"Measured / predicted variance at 10, 100, 1000 samples: {state}, {labels}"
             published = "1" if labels == "fixed counts" else ""
-            findings.append(
-                Finding(quantity, published, ratios, rows[0]["seeds"], f"{_REPEATS} data sets a seed")
-            )
+            findings.append(Finding(quantity, published, ratios, rows[0]["seeds"], f"{_REPEATS} data sets a seed"))
     context.save_figure("variance", figure)
     return findings

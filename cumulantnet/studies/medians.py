@@ -42,18 +42,12 @@ def run(context: Context) -> list[Finding]:
 
     for name, method, reference in ((KL, "components", "1.4"), (KL_BY_CLASSES, "classes", "3.6")):
         values = runs.where(task="xor", depth=1, method=method).values(name)
-        findings.append(
-            Finding(f"Relative KL (%): xor, depth 1, by {method}", reference, _median(values), seeds)
-        )
+        findings.append(Finding(f"Relative KL (%): xor, depth 1, by {method}", reference, _median(values), seeds))
     seeds = context.seeds(1000, 20)
-    runs = context.sweep(
-        random_networks.untrained_run, random_networks.grid(["Gaussian"], [*_UNTRAINED_KL]), seeds
-    )
+    runs = context.sweep(random_networks.untrained_run, random_networks.grid(["Gaussian"], [*_UNTRAINED_KL]), seeds)
     for (depth, width), reference in _UNTRAINED_KL.items():
         ours = _median(runs.where(depth=depth, width=width).values(KL))
-        findings.append(
-            Finding(f"Relative KL (%): untrained, depth {depth}, width {width}", reference, ours, seeds)
-        )
+        findings.append(Finding(f"Relative KL (%): untrained, depth {depth}, width {width}", reference, ours, seeds))
     return findings
 
 

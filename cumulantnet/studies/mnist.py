@@ -25,15 +25,11 @@ def run(context: Context) -> list[Finding]:
         means = []
         for method in _METHODS:
             chosen = runs.where(method=method, **{key: value})
-            findings.append(
-                trend(f"{name}, {key} {value}, accuracy (%) on {method}", "grows", chosen, x, ACCURACY)
-            )
+            findings.append(trend(f"{name}, {key} {value}, accuracy (%) on {method}", "grows", chosen, x, ACCURACY))
             rows = sorted(chosen.summary(ACCURACY), key=lambda row: (row["depth"], row["width"]))
             places, seeds = [row[x] for row in rows], rows[0]["seeds"]
             spread = np.array([row["sd"] for row in rows])
-            ax.errorbar(
-                places, spread, spread / np.sqrt(2 * max(seeds - 1, 1)), marker="o", capsize=3, label=method
-            )
+            ax.errorbar(places, spread, spread / np.sqrt(2 * max(seeds - 1, 1)), marker="o", capsize=3, label=method)
             means.append(np.array([row["mean"] for row in rows]))
         ax.set(xlabel=x, ylabel="standard deviation (points)", title=f"{key} {value}", xticks=places)
         ax.legend(fontsize="small")

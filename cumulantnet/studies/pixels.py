@@ -15,9 +15,7 @@ _PUBLISHED = {"samples": "constant, then falls from 0.6", "classes": "rises slig
 def run(context: Context) -> list[Finding]:
     samples, labels = images.training_set(context)
     image = samples[np.argmax(labels == 3)]
-    masks = np.array(
-        [np.isin(np.arange(image.size), images.kept_pixels(image.size, share, 0)) for share in _REMOVED]
-    )
+    masks = np.array([np.isin(np.arange(image.size), images.kept_pixels(image.size, share, 0)) for share in _REMOVED])
     figure = images.gallery({"kept pixels": masks, "image": masks * image})
     for ax, share in zip(figure.axes, _REMOVED, strict=False):
         ax.set_title(f"{share:.0%} removed", fontsize="x-small")
@@ -33,9 +31,7 @@ def run(context: Context) -> list[Finding]:
     memory = f"{4e-9 * kept**4:.3g} dense, {4e-9 * packed_size(kept, 4):.3g} packed"
     return [
         *(
-            trend(
-                f"{name}, accuracy (%) on {method}", published, runs.where(method=method), "removed", ACCURACY
-            )
+            trend(f"{name}, accuracy (%) on {method}", published, runs.where(method=method), "removed", ACCURACY)
             for method, published in _PUBLISHED.items()
         ),
         Finding(f"{name}, 60% removed: one fourth cumulant in float32 (GB)", "38.4", memory),

@@ -29,9 +29,7 @@ def run(context: Context) -> list[Finding]:
     left.set(xlabel="z", ylabel="activation", ylim=(-0.5, 2.2))
     left.legend(fontsize="small")
     right.axvline(radius, color="grey", linestyle="--", linewidth=1)
-    right.set(
-        xlabel="z", ylabel="error of the series", ylim=(1e-10, 1e2), title=r"dashed: $z = \pi / \gamma$"
-    )
+    right.set(xlabel="z", ylabel="error of the series", ylim=(1e-10, 1e2), title=r"dashed: $z = \pi / \gamma$")
     context.save_figure("series", figure)
     context.save_table("errors", table)
 

@@ -33,9 +33,7 @@ def trend(quantity: str, published: str, runs: Sweep, x: str, name: str, statist
 def save_sweep(context: Context, name: str, runs: Sweep, *results: str) -> None:
     """Every run in one table, and the statistics of the named results in another."""
     context.save_table(f"{name}-runs", runs.rows())
-    context.save_table(
-        name, [{"result": result, **row} for result in results for row in runs.summary(result)]
-    )
+    context.save_table(name, [{"result": result, **row} for result in results for row in runs.summary(result)])
 
 
 def depth_and_width(runs: Sweep, name: str, by: str, *, width: int, depth: int) -> Figure:

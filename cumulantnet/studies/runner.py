@@ -64,9 +64,7 @@ def summary(out: Path) -> str:
             lines += ["A quick run: few seeds and small sizes.", ""]
         lines += ["| Quantity | Published | Ours | Seeds | Note |", "| --- | --- | --- | --- | --- |"]
         for finding in findings:
-            cells = (
-                "" if cell is None else str(cell).replace("|", r"\|") for cell in dataclasses.astuple(finding)
-            )
+            cells = ("" if cell is None else str(cell).replace("|", r"\|") for cell in dataclasses.astuple(finding))
             lines.append(f"| {' | '.join(cells)} |")
         figures = sorted((out / name).glob("*.png"))
         lines += ["", " ".join(f"[{path.stem}]({name}/{path.name})" for path in figures), ""]

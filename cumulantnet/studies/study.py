@@ -54,9 +54,7 @@ class Context:
         self, function: Callable[..., Mapping[str, Any]], settings: Iterable[Mapping[str, Any]], seeds: int
     ) -> Sweep:
         """Run `function(seed=seed, **setting)`, or read back the runs that are stored."""
-        return sweep(
-            function, settings, seeds, store=self.store, executor=self.executor, progress=self.progress
-        )
+        return sweep(function, settings, seeds, store=self.store, executor=self.executor, progress=self.progress)
 
     def save_figure(self, name: str, figure: Figure) -> None:
         with replacing(self.out / f"{name}.png") as scratch:

@@ -43,9 +43,7 @@ def run(context: Context) -> list[Finding]:
     figure, axes = plots.panels(3, 2, size=(4.8, 2.8))
     for ax, pair in zip(axes, _PUBLISHED, strict=True):
         model = synthetic.network(0, 1, 10)
-        plots.training(
-            *(synthetic.train(model, "xor", method, 0, snapshot_every=10) for method in pair), ax=ax
-        )
+        plots.training(*(synthetic.train(model, "xor", method, 0, snapshot_every=10) for method in pair), ax=ax)
         ax.set_title(", then ".join(CODINGS[method] for method in pair))
     context.save_figure("fig15", figure)
 
@@ -63,7 +61,5 @@ def run(context: Context) -> list[Finding]:
 
     model, _ = synthetic.example("xor", "samples", 1)
     components = tasks.xor().components
-    losses = (
-        f"{densities.mean_field_loss(model, components).item():.3f}, {cn.loss(model, components).item():.3f}"
-    )
+    losses = f"{densities.mean_field_loss(model, components).item():.3f}, {cn.loss(model, components).item():.3f}"
     return [*findings, Finding("Trained on samples: mean-field loss (Eq. 78), true loss", "", losses, 1)]

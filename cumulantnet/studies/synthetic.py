@@ -32,9 +32,13 @@ _CLASS_METHODS: dict[str, tuple[int, int | cn.Truncation]] = {
 
 
 @functools.cache
-def data(task: str, *, test: bool = True) -> tuple[NDArray[Any], NDArray[Any]]:
-    """As in the thesis, all networks share one training set and one test set."""
-    return TASKS[task]().sample(DATA_SIZE, seed=int(test))
+def training_data(task: str) -> tuple[NDArray[Any], NDArray[Any]]:
+    return TASKS[task]().sample(DATA_SIZE, seed=0)
+
+
+def data(task: str, seed: int = 0) -> tuple[NDArray[Any], NDArray[Any]]:
+    """A test set for each seed. With the thesis's single one, its luck would shift every mean alike."""
+    return TASKS[task]().sample(DATA_SIZE, seed=1 + seed)
 
 
 def network(seed: int, depth: int, width: int, *, cubic: bool = False) -> nn.Sequential:
@@ -62,7 +66,7 @@ def quadrature(components: cn.Statistics, degree: int) -> cn.Statistics:
 
 def train(model: nn.Module, task: str, method: str, seed: int, snapshot_every: int | None = None) -> History:
     """2000 steps of Adam. A negative loss does not stop it, since the thesis studies what happens then."""
-    samples, labels = data(task, test=False)
+    samples, labels = training_data(task)
     if method == "samples":
         return cn.fit_samples(model, samples, labels[:, None], seed=seed, snapshot_every=snapshot_every)
     truncation: int | cn.Truncation = 2
@@ -88,9 +92,9 @@ def output_density(model: nn.Module, stats: cn.Statistics) -> densities.Density:
         return densities.mixture(cn.propagate(model, stats.cumulants), stats.weights)
 
 
-def scores(model: nn.Module, task: str) -> dict[str, float]:
+def scores(model: nn.Module, task: str, seed: int = 0) -> dict[str, float]:
     """Test accuracy and, for XOR, how far the Gaussian description is from the outputs; all in percent."""
-    samples, labels = data(task)
+    samples, labels = data(task, seed)
     values = outputs(model, samples)
     result = {ACCURACY: 100 * float(np.mean((values >= 0.5) == labels))}
     if task == "xor":
@@ -102,17 +106,15 @@ def scores(model: nn.Module, task: str) -> dict[str, float]:
     return result
 
 
-def trained_run(
-    seed: int, task: str, method: str, depth: int, width: int, cubic: bool = False
-) -> dict[str, Any]:
+def trained_run(seed: int, task: str, method: str, depth: int, width: int, cubic: bool = False) -> dict[str, Any]:
     """A run that goes wrong still has its accuracy counted."""
     model = network(seed, depth, width, cubic=cubic)
     try:
         losses = train(model, task, method, seed).loss
     except cn.DivergenceError:
-        return {**scores(model, task), "diverged": "the loss overflowed"}
+        return {**scores(model, task, seed), "diverged": "the loss overflowed"}
     reason = "the loss went negative" if losses.min() < 0 else ""
-    return {**scores(model, task), "first loss": losses[0], "last loss": losses[-1], "diverged": reason}
+    return {**scores(model, task, seed), "first loss": losses[0], "last loss": losses[-1], "diverged": reason}
 
 
 def grid(task: str, methods: Sequence[str], sizes: Sequence[tuple[int, int]]) -> list[dict[str, Any]]:

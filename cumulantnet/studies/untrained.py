@@ -35,9 +35,7 @@ def _examples(context: Context) -> list[Finding]:
     axes[0].scatter(samples[:1000, 0], samples[:1000, 1], s=4)
     axes[0].set(xlabel="$x_1$", ylabel="$x_2$", title="input")
     findings, table = [], []
-    for ax, ((depth, width), (published_kl, published_errors)) in zip(
-        axes[1:], _EXAMPLES.items(), strict=True
-    ):
+    for ax, ((depth, width), (published_kl, published_errors)) in zip(axes[1:], _EXAMPLES.items(), strict=True):
         model, size = network(0, depth, width), f"depth {depth}, width {width}"
         kl = draw_output(ax, model, ["Gaussian"], size)["Gaussian"]
         theory, values = predict(model, "Gaussian"), outputs(model, samples)
@@ -49,9 +47,7 @@ def _examples(context: Context) -> list[Finding]:
             table.append({"depth": depth, "width": width, "order": order, **measured})
         findings += [
             Finding(f"Relative KL (%), {size}", published_kl, f"{kl:.1f}", 1),
-            Finding(
-                f"Mean, variance: standard errors off, {size}", published_errors, ", ".join(deviations), 1
-            ),
+            Finding(f"Mean, variance: standard errors off, {size}", published_errors, ", ".join(deviations), 1),
         ]
     context.save_figure("fig02-03", figure)
     context.save_table("table2", table)

@@ -31,10 +31,7 @@ def output_cumulants(model: nn.Sequential) -> list[float]:
     square = link @ link
     rings = (np.trace(square), np.vdot(square, link), np.vdot(square, square))
     chains = (end @ end, end @ link @ end, end @ square @ end)
-    return [
-        math.factorial(n) / 2 * (ring / n + chain)
-        for n, ring, chain in zip((2, 3, 4), rings, chains, strict=True)
-    ]
+    return [math.factorial(n) / 2 * (ring / n + chain) for n, ring, chain in zip((2, 3, 4), rings, chains, strict=True)]
 
 
 def width_run(seed: int, inputs: str, width: int) -> dict[str, Any]:
@@ -57,9 +54,7 @@ def run(context: Context) -> list[Finding]:
 
     model = _network(0, 2, 10)
     by_diagrams = random_networks.predict(model, "order 4")
-    difference = max(
-        abs(by_diagrams[n].item() / value - 1) for n, value in enumerate(output_cumulants(model), 2)
-    )
+    difference = max(abs(by_diagrams[n].item() / value - 1) for n, value in enumerate(output_cumulants(model), 2))
     return [
         *(
             trend(
@@ -72,7 +67,5 @@ def run(context: Context) -> list[Finding]:
             )
             for inputs in widths
         ),
-        Finding(
-            "Eq. 20 against the diagrams, orders 2 to 4: relative difference", "", f"{difference:.0e}", 1
-        ),
+        Finding("Eq. 20 against the diagrams, orders 2 to 4: relative difference", "", f"{difference:.0e}", 1),
     ]

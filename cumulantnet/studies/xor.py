@@ -50,8 +50,6 @@ def _draw_components(context: Context, model: nn.Module) -> None:
     density = synthetic.output_density(model, components)
     figure, axes = plots.panels(2, 2)
     for group, ax in enumerate(axes):
-        plots.histogram(
-            synthetic.outputs(model, samples[groups == group]), density.given([group]), bins=50, ax=ax
-        )
+        plots.histogram(synthetic.outputs(model, samples[groups == group]), density.given([group]), bins=50, ax=ax)
         ax.set_title(f"component {group + 1}, class {components.labels[group]}")
     context.save_figure("fig33", figure)
