@@ -5,6 +5,8 @@ sum_k hub[k] <spoke[:, k], unit[:, k]> + <unit[:, k], rest[:, k]>, where `unit` 
 acts on each of the three matrices alone, so no step costs more than width^3.
 """
 
+from collections import Counter
+
 from cumulantnet.codegen.affine import WEIGHT, slice_array
 from cumulantnet.codegen.passes import stage
 from cumulantnet.codegen.plan import (
@@ -14,6 +16,7 @@ from cumulantnet.codegen.plan import (
     Array,
     Axis,
     Contract,
+    Gather,
     Stage,
     Step,
     assign,
@@ -71,23 +74,14 @@ def _carry() -> Stage:
 
 
 def _trace() -> Stage:
-    level, z = Array("level", (GROUPS,)), slice_array((2, 2))
-    gram, norm = Array("gram", (UNITS, UNITS)), Array("norm", (UNITS,))
-    size, overlap = level.at("g"), gram.at("r s")
-    steps: list[Step] = [
-        Contract(overlap, WEIGHT.at("r i"), WEIGHT.at("s i")),
-        assign(
-            (("r", UNITS), ("i", INPUTS)),
-            norm.at("r"),
-            product(WEIGHT.at("r i"), WEIGHT.at("r i")),
-            adding=True,
-        ),
-        assign(
-            (("g", GROUPS), ("r", UNITS), ("s", UNITS)),
-            z.at("g r s"),
-            product(size, norm.at("r"), norm.at("s")),
-            product(size, overlap, overlap, weight=2),
-        ),
-    ]
-    summary = "G[r, r, s, s] of z, for an input whose fourth cumulant is `level` times the three pairings of deltas."
-    return stage("trace_slice", summary, [WEIGHT, level], [z], steps)
+    """The scale mixture of Gaussians is the simplest law with a given trace, and it respects each unit's scale."""
+    level, cov, variance = Array("level", (GROUPS,)), slice_array((1, 1)), slice_array((2,))
+    lines = {"rr": variance.at("g r", "S_rr"), "ss": variance.at("g s", "S_ss"), "rs": cov.at("g r s", "S_rs")}
+    steps: list[Step] = [Gather(variance, cov, UNITS, ("r", "r r"))]
+    outputs = [slice_array((2, 2)), slice_array((3, 1))]
+    for z, indices in zip(outputs, ("rrss", "rrrs"), strict=True):
+        pairings = [(indices[0] + indices[i], indices[1:i] + indices[i + 1 :]) for i in range(1, 4)]
+        terms = [product(level.at("g"), lines[a], lines[b], weight=n) for (a, b), n in Counter(pairings).items()]
+        steps.append(assign((("g", GROUPS), ("r", UNITS), ("s", UNITS)), z.at("g r s"), *terms))
+    summary = "G[r, r, s, s] and G[r, r, r, s] where order 4 is `level` times the three pairings of the covariance."
+    return stage("trace_slices", summary, [cov, level], outputs, steps)

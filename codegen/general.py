@@ -109,16 +109,17 @@ class _General(Definitions):
             terms.append(product(*where, entry(self.held(kind, repeats), "".join(INDICES[i] for i in starts))))
         return self.define(output_name(order), order, terms)
 
-    def trace(self) -> Array:
-        """The sum of G[r, r, s, s] over r and s."""
-        total, pairs, single = (
-            Array("trace", (GROUPS,)),
-            self.held("repeats", (2, 2)),
-            self.held("repeats", (4,)),
-        )
-        terms = product(APART.at("r s"), entry(pairs, "rs")), product(SAME.at("r s"), entry(single, "s"))
-        self.steps.append(assign(nest(2), total.at("g"), *terms, adding=True))
-        return total
+    def traces(self) -> list[Array]:
+        """The sum of G[r, r, s, s] over r and s, and the same sum of the three pairings of the covariance."""
+        pairs, single = entry(self.held("repeats", (2, 2)), "rs"), entry(self.held("repeats", (4,)), "s")
+        cov, variance = entry(on_units(output_name(2), 2), "rs"), self.held("repeats", (2,))
+        sums = {
+            "trace": [product(APART.at("r s"), pairs), product(SAME.at("r s"), single)],
+            "pairings": [product(entry(variance, "r"), entry(variance, "s")), product(cov, cov, weight=2)],
+        }
+        totals = [Array(name, (GROUPS,)) for name in sums]
+        self.steps += [assign(nest(2), total.at("g"), *sums[total.name], adding=True) for total in totals]
+        return totals
 
     def factors(self) -> list[Array]:
         """Order 3 as (gain, spoke, repeated, hub), the form that `codegen.factors` carries on.
@@ -171,7 +172,7 @@ def _outputs(builder: _General) -> Iterator[Array]:
     for order in range(1, builder.spec.order + 1):
         yield from builder.factors() if builder.spec.factored and order == 3 else [builder.output(order)]
     if builder.spec.trace:
-        yield builder.trace()
+        yield from builder.traces()
 
 
 def general_plan(spec: KernelSpec) -> Plan:

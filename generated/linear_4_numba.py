@@ -856,117 +856,97 @@ def _carry_factors_d_gain(first: int, step: int, sizes: Pointer, data: Pointer, 
                 store(d_gain_i, d_gain, (g, i), live)
 
 
-def trace_slice(run: Machine, weight: Array, level: Array) -> tuple[Array, ...]:
-    """G[r, r, s, s] of z, for an input whose fourth cumulant is `level` times the three pairings of deltas.
+def trace_slices(run: Machine, z_rs: Array, level: Array) -> tuple[Array, ...]:
+    """G[r, r, s, s] and G[r, r, r, s] where order 4 is `level` times the three pairings of the covariance.
 
-    Takes weight (m, n), level (groups,).
-    Gives z_rrss (groups, m, m).
+    Takes z_rs (groups, m, m), level (groups,).
+    Gives z_rrss (groups, m, m), z_rrrs (groups, m, m).
     """
-    m, n, groups = weight.shape[0], weight.shape[1], level.shape[0]
-    gram = run.empty(m, m)
-    multiply(run, gram.reshape(1, m, m), weight.reshape(1, m, n), weight.reshape(1, m, n).mT)
-    norm = run.zeros(m)
-    run.launch(_trace_slice_norm, (m, n), (norm, weight), 3 * m * n)
+    groups, m = z_rs.shape[0], z_rs.shape[1]
+    z_rr = run.empty(groups, m)
+    gather(run, z_rr, z_rs, places(m, "r", "r r"))
     z_rrss = run.empty(groups, m, m)
-    run.launch(_trace_slice_z_rrss, (groups, m), (z_rrss, level, norm, gram), 8 * groups * m * m)
+    z_rrrs = run.empty(groups, m, m)
+    run.launch(_trace_slices_z_rrrs, (groups, m), (z_rrss, z_rrrs, level, z_rr, z_rs), 16 * groups * m * m)
 
     def adjoint(run: Machine) -> None:
         d_z_rrss = run.cotangent(z_rrss)
+        d_z_rrrs = run.cotangent(z_rrrs)
         d_level = run.cotangent(level)
-        d_norm = run.zeros(m)
-        d_gram = run.zeros(m, m)
-        run.launch(_trace_slice_d_gram, (groups, m), (d_level, d_norm, d_gram, norm, d_z_rrss, gram, level), 0)
-        d_weight = run.cotangent(weight)
-        run.launch(_trace_slice_d_weight, (m, n), (d_weight, weight, d_norm), 3 * m * n)
-        multiply(run, d_weight.reshape(1, m, n), d_gram.reshape(1, m, m), weight.reshape(1, m, n), adding=True)
-        multiply(run, d_weight.reshape(1, m, n), d_gram.reshape(1, m, m).mT, weight.reshape(1, m, n), adding=True)
+        d_z_rr = run.zeros(groups, m)
+        d_z_rs = run.cotangent(z_rs)
+        run.launch(_trace_slices_d_z_rs, (groups, m), (d_level, d_z_rr, d_z_rs, z_rr, z_rs, d_z_rrrs, level, d_z_rrss), 44 * groups * m * m)
+        scatter(run, d_z_rs, d_z_rr, places(m, "r", "r r"))
 
-    run.remember(adjoint, (weight, level), (z_rrss,))
-    return (z_rrss,)
+    run.remember(adjoint, (z_rs, level), (z_rrss, z_rrrs))
+    return (z_rrss, z_rrrs)
 
 
-def _trace_slice_norm(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    m, n = sizes[0], sizes[1]
-    norm = view(data[0], (m,))
-    weight = view(data[1], (m, n))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for r in range(first, m, step):
-        norm_r = zero
-        for i in range(0, n, lane_count(zero)):
-            live = n - i
-            weight_ri = load(zero, weight, (r, i), live)
-            norm_r += weight_ri * weight_ri
-        norm[r] += lane_sum(norm_r)
-
-
-def _trace_slice_z_rrss(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+def _trace_slices_z_rrrs(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m = sizes[0], sizes[1]
     z_rrss = view(data[0], (groups, m, m))
-    level = view(data[1], (groups,))
-    norm = view(data[2], (m,))
-    gram = view(data[3], (m, m))
+    z_rrrs = view(data[1], (groups, m, m))
+    level = view(data[2], (groups,))
+    z_rr = view(data[3], (groups, m))
+    z_rs = view(data[4], (groups, m, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(groups):
         level_g = level[g]
         for r in range(first, m, step):
-            norm_r = norm[r]
+            S_rr = z_rr[g, r]
             for s in range(0, m, lane_count(zero)):
                 live = m - s
-                norm_s = load(zero, norm, (s,), live)
-                gram_rs = load(zero, gram, (r, s), live)
-                z_rrss_rs = level_g * norm_r * norm_s
-                z_rrss_rs += 2 * level_g * gram_rs * gram_rs
+                S_ss = load(zero, z_rr, (g, s), live)
+                S_rs = load(zero, z_rs, (g, r, s), live)
+                z_rrss_rs = level_g * S_rr * S_ss
+                z_rrss_rs += 2 * level_g * S_rs * S_rs
                 store(z_rrss_rs, z_rrss, (g, r, s), live)
+                z_rrrs_rs = 2 * level_g * S_rr * S_rs
+                z_rrrs_rs += level_g * S_rr * S_rs
+                store(z_rrrs_rs, z_rrrs, (g, r, s), live)
 
 
-def _trace_slice_d_gram(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+def _trace_slices_d_z_rs(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m = sizes[0], sizes[1]
     d_level = view(data[0], (groups,))
-    d_norm = view(data[1], (m,))
-    d_gram = view(data[2], (m, m))
-    norm = view(data[3], (m,))
-    d_z_rrss = view(data[4], (groups, m, m))
-    gram = view(data[5], (m, m))
+    d_z_rr = view(data[1], (groups, m))
+    d_z_rs = view(data[2], (groups, m, m))
+    z_rr = view(data[3], (groups, m))
+    z_rs = view(data[4], (groups, m, m))
+    d_z_rrrs = view(data[5], (groups, m, m))
     level = view(data[6], (groups,))
+    d_z_rrss = view(data[7], (groups, m, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(groups):
+    for g in range(first, groups, step):
         d_level_g = zero
         level_g = level[g]
         for r in range(m):
-            norm_r = norm[r]
-            d_norm_r = zero
+            S_rr = z_rr[g, r]
+            d_S_rr = zero
             for s in range(0, m, lane_count(zero)):
                 live = m - s
-                norm_s = load(zero, norm, (s,), live)
+                S_rs = load(zero, z_rs, (g, r, s), live)
+                d_z_rrrs_rs = load(zero, d_z_rrrs, (g, r, s), live)
+                d_level_g += 2 * S_rr * S_rs * d_z_rrrs_rs
+                d_level_g += S_rr * S_rs * d_z_rrrs_rs
+                d_S_rr += 2 * level_g * S_rs * d_z_rrrs_rs
+                d_S_rr += level_g * S_rs * d_z_rrrs_rs
+                d_S_rs = load(zero, d_z_rs, (g, r, s), live)
+                d_S_rs += 2 * level_g * S_rr * d_z_rrrs_rs
+                d_S_rs += level_g * S_rr * d_z_rrrs_rs
+                store(d_S_rs, d_z_rs, (g, r, s), live)
+                S_ss = load(zero, z_rr, (g, s), live)
                 d_z_rrss_rs = load(zero, d_z_rrss, (g, r, s), live)
-                gram_rs = load(zero, gram, (r, s), live)
-                d_level_g += norm_r * norm_s * d_z_rrss_rs
-                d_level_g += 2 * gram_rs * gram_rs * d_z_rrss_rs
-                d_norm_r += level_g * norm_s * d_z_rrss_rs
-                d_norm_s = load(zero, d_norm, (s,), live)
-                d_norm_s += level_g * norm_r * d_z_rrss_rs
-                store(d_norm_s, d_norm, (s,), live)
-                d_gram_rs = load(zero, d_gram, (r, s), live)
-                d_gram_rs += 4 * level_g * gram_rs * d_z_rrss_rs
-                store(d_gram_rs, d_gram, (r, s), live)
-            d_norm[r] += lane_sum(d_norm_r)
+                d_level_g += S_rr * S_ss * d_z_rrss_rs
+                d_level_g += 2 * S_rs * S_rs * d_z_rrss_rs
+                d_S_rr += level_g * S_ss * d_z_rrss_rs
+                d_S_ss = load(zero, d_z_rr, (g, s), live)
+                d_S_ss += level_g * S_rr * d_z_rrss_rs
+                store(d_S_ss, d_z_rr, (g, s), live)
+                d_S_rs += 4 * level_g * S_rs * d_z_rrss_rs
+                store(d_S_rs, d_z_rs, (g, r, s), live)
+            d_z_rr[g, r] += lane_sum(d_S_rr)
         d_level[g] += lane_sum(d_level_g)
-
-
-def _trace_slice_d_weight(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    m, n = sizes[0], sizes[1]
-    d_weight = view(data[0], (m, n))
-    weight = view(data[1], (m, n))
-    d_norm = view(data[2], (m,))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for r in range(first, m, step):
-        d_norm_r = d_norm[r]
-        for i in range(0, n, lane_count(zero)):
-            live = n - i
-            weight_ri = load(zero, weight, (r, i), live)
-            d_weight_ri = load(zero, d_weight, (r, i), live)
-            d_weight_ri += 2 * d_norm_r * weight_ri
-            store(d_weight_ri, d_weight, (r, i), live)
 
 
 # For callers that chain the stages themselves: the order and indices of each slice that `activate` takes,
@@ -1179,22 +1159,17 @@ COSTS = {
         ("contract d_unit", "2 groups m rank n", "1 groups n rank", "", ""),
         ("loop d_weight, d_gain", "4 groups m n", "1 m n + 1 groups n", "", "4 groups m n"),
     ],
-    ("trace_slice", "forward"): [
-        ("contract gram", "2 m n m", "1 m m", "", ""),
-        ("loop norm", "2 m n", "1 m", "", "2 m n"),
-        ("loop z_rrss", "6 groups m m", "1 groups m m", "", "6 groups m m"),
+    ("trace_slices", "forward"): [
+        ("gather z_rr", "1 groups m", "1 groups m", "1 m", ""),
+        ("loop z_rrss, z_rrrs", "12 groups m m", "2 groups m m", "", "12 groups m m"),
     ],
-    ("trace_slice", "adjoint"): [
-        ("loop d_level, d_norm, d_gram", "15 groups m m", "1 groups + 1 m + 1 m m", "", "15 groups m m"),
-        ("loop d_weight", "2 m n", "1 m n", "", "2 m n"),
-        ("contract d_weight", "2 m m n", "", "", ""),
-        ("contract d_weight", "2 m m n", "", "", ""),
+    ("trace_slices", "adjoint"): [
+        ("loop d_level, d_z_rr, d_z_rs", "33 groups m m", "1 groups + 1 groups m + 1 groups m m", "", "33 groups m m"),
+        ("gather d_z_rs", "1 groups m", "", "1 m", ""),
     ],
-    ("trace_slice", "first adjoint"): [
-        ("loop d_level, d_norm, d_gram", "15 groups m m", "1 groups + 1 m + 1 m m", "", "15 groups m m"),
-        ("loop d_weight", "2 m n", "1 m n", "", "2 m n"),
-        ("contract d_weight", "2 m m n", "", "", ""),
-        ("contract d_weight", "2 m m n", "", "", ""),
+    ("trace_slices", "first adjoint"): [
+        ("loop d_level, d_z_rr, d_z_rs", "33 groups m m", "1 groups + 1 groups m + 1 groups m m", "", "33 groups m m"),
+        ("gather d_z_rs", "1 groups m", "", "1 m", ""),
     ],
 }
 

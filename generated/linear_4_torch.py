@@ -163,25 +163,24 @@ def carry_factors(weight: Tensor, gain: Tensor, unit: Tensor, spoke: Tensor, res
     return (mapped_unit, mapped_spoke, mapped_rest, z_rrs)
 
 
-def trace_slice(weight: Tensor, level: Tensor) -> tuple[Tensor, ...]:
-    """G[r, r, s, s] of z, for an input whose fourth cumulant is `level` times the three pairings of deltas.
+def trace_slices(z_rs: Tensor, level: Tensor) -> tuple[Tensor, ...]:
+    """G[r, r, s, s] and G[r, r, r, s] where order 4 is `level` times the three pairings of the covariance.
 
-    Takes weight (m, n), level (groups,).
-    Gives z_rrss (groups, m, m).
+    Takes z_rs (groups, m, m), level (groups,).
+    Gives z_rrss (groups, m, m), z_rrrs (groups, m, m).
     """
-    gram = torch.einsum("ri,si->rs", weight, weight)
-    weight_ri = weight
-    norm = weight_ri * weight_ri
-    norm = norm.sum((1,))
-
+    m = z_rs.shape[1]
+    z_rr = gather(z_rs, m, "r", "r r")
     level_g = level[:, None, None]
-    norm_r = norm[:, None]
-    norm_s = norm
-    gram_rs = gram
-    z_rrss = level_g * norm_r * norm_s
-    z_rrss = z_rrss + 2 * level_g * gram_rs * gram_rs
+    S_rr = z_rr[:, :, None]
+    S_ss = z_rr[:, None, :]
+    S_rs = z_rs
+    z_rrss = level_g * S_rr * S_ss
+    z_rrss = z_rrss + 2 * level_g * S_rs * S_rs
+    z_rrrs = 2 * level_g * S_rr * S_rs
+    z_rrrs = z_rrrs + level_g * S_rr * S_rs
 
-    return (z_rrss,)
+    return (z_rrss, z_rrrs)
 
 
 # For callers that chain the stages themselves: the order and indices of each slice that `activate` takes,
@@ -394,22 +393,17 @@ COSTS = {
         ("contract d_unit", "2 groups m rank n", "1 groups n rank", "", ""),
         ("loop d_weight, d_gain", "4 groups m n", "1 m n + 1 groups n", "", "4 groups m n"),
     ],
-    ("trace_slice", "forward"): [
-        ("contract gram", "2 m n m", "1 m m", "", ""),
-        ("loop norm", "2 m n", "1 m", "", "2 m n"),
-        ("loop z_rrss", "6 groups m m", "1 groups m m", "", "6 groups m m"),
+    ("trace_slices", "forward"): [
+        ("gather z_rr", "1 groups m", "1 groups m", "1 m", ""),
+        ("loop z_rrss, z_rrrs", "12 groups m m", "2 groups m m", "", "12 groups m m"),
     ],
-    ("trace_slice", "adjoint"): [
-        ("loop d_level, d_norm, d_gram", "15 groups m m", "1 groups + 1 m + 1 m m", "", "15 groups m m"),
-        ("loop d_weight", "2 m n", "1 m n", "", "2 m n"),
-        ("contract d_weight", "2 m m n", "", "", ""),
-        ("contract d_weight", "2 m m n", "", "", ""),
+    ("trace_slices", "adjoint"): [
+        ("loop d_level, d_z_rr, d_z_rs", "33 groups m m", "1 groups + 1 groups m + 1 groups m m", "", "33 groups m m"),
+        ("gather d_z_rs", "1 groups m", "", "1 m", ""),
     ],
-    ("trace_slice", "first adjoint"): [
-        ("loop d_level, d_norm, d_gram", "15 groups m m", "1 groups + 1 m + 1 m m", "", "15 groups m m"),
-        ("loop d_weight", "2 m n", "1 m n", "", "2 m n"),
-        ("contract d_weight", "2 m m n", "", "", ""),
-        ("contract d_weight", "2 m m n", "", "", ""),
+    ("trace_slices", "first adjoint"): [
+        ("loop d_level, d_z_rr, d_z_rs", "33 groups m m", "1 groups + 1 groups m + 1 groups m m", "", "33 groups m m"),
+        ("gather d_z_rs", "1 groups m", "", "1 m", ""),
     ],
 }
 

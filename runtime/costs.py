@@ -104,7 +104,7 @@ def _calls(problem: Problem) -> Iterator[_Call]:
                 yield from (_Call(layer, LINEAR, "carry_factors", {**own, "rank": rank}) for rank in ranks)
                 ranks.append(n)
             elif before and before.trace and order == 4:
-                yield _Call(layer, LINEAR, "trace_slice", own)
+                yield from [_Call(layer, LINEAR, "trace_slices", own)] if indices == "rrss" else []
             else:
                 if not is_whole(indices):
                     yield _Call(layer, spec, f"arrange_{indices}", own, adjoint if layer else None)

@@ -150,12 +150,15 @@ class Evaluation:
         else:
             extra = [mean.new_full((), value) for value, _ in block.couplings]
         outputs = list(call(self.backend, spec, "activate", *mapped.slices.values(), *extra))
-        trace = outputs.pop() if spec.trace else None
+        level = None
+        if spec.trace:
+            *outputs, trace, pairings = outputs
+            level = trace / pairings.clamp(min=torch.finfo(trace.dtype).tiny ** 0.5)
         if project and spec.order > 1:
             outputs[1] = nearest_valid(outputs[1])
         if spec.factored:
-            return Hidden(tuple(outputs[:2]), FactoredThird(mapped.factors, *outputs[2:]), trace)
-        return Hidden(tuple(outputs), None, trace)
+            return Hidden(tuple(outputs[:2]), FactoredThird(mapped.factors, *outputs[2:]), level)
+        return Hidden(tuple(outputs), None, level)
 
     def whole(self, state: Source | Hidden, affine: Affine, width: int, order: int) -> list[Tensor]:
         """Every cumulant up to `order` after an affine map."""

@@ -126,13 +126,11 @@ def _specs(
             specs.append(KernelSpec(family, held, order, alpha_order, per_unit=has_skip))
         else:
             # The trace of order 4 is as large as the leading terms of order 3, and costs as little.
-            has_trace = bool(specs) and specs[-1].trace
+            held = 4 if specs and specs[-1].trace else held
             gives_trace = order == 3 and any(not after.is_polynomial for after, _, _ in layers[position + 1 :][:1])
             factored = order == 3 and rule is not None and rule.wide
             budget = max(held, order, 2) - 1
-            specs.append(
-                KernelSpec(family, 4 if has_trace else max(held, 2), order, None, budget, gives_trace, factored)
-            )
+            specs.append(KernelSpec(family, max(held, 2), order, None, budget, gives_trace, factored))
         held = order
     return tuple(specs)
 

@@ -40,16 +40,19 @@ class Hidden:
 
     cumulants: tuple[Tensor, ...]
     third: FactoredThird | None = None
-    trace: Tensor | None = None
+    # Order 4, known only by its trace, is taken as this multiple of the three pairings of the covariance.
+    level: Tensor | None = None
 
     def mapped(self, backend: str, spec: KernelSpec, demand: Demand, weight: Tensor, bias: Tensor) -> Mapped:
-        factors, slices, width = tuple[Factors, ...](), {}, weight.shape[1]
+        factors, slices, fourth = tuple[Factors, ...](), dict[str, Tensor](), dict[str, Tensor]()
         for order, indices in demand:
             if order == 3 and self.third:
                 factors, slices[indices] = self.third.mapped(backend, weight)
-            elif order == 4 and self.trace is not None:
-                # Three pairings of deltas have the trace width (width + 2).
-                (slices[indices],) = call(backend, LINEAR, "trace_slice", weight, self.trace / (width * (width + 2)))
+            elif order == 4 and self.level is not None:
+                if indices not in fourth:
+                    found = call(backend, LINEAR, "trace_slices", slices["rs"], self.level)
+                    fourth = dict(zip(("rrss", "rrrs"), found, strict=True))
+                slices[indices] = fourth[indices]
             else:
                 x = self.cumulants[order - 1] if order <= len(self.cumulants) else zeros(self.cumulants[0], order)
                 x = x if is_whole(indices) else call(backend, spec, f"arrange_{indices}", self.cumulants[0], x)[0]

@@ -25,7 +25,7 @@ from cumulantnet.runtime.validity import invalid
 # Python sees Ctrl-C and draws progress between chunks.
 _CHUNK_SECONDS = 0.05
 # Above this many operations a step, Python's overhead is small, and threads and skipped inputs gain more.
-_COMPILED_OPERATIONS = 1e8
+_COMPILED_OPERATIONS = 3e8
 
 
 @dataclass(frozen=True)
@@ -60,15 +60,15 @@ def fit(
         raise CumulantNetError(f"expected Statistics, not {type(stats).__name__}")
     with torch.enable_grad():
         run = Evaluation(model, stats, truncation, backend, input_shape, mask, steps)
-        run.require_memory()
+    run.require_memory()
 
-        def evaluate(_: None) -> Loss:
-            return Evaluation(model, stats, truncation, backend, input_shape, mask, steps).loss(not allow_invalid)
+    def evaluate(_: None) -> Loss:
+        return Evaluation(model, stats, truncation, backend, input_shape, mask, steps).loss(not allow_invalid)
 
-        trainer = _compiled(run, parameters, lr, not allow_invalid, None) or TorchTrainer(
-            evaluate, parameters, lr, None
-        )
-    return _train(trainer, parameters, steps, progress, snapshot_every, run.plan)
+    def make_trainer() -> Trainer:
+        return _compiled(run, parameters, lr, not allow_invalid, None) or TorchTrainer(evaluate, parameters, lr, None)
+
+    return _train(make_trainer, parameters, steps, progress, snapshot_every, run.plan)
 
 
 def fit_samples(
@@ -106,20 +106,17 @@ def fit_samples(
             raise CumulantNetError(f"the model has {outputs.shape[1]} outputs, but the targets have {t.shape[1]}")
         return Loss((outputs - t[rows]).square().sum() / len(rows), {})
 
-    trainer = None
-    if backend != "torch" and x.ndim == 2 and x.is_cpu:
-        # A batch is a set of groups with no spread. A model that cannot be read is still trained, by torch.
-        batch = Statistics(Cumulants(x[: batches.size]), x.new_ones(batches.size), t[: batches.size])
-        with contextlib.suppress(CumulantNetError), torch.enable_grad():
-            trainer = _compiled(Evaluation(model, batch, 1, backend, None, None, steps), parameters, lr, False, batches)
-    return _train(
-        trainer or TorchTrainer(evaluate, parameters, lr, batches),
-        parameters,
-        steps,
-        progress,
-        snapshot_every,
-        None,
-    )
+    def make_trainer() -> Trainer:
+        if backend != "torch" and x.ndim == 2 and x.is_cpu:
+            # A batch is a set of groups with no spread. A model that cannot be read is still trained, by torch.
+            batch = Statistics(Cumulants(x[: batches.size]), x.new_ones(batches.size), t[: batches.size])
+            with contextlib.suppress(CumulantNetError), torch.enable_grad():
+                run = Evaluation(model, batch, 1, backend, None, None, steps)
+                if compiled := _compiled(run, parameters, lr, False, batches):
+                    return compiled
+        return TorchTrainer(evaluate, parameters, lr, batches)
+
+    return _train(make_trainer, parameters, steps, progress, snapshot_every, None)
 
 
 def _trainable(model: nn.Module, lr: float) -> list[Tensor]:
@@ -152,7 +149,7 @@ def _compiled(
 
 
 def _train(
-    trainer: Trainer,
+    make_trainer: Callable[[], Trainer],
     parameters: list[Tensor],
     steps: int,
     progress: bool,
@@ -167,6 +164,7 @@ def _train(
     losses, snapshots = [np.empty(0)], [snapshot()] if snapshot_every else []
     done, chunk = 0, 1
     with _progress_bar(steps, progress) as show:
+        trainer = make_trainer()
         while done < steps:
             count, start = min(chunk, steps - done, every - done % every), time.perf_counter()
             outcome = trainer.advance(count, is_last=done + count == steps)
@@ -201,5 +199,5 @@ def _progress_bar(steps: int, visible: bool) -> Iterator[Callable[[int, float], 
         TimeRemainingColumn(elapsed_when_finished=True),
     )
     with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
-        task = bar.add_task("", total=steps)
+        task = bar.add_task("compiling", total=steps)
         yield lambda done, value: bar.update(task, completed=done, description=f"loss {value:.4g}")
