@@ -64,7 +64,7 @@ def test_xor_is_learnt_from_statistics(run, on):
     assert run("evaluate net xor") == {
         "accuracy": result["accuracy"],
         "loss": result["loss"],
-        "samples": 10_000,
+        "samples": 100_000,
     }
 
 
@@ -150,7 +150,7 @@ def test_evaluate_matches_columns_and_classes_by_name(run, animals, capsys):
 def test_evaluate_takes_a_model_that_was_saved_from_python(run):
     model = cn.mlp([2, 4, 1], nn.Tanh(), seed=0)
     cn.save_model(model, "net")
-    assert run("evaluate net hills")["accuracy"] == tasks.accuracy(model, *tasks.hills().sample(10_000, 1))
+    assert run("evaluate net hills")["accuracy"] == tasks.accuracy(model, *tasks.hills().sample(100_000, 1))
 
 
 def test_evaluate_shapes_images_for_a_convolution(run):

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from cumulantnet.tasks import MixtureTask
 
 TASKS = ("xor", "hills", "digits", "mnist")
-_MIXTURE_SAMPLES = 10_000  # for training, and as many for testing, as in the thesis
+# The thesis tests on 10,000 samples too, which leaves an accuracy uncertain by a quarter of a point.
+_TRAINING_SAMPLES, _TEST_SAMPLES = 10_000, 100_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Source:
         from cumulantnet import tasks
 
         if mixture := self.mixture():
-            train, test = (mixture.sample(_MIXTURE_SAMPLES, seed) for seed in (0, 1))
+            train, test = mixture.sample(_TRAINING_SAMPLES, seed=0), mixture.sample(_TEST_SAMPLES, seed=1)
         else:
             task = tasks.digits() if self.name == "digits" else tasks.mnist(self.data_dir)
             train, test = task.train, task.test
