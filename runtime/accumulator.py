@@ -76,14 +76,10 @@ class Accumulator:
         groups = sorted(self._groups)
         if unbiased:
             self._require_k_statistics()
-        classes, index = np.unique(
-            [0 if label is None else label for label, _ in groups], return_inverse=True
-        )
+        classes, index = np.unique([0 if label is None else label for label, _ in groups], return_inverse=True)
         counts = torch.tensor([self._groups[group].weight for group in groups], dtype=torch.float64)
         cumulants = self._cumulants(self._width, groups, unbiased)
-        return Statistics(
-            cumulants, counts / counts.sum(), class_targets(len(classes))[index], classes[index]
-        )
+        return Statistics(cumulants, counts / counts.sum(), class_targets(len(classes))[index], classes[index])
 
     def __repr__(self) -> str:
         classes = len({label for label, _ in self._groups})
@@ -114,15 +110,11 @@ class Accumulator:
     def _admit(self, width: int, groups: Iterable[Group]) -> None:
         """Every refusal comes from here, before anything has changed."""
         if self._width not in (None, width):
-            raise CumulantNetError(
-                f"these samples have {width} inputs, but the earlier ones have {self._width}"
-            )
+            raise CumulantNetError(f"these samples have {width} inputs, but the earlier ones have {self._width}")
         if new := set(groups) - self._groups.keys():
             labels = [label for label, _ in (*self._groups, *new)]
             if len({label is None for label in labels}) > 1:
-                raise CumulantNetError(
-                    "samples with labels and samples without cannot be accumulated together"
-                )
+                raise CumulantNetError("samples with labels and samples without cannot be accumulated together")
             if len({isinstance(label, str) for label in labels}) > 1:
                 raise CumulantNetError("labels mix text with other values, so they cannot be sorted")
             require_room(width, self._order, len(labels), held=len(self._groups))
@@ -146,9 +138,7 @@ class Accumulator:
             for order, form in enumerate(forms, 1):
                 form[row] = unpack(series[order], width, 2) if order == 2 else series[order]
             if not all(cumulant.isfinite().all() for cumulant in series):
-                raise CumulantNetError(
-                    f"the samples' powers of order {self._order} overflow float64: scale them down"
-                )
+                raise CumulantNetError(f"the samples' powers of order {self._order} overflow float64: scale them down")
         return Cumulants._trusted(forms)
 
 
@@ -172,9 +162,7 @@ def require_room(width: int, order: int, groups: int, *, held: int = 0, copies: 
     room = memory.available_memory() // 2  # training needs the other half
     rank = bisect.bisect_right(range(1, width), room, key=lambda rank: footprint(rank, order, groups, copies))
     if rank and footprint(width, 2, 1) < room:
-        advice = (
-            f"Keep the cumulants in a principal subspace: rank={rank} (--rank {rank}) or lower would fit."
-        )
+        advice = f"Keep the cumulants in a principal subspace: rank={rank} (--rank {rank}) or lower would fit."
     else:
         advice = "No rank would fit either: use fewer inputs, classes or components."
     what = f"estimating order {order} on {width} inputs for {groups} group{'s' * (groups != 1)}"

@@ -73,9 +73,7 @@ def require_semidefinite(cov: Tensor, name: str = "the covariance") -> None:
     relative, rounding = _tolerances(cov.dtype)
     cov = _for_checking(cov).double()
     width, variances = cov.shape[-1], cov.diagonal(dim1=-2, dim2=-1)
-    slack = (
-        relative * width**0.5 * variances.abs() + rounding * variances.abs().amax(-1, keepdim=True) + 1e-300
-    )
+    slack = relative * width**0.5 * variances.abs() + rounding * variances.abs().amax(-1, keepdim=True) + 1e-300
     if (variances < -slack).any():
         *batch, unit = index = _first(variances < -slack)
         raise CumulantNetError(

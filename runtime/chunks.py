@@ -50,9 +50,7 @@ class Source:
             samples = DataLoader(samples, batch_size=_CHUNK_ROWS[0], generator=torch.Generator())
         if _is_stream(samples):
             if labels is not None:
-                raise CumulantNetError(
-                    "a stream carries its own labels: let it yield (samples, labels) pairs"
-                )
+                raise CumulantNetError("a stream carries its own labels: let it yield (samples, labels) pairs")
             self._batches = samples
         else:
             self._batches = [_paired(samples, labels)]
@@ -78,9 +76,7 @@ class Source:
         for batch in batches:
             samples, labels = _split(batch)
             if (width := math.prod(samples.shape[1:])) != self.width:
-                raise CumulantNetError(
-                    f"row {row} has {width} inputs, but the rows before it have {self.width}"
-                )
+                raise CumulantNetError(f"row {row} has {width} inputs, but the rows before it have {self.width}")
             if (labels is not None) != self._labelled:
                 raise CumulantNetError(f"only some batches have labels: that changes at row {row}")
             for start in range(0, samples.shape[0], step):
@@ -114,16 +110,12 @@ def _joined(pieces: list[Chunk]) -> Chunk:
     labels = [piece.labels for piece in pieces if piece.labels is not None]
     if len({names.dtype.kind == "U" for names in labels}) > 1:
         raise CumulantNetError("labels mix text with other values, so they cannot be sorted")
-    return Chunk(
-        np.concatenate([piece.samples for piece in pieces]), np.concatenate(labels) if labels else None
-    )
+    return Chunk(np.concatenate([piece.samples for piece in pieces]), np.concatenate(labels) if labels else None)
 
 
 def _is_stream(samples: Any) -> bool:
     if isinstance(samples, str | bytes | os.PathLike):
-        raise CumulantNetError(
-            "samples must be numbers, not a path or text: `cumulantnet estimate` reads files"
-        )
+        raise CumulantNetError("samples must be numbers, not a path or text: `cumulantnet estimate` reads files")
     if isinstance(samples, list | tuple):  # rows of numbers, unless the entries are (batch, labels) pairs
         first = samples[0] if samples else None
         return isinstance(first, list | tuple) and len(first) == 2 and getattr(first[0], "ndim", 0) >= 2
@@ -151,9 +143,7 @@ def _paired(samples: Any, labels: Any) -> tuple[Any, Any]:
         except (TypeError, ValueError, RuntimeError) as error:
             raise CumulantNetError(f"samples must be rows of numbers, all of one length: {error}") from None
     if not samples.shape:
-        raise CumulantNetError(
-            f"samples must have the shape (count, inputs), but are one value: {samples!r:.60}"
-        )
+        raise CumulantNetError(f"samples must have the shape (count, inputs), but are one value: {samples!r:.60}")
     if labels is not None:
         if not (isinstance(labels, np.ndarray | Tensor) and labels.ndim == 1):
             labels = label_array(labels)
@@ -188,9 +178,7 @@ def _finite_rows(rows: Any, width: int, first_row: int) -> NDArray[np.float64]:
     if not np.isfinite(array).all():
         row, column = np.argwhere(~np.isfinite(array))[0]
         value = "NaN" if np.isnan(array[row, column]) else "an infinite value"
-        raise CumulantNetError(
-            f"the samples have {value} in row {first_row + row}, column {column} (counted from 0)"
-        )
+        raise CumulantNetError(f"the samples have {value} in row {first_row + row}, column {column} (counted from 0)")
     return array
 
 

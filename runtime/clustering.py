@@ -78,11 +78,7 @@ def _fitted(points: Floats, components: int, seed: int, starts: int) -> Any:
     from sklearn.mixture import GaussianMixture
 
     state = np.random.RandomState(np.random.MT19937(seed))
-    model = GaussianMixture(
-        components, tol=1e-4 * points.shape[1], max_iter=200, n_init=starts, random_state=state
-    )
+    model = GaussianMixture(components, tol=1e-4 * points.shape[1], max_iter=200, n_init=starts, random_state=state)
     with warnings.catch_warnings():
-        warnings.simplefilter(
-            "ignore", ConvergenceWarning
-        )  # any shares give a valid description of the class
+        warnings.simplefilter("ignore", ConvergenceWarning)  # any shares give a valid description of the class
         return model.fit(points)

@@ -57,9 +57,7 @@ def read_container(path: FilePath, kind: str, newest_version: int) -> Container:
         found = _kind_in(metadata)
         if found != kind:
             if found in _READERS:
-                raise CumulantNetError(
-                    f"{name} is a {found} file, not a {kind} file: {_READERS[found]} reads it"
-                )
+                raise CumulantNetError(f"{name} is a {found} file, not a {kind} file: {_READERS[found]} reads it")
             raise CumulantNetError(f"{name} is a safetensors file, but not a cumulantnet {kind} file")
         with interpreting(path):
             version = int(metadata["format_version"])

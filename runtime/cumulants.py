@@ -43,9 +43,7 @@ class Cumulants:
         self._given = _validated(orders)
         dtype = functools.reduce(torch.promote_types, (given.dtype for given in self._given), torch.float32)
         self._forms = tuple(
-            given
-            if order == 1 and given.dtype == dtype
-            else functools.partial(_stored_form, given, order, dtype)
+            given if order == 1 and given.dtype == dtype else functools.partial(_stored_form, given, order, dtype)
             for order, given in enumerate(self._given, 1)
         )
         self._memo = {}
@@ -81,9 +79,7 @@ class Cumulants:
     def __getitem__(self, order: int) -> Tensor:
         """The dense cumulant of this order, counted from 1."""
         if not isinstance(order, numbers.Integral) or not 1 <= order <= self.order:
-            raise CumulantNetError(
-                f"there is no order {order!r}: these cumulants hold orders 1 to {self.order}"
-            )
+            raise CumulantNetError(f"there is no order {order!r}: these cumulants hold orders 1 to {self.order}")
         order, mean = int(order), self.mean
         if self._given:
             return self._given[order - 1].to(mean.dtype)
@@ -186,9 +182,7 @@ def _validated(orders: Sequence[Any]) -> tuple[Tensor, ...]:
     tensors = [finite_tensor(values, name) for values, name in zip(orders, names, strict=False)]
     devices = {values.device for values in orders if isinstance(values, Tensor)}
     if len(devices) > 1:
-        raise CumulantNetError(
-            f"the cumulants are on different devices: {', '.join(sorted(map(str, devices)))}"
-        )
+        raise CumulantNetError(f"the cumulants are on different devices: {', '.join(sorted(map(str, devices)))}")
     if devices:
         tensors = [tensor.to(next(iter(devices))) for tensor in tensors]
     shape = tuple(tensors[0].shape)
@@ -198,8 +192,7 @@ def _validated(orders: Sequence[Any]) -> tuple[Tensor, ...]:
         expected = shape + shape[-1:] * (order - 1)
         if tensor.shape != expected:
             raise CumulantNetError(
-                f"{names[order - 1]} has the shape {tuple(tensor.shape)}, "
-                f"but a mean of shape {shape} needs {expected}"
+                f"{names[order - 1]} has the shape {tuple(tensor.shape)}, but a mean of shape {shape} needs {expected}"
             )
         require_symmetric(tensor, order, tensors[1], names[order - 1])
     if len(tensors) > 1:

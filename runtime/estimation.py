@@ -75,9 +75,7 @@ def estimate(
     shard_bytes = source.classes * components * series_bytes(width, order)
     accumulator = _accumulated(chunks(), order, mixtures, executor, shard_bytes)
     if not accumulator.count and (frame or components > 1):
-        raise CumulantNetError(
-            "there are no samples: with rank or components a stream must start anew on each pass"
-        )
+        raise CumulantNetError("there are no samples: with rank or components a stream must start anew on each pass")
     stats = accumulator.statistics(unbiased=unbiased)
     cumulants = stats.cumulants
     if frame is not None:

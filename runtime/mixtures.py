@@ -29,9 +29,7 @@ def mixture_cumulants(components: Cumulants, weights: Tensor | ArrayLike, order:
     Orders that the components do not hold count as zero. `weights` are scaled to sum to 1. Differentiable.
     """
     if not isinstance(components, Cumulants) or not components.batch_shape:
-        raise CumulantNetError(
-            "a mixture needs Cumulants with a batch axis: a mean of shape (components, width)"
-        )
+        raise CumulantNetError("a mixture needs Cumulants with a batch axis: a mean of shape (components, width)")
     shares = checked_weights(weights, components.batch_shape[-1]).to(components.mean.device)
     return _mixed(components, shares, order)
 
@@ -97,9 +95,7 @@ def sample(stats: Statistics, count: int, seed: int = 0) -> tuple[Tensor, Tensor
         )
     count, generator = whole_number(count, "count", 0), np.random.default_rng(whole_number(seed, "seed", 0))
     width, subspace = stats.cumulants.width, stats.subspace
-    require_memory(
-        count * (3 * 8 * width + 16), f"drawing {count} samples of {width} inputs", "Draw fewer at a time."
-    )
+    require_memory(count * (3 * 8 * width + 16), f"drawing {count} samples of {width} inputs", "Draw fewer at a time.")
     weights = _floats(stats.weights)
     groups = generator.choice(len(weights), count, p=weights / weights.sum())
     drawn = subspace.cumulants if subspace else stats.cumulants

@@ -21,9 +21,7 @@ _BLOCK_ENTRIES = 2**20
 
 def checked_order(order: Any) -> int:
     if whole_number(order, "order") > _HIGHEST_ORDER:
-        raise CumulantNetError(
-            f"order {order} is too high: a tensor can have an order of at most {_HIGHEST_ORDER}"
-        )
+        raise CumulantNetError(f"order {order} is too high: a tensor can have an order of at most {_HIGHEST_ORDER}")
     return int(order)
 
 
@@ -110,9 +108,7 @@ def k_statistics(cumulants: Sequence[Tensor], count: float) -> list[Tensor]:
 
 
 def _recursion_term(cumulants: Sequence[Tensor], moments: Sequence[Tensor], order: int, legs: int) -> Tensor:
-    product = symmetric_product(
-        cumulants[legs], legs, moments[order - legs], order - legs, cumulants[1].shape[-1]
-    )
+    product = symmetric_product(cumulants[legs], legs, moments[order - legs], order - legs, cumulants[1].shape[-1])
     return float(math.comb(order - 1, legs - 1)) * product
 
 

@@ -47,14 +47,10 @@ class Statistics:
         classes = np.unique(self._labels)
         self._class_names = tuple(map(str, classes if class_names is None else class_names))
         if len(self._class_names) != len(classes):
-            raise CumulantNetError(
-                f"there are {len(self._class_names)} class names for {len(classes)} classes"
-            )
+            raise CumulantNetError(f"there are {len(self._class_names)} class names for {len(classes)} classes")
         self._input_names = None if input_names is None else tuple(map(str, input_names))
         if self._input_names is not None and len(self._input_names) != cumulants.width:
-            raise CumulantNetError(
-                f"there are {len(self._input_names)} input names for {cumulants.width} inputs"
-            )
+            raise CumulantNetError(f"there are {len(self._input_names)} input names for {cumulants.width} inputs")
 
     @property
     def cumulants(self) -> Cumulants:
@@ -114,9 +110,7 @@ class Statistics:
             f"outputs={self.targets.shape[1]})"
         )
 
-    def _regrouped(
-        self, cumulants: Cumulants, weights: Tensor, targets: Tensor, labels: NDArray[Any]
-    ) -> Statistics:
+    def _regrouped(self, cumulants: Cumulants, weights: Tensor, targets: Tensor, labels: NDArray[Any]) -> Statistics:
         """Other groups of the same classes and inputs."""
         return Statistics(
             cumulants, weights, targets, labels, class_names=self._class_names, input_names=self._input_names
@@ -126,9 +120,7 @@ class Statistics:
 def checked_weights(weights: Tensor | ArrayLike, groups: int) -> Tensor:
     tensor = finite_tensor(weights, "weights")
     if tensor.shape != (groups,):
-        raise CumulantNetError(
-            f"weights has the shape {tuple(tensor.shape)}, but {groups} groups need ({groups},)"
-        )
+        raise CumulantNetError(f"weights has the shape {tuple(tensor.shape)}, but {groups} groups need ({groups},)")
     if (tensor < 0).any():
         raise CumulantNetError(f"weights must not be negative, but weight {int(tensor.argmin())} is")
     if not tensor.any():

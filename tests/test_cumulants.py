@@ -22,9 +22,7 @@ def symmetric(width, order, *batch):
 @pytest.mark.parametrize(("width", "order"), [(1, 3), (3, 1), (4, 2), (4, 3), (3, 5)])
 def test_packed_order_is_that_of_sorted_descending_tuples(width, order):
     dense = symmetric(width, order, 2)
-    tuples = sorted(
-        combination[::-1] for combination in itertools.combinations_with_replacement(range(width), order)
-    )
+    tuples = sorted(combination[::-1] for combination in itertools.combinations_with_replacement(range(width), order))
     packed = pack(dense, order)
     assert packed_size(width, order) == len(tuples)
     assert torch.equal(packed, torch.stack([dense[:, *index] for index in tuples], -1))
@@ -65,10 +63,7 @@ def test_lists_integers_and_awkward_arrays_are_accepted():
     for cov in (backwards, [[2, 1], [1, 3]], torch.tensor([[2, 1], [1, 3]])):
         mean, stored = cn.Cumulants([1, 2], cov)
         assert (mean.dtype, stored.tolist()) == (torch.float64, [[2, 1], [1, 3]])
-    assert (
-        repr(cn.Cumulants(torch.zeros(4, 3)))
-        == "Cumulants(order=1, width=3, batch_shape=(4,), dtype=torch.float32)"
-    )
+    assert repr(cn.Cumulants(torch.zeros(4, 3))) == "Cumulants(order=1, width=3, batch_shape=(4,), dtype=torch.float32)"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -77,9 +72,7 @@ def test_singular_covariances_with_float32_rounding_are_accepted(dtype):
     factor = torch.randn(200, 5, generator=generator) * torch.logspace(-4, 4, 200)[:, None]
     inner = symmetric(5, 2).float()
     factor[7] = 0
-    assert (
-        cn.Cumulants(torch.zeros(200, dtype=dtype), (factor @ inner @ factor.T).to(dtype)).cov.dtype == dtype
-    )
+    assert cn.Cumulants(torch.zeros(200, dtype=dtype), (factor @ inner @ factor.T).to(dtype)).cov.dtype == dtype
 
 
 def lopsided():
@@ -189,7 +182,5 @@ def test_a_container_limit_counts_and_its_file_cache_does_not(tmp_path, monkeypa
     monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
     monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "membership")
     memory.require_memory(50e6, "this")
-    with pytest.raises(
-        cn.CumulantNetError, match=r"^this needs 60 MB, but 50 MB of memory is available. Shrink.$"
-    ):
+    with pytest.raises(cn.CumulantNetError, match=r"^this needs 60 MB, but 50 MB of memory is available. Shrink.$"):
         memory.require_memory(60e6, "this", "Shrink.")

@@ -64,16 +64,12 @@ def test_cumulants_match_their_definition(order, width, count, seed):
         assert stats.weights[group] == pytest.approx((labels == label).mean())
         for n in range(1, order + 1):
             expected = by_partitions(samples[labels == label], n)
-            np.testing.assert_allclose(
-                stats.cumulants[n][group], expected, atol=1e-10 * (1 + abs(expected).max())
-            )
+            np.testing.assert_allclose(stats.cumulants[n][group], expected, atol=1e-10 * (1 + abs(expected).max()))
 
 
 def test_many_chunks_and_blocks_match_the_definition():
     samples, _ = skewed(9000, 12)
-    np.testing.assert_allclose(
-        cn.estimate(samples, order=4).cumulants[4][0], by_partitions(samples, 4), atol=1e-11
-    )
+    np.testing.assert_allclose(cn.estimate(samples, order=4).cumulants[4][0], by_partitions(samples, 4), atol=1e-11)
 
 
 @pytest.mark.parametrize("options", [{}, {"rank": 2}])

@@ -58,9 +58,7 @@ def test_mixtures_are_batched_and_differentiable():
 
 def test_by_class_merges_components_and_keeps_names():
     components = cn.Cumulants([[-1.0], [5], [3], [7]], np.ones((4, 1, 1)))
-    stats = cn.Statistics(
-        components, [3, 0, 1, 0], [1, 0, 1, 0], ["b", "a", "b", "a"], input_names=["x"]
-    ).by_class(3)
+    stats = cn.Statistics(components, [3, 0, 1, 0], [1, 0, 1, 0], ["b", "a", "b", "a"], input_names=["x"]).by_class(3)
     assert (stats.class_names, stats.input_names) == (("a", "b"), ("x",))
     assert (stats.weights.tolist(), stats.targets.tolist()) == ([0, 1], [[0], [1]])
     np.testing.assert_allclose([dense.flatten() for dense in stats.cumulants], [[6, 0], [2, 4], [0, 6]])
@@ -79,9 +77,7 @@ def assert_draws_follow(stats, count=100_000):
 def test_draws_follow_components_of_very_different_scales():
     means, covs = random_components(2, 3)
     scale = np.array([1e-4, 1, 1e5])
-    assert_draws_follow(
-        cn.Statistics(cn.Cumulants(means * scale, covs * scale * scale[:, None]), [1, 3], [0, 1])
-    )
+    assert_draws_follow(cn.Statistics(cn.Cumulants(means * scale, covs * scale * scale[:, None]), [1, 3], [0, 1]))
 
 
 def test_draws_follow_a_subspace_and_its_residual():

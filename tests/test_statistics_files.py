@@ -22,9 +22,7 @@ def assert_same(loaded, stats, tolerance=0):
     assert (loaded.class_names, loaded.input_names) == (stats.class_names, stats.input_names)
     assert (loaded.labels.tolist(), repr(loaded)) == (stats.labels.tolist(), repr(stats))
     expected = [stats.weights, stats.targets, *stats.cumulants]
-    torch.testing.assert_close(
-        [loaded.weights, loaded.targets, *loaded.cumulants], expected, rtol=0, atol=tolerance
-    )
+    torch.testing.assert_close([loaded.weights, loaded.targets, *loaded.cumulants], expected, rtol=0, atol=tolerance)
 
 
 def test_version_1_still_opens():
