@@ -127,9 +127,9 @@ def product_rate(dtype: torch.dtype, threads: int) -> float:
     machine = kernel.Machine(arrays[0].dtype, threads=threads)
     sides = (lambda: a @ b, lambda: arrays[1] @ arrays[2], lambda: kernel.multiply(machine, *arrays))
     rates = [2 * 1024**3 / interleaved([side], 0.3)[0] for side in sides]
-    print(
-        f"  ({dtype} products in GFLOP/s: torch {rates[0] / 1e9:.0f}, NumPy {rates[1] / 1e9:.0f}, ours {rates[2] / 1e9:.0f})"
-    )
+    names = ("torch", "NumPy", "ours")
+    listed = ", ".join(f"{name} {rate / 1e9:.0f}" for name, rate in zip(names, rates, strict=True))
+    print(f"  ({dtype} products in GFLOP/s: {listed})")
     return max(rates)
 
 
@@ -154,9 +154,7 @@ def against_sampling(seconds: float) -> None:
     *times, per_batch = interleaved([*sides.values(), lambda: single(torch.randn(batch, 256)).sum(0)], seconds)
     for (name, side), time in zip(sides.items(), times, strict=True):
         error, count = random_networks.errors(side(), true)[0], batch * time / per_batch
-        print(
-            f"Width 256, {name}: error of the mean {count**-0.5 / error:.1f}x below that of {count:,.0f} samples (target 17x)"
-        )
+        print(f"Width 256, {name}: mean {count**-0.5 / error:.1f}x closer than {count:,.0f} samples (target 17x)")
 
 
 def main() -> None:

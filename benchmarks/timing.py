@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from cumulantnet.runtime import buffers
+
 
 def interleaved(sides: Sequence[Callable[[], object]], seconds: float) -> list[float]:
     """The best warm time of each side. They take turns, so that a busy machine slows both."""
@@ -31,6 +33,7 @@ def _status(field: str) -> int:
 def peak_bytes(work: Callable[[], object]) -> float:
     """How far the resident memory rises during `work`. It needs Linux and glibc, and is NaN elsewhere."""
     gc.collect()
+    buffers.release()
     try:
         ctypes.CDLL("libc.so.6").malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")

@@ -52,7 +52,7 @@ def slice_stages(repeats: Repeats) -> list[Stage]:
 def _mean() -> Stage:
     x, z = Array("x", cumulant_axes(INPUTS, 1)), slice_array((1,))
     shift = assign((("g", GROUPS), ("r", UNITS)), z.at("g r", "mu_r"), product(BIAS.at("r")))
-    steps = [shift, Contract(z.at("g r"), x.at("g i"), WEIGHT.at("r i"), adding=True)]
+    steps: list[Step] = [shift, Contract(z.at("g r"), x.at("g i"), WEIGHT.at("r i"), adding=True)]
     return stage("slice_r", "The mean of z = W x + b (Eq. 7).", [WEIGHT, x, BIAS], [z], steps, separate=True)
 
 

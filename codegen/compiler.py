@@ -29,7 +29,7 @@ def make_plan(spec: KernelSpec) -> Plan:
         return Plan(spec, (*maps, *readout_stages(), *factor_stages()), slices)
     if spec.family.is_polynomial:
         _check_order("a polynomial's kernel gives", spec.order, MAX_POLYNOMIAL_ORDER)
-        _check_order("one vertex takes", min(spec.input_order, spec.family.degree), MAX_INPUT_ORDER)
+        _check_order("one vertex takes", min(spec.input_order, spec.family.degree or 1), MAX_INPUT_ORDER)
         return polynomial_plan(spec)
     _check_order("the kernel of a general activation gives", spec.order, MAX_GENERAL_ORDER)
     _check_order("the kernel of a general activation takes", spec.input_order, MAX_POLYNOMIAL_ORDER)

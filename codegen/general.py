@@ -26,7 +26,8 @@ from cumulantnet.diagrams.diagram import INDICES, Diagram, Term
 from cumulantnet.diagrams.powers import from_powers
 from cumulantnet.diagrams.selection import Contribution, power_diagrams
 
-SHIFT, INVERSE_STD = Array("shift", (GROUPS, UNITS), True), on_units("inverse_std", 1)
+# The result does not depend on the shift of phi or on the scale of z, so no derivative is taken by them.
+SHIFT, INVERSE_STD = (Array(name, (GROUPS, UNITS), constant=True) for name in ("shift", "inverse_std"))
 VERTICES = Array("vertices", (Axis("powers"), Axis("legs"), GROUPS, UNITS))
 HERMITE = Array("hermite", (Axis("series_powers"), GROUPS, Axis("terms"), UNITS))
 SAME, APART = Array("same", (UNITS, UNITS), True), Array("apart", (UNITS, UNITS), True)

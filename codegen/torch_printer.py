@@ -75,15 +75,9 @@ def _set(array: Array, value: str, defined: set[Array]) -> str:
 
 def _step(step: Step, like: str, defined: set[Array]) -> list[str]:
     match step:
-        case Contract(target, left, right):
-            equation = f"{left.letters},{right.letters}->{target.letters}"
-            return [
-                _set(
-                    target.array,
-                    f'torch.einsum("{equation}", {left.array.name}, {right.array.name})',
-                    defined,
-                )
-            ]
+        case Contract(result, a, b):
+            target = result.array
+            value = f'torch.einsum("{a.letters},{b.letters}->{result.letters}", {a.array.name}, {b.array.name})'
         case Gather(target, source, width, layouts):
             value = f'gather({source.name}, {width.name}, "{layouts[0]}", "{layouts[1]}")'
         case Descend(target, weight, source, mapped, remaining):

@@ -96,10 +96,9 @@ def activate(run: Machine, z_r: Array, z_rs: Array, shift: Array, vertices: Arra
         d_hermite = run.cotangent(hermite)
         series_adjoint(run, d_edge11_swapped, rho, hermite[0], hermite[0], d_rho, d_hermite[0])
         d_z_rs = run.cotangent(z_rs)
-        d_inverse_std = run.cotangent(inverse_std)
-        run.launch(_activate_d_inverse_std, (groups, m), (d_z_rs, d_inverse_std, inverse_std, d_rho, z_rs), 12 * groups * m * m)
+        run.launch(_activate_d_z_rs, (groups, m), (d_z_rs, inverse_std, d_rho), 4 * groups * m * m)
 
-    run.remember(adjoint, (z_r, z_rs, vertices, hermite, inverse_std), (mean, cov))
+    run.remember(adjoint, (z_r, z_rs, vertices, hermite), (mean, cov))
     return (mean, cov)
 
 
@@ -229,18 +228,15 @@ def _activate_d_vertices(first: int, step: int, sizes: Pointer, data: Pointer, _
             store(d_v0_r, d_vertices, (0, 0, g, r), live)
 
 
-def _activate_d_inverse_std(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+def _activate_d_z_rs(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m = sizes[0], sizes[1]
     d_z_rs = view(data[0], (groups, m, m))
-    d_inverse_std = view(data[1], (groups, m))
-    inverse_std = view(data[2], (groups, m))
-    d_rho = view(data[3], (groups, m, m))
-    z_rs = view(data[4], (groups, m, m))
+    inverse_std = view(data[1], (groups, m))
+    d_rho = view(data[2], (groups, m, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(first, groups, step):
-        for r in range(m):
+    for g in range(groups):
+        for r in range(first, m, step):
             inverse_std_r = inverse_std[g, r]
-            d_inverse_std_r = zero
             for s in range(0, m, lane_count(zero)):
                 live = m - s
                 inverse_std_s = load(zero, inverse_std, (g, s), live)
@@ -248,12 +244,6 @@ def _activate_d_inverse_std(first: int, step: int, sizes: Pointer, data: Pointer
                 d_S_rs = load(zero, d_z_rs, (g, r, s), live)
                 d_S_rs += inverse_std_r * inverse_std_s * d_rho_rs
                 store(d_S_rs, d_z_rs, (g, r, s), live)
-                S_rs = load(zero, z_rs, (g, r, s), live)
-                d_inverse_std_r += inverse_std_s * S_rs * d_rho_rs
-                d_inverse_std_s = load(zero, d_inverse_std, (g, s), live)
-                d_inverse_std_s += inverse_std_r * S_rs * d_rho_rs
-                store(d_inverse_std_s, d_inverse_std, (g, s), live)
-            d_inverse_std[g, r] += lane_sum(d_inverse_std_r)
 
 
 def slice_r(run: Machine, weight: Array, x: Array, bias: Array) -> tuple[Array, ...]:
@@ -362,7 +352,7 @@ COSTS = {
         ("gather d_edge11_swapped", "1 groups m m", "1 groups m m", "1 m m", ""),
         ("gather d_edge11_swapped", "1 groups m m", "", "1 m m", ""),
         ("series d_rho, d_hermite", "8 groups m m terms", "1 groups m m + 1 series_powers groups terms m", "", "2 groups m m terms"),
-        ("loop d_z_rs, d_inverse_std", "9 groups m m", "1 groups m m + 1 groups m", "", "9 groups m m"),
+        ("loop d_z_rs", "3 groups m m", "1 groups m m", "", "3 groups m m"),
     ],
     ("activate", "first adjoint"): [
         ("loop d_powers11, d_repeats2, d_edge11", "5 groups m m", "2 groups m m + 1 groups m", "", "5 groups m m"),
@@ -370,7 +360,7 @@ COSTS = {
         ("gather d_edge11_swapped", "1 groups m m", "1 groups m m", "1 m m", ""),
         ("gather d_edge11_swapped", "1 groups m m", "", "1 m m", ""),
         ("series d_rho, d_hermite", "8 groups m m terms", "1 groups m m + 1 series_powers groups terms m", "", "2 groups m m terms"),
-        ("loop d_z_rs, d_inverse_std", "9 groups m m", "1 groups m m + 1 groups m", "", "9 groups m m"),
+        ("loop d_z_rs", "3 groups m m", "1 groups m m", "", "3 groups m m"),
     ],
     ("slice_r", "forward"): [
         ("loop z_r", "1 groups m", "1 groups m", "", "1 groups m"),
@@ -590,8 +580,10 @@ def _workers(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), f"cumulants-{process}")
 
 
-def address_of(values: Array) -> int:
-    return values.ctypes.data
+def addresses(arrays: Sequence[Array]) -> list[int]:
+    """Each `array.ctypes.data`, read from the first field of NumPy's struct, which is six times faster."""
+    read, header = ctypes.c_ssize_t.from_address, object.__basicsize__
+    return [read(id(values) + header).value for values in arrays]
 
 
 class Machine:
@@ -607,12 +599,14 @@ class Machine:
         return np.empty(shape, self.dtype)
 
     def zeros(self, *shape: int) -> Array:
-        return np.zeros(shape, self.dtype)
+        values = self.empty(*shape)
+        values.fill(0)
+        return values
 
     def launch(self, loop: Callable[..., None], sizes: Sequence[int], arrays: Sequence[Array], work: int) -> None:
         """Run a loop. `work` is about its number of operations, or 0 if threads cannot share it."""
         function = native(loop, self.dtype)
-        block = array.array("q", [*sizes, *map(address_of, arrays)])
+        block = array.array("q", [*sizes, *addresses(arrays)])
         start = block.buffer_info()[0]
         pointers = (start, start + 8 * len(sizes), start + 8 * len(sizes))
         if work < _THREADED_WORK:
@@ -669,7 +663,7 @@ def places(width: int, target: str, source: str) -> Array:
 
     A layout has a word an axis, and a word of several letters is a packed axis: "rrs" from "r s" is a slice.
     """
-    axes, index = target.split(), {}
+    axes, index = target.split(), dict[str, Array]()
     for axis, word in enumerate(axes):
         shape = [-1 if other == axis else 1 for other in range(len(axes))]
         index.update(zip(word, (i.reshape(shape) for i in sorted_tuples(width, len(word))), strict=True))
@@ -902,13 +896,13 @@ def gaussian_vertices(
 
     def adjoint(run: Machine) -> None:
         # By the mean a vertex gains one leg; by the variance it gains two, and is halved.
-        d_v, d_h, d_inverse_std = map(run.cotangent, outputs[1:])
+        d_v, d_h = map(run.cotangent, outputs[1:3])
         j = np.arange(1, d_h.shape[2] + 1)[:, None]
         by_mean = (d_h * np.sqrt(j + 1) * h[:, :, 1:-1]).sum((0, 2)) / std
-        by_variance = (d_h * (j * h[:, :, :-2] + np.sqrt((j + 1) * (j + 2)) * h[:, :, 2:])).sum((0, 2)) / std**2
+        by_variance = (d_h * np.sqrt((j + 1) * (j + 2)) * h[:, :, 2:]).sum((0, 2)) / std**2
         run.cotangent(mean)[...] += (d_v * v[:, 1:-1]).sum((0, 1)) + by_mean
         d_variance = np.einsum("grr->gr", run.cotangent(cov))
-        d_variance += ((d_v * v[:, 2:]).sum((0, 1)) + by_variance - d_inverse_std / std**3) / 2
+        d_variance += ((d_v * v[:, 2:]).sum((0, 1)) + by_variance) / 2
 
     run.remember(adjoint, (mean, cov), outputs)
     return outputs

@@ -120,7 +120,7 @@ COSTS = {
         ("gather d_edge11_swapped", "1 groups m m", "1 groups m m", "1 m m", ""),
         ("gather d_edge11_swapped", "1 groups m m", "", "1 m m", ""),
         ("series d_rho, d_hermite", "8 groups m m terms", "1 groups m m + 1 series_powers groups terms m", "", "2 groups m m terms"),
-        ("loop d_z_rs, d_inverse_std", "9 groups m m", "1 groups m m + 1 groups m", "", "9 groups m m"),
+        ("loop d_z_rs", "3 groups m m", "1 groups m m", "", "3 groups m m"),
     ],
     ("activate", "first adjoint"): [
         ("loop d_powers11, d_repeats2, d_edge11", "5 groups m m", "2 groups m m + 1 groups m", "", "5 groups m m"),
@@ -128,7 +128,7 @@ COSTS = {
         ("gather d_edge11_swapped", "1 groups m m", "1 groups m m", "1 m m", ""),
         ("gather d_edge11_swapped", "1 groups m m", "", "1 m m", ""),
         ("series d_rho, d_hermite", "8 groups m m terms", "1 groups m m + 1 series_powers groups terms m", "", "2 groups m m terms"),
-        ("loop d_z_rs, d_inverse_std", "9 groups m m", "1 groups m m + 1 groups m", "", "9 groups m m"),
+        ("loop d_z_rs", "3 groups m m", "1 groups m m", "", "3 groups m m"),
     ],
     ("slice_r", "forward"): [
         ("loop z_r", "1 groups m", "1 groups m", "", "1 groups m"),
@@ -208,7 +208,7 @@ def places(width: int, target: str, source: str, device: torch.device) -> Tensor
 
     A layout has a word an axis, and a word of several letters is a packed axis: "rrs" from "r s" is a slice.
     """
-    axes, index = target.split(), {}
+    axes, index = target.split(), dict[str, Tensor]()
     for axis, word in enumerate(axes):
         shape = [-1 if other == axis else 1 for other in range(len(axes))]
         index.update(zip(word, (i.reshape(shape) for i in sorted_tuples(width, len(word), device)), strict=True))
@@ -227,7 +227,8 @@ def gather(source: Tensor, width: int, target: str, layout: str) -> Tensor:
     """The entries of `source`, whose last axes have this `layout`, in the `target` layout."""
     table = places(width, target, layout, source.device)
     entries = source.flatten(-len(layout.split()))
-    return entries.gather(-1, table.flatten().expand(*entries.shape[:-1], -1)).unflatten(-1, table.shape)
+    leading = entries.shape[:-1]
+    return entries.gather(-1, table.flatten().expand(*leading, -1)).reshape(*leading, *table.shape)
 
 
 def coincidence(width: int, equal: bool, like: Tensor) -> Tensor:
@@ -278,8 +279,9 @@ def gaussian_vertices(
         earlier, measure = measure, (x * measure - math.sqrt(j) * earlier) / math.sqrt(j + 1)
     std = std[..., 0]
     vertices = torch.stack([coefficients[j] * math.sqrt(math.factorial(j)) / std**j for j in range(legs + 1)], 1)
-    hermite = torch.stack(coefficients[1:], 2)[:series_powers]
-    return tuple(tensor.to(mean.dtype) for tensor in (shift[..., 0], vertices, hermite, 1 / std))
+    scale = std.detach()
+    hermite = torch.stack([h * (scale / std) ** j for j, h in enumerate(coefficients)][1:], 2)[:series_powers]
+    return tuple(tensor.to(mean.dtype) for tensor in (shift[..., 0], vertices, hermite, 1 / scale))
 
 
 def admit(

@@ -320,7 +320,7 @@ def places(width: int, target: str, source: str, device: torch.device) -> Tensor
 
     A layout has a word an axis, and a word of several letters is a packed axis: "rrs" from "r s" is a slice.
     """
-    axes, index = target.split(), {}
+    axes, index = target.split(), dict[str, Tensor]()
     for axis, word in enumerate(axes):
         shape = [-1 if other == axis else 1 for other in range(len(axes))]
         index.update(zip(word, (i.reshape(shape) for i in sorted_tuples(width, len(word), device)), strict=True))
@@ -339,7 +339,8 @@ def gather(source: Tensor, width: int, target: str, layout: str) -> Tensor:
     """The entries of `source`, whose last axes have this `layout`, in the `target` layout."""
     table = places(width, target, layout, source.device)
     entries = source.flatten(-len(layout.split()))
-    return entries.gather(-1, table.flatten().expand(*entries.shape[:-1], -1)).unflatten(-1, table.shape)
+    leading = entries.shape[:-1]
+    return entries.gather(-1, table.flatten().expand(*leading, -1)).reshape(*leading, *table.shape)
 
 
 def orderings(width: int, order: int, like: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Runs the stages of kernels on tensors. Both backends have the same stages and the same storage."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cumulantnet._spec import KernelSpec
+from cumulantnet.runtime import buffers
 from cumulantnet.runtime.kernels import LINEAR, load_kernel
 
 Stage = Callable[..., tuple[Any, ...]]
@@ -23,7 +25,7 @@ def call(backend: str, spec: KernelSpec, stage: str, *inputs: Tensor) -> tuple[T
 def call_compiled(function: Stage, twin: Stage, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Run a numba stage inside autograd. `twin`, the same stage in torch, serves for second derivatives."""
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-        return tuple(_CompiledStage.apply(function, twin, *inputs))
+        return tuple(_CompiledStage.apply(function, twin, *inputs))  # type: ignore[no-untyped-call]
     arrays = list(map(as_array, inputs))
     return tuple(map(torch.from_numpy, function(_machine(arrays[0].dtype, ()), *arrays)))
 
@@ -33,8 +35,23 @@ def as_array(tensor: Tensor) -> np.ndarray[Any, Any]:
     return tensor.contiguous().numpy(force=True)
 
 
+def _copy(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    copy = buffers.empty(array.shape, array.dtype)
+    np.copyto(copy, array)
+    return copy
+
+
+@cache
+def _machine_class() -> Any:
+    class ReusingMachine(load_kernel(LINEAR, "numba").Machine):  # type: ignore[misc]
+        def empty(self, *shape: int) -> np.ndarray[Any, Any]:
+            return buffers.empty(shape, self.dtype)
+
+    return ReusingMachine
+
+
 def _machine(dtype: np.dtype[Any], watched: Sequence[Any]) -> Any:
-    return load_kernel(LINEAR, "numba").Machine(dtype, watched, torch.get_num_threads())
+    return _machine_class()(dtype, watched, torch.get_num_threads())
 
 
 class _CompiledStage(torch.autograd.Function):
@@ -59,7 +76,7 @@ class _CompiledStage(torch.autograd.Function):
             found = iter(torch.autograd.grad(outputs, variables, seeds, create_graph=True, allow_unused=True))
         else:
             # A stage may add to the cotangent of an output that it also reads, so several outputs get copies.
-            arrays = [as_array(d).copy() if len(cotangents) > 1 else as_array(d) for d in cotangents]
+            arrays = [_copy(as_array(d)) if len(cotangents) > 1 else as_array(d) for d in cotangents]
             seeded = list(zip(ctx.outputs, arrays, strict=True))
             found = map(torch.from_numpy, ctx.machine.pull_back(seeded, ctx.watched))
         return None, None, *(next(found) if flag else None for flag in wanted)

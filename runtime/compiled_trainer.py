@@ -102,7 +102,7 @@ class CompiledTrainer:
             return weight, np.zeros(len(weight), weight.dtype) if affine.bias is None else arrays[id(affine.bias)]
 
         x: Sequence[Array] = ()
-        covariances = {}
+        covariances: dict[str, Array] = {}
         for block in plan.blocks:
             kernel, (weight, bias), z = load_kernel(block.spec, "numba"), affine_arrays(block.affine), {}
             for order, name in kernel.SLICES:

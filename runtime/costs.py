@@ -122,7 +122,8 @@ def _calls(problem: Problem) -> Iterator[_Call]:
 
 @lru_cache(maxsize=256)
 def estimate_plan(problem: Problem, backend: str) -> Plan:
-    steps, backward = [], []
+    steps: list[Step] = []
+    backward: list[Step] = []
     tables: dict[tuple[str, int], int] = {}
     kept = scratch = carried = 0
     layer_bytes: dict[int, int] = {}

@@ -75,4 +75,4 @@ class _Projection(torch.autograd.Function):
 
 def nearest_valid(cov: Tensor) -> Tensor:
     """The nearest positive semidefinite matrices."""
-    return _Projection.apply(cov) if cov.isfinite().all() and is_indefinite(cov) else cov  # type: ignore[no-any-return]
+    return _Projection.apply(cov) if cov.isfinite().all() and is_indefinite(cov) else cov  # type: ignore[no-untyped-call]

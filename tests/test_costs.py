@@ -28,9 +28,17 @@ def test_the_products_of_a_plan_are_those_that_torch_counts():
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         cn.loss(model, stats, backend="torch")
         steps = cn.plan(model, stats, backend="torch").steps
-    assert sum(step.operations for step in steps if "contract" in step.name) == pytest.approx(
-        counter.get_total_flops(), rel=0.02
-    )
+    planned = sum(step.operations for step in steps if "contract" in step.name)
+    assert planned == pytest.approx(counter.get_flop_counts()["Global"][torch.ops.aten.bmm], rel=0.02)
+
+
+def test_reused_memory_never_belongs_to_a_living_result():
+    model, x = cn.mlp([3, 200, 200]).requires_grad_(False), statistics(3, 2).cumulants
+    row = cn.propagate(model, x).cov[1, 5]
+    before = row.clone()
+    model[0].weight *= 2
+    assert not torch.equal(cn.propagate(model, x).cov[1, 5], before)
+    assert torch.equal(row, before)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,8 @@ from cumulantnet.runtime.kernels import LINEAR, load_kernel
 SPEC = KernelSpec(polynomial_family([1, 2]), 2, 2)
 USE_A_KERNEL = (
     "import cumulantnet as cn, sys;"
-    "out = cn.propagate(cn.mlp([1, 1], seed=0).append(cn.Polynomial([0, 1, 2])), cn.Cumulants([1.], [[1.]]), backend='torch');"
+    "model = cn.mlp([1, 1], seed=0).append(cn.Polynomial([0, 1, 2]));"
+    "out = cn.propagate(model, cn.Cumulants([1.], [[1.]]), backend='torch');"
     "print(out.cov.item(), 'cumulantnet.codegen' in sys.modules)"
 )
 
@@ -117,7 +118,7 @@ def test_wrong_shapes_are_refused_at_the_door(backend):
     layer = importlib.import_module(f"cumulantnet.generated.quadratic_2_to_2_{backend}").layer
     ones = torch.ones if backend == "torch" else np.ones
     for bias, cumulants in [(1, [(2,), (2, 2)]), (3, [(2,), (1, 1)]), (3, [(4, 2), (2, 2)]), (3, [(2,)])]:
-        with pytest.raises(ValueError, match="shape|orders"):
+        with pytest.raises(ValueError, match=r"shape|orders"):
             layer(ones((3, 2)), ones((bias,)), [ones(shape) for shape in cumulants], (0.5,))
 
 

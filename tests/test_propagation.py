@@ -41,9 +41,9 @@ def test_one_quadratic_layer_is_exact(order, backend):
     check_against_oracle(network([2, 4, 3]), 2, 2 * order, order, order, backend)
 
 
-@pytest.mark.parametrize(("order", "backend"), [(2, "torch"), (2, "numba")])
-def test_one_cubic_layer_is_exact(order, backend):
-    check_against_oracle(network([2, 3, 2], CUBIC), 2, 3 * order, order, order, backend)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_one_cubic_layer_is_exact(backend):
+    check_against_oracle(network([2, 3, 2], CUBIC), 2, 6, 2, 2, backend)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -239,7 +239,7 @@ def skewed():
 
 def test_an_indefinite_result_warns_and_can_be_projected():
     model = nn.Sequential(QUADRATIC)
-    with pytest.warns(cn.CumulantNetWarning, match="negative.*project=True"):
+    with pytest.warns(cn.CumulantNetWarning, match=r"negative.*project=True"):
         assert cn.propagate(model, skewed()).cov.item() == pytest.approx(-2.5)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -256,7 +256,7 @@ def test_the_projection_has_the_right_gradient():
 
 def test_a_negative_loss_is_refused_unless_allowed():
     model, stats = nn.Sequential(QUADRATIC), cn.Statistics(skewed(), [1], [0.5])
-    with pytest.raises(cn.ValidityError, match="layer 0.*Safe alternatives"):
+    with pytest.raises(cn.ValidityError, match=r"layer 0.*Safe alternatives"):
         cn.loss(model, stats)
     assert cn.loss(model, stats, allow_invalid=True).item() == pytest.approx(-2.5)
 

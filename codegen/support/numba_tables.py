@@ -29,7 +29,7 @@ def places(width: int, target: str, source: str) -> Array:
 
     A layout has a word an axis, and a word of several letters is a packed axis: "rrs" from "r s" is a slice.
     """
-    axes, index = target.split(), {}
+    axes, index = target.split(), dict[str, Array]()
     for axis, word in enumerate(axes):
         shape = [-1 if other == axis else 1 for other in range(len(axes))]
         index.update(zip(word, (i.reshape(shape) for i in sorted_tuples(width, len(word))), strict=True))

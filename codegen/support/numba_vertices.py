@@ -45,13 +45,13 @@ def gaussian_vertices(
 
     def adjoint(run: Machine) -> None:
         # By the mean a vertex gains one leg; by the variance it gains two, and is halved.
-        d_v, d_h, d_inverse_std = map(run.cotangent, outputs[1:])
+        d_v, d_h = map(run.cotangent, outputs[1:3])
         j = np.arange(1, d_h.shape[2] + 1)[:, None]
         by_mean = (d_h * np.sqrt(j + 1) * h[:, :, 1:-1]).sum((0, 2)) / std
-        by_variance = (d_h * (j * h[:, :, :-2] + np.sqrt((j + 1) * (j + 2)) * h[:, :, 2:])).sum((0, 2)) / std**2
+        by_variance = (d_h * np.sqrt((j + 1) * (j + 2)) * h[:, :, 2:]).sum((0, 2)) / std**2
         run.cotangent(mean)[...] += (d_v * v[:, 1:-1]).sum((0, 1)) + by_mean
         d_variance = np.einsum("grr->gr", run.cotangent(cov))
-        d_variance += ((d_v * v[:, 2:]).sum((0, 1)) + by_variance - d_inverse_std / std**3) / 2
+        d_variance += ((d_v * v[:, 2:]).sum((0, 1)) + by_variance) / 2
 
     run.remember(adjoint, (mean, cov), outputs)
     return outputs

@@ -40,5 +40,6 @@ def gaussian_vertices(
         earlier, measure = measure, (x * measure - math.sqrt(j) * earlier) / math.sqrt(j + 1)
     std = std[..., 0]
     vertices = torch.stack([coefficients[j] * math.sqrt(math.factorial(j)) / std**j for j in range(legs + 1)], 1)
-    hermite = torch.stack(coefficients[1:], 2)[:series_powers]
-    return tuple(tensor.to(mean.dtype) for tensor in (shift[..., 0], vertices, hermite, 1 / std))
+    scale = std.detach()
+    hermite = torch.stack([h * (scale / std) ** j for j, h in enumerate(coefficients)][1:], 2)[:series_powers]
+    return tuple(tensor.to(mean.dtype) for tensor in (shift[..., 0], vertices, hermite, 1 / scale))

@@ -1,0 +1,58 @@
+"""Reuses the large arrays of compiled kernels. A fresh one costs a page fault every 4 kB: a third of a step."""
+
+import math
+import threading
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_SMALLEST, _LARGEST, _MOST_IDLE = 2**16, 2**25, 2**28
+_ALIGNMENT = 64
+_idle: dict[int, list[memoryview]] = {}
+# An array may die on any thread, even inside `empty`, so it only queues its memory here.
+_returned: deque[memoryview] = deque()
+_lock = threading.Lock()
+_idle_bytes = 0
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    global _idle_bytes
+    nbytes = math.prod(shape) * dtype.itemsize
+    # The lock is never waited for: after a fork it may be held for ever.
+    if not _SMALLEST <= nbytes <= _LARGEST or not _lock.acquire(blocking=False):
+        return np.empty(shape, dtype)
+    try:
+        while _returned:
+            returned = _returned.popleft()
+            _idle.setdefault(len(returned), []).append(returned)
+        memory = _idle[nbytes].pop() if _idle.get(nbytes) else None
+        if memory is not None:
+            _idle_bytes -= nbytes
+        elif _idle_bytes > _MOST_IDLE // 2:
+            release()
+    finally:
+        _lock.release()
+    if memory is None:
+        raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
+        memory = raw[-raw.ctypes.data % _ALIGNMENT :][:nbytes].data
+    flat = np.frombuffer(memory, dtype)
+    weakref.finalize(flat, _take_back, memory).atexit = False  # every view keeps `flat` alive
+    return flat.reshape(shape)
+
+
+def _take_back(memory: memoryview) -> None:
+    global _idle_bytes
+    if _idle_bytes + len(memory) <= _MOST_IDLE:
+        _idle_bytes += len(memory)
+        _returned.append(memory)
+
+
+def release() -> None:
+    """Give all idle memory back."""
+    global _idle_bytes
+    _returned.clear()
+    _idle.clear()
+    _idle_bytes = 0
