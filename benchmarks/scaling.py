@@ -60,7 +60,7 @@ LARGE_PLANS = [
 ]
 TENFOLD = [
     ("width", Case(2, 200, groups=4)),
-    ("width", Case(3, 30, depth=3)),
+    ("width", Case(3, 36, groups=2, depth=3)),
     ("width", Case(WIDE, 150, depth=4)),
     ("groups", Case(2, 300, groups=8)),
     ("depth", Case(2, 300, groups=8, depth=3)),

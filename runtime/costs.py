@@ -12,7 +12,7 @@ from cumulantnet.runtime.packing import packed_size
 from cumulantnet.runtime.states import is_whole
 
 # The length of a summed edge is chosen from the correlations, which a plan does not know. This is a usual one.
-_SERIES_TERMS = 32
+_SERIES_TERMS = 16
 _INDEX_BYTES = 8
 
 
@@ -138,7 +138,7 @@ def estimate_plan(problem: Problem, backend: str) -> Plan:
                 operations, entries, table, saved = (_value(formula, call.sizes) for formula in formulas)
                 if backend == "torch" and direction == "forward":
                     # Autograd keeps each partial product of a term; without it only its factors live at once.
-                    entries += saved // 2 if problem.gradient else min(saved, 8 * entries)
+                    entries += 2 * saved // 3 if problem.gradient else min(saved, 16 * entries)
                 made[direction] += entries * problem.itemsize
                 tables[label, table] = table * _INDEX_BYTES
                 step = Step(call.layer + 1, f"{call.stage}: {label}", operations, entries * problem.itemsize)
