@@ -34,9 +34,12 @@ def random_rows() -> None:
                 for name, side in sides.items():
                     found[name].append(errors(side(), true))
             print_row(f"{activation}, {width}", found)
-            for name in found.keys() - {"order 4"}:
+            for name in found:
                 overall[name].append(gmean(found[name]))
-    print_row("geometric mean", overall)
+        if width == 64:
+            print_row("geometric mean so far", overall)
+            del overall["order 4"]
+    print_row("geometric mean of all", overall)
 
 
 def mnist_row(data_dir: str) -> None:
