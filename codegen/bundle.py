@@ -19,6 +19,8 @@ _FILES = {
         *(f"numba_{name}" for name in ("lanes", "machine", "tables", "products", "series", "vertices", "door")),
     ),
 }
+# numba and llvmlite are only partly annotated, and a user's project should need no settings for that.
+_PARTLY_TYPED = '# mypy: disable-error-code="import-untyped, no-untyped-call, unused-ignore"'
 _ALWAYS_KNOWN = "import math\nfrom collections.abc import Sequence\nfrom typing import Any"
 
 
@@ -90,7 +92,7 @@ def bundle(backend: str, header: list[str], definitions: list[list[str]], extra:
         is_run = previous and previous.file == piece.file and not (previous.is_block or piece.is_block)
         support, previous = support + ("\n" if is_run else "\n\n\n") + piece.text, piece
     top = [
-        "\n".join(header),
+        "\n".join([*header, *(["", _PARTLY_TYPED] if backend == "numba" else [])]),
         "from __future__ import annotations",
         _import_block([imports[n] for n in imports if n in used]),
     ]

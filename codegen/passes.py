@@ -1,5 +1,6 @@
 """Passes over steps: adjoints, removal of dead steps, and loop fusion."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -63,9 +64,7 @@ def _adjoint(step: Step) -> Iterator[Step]:
     match step:
         case Loop():
             for forward in reversed(step.assigns):
-                for factor in forward.factors:
-                    if not factor.array.constant:
-                        yield Loop(step.nest, (_derivative(forward, factor),))
+                yield from (Loop(step.nest, (derivative,)) for derivative in _derivatives(forward))
         case Contract():
             for factor, other in ((step.left, step.right), (step.right, step.left)):
                 if not factor.array.constant:
@@ -89,17 +88,17 @@ def _adjoint(step: Step) -> Iterator[Step]:
             raise NotImplementedError(f"{step} needs the adjoint of its whole stage")
 
 
-def _derivative(forward: Assign, factor: Access) -> Assign:
+def _derivatives(forward: Assign) -> list[Assign]:
     """The derivative by a vertex is the diagram with that vertex taken out."""
-    terms = []
+    terms: dict[Access, list[Product]] = {factor: [] for factor in forward.factors if not factor.array.constant}
+    seed = forward.target.cotangent
     for term in forward.terms:
-        if factor in term.factors:
-            rest = list(term.factors)
-            rest.remove(factor)
-            terms.append(
-                Product(term.weight * term.factors.count(factor), (*rest, forward.target.cotangent), term.note)
-            )
-    return Assign(factor.cotangent, tuple(terms), adding=True)
+        for factor, count in Counter(term.factors).items():
+            if factor in terms:
+                rest = list(term.factors)
+                rest.remove(factor)
+                terms[factor].append(Product(term.weight * count, (*rest, seed), term.note))
+    return [Assign(factor.cotangent, tuple(found), adding=True) for factor, found in terms.items()]
 
 
 def fuse(steps: Sequence[Step]) -> list[Step]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cached_property
 from typing import Literal
 
 from cumulantnet._spec import KernelSpec
@@ -38,6 +39,9 @@ class Array:
     axes: tuple[Axis, ...]
     constant: bool = False  # no derivative is taken by it
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     def at(self, indices: str = "", name: str = "") -> "Access":
         """The entry with one word of `indices` an axis. `name` is what generated code calls it."""
         words = tuple(indices.split())
@@ -54,6 +58,9 @@ class Access:
     array: Array
     indices: tuple[str, ...]
     name: str
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
     @property
     def letters(self) -> str:
@@ -87,7 +94,7 @@ class Assign:
     terms: tuple[Product, ...]
     adding: bool = False
 
-    @property
+    @cached_property
     def factors(self) -> tuple[Access, ...]:
         return tuple(dict.fromkeys(factor for term in self.terms for factor in term.factors))
 

@@ -1,9 +1,11 @@
 """What both printers share: how terms, sizes and a module's tables are written."""
 
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
 
+from cumulantnet._errors import CumulantNetError
 from cumulantnet.codegen.affine import is_full
 from cumulantnet.codegen.costs import stage_costs
 from cumulantnet.codegen.plan import Access, Array, Axis, Loop, Plan, Product, Stage, reads, writes
@@ -28,6 +30,10 @@ def shape_text(axes: Iterable[Axis]) -> str:
 
 
 def _number(weight: Fraction) -> str:
+    if abs(weight) > sys.float_info.max:
+        raise CumulantNetError("a term's coefficient is too large for a float: scale the activation down")
+    if max(abs(weight.numerator), weight.denominator) > 2**53:  # neither backend takes a long integer
+        return repr(float(weight))
     return str(weight.numerator) if weight.denominator == 1 else f"{weight.numerator} / {weight.denominator}"
 
 

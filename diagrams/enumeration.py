@@ -25,7 +25,7 @@ def bare_diagrams(order: int, powers: tuple[int, ...], input_order: int | None =
 @cache
 def dressed_diagrams(order: int, degree: int, input_order: int | None = None) -> tuple[Diagram, ...]:
     """The diagrams of a polynomial in which every cumulant joins two or more outputs."""
-    grown = _grow(order, range(degree + 1), input_order, lambda _: True, _joins_outputs)
+    grown = _grow(order, range(degree + 1), input_order, lambda _: True, dressed=True)
     return _diagrams(order, "dressed", grown)
 
 
@@ -60,6 +60,7 @@ def _grow(
     input_order: int | None,
     viable: Callable[[Incidence], bool],
     complete: Callable[[tuple[int, ...]], bool] = lambda _: True,
+    dressed: bool = False,
 ) -> list[Incidence]:
     """Canonical diagrams that are `viable` as they grow, and whose cumulant vertices end `complete`."""
     if not 1 <= order <= MAX_ORDER:
@@ -69,9 +70,10 @@ def _grow(
     work = 0
     for outputs in range(1, order + 1):
         candidates = set()
+        attach, counts = (_close, leg_counts[-1:]) if dressed and outputs == order else (_attach, leg_counts)
         for cumulants in layer:
-            for legs in leg_counts:
-                for grown in _attach(cumulants, outputs - 1, legs, largest):
+            for legs in counts:
+                for grown in attach(cumulants, outputs - 1, legs, largest):
                     work += 1
                     if work > _MAX_CANDIDATES:
                         raise CumulantNetError(
@@ -94,16 +96,26 @@ def _attach(cumulants: Incidence, outputs: int, legs: int, largest: int) -> Iter
             yield tuple(sorted([*old, *((0,) * outputs + (size,) for size in sizes)], reverse=True))
 
 
-def _shares(cumulants: Incidence, legs: int, largest: int) -> Iterator[tuple[int, ...]]:
+def _close(cumulants: Incidence, outputs: int, legs: int, largest: int) -> Iterator[Incidence]:
+    """Every way for the last output, with up to `legs` legs, to leave no cumulant vertex on one output alone."""
+    reached = tuple((*row, int(not _joins_outputs(row))) for row in cumulants)
+    left = legs - sum(row[-1] for row in reached)
+    if left >= 0 and all(sum(row) <= largest for row in reached):
+        for shares in _shares(reached, left, largest):
+            rows = [(*row[:-1], row[-1] + share) for row, share in zip(reached, shares, strict=True)]
+            if not outputs or any(row[-1] for row in rows):
+                yield tuple(sorted(rows, reverse=True))
+
+
+def _shares(cumulants: Incidence, legs: int, largest: int, most: int | None = None) -> Iterator[tuple[int, ...]]:
     """At most `legs` legs, dealt to the cumulant vertices; identical vertices take theirs in falling order."""
     if not cumulants or not legs:
         yield (0,) * len(cumulants)
         return
     first, rest = cumulants[0], cumulants[1:]
-    for share in range(min(legs, largest - sum(first)) + 1):
-        for others in _shares(rest, legs - share, largest):
-            if not (rest and rest[0] == first and others[0] > share):
-                yield (share, *others)
+    for share in range(min(legs, largest - sum(first), legs if most is None else most) + 1):
+        for others in _shares(rest, legs - share, largest, share if rest[:1] == (first,) else None):
+            yield (share, *others)
 
 
 def integer_partitions(total: int, largest: int) -> Iterator[tuple[int, ...]]:

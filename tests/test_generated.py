@@ -37,6 +37,10 @@ def python(code, **environment):
 def written(tmp_path, backend, *options):
     path = tmp_path / f"kernel_{backend}.py"
     assert main(["generate", "--backend", backend, "--out", str(path), *options]) == 0
+    return imported(path)
+
+
+def imported(path):
     spec = importlib.util.spec_from_file_location(path.stem, path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -174,3 +178,29 @@ def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
     kernel = load_kernel.__wrapped__(KernelSpec(polynomial_family([5]), 1, 1), "numba")
     (mean,) = kernel.layer(np.eye(1), np.zeros(1), [np.array([2.0])], (3.0,))
     assert mean == 96
+
+
+def test_a_damaged_numba_cache_is_mended(tmp_path):
+    path = tmp_path / "loops.py"
+    path.write_text("from cumulantnet._jit import compiled\n@compiled\ndef twice(x): return 2 * x\n")
+
+    def cache_hits():
+        module = imported(path)
+        assert module.twice(3) == 6
+        return len(module.twice.stats.cache_hits)
+
+    assert (cache_hits(), cache_hits()) == (0, 1)
+    for pattern in ("*.nbc", "*.nbi"):
+        (file,) = Path(imported(path).twice.stats.cache_path).glob(pattern)
+        file.write_bytes(file.read_bytes()[:60])
+        assert (cache_hits(), cache_hits()) == (0, 1)
+
+
+def test_loops_for_a_processor_without_wide_vectors(tmp_path):
+    code = (
+        "import numpy as np; from cumulantnet.generated.quadratic_1_to_1_numba import HAS_AVX512, layer;"
+        "w, x = np.random.default_rng(0).standard_normal((2, 21, 21)); z = x @ w.T + 1;"
+        "print(HAS_AVX512, np.allclose(layer(w, np.ones(21), [x], (0.5,))[0], z + z * z / 2, 1e-12, 1e-12))"
+    )
+    process = python(code, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=str(tmp_path))
+    assert process.communicate()[0].split() == ["False", "True"]

@@ -3,15 +3,17 @@
 import operator
 from typing import Any
 
-from llvmlite import binding, ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from llvmlite import ir
+from numba import extending, types
+from numba.core import cgutils, codegen, config
 
 # Without nnan and ninf, under which a diverged loss would look finite.
 FAST_MATH = ("reassoc", "contract", "nsz")
-HAS_AVX512 = "+avx512f" in binding.get_host_cpu_features().flatten()
+_FEATURES = getattr(config, "CPU_FEATURES", None)  # set where numba is to compile for another processor
+HAS_AVX512 = "+avx512f" in (codegen.get_host_cpu_features() if _FEATURES is None else _FEATURES)
 VECTOR_BYTES = 64 if HAS_AVX512 else 32
+# numba's annotations do not describe what an intrinsic takes or gives.
+intrinsic: Any = extending.intrinsic
 
 
 class Lanes(types.Type):  # type: ignore[misc]
@@ -44,12 +46,12 @@ def _define(function: Any, instruction: str) -> None:
         operands = [_as_lanes(context, builder, signature.return_type, *pair) for pair in pairs]
         return getattr(builder, instruction)(*operands, flags=FAST_MATH)
 
-    type_callable(function)(lambda _: result)
+    extending.type_callable(function)(lambda _: result)
     for kinds in ((Lanes, Lanes), (Lanes, types.Number), (types.Number, Lanes)):
-        lower_builtin(function, *kinds)(lower)
+        extending.lower_builtin(function, *kinds)(lower)
 
 
-register_model(Lanes)(lambda manager, lanes: models.PrimitiveModel(manager, lanes, lanes.vector))
+extending.register_model(Lanes)(lambda manager, lanes: extending.models.PrimitiveModel(manager, lanes, lanes.vector))
 _define(operator.add, "fadd")
 _define(operator.iadd, "fadd")
 _define(operator.mul, "fmul")

@@ -7,6 +7,7 @@ Every loop is a C function `(first, step, sizes, data, tables)`. Of `step` threa
 from __future__ import annotations
 
 import array
+import contextlib
 import ctypes
 import functools
 import os
@@ -17,6 +18,7 @@ from typing import Any
 import numba
 import numpy as np
 from numba import types
+from numba.core import caching, config
 from numpy.typing import NDArray
 
 from cumulantnet.codegen.support.numba_lanes import FAST_MATH
@@ -24,7 +26,7 @@ from cumulantnet.codegen.support.numba_lanes import FAST_MATH
 Array = NDArray[Any]
 Pointer = Any
 
-JIT_OPTIONS = {"fastmath": set(FAST_MATH), "error_model": "numpy", "_nrt": False}
+JIT_OPTIONS: dict[str, Any] = {"fastmath": set(FAST_MATH), "error_model": "numpy", "_nrt": False}
 _LOOP = ctypes.CFUNCTYPE(None, ctypes.c_ssize_t, ctypes.c_ssize_t, *[ctypes.c_void_p] * 3)
 # Below about 0.2 ms of work, waking another thread costs more than it saves.
 _THREADED_WORK = 8_000_000
@@ -48,6 +50,8 @@ def native(loop: Callable[..., None], dtype: np.dtype[Any]) -> Any:
         try:
             _compiled[key] = numba.cfunc(signature, cache=True, **JIT_OPTIONS)(loop)
         except Exception:  # numba's own cache may be read-only or damaged; a real fault shows again below
+            with contextlib.suppress(OSError, RuntimeError):
+                caching.FunctionCache(loop).flush()  # so that the next process can fill it again
             _compiled[key] = numba.cfunc(signature, **JIT_OPTIONS)(loop)
     return _LOOP(_compiled[key].address)
 
@@ -56,7 +60,7 @@ def thread_limit() -> int:
     """The number of threads that NUMBA_NUM_THREADS, OMP_NUM_THREADS and `numba.set_num_threads` allow."""
     # Asking numba starts its threading layer, which changes torch's thread count; so ask only if it runs.
     running = getattr(numba.np.ufunc.parallel, "_is_initialized", False)
-    limit = numba.get_num_threads() if running else numba.config.NUMBA_NUM_THREADS
+    limit = numba.get_num_threads() if running else vars(config)["NUMBA_NUM_THREADS"]
     stated = os.environ.get("OMP_NUM_THREADS", "")
     return int(min(limit, int(stated) or limit) if stated.isdecimal() else limit)
 

@@ -4,9 +4,8 @@ from typing import Any
 
 import numba
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from cumulantnet.codegen.support.numba_lanes import HAS_AVX512, lane_count, load, store, zero_lanes
+from cumulantnet.codegen.support.numba_lanes import HAS_AVX512, intrinsic, lane_count, load, store, zero_lanes
 from cumulantnet.codegen.support.numba_machine import JIT_OPTIONS, Array, Machine, Pointer
 
 # Six rows of a tile fill the registers, and a panel of the right factor stays in the first cache.
@@ -84,7 +83,8 @@ def _product(share: Any, c: Any, a: Any, b: Any, table: Pointer, shape: Any, add
 
 
 new_panel = intrinsic(_new_panel)
-tiles, blocks, product = map(numba.njit(no_cpython_wrapper=True, **JIT_OPTIONS), (_tiles, _blocks, _product))
+_njit: Any = numba.njit
+tiles, blocks, product = map(_njit(no_cpython_wrapper=True, **JIT_OPTIONS), (_tiles, _blocks, _product))
 
 
 def _multiply_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
