@@ -11,6 +11,7 @@ from torch import Tensor
 from cumulantnet._spec import KernelSpec
 from cumulantnet.runtime import buffers
 from cumulantnet.runtime.kernels import LINEAR, load_kernel
+from cumulantnet.runtime.modes import is_batched, is_last_backward
 
 Stage = Callable[..., tuple[Any, ...]]
 
@@ -23,7 +24,7 @@ def call(backend: str, spec: KernelSpec, stage: str, *inputs: Tensor) -> tuple[T
 
 
 def call_compiled(function: Stage, twin: Stage, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Run a numba stage inside autograd. `twin`, the same stage in torch, serves for second derivatives."""
+    """Run a numba stage inside autograd. `twin`, the same stage in torch, serves for second and batched derivatives."""
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
         return tuple(_CompiledStage.apply(function, twin, *inputs))  # type: ignore[no-untyped-call]
     arrays = list(map(as_array, inputs))
@@ -67,16 +68,25 @@ class _CompiledStage(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         inputs, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
-        if torch.is_grad_enabled():
-            # Views cut the paths between inputs, which the graph outside already counts.
-            inputs = [tensor.view_as(tensor) for tensor in inputs]
-            pairs = [(y, d) for y, d in zip(ctx.twin(*inputs), cotangents, strict=True) if y.requires_grad]
-            variables = [tensor for tensor, flag in zip(inputs, wanted, strict=True) if flag]
-            outputs, seeds = zip(*pairs, strict=True)
-            found = iter(torch.autograd.grad(outputs, variables, seeds, create_graph=True, allow_unused=True))
+        if torch.is_grad_enabled() or any(map(is_batched, cotangents)):
+            found = iter(_pull_back(ctx.twin, inputs, wanted, cotangents))
         else:
             # A stage may add to the cotangent of an output that it also reads, so several outputs get copies.
             arrays = [_copy(as_array(d)) if len(cotangents) > 1 else as_array(d) for d in cotangents]
             seeded = list(zip(ctx.outputs, arrays, strict=True))
             found = map(torch.from_numpy, ctx.machine.pull_back(seeded, ctx.watched))
+        if is_last_backward():  # or a list of losses would keep the arrays of every step
+            ctx.machine = ctx.outputs = ctx.watched = None
         return None, None, *(next(found) if flag else None for flag in wanted)
+
+
+def _pull_back(
+    stage: Stage, inputs: Sequence[Tensor], wanted: Sequence[bool], cotangents: Sequence[Tensor]
+) -> Sequence[Tensor | None]:
+    with torch.enable_grad():
+        # Views cut the paths between inputs, which the graph outside already counts.
+        inputs = [tensor.view_as(tensor) for tensor in inputs]
+        pairs = [(y, d) for y, d in zip(stage(*inputs), cotangents, strict=True) if y.requires_grad]
+    variables = [tensor for tensor, flag in zip(inputs, wanted, strict=True) if flag]
+    outputs, seeds = [y for y, _ in pairs], [d for _, d in pairs]
+    return torch.autograd.grad(outputs, variables, seeds, create_graph=torch.is_grad_enabled(), allow_unused=True)

@@ -1,8 +1,9 @@
 """One pass of cumulants through a network: the backend is chosen, the memory checked, and the blocks chained."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from cumulantnet.runtime.cumulants import Cumulants
 from cumulantnet.runtime.factored import FactoredThird
 from cumulantnet.runtime.kernels import LINEAR, load_kernel
 from cumulantnet.runtime.memory import format_bytes, require_memory
+from cumulantnet.runtime.modes import as_operand, is_transformed
 from cumulantnet.runtime.network import Affine
 from cumulantnet.runtime.schedule import Block, Mask, schedule
 from cumulantnet.runtime.states import Hidden, Mapped, Source
@@ -24,6 +26,7 @@ from cumulantnet.runtime.validity import margin, nearest_valid, tolerance
 BACKENDS = ("auto", "torch", "numba")
 # numba is faster on the CPU once compiled. A long kernel takes many seconds to compile, so it needs work to pay.
 _QUICK_TO_COMPILE, _WORTH_COMPILING, _OPERATIONS_PER_TORCH_CALL = 400, 2e9, 5e6
+_IS_JIT_OFF = os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0")
 _SMALLER = "Carry a lower order, use Truncation(3, wide=True), or use fewer units, groups or a lower rank."
 
 
@@ -60,7 +63,7 @@ class Evaluation:
         tensors = [tensor for affine in affines for tensor in (affine.weight, affine.bias) if tensor is not None]
         self.like = tensors[0] if tensors else cumulants.mean
         _check_parameters(affines, self.like)
-        self.shares = None if self.stats is None else self.stats.weights.to(self.like)
+        self.shares = None if self.stats is None else as_operand(self.stats.weights, self.like)
         pooled = load_kernel(self.plan.specs[0], "torch").POOLED if len(self.plan.blocks) == 1 else ()
         self.source = Source(cumulants, self.like, self.shares, pooled)
         self.problem = Problem(
@@ -82,18 +85,16 @@ class Evaluation:
             raise CumulantNetError(f"the model has {self.plan.widths[-1]} outputs, but the targets have {wanted}")
 
     def _choose(self, backend: str, repeats: int) -> str:
-        can_compile = self.like.is_cpu and self.like.dtype in (torch.float32, torch.float64)
+        obstacle = _obstacle_to_numba(self.like)
         if backend == "numba":
-            if not can_compile:
-                found = f"{self.like.dtype} on {self.like.device}"
-                raise CumulantNetError(f"the numba backend needs float32 or float64 on the CPU, not {found}")
+            if obstacle:
+                raise CumulantNetError(f"the numba backend {obstacle}")
             for block in self.plan.blocks:
                 if block.activation.function.torch_only:
                     raise CumulantNetError(f'{block.activation.name} needs backend="torch" or "auto"')
         if backend != "auto":
             return backend
-        # torch.func wraps tensors, which then have no memory to hand over.
-        if not can_compile or torch._C._are_functorch_transforms_active():
+        if obstacle:
             return "torch"
         if all(not spec.mask and statement_count(spec) <= _QUICK_TO_COMPILE for spec in self.plan.specs):
             return "numba"
@@ -111,8 +112,19 @@ class Evaluation:
         elif self.like.is_cuda and needed > torch.cuda.get_device_properties(self.like.device).total_memory:
             raise CumulantNetError(f"{what} needs {format_bytes(needed)}, more than the GPU has. {_SMALLER}")
 
+    def require_memory_to_map(self, state: Source | Hidden, width: int, units: int, order: int) -> None:
+        """For a whole cumulant that is read on request, and so is no part of the plan."""
+        rank, held = (
+            (self.problem.rank, state.held.order) if isinstance(state, Source) else (None, len(state.cumulants))
+        )
+        alone = replace(self.problem, specs=(), widths=(width, units), order=min(order, held), input_order=held)
+        needed = estimate_plan(replace(alone, rank=rank), self.backend).peak_bytes if self.like.is_cpu else 0
+        require_memory(needed, f"the cumulant of order {order} of {units} units", "Read only the lower orders.")
+
     def parameters(self, affine: Affine, width: int) -> tuple[Tensor, Tensor]:
         like = self.like
+        if affine.weight is None and like.is_cpu:
+            require_memory(width**2 * like.element_size(), f"the identity on {width} units, as a matrix,")
         weight = torch.eye(width, dtype=like.dtype, device=like.device) if affine.weight is None else affine.weight
         return weight, like.new_zeros(len(weight)) if affine.bias is None else affine.bias
 
@@ -153,7 +165,7 @@ class Evaluation:
         level = None
         if spec.trace:
             *outputs, trace, pairings = outputs
-            level = trace / pairings.clamp(min=torch.finfo(trace.dtype).tiny ** 0.5)
+            level = trace / pairings.clamp(min=torch.finfo(trace.dtype).tiny ** 0.75)
         if project and spec.order > 1:
             outputs[1] = nearest_valid(outputs[1])
         if spec.factored:
@@ -183,7 +195,7 @@ class Evaluation:
         if state is None:
             state = Hidden(tuple(self.whole(self.source, readout, width, plan.order)))
             readout, width = Affine(None, None, readout.name), plan.widths[-1]
-        (weight, bias), targets = self.parameters(readout, width), self.stats.targets.to(self.like)
+        (weight, bias), targets = self.parameters(readout, width), as_operand(self.stats.targets, self.like)
         backend = "torch" if self.shares.requires_grad or targets.requires_grad else self.backend
         (value,) = call(backend, LINEAR, "mean_loss", weight, state.cumulants[0], bias, self.shares, targets)
         if len(state.cumulants) > 1:
@@ -195,12 +207,22 @@ class Evaluation:
         return Loss(value, margins)
 
 
+def _obstacle_to_numba(like: Tensor) -> str | None:
+    if not like.is_cpu or like.dtype not in (torch.float32, torch.float64):
+        return f"needs float32 or float64 on the CPU, not {like.dtype} on {like.device}"
+    if is_transformed():
+        return 'does not support torch.func or forward mode: use backend="torch"'
+    return "needs compilation, which NUMBA_DISABLE_JIT turns off" if _IS_JIT_OFF else None
+
+
 def output_place(readout: Affine) -> str:
     return f"of the output, after {readout.name},"
 
 
 def _check_parameters(affines: Sequence[Affine], like: Tensor) -> None:
     """Compiled loops trust their arguments."""
+    if not like.is_floating_point():
+        raise CumulantNetError(f"the model must hold real floating-point numbers, not {like.dtype}")
     for affine in affines:
         for tensor in (affine.weight, affine.bias):
             if tensor is not None and (tensor.dtype != like.dtype or tensor.device != like.device):
@@ -216,5 +238,7 @@ def _check_parameters(affines: Sequence[Affine], like: Tensor) -> None:
 
 def require_finite_parameters(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
-        if not parameter.is_meta and not math.isfinite(parameter.detach().abs().max()):
+        if nn.parameter.is_lazy(parameter):
+            raise CumulantNetError(f"the model's parameter {name} has no values yet: run the model once")
+        if parameter.numel() and not parameter.is_meta and not math.isfinite(parameter.detach().abs().max()):
             raise CumulantNetError(f"the model's parameter {name} holds NaN or infinity")

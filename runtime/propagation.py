@@ -1,6 +1,7 @@
 """`propagate`, `loss` and `plan`: what a network does to a distribution, and what finding out costs."""
 
 import functools
+import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from cumulantnet.runtime.costs import Plan
 from cumulantnet.runtime.cumulants import Cumulants, Form
 from cumulantnet.runtime.evaluation import Evaluation, require_finite_parameters
 from cumulantnet.runtime.factored import packed_third
+from cumulantnet.runtime.modes import without_autocast
 from cumulantnet.runtime.network import Affine
 from cumulantnet.runtime.schedule import Mask
 from cumulantnet.runtime.states import Hidden, Source
@@ -30,6 +32,7 @@ class Layer:
     after: Cumulants
 
 
+@without_autocast
 def propagate(
     model: nn.Module,
     cumulants: Cumulants,
@@ -58,6 +61,7 @@ def propagate(
     return output
 
 
+@without_autocast
 def propagate_layers(
     model: nn.Module,
     cumulants: Cumulants,
@@ -80,7 +84,9 @@ def propagate_layers(
         state = after
     output = _result(run, state, run.plan.readout, widths[-2], run.plan.order, project)
     layers.append(Layer("output", output, output))
-    any(_report(run, model, "the output" if layer.after is output else layer.name, layer.after) for layer in layers)
+    for layer in layers:
+        if _report(run, model, "the output" if layer.after is output else layer.name, layer.after):
+            break
     return layers
 
 
@@ -113,11 +119,13 @@ def _result(
         tracking = torch.is_grad_enabled()
 
         @functools.cache
+        @without_autocast
         def later(n: int) -> Tensor:
             with torch.set_grad_enabled(tracking):
                 if third:
                     packed = packed_third(third.mapped(run.backend, run.parameters(frozen, width)[0])[0], tensors[0])
                 else:
+                    run.require_memory_to_map(state, width, tensors[0].shape[1], n)
                     packed = run.whole(state, frozen, width, n)[-1]
                 return packed.reshape(*batch, -1)
 
@@ -129,7 +137,7 @@ def _report(run: Evaluation, model: nn.Module, name: str, result: Cumulants, neg
     """Refuse a model with NaN, and warn of a result that is no distribution's. True if there was a warning."""
     if (not run.like.is_cpu and run.plan.is_safe) or run.like.is_meta or torch._C._are_functorch_transforms_active():
         return False
-    if not result._packed(min(result.order, 2)).detach().sum().isfinite():
+    if not all(math.isfinite(form.detach().sum()) for form in result._forms if isinstance(form, Tensor)):
         require_finite_parameters(model)
         problem = f"the cumulants of {name} overflow {run.like.dtype}"
     elif negative or (not run.plan.is_safe and result.order > 1 and is_indefinite(result.cov)):
@@ -137,10 +145,11 @@ def _report(run: Evaluation, model: nn.Module, name: str, result: Cumulants, neg
         problem = f"{finding}, because {cause(run.plan)}; project=True gives the nearest valid covariance"
     else:
         return False
-    warnings.warn(problem, CumulantNetWarning, stacklevel=3)
+    warnings.warn(problem, CumulantNetWarning, stacklevel=4)
     return True
 
 
+@without_autocast
 def loss(
     model: nn.Module,
     stats: Statistics,
@@ -164,10 +173,11 @@ def loss(
     if place := next((place for place, value in result.margins.items() if value < 0), None):
         if result.value < 0:
             raise invalid(run.plan, f"the loss is {result.value.item():.3g}: a variance {place} is negative")
-        warnings.warn(str(invalid(run.plan, f"a variance {place} is negative")), CumulantNetWarning, stacklevel=2)
+        warnings.warn(str(invalid(run.plan, f"a variance {place} is negative")), CumulantNetWarning, stacklevel=3)
     return result.value
 
 
+@without_autocast
 def plan(
     model: nn.Module,
     given: Cumulants | Statistics,

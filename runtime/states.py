@@ -13,6 +13,8 @@ from cumulantnet.runtime.backends import call
 from cumulantnet.runtime.cumulants import Cumulants
 from cumulantnet.runtime.factored import FactoredThird, Factors, factors_of
 from cumulantnet.runtime.kernels import LINEAR
+from cumulantnet.runtime.memory import require_memory
+from cumulantnet.runtime.modes import as_operand
 from cumulantnet.runtime.packing import packed_size
 from cumulantnet.runtime.supports import Supports
 
@@ -47,23 +49,28 @@ class Hidden:
         factors, slices, fourth = tuple[Factors, ...](), dict[str, Tensor](), dict[str, Tensor]()
         for order, indices in demand:
             if order == 3 and self.third:
-                factors, slices[indices] = self.third.mapped(backend, weight)
+                factors, rrs = self.third.mapped(backend, weight)
+                slices[indices] = rrs if indices == "rrs" else rrs.diagonal(dim1=1, dim2=2)
             elif order == 4 and self.level is not None:
-                if indices not in fourth:
+                if not fourth:
                     found = call(backend, LINEAR, "trace_slices", slices["rs"], self.level)
                     fourth = dict(zip(("rrss", "rrrs"), found, strict=True))
-                slices[indices] = fourth[indices]
+                slices[indices] = fourth[indices] if indices in fourth else fourth["rrss"].diagonal(dim1=1, dim2=2)
+            elif order > len(self.cumulants):
+                slices[indices] = _zero_slice(slices["r"], indices)
             else:
-                x = self.cumulants[order - 1] if order <= len(self.cumulants) else zeros(self.cumulants[0], order)
+                x = self.cumulants[order - 1]
                 x = x if is_whole(indices) else call(backend, spec, f"arrange_{indices}", self.cumulants[0], x)[0]
                 slices[indices] = _slice(backend, spec, indices, weight, x, bias)
         return Mapped(slices, factors)
 
 
-def zeros(mean: Tensor, order: int) -> Tensor:
-    """An order that is not held counts as zero."""
-    width = mean.shape[-1]
-    return mean.new_zeros(*mean.shape[:-1], *((width, width) if order == 2 else (packed_size(width, order),)))
+def _zero_slice(mean: Tensor, indices: str) -> Tensor:
+    """An order that is not held counts as zero, and is never made in the coordinates of the inputs."""
+    (groups, width), order = mean.shape, len(indices)
+    shape = [packed_size(width, order)] if is_whole(indices) and order > 2 else [width] * len(set(indices))
+    require_memory(groups * math.prod(shape) * mean.element_size(), f"the cumulant of order {order} of {width} units")
+    return mean.new_zeros(groups, *shape)
 
 
 def _slice(backend: str, spec: KernelSpec, indices: str, weight: Tensor, x: Tensor, bias: Tensor) -> Tensor:
@@ -104,8 +111,8 @@ class Source:
         return value
 
     def _stored(self, order: int) -> Tensor:
-        x = self.held._packed(order) if order <= self.held.order else zeros(self.held.mean, order)
-        return x.reshape(self.groups, *x.shape[len(self.held.batch_shape) :]).to(self._like)
+        x = self.held._packed(order)
+        return as_operand(x.reshape(self.groups, *x.shape[len(self.held.batch_shape) :]), self._like)
 
     def operand(self, backend: str, spec: KernelSpec, order: int, indices: str) -> Tensor:
         """The cumulant as the stage of this slice takes it."""
@@ -135,12 +142,15 @@ class Source:
         noise = None
         if subspace := self.subspace:
             parts = (subspace.centre, subspace.basis, subspace.residual[None])
-            centre, basis, residual = self._kept("subspace", lambda: [part.to(self._like) for part in parts])
-            if any(order == 2 for order, _ in demand):
+            centre, basis, residual = self._kept("subspace", lambda: [as_operand(part, self._like) for part in parts])
+            if self.held.order > 1 and any(order == 2 for order, _ in demand):
                 noise = self._covariance(backend, LINEAR, "residual", weight, residual)
             weight, bias = weight @ basis, bias + weight @ centre
-        slices = {}
+        slices: dict[str, Tensor] = {}
         for order, indices in demand:
+            if order > self.held.order:
+                slices[indices] = _zero_slice(slices["r"], indices)
+                continue
             x = self.operand(backend, spec, order, indices)
             if indices == "rs":
                 z = self._covariance(backend, spec, "cov", weight, x)

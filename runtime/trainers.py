@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cumulantnet._errors import CumulantNetError
 from cumulantnet.runtime.evaluation import Loss
 
 
@@ -50,7 +51,7 @@ class TorchTrainer:
         self, evaluate: Callable[[Any], Loss], parameters: list[Tensor], lr: float, batches: Batches | None
     ) -> None:
         self._evaluate, self._parameters, self._batches = evaluate, parameters, batches
-        self._optimiser = torch.optim.Adam(parameters, lr, fused=parameters[0].is_cpu or parameters[0].is_cuda)
+        self._optimiser = torch.optim.Adam(parameters, float(lr), fused=parameters[0].is_cpu or parameters[0].is_cuda)
         self._last_good = [parameter.detach().clone() for parameter in parameters]
         self._healthy = torch.ones((), dtype=torch.bool, device=parameters[0].device)
 
@@ -65,6 +66,8 @@ class TorchTrainer:
         for parameter, good in zip(self._parameters, self._last_good, strict=True):
             torch.where(self._healthy, parameter.detach(), good, out=good)
         if update and (not value.is_cpu or self._healthy):
+            if not result.value.requires_grad:
+                raise CumulantNetError("the loss depends on no parameter that requires a gradient")
             result.value.backward(inputs=self._parameters)
             self._optimiser.step()
             self._optimiser.zero_grad()

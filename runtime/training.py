@@ -16,6 +16,8 @@ from cumulantnet._errors import CumulantNetError, DivergenceError
 from cumulantnet.runtime.checks import finite_tensor, whole_number
 from cumulantnet.runtime.cumulants import Cumulants
 from cumulantnet.runtime.evaluation import Evaluation, Loss, check_backend, require_finite_parameters
+from cumulantnet.runtime.memory import require_memory
+from cumulantnet.runtime.modes import without_autocast
 from cumulantnet.runtime.schedule import Mask, Schedule
 from cumulantnet.runtime.statistics import Statistics
 from cumulantnet.runtime.trainers import Batches, TorchTrainer, Trainer
@@ -36,6 +38,8 @@ class History:
     parameters: NDArray[np.floating] | None = None
 
 
+@without_autocast
+@torch.inference_mode(False)
 def fit(
     model: nn.Module,
     stats: Statistics,
@@ -71,6 +75,7 @@ def fit(
     return _train(make_trainer, parameters, steps, progress, snapshot_every, run.plan)
 
 
+@torch.inference_mode(False)
 def fit_samples(
     model: nn.Module,
     samples: Tensor | ArrayLike,
@@ -100,7 +105,7 @@ def fit_samples(
     def evaluate(rows: Tensor) -> Loss:
         try:
             outputs = model(x[rows]).reshape(len(rows), -1)
-        except RuntimeError as error:
+        except (RuntimeError, ValueError) as error:
             raise CumulantNetError(f"the model cannot take samples of shape {tuple(x.shape[1:])}: {error}") from error
         if outputs.shape[1] != t.shape[1]:
             raise CumulantNetError(f"the model has {outputs.shape[1]} outputs, but the targets have {t.shape[1]}")
@@ -128,6 +133,8 @@ def _trainable(model: nn.Module, lr: float) -> list[Tensor]:
     parameters: list[Tensor] = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not parameters:
         raise CumulantNetError("the model has no parameter that requires a gradient")
+    if any(parameter.is_inference() or parameter.is_meta for parameter in parameters):
+        raise CumulantNetError("the model was made in inference mode or on the meta device, and cannot be trained")
     return parameters
 
 
@@ -159,9 +166,13 @@ def _train(
     every = steps + 1 if snapshot_every is None else whole_number(snapshot_every, "snapshot_every")
 
     def snapshot() -> NDArray[np.floating]:
-        return torch.cat([parameter.detach().flatten() for parameter in parameters]).cpu().numpy()
+        flat = torch.cat([parameter.detach().flatten() for parameter in parameters])
+        return flat.to("cpu", torch.promote_types(flat.dtype, torch.float32)).numpy()
 
     losses, snapshots = [np.empty(0)], [snapshot()] if snapshot_every else []
+    if snapshots:
+        taken = steps // every + 1
+        require_memory(2 * taken * snapshots[0].nbytes, f"keeping {taken:,} snapshots", "Raise snapshot_every.")
     done, chunk = 0, 1
     with _progress_bar(steps, progress) as show:
         trainer = make_trainer()

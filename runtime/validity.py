@@ -44,12 +44,18 @@ def invalid(plan: Schedule, finding: str) -> ValidityError:
     return ValidityError(f"{finding}, because {cause(plan)}. {SAFE_ALTERNATIVES} {study}")
 
 
+def _factorable(cov: Tensor) -> Tensor:
+    """torch factors no matrix in half precision."""
+    return cov.to(torch.promote_types(cov.dtype, torch.float32))
+
+
 def is_indefinite(cov: Tensor) -> bool:
     cov = cov.detach()
     if cov.is_meta or not cov.isfinite().all():
         return False
+    share, cov = tolerance(cov.dtype), _factorable(cov)
     scale = cov.diagonal(dim1=-2, dim2=-1).abs().sum(-1, keepdim=True)
-    slack = (tolerance(cov.dtype) * scale).clamp(min=torch.finfo(cov.dtype).tiny)
+    slack = (share * scale).clamp(min=torch.finfo(cov.dtype).tiny)
     return bool(torch.linalg.cholesky_ex(cov + torch.diag_embed(slack.expand(cov.shape[:-1]))).info.any())
 
 
@@ -75,4 +81,4 @@ class _Projection(torch.autograd.Function):
 
 def nearest_valid(cov: Tensor) -> Tensor:
     """The nearest positive semidefinite matrices."""
-    return _Projection.apply(cov) if cov.isfinite().all() and is_indefinite(cov) else cov  # type: ignore[no-untyped-call]
+    return _Projection.apply(_factorable(cov)).to(cov.dtype) if is_indefinite(cov) else cov  # type: ignore[no-untyped-call]

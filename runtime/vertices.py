@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cumulantnet._errors import CumulantNetError, CumulantNetWarning
 from cumulantnet.runtime.activations import ActivationFunction
+from cumulantnet.runtime.modes import is_last_backward, is_transformed
 from cumulantnet.runtime.vertex_polynomials import polynomial_table
 from cumulantnet.runtime.vertex_quadrature import quadrature_table
 from cumulantnet.runtime.vertex_relu import relu_table
@@ -48,8 +49,8 @@ def gaussian_vertices(
     series_powers: int,
 ) -> Vertices:
     """The vertices for `mean` (g, m) and `cov` (g, m, m). The last `kept` units have the identity for phi."""
-    if torch._C._are_functorch_transforms_active():
-        raise CumulantNetError(f"torch.func transforms do not support {function.name}: use torch.autograd")
+    if is_transformed():
+        raise CumulantNetError(f"torch.func and forward mode do not support {function.name}: use torch.autograd.grad")
     if mean.dtype not in (torch.float32, torch.float64):
         raise CumulantNetError(f"the model must be in float32 or float64, not {mean.dtype}")
     dtype, shape, on_host = mean.dtype, mean.shape, _on_host(mean)
@@ -195,6 +196,8 @@ class _Tracked(torch.autograd.Function):
         two_legs = (roots[:-1] * roots[1:] @ (by_hermite * hermite[:, :, 2 : terms + 2])).sum(0) / scale**2
         by_mean = (by_values * values[:, 1 : legs + 2]).sum((0, 1)) + one_leg
         by_variance = ((by_values * values[:, 2 : legs + 3]).sum((0, 1)) + two_legs) / 2
+        if is_last_backward():
+            ctx.table = ctx.tabulate = None
         return by_mean.to(mean.dtype), by_variance.to(variance.dtype), None, None, None, None
 
 

@@ -1,14 +1,18 @@
 """Polynomial networks against a finite distribution pushed through them."""
 
 import copy
+import math
 import warnings
+import weakref
 
+import numpy as np
 import pytest
 import torch
 from finite_oracle import assert_close, cumulants_of, probe, random_distribution
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.autograd import forward_ad
 
 import cumulantnet as cn
 
@@ -90,6 +94,23 @@ def test_a_residual_polynomial_is_exact():
 
     check_against_oracle(Residual(), 2, 6, 3, 3, "torch")
     check_against_oracle(Residual(), 2, 4, 2, 2, "numba")
+
+
+def test_a_polynomial_of_high_degree():
+    """Its weights pass 2^64, and its identical cumulant vertices have 2^24 orderings."""
+    model = network([1, 3, 2], cn.Polynomial([(-1) ** k / math.factorial(k) for k in range(25)]))
+    nodes, weights = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(30))
+    expected = cumulants_of(model(nodes[:, None]), weights / weights.sum(), 2)
+    assert_close(cn.propagate(model, cn.Cumulants([0.0], [[1.0]]), backend="torch"), expected)
+
+
+def test_orders_that_are_not_held_are_zero_and_take_no_room():
+    model, x = network([784, 5, 2]), cn.Cumulants(torch.zeros(784), torch.eye(784))
+    assert not cn.propagate_layers(model, x, 4, "torch")[0].before[4].any()
+    model, mean = network([10**6, 2, 1], nn.ReLU()), torch.zeros(10**6, dtype=torch.float64)
+    assert_close([cn.propagate(model, cn.Cumulants(mean), backend="torch").mean], [model(mean)])
+    means = cn.estimate(*cn.tasks.xor().sample(50, 0), rank=1).truncated(1).cumulants
+    assert not cn.propagate(network([2, 3]), means).cov.any()
 
 
 def test_eq_97_as_published():
@@ -187,6 +208,52 @@ def test_torch_func_differentiates_the_loss():
     assert_close(found.values(), torch.autograd.grad(objective(), list(parameters.values())))
 
 
+@pytest.mark.parametrize("activation", [QUADRATIC, nn.ReLU()])
+def test_vectorised_jacobians(activation):
+    model, (mean, cov) = network([2, 3, 2], activation), gaussian(2)
+
+    def moved(mean):
+        return tuple(cn.propagate(model, cn.Cumulants(mean, cov), backend="numba"))
+
+    assert_close(*(torch.autograd.functional.jacobian(moved, mean, vectorize=flag) for flag in (True, False)))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_mode_is_right_or_refused():
+    model, mean = network([2, 3, 2]).requires_grad_(False), gaussian(2).mean
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(mean, torch.ones_like(mean))
+        found = cn.propagate(model, cn.Cumulants(dual)).mean
+        assert_close(forward_ad.unpack_dual(found), forward_ad.unpack_dual(model(dual)))
+        with pytest.raises(cn.CumulantNetError, match="forward mode"):
+            cn.propagate(network([2, 3, 2], nn.ReLU()), cn.Cumulants(dual))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_autocast_and_inference_mode_change_nothing(backend):
+    def statistics():
+        return cn.estimate(*cn.tasks.xor().sample(50, 0), rank=1)
+
+    model = network([2, 3, 1]).float()
+    with torch.autocast("cpu"):
+        found = cn.loss(model, statistics(), backend=backend)
+    assert found == cn.loss(model, statistics(), backend=backend)
+    with torch.inference_mode():
+        inferred = statistics()
+    model.double()
+    values = [cn.loss(model, stats, backend=backend) for stats in (inferred, statistics())]
+    assert_close(*(torch.autograd.grad(value, list(model.parameters())) for value in values))
+
+
+def test_a_kept_loss_keeps_no_arrays_after_its_backward():
+    value = cn.loss(network([2, 3, 1]), cn.tasks.xor().components, backend="numba")
+    machines = [weakref.ref(stage.machine) for stage, _ in value.grad_fn.next_functions]
+    value.backward(retain_graph=True)
+    assert all(machine() for machine in machines)
+    value.backward()
+    assert not any(machine() for machine in machines)
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_results_have_the_models_dtype(backend):
     model, x = network([3, 20, 20, 2]), gaussian(3, (2,))
@@ -246,6 +313,21 @@ def test_an_indefinite_result_warns_and_can_be_projected():
         assert cn.propagate(model, skewed(), project=True).cov.item() == 0
 
 
+def test_half_precision_is_checked_and_projected_too():
+    model = nn.Sequential(nn.Linear(1, 1, bias=False), QUADRATIC)
+    nn.init.ones_(model[0].weight)
+    assert cn.propagate(model.bfloat16(), skewed(), project=True).cov.item() == 0
+
+
+def test_a_warning_points_at_the_callers_line():
+    model = nn.Sequential(QUADRATIC)
+    with pytest.warns(cn.CumulantNetWarning) as caught:
+        cn.propagate(model, skewed())
+        cn.propagate_layers(model, skewed())
+        cn.loss(model, cn.Statistics(skewed(), [1], [9]))
+    assert [warning.filename for warning in caught] == [__file__] * 3
+
+
 def test_the_projection_has_the_right_gradient():
     from cumulantnet.runtime.validity import nearest_valid
 
@@ -282,6 +364,10 @@ def test_a_negative_loss_is_refused_unless_allowed():
         (lambda m, x: cn.propagate(network([2, 3, 1], cn.Elementwise(torch.abs)), x, backend="numba"), "torch"),
         (lambda m, x: cn.loss(m, cn.Statistics(x, [1, 1], torch.eye(2))), "1 outputs.*2"),
         (lambda m, x: (m[0].bias.data.fill_(torch.nan), cn.propagate(m, x)), "0.bias holds NaN"),
+        (lambda m, x: (m[2].bias.data.fill_(torch.nan), cn.propagate(m, x)), "2.bias holds NaN"),
+        (lambda m, x: cn.propagate(nn.Linear(2, 2, dtype=torch.cfloat), x), "real"),
+        (lambda m, x: cn.propagate(QUADRATIC, cn.Cumulants(torch.zeros(10**6)), 1), "identity .* needs"),
+        (lambda m, x: torch.func.grad(lambda mu: cn.propagate(m, x, 2, "numba").mean.sum())(x.mean), "torch.func"),
         (lambda m, x: cn.Truncation(3, alpha_order=1, wide=True), "one of them"),
     ],
 )

@@ -112,6 +112,24 @@ def test_both_loops_stop_at_the_same_negative_variance():
     assert cn.fit(model, stats, truncation=cn.Truncation(3, alpha_order=1), allow_invalid=True).loss[-1] < 0
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_fit_trains_inside_inference_mode(backend):
+    stats, (model, twin) = cn.tasks.xor().components, (cn.mlp([2, 3, 1], seed=0) for _ in range(2))
+    with torch.inference_mode():
+        found = cn.fit(model, stats, 3, backend=backend).loss
+    np.testing.assert_array_equal(found, cn.fit(twin, stats, 3, backend=backend).loss)
+
+
+def test_models_that_cannot_be_trained_are_refused():
+    unused = cn.mlp([2, 3, 1]).requires_grad_(False)
+    unused.spare = nn.Parameter(torch.ones(1))
+    with torch.inference_mode():
+        inferred = cn.mlp([2, 3, 1])
+    for model, cause in ((unused, "depends on no"), (inferred, "inference mode"), (nn.LazyLinear(1), "no values")):
+        with pytest.raises(cn.CumulantNetError, match=cause):
+            cn.fit(model, cn.tasks.xor().components, 1)
+
+
 def test_ctrl_c_stops_the_compiled_loop():
     stats, model = cn.tasks.xor().components, cn.mlp([2, 10, 1], seed=0)
     first = cn.fit(model, stats, 1).loss[0]
@@ -132,6 +150,7 @@ def test_ctrl_c_stops_the_compiled_loop():
         ({"lr": float("nan")}, "lr"),
         ({"lr": "big"}, "lr"),
         ({"snapshot_every": 0}, "snapshot"),
+        ({"steps": 10**12, "snapshot_every": 1}, "snapshots needs"),
     ],
 )
 def test_bad_settings_are_refused(options, cause):

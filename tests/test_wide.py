@@ -6,6 +6,8 @@ from finite_oracle import assert_close, cumulants_of, probe, random_distribution
 from torch import nn
 
 import cumulantnet as cn
+from cumulantnet.diagrams.selection import kernel_diagrams
+from cumulantnet.runtime.schedule import activation_kernels
 
 WIDE = cn.Truncation(3, wide=True)
 pytestmark = pytest.mark.filterwarnings("ignore::cumulantnet.CumulantNetWarning")
@@ -53,3 +55,33 @@ def test_the_third_order_is_multiplied_out_only_when_read():
     huge = cn.propagate(cn.mlp([3, 4, 3000], nn.Tanh(), 0), x, WIDE, "torch")
     with pytest.raises(cn.CumulantNetError, match="needs"):
         huge[3]
+
+
+@pytest.mark.parametrize("input_order", [2, 3])
+def test_an_order_that_is_read_later_is_refused_if_it_cannot_fit(input_order, monkeypatch):
+    x = cn.Cumulants(*cumulants_of(*random_distribution(0, 2), input_order))
+    hidden, _ = cn.propagate_layers(cn.mlp([2, 400, 1], nn.ReLU(), 0), x, WIDE, "torch")
+    monkeypatch.setattr("cumulantnet.runtime.memory.available_memory", lambda: 10**6)
+    with pytest.raises(cn.CumulantNetError, match="order 3 of 400 units needs"):
+        hidden.before._packed(3)
+
+
+def test_a_mask_may_leave_only_the_diagonals_of_the_higher_orders():
+    model, stats = cn.mlp([2, 4, 4, 1], nn.Tanh(), 0, dtype=torch.float64), cn.tasks.xor().components
+    ids = [part.id for part in kernel_diagrams(activation_kernels(model, stats.cumulants, 3)[1])]
+    mask = {1: [name for name in ids if "s" in name.replace("rest", "")]}
+    # The mean reads only those diagonals, so this mask leaves it as it is.
+    for rule in (3, WIDE):
+        masked, whole = (cn.propagate(model, stats.cumulants, rule, "torch", mask=off) for off in (mask, None))
+        assert_close([masked.mean], [whole.mean])
+
+
+def test_small_float32_activations_keep_the_trace():
+    model = cn.mlp([6, 12, 12, 2], nn.ReLU(), 0, bias_std=0)
+    means = [
+        cn.propagate(model, cn.Cumulants(torch.zeros(6), std**2 * torch.eye(6)), WIDE, "torch").mean / std
+        for std in (1, 1e-5)
+    ]
+    assert_close(means[:1], means[1:], 1e-5)
+    constant = cn.propagate(model, cn.Cumulants(torch.zeros(6), torch.zeros(6, 6)), WIDE, "torch")
+    assert torch.autograd.grad(probe(constant), model[0].weight)[0].isfinite().all()
