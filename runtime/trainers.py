@@ -51,7 +51,9 @@ class TorchTrainer:
         self, evaluate: Callable[[Any], Loss], parameters: list[Tensor], lr: float, batches: Batches | None
     ) -> None:
         self._evaluate, self._parameters, self._batches = evaluate, parameters, batches
-        self._optimiser = torch.optim.Adam(parameters, float(lr), fused=parameters[0].is_cpu or parameters[0].is_cuda)
+        # The fused kernel ignores strides.
+        fused = all((p.is_cpu or p.is_cuda) and p.is_contiguous() for p in parameters)
+        self._optimiser = torch.optim.Adam(parameters, float(lr), fused=fused)
         self._last_good = [parameter.detach().clone() for parameter in parameters]
         self._healthy = torch.ones((), dtype=torch.bool, device=parameters[0].device)
 

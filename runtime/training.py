@@ -135,6 +135,8 @@ def _trainable(model: nn.Module, lr: float) -> list[Tensor]:
         raise CumulantNetError("the model has no parameter that requires a gradient")
     if any(parameter.is_inference() or parameter.is_meta for parameter in parameters):
         raise CumulantNetError("the model was made in inference mode or on the meta device, and cannot be trained")
+    if any(size > 1 and not stride for p in parameters for size, stride in zip(p.shape, p.stride(), strict=True)):
+        raise CumulantNetError("a parameter is expanded, so its entries share their memory: clone it before training")
     return parameters
 
 

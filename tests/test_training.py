@@ -120,12 +120,24 @@ def test_fit_trains_inside_inference_mode(backend):
     np.testing.assert_array_equal(found, cn.fit(twin, stats, 3, backend=backend).loss)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_parameters_with_gaps_in_memory_train_like_others(backend):
+    stats, (model, twin) = cn.tasks.xor().components, (cn.mlp([2, 3, 1], seed=0).double() for _ in range(2))
+    model[0].bias = nn.Parameter(twin[0].bias.detach().repeat_interleave(2)[::2])
+    for trained in (model, twin):
+        cn.fit(trained, stats, 3, backend=backend)
+    assert_close([model[0].bias], [twin[0].bias])
+
+
 def test_models_that_cannot_be_trained_are_refused():
     unused = cn.mlp([2, 3, 1]).requires_grad_(False)
     unused.spare = nn.Parameter(torch.ones(1))
     with torch.inference_mode():
         inferred = cn.mlp([2, 3, 1])
-    for model, cause in ((unused, "depends on no"), (inferred, "inference mode"), (nn.LazyLinear(1), "no values")):
+    expanded = cn.mlp([2, 3, 1])
+    expanded[0].bias = nn.Parameter(torch.ones(1).expand(3))
+    causes = {unused: "depends on no", inferred: "inference mode", nn.LazyLinear(1): "no values", expanded: "expanded"}
+    for model, cause in causes.items():
         with pytest.raises(cn.CumulantNetError, match=cause):
             cn.fit(model, cn.tasks.xor().components, 1)
 
