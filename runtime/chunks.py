@@ -135,6 +135,7 @@ def _split(batch: Any) -> tuple[Any, Any]:
 
 def _paired(samples: Any, labels: Any) -> tuple[Any, Any]:
     """Both in a form that slices by row. What may live on disk or on a device stays there."""
+    given = samples
     if hasattr(samples, "tocsr"):
         samples = samples.tocsr()
     elif hasattr(samples, "to_numpy") or not hasattr(samples, "shape"):
@@ -143,7 +144,7 @@ def _paired(samples: Any, labels: Any) -> tuple[Any, Any]:
         except (TypeError, ValueError, RuntimeError) as error:
             raise CumulantNetError(f"samples must be rows of numbers, all of one length: {error}") from None
     if not samples.shape:
-        raise CumulantNetError(f"samples must have the shape (count, inputs), but are one value: {samples!r:.60}")
+        raise CumulantNetError(f"samples must have the shape (count, inputs), but are one value: {given!r:.60}")
     if labels is not None:
         if not (isinstance(labels, np.ndarray | Tensor) and labels.ndim == 1):
             labels = label_array(labels)

@@ -134,7 +134,7 @@ class Subspace:
     centre: Tensor
     """(width,): the mean of all the data."""
     basis: Tensor
-    """(width, rank): orthonormal principal directions, the strongest first."""
+    """(width, rank): principal directions, the strongest first; orthonormal in the units that they were found in."""
     cumulants: Cumulants
     """Those of s, with the batch axes."""
     residual: Tensor

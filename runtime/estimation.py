@@ -62,7 +62,7 @@ def estimate(
             f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}; "
             "for a Dask client pass client.get_executor()"
         )
-    source = Source(samples, labels)
+    source = samples if isinstance(samples, Source) else Source(samples, labels)
     _require_feasible(source, order, rank, components, sharded=executor is not None)
 
     frame = None if rank is None else _principal_frame(source, rank, unbiased, executor)

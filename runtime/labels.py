@@ -1,5 +1,6 @@
 """How classes are coded as a network's targets, and read back from its outputs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,24 @@ def label_array(labels: Any, first_row: int = 0) -> NDArray[Any]:
 def sorted_classes(labels: Any) -> tuple[NDArray[Any], NDArray[np.intp]]:
     """The distinct labels in order, and each row's index among them."""
     return np.unique(label_array(labels), return_inverse=True)
+
+
+def model_classes(found: NDArray[Any], count: int, names: Sequence[str] | None) -> NDArray[np.intp]:
+    """Which of a model's `count` classes each sorted label means: text by name, else by order or as an index."""
+    if names is not None and len(names) != count:
+        raise CumulantNetError(f"there are {len(names)} class names for the model's {count} classes")
+    is_text = found.dtype.kind == "U"
+    if names is not None and is_text and set(found) <= set(names):
+        return np.array([list(names).index(label) for label in found])
+    if len(found) == count:
+        return np.arange(count)
+    if not is_text and np.isin(found, np.arange(count)).all():
+        return found.astype(np.intp)
+    by_name = "" if names is None else ", or by its class names"
+    raise CumulantNetError(
+        f"the labels hold {len(found)} classes, but the model tells {count} apart; "
+        f"where some are absent, label the others by their indices from 0 to {count - 1}{by_name}"
+    )
 
 
 def class_targets(count: int) -> Tensor:

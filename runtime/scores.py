@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from cumulantnet._errors import CumulantNetError
 from cumulantnet.runtime.checks import finite_tensor
-from cumulantnet.runtime.labels import class_targets, predicted_classes, sorted_classes
+from cumulantnet.runtime.labels import class_targets, model_classes, predicted_classes, sorted_classes
 
 _ROWS_AT_ONCE = 4096
 
@@ -20,7 +20,7 @@ class Score(NamedTuple):
 
 
 def score(model: nn.Module, samples: Tensor | ArrayLike, labels: Tensor | ArrayLike) -> Score:
-    """Eqs. 42 and 40. Sorted labels stand for the model's classes; if some are absent, they are indices."""
+    """Eqs. 42 and 40."""
     rows = samples if isinstance(samples, Tensor) else np.asarray(samples)
     classes, positions = sorted_classes(labels)
     if rows.ndim < 2 or len(rows) != len(positions) or not len(rows):
@@ -31,14 +31,7 @@ def score(model: nn.Module, samples: Tensor | ArrayLike, labels: Tensor | ArrayL
     chunks = (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE))
     outputs = torch.cat([_outputs(model, finite_tensor(chunk, "samples")) for chunk in chunks])
     count = max(2, outputs.shape[1])
-    if len(classes) != count:
-        if classes.dtype.kind == "U" or not np.isin(classes, np.arange(count)).all():
-            raise CumulantNetError(
-                f"the model tells {count} classes apart, but the labels have {len(classes)} "
-                f"and are not all from 0 to {count - 1}"
-            )
-        positions = classes.astype(np.intp)[positions]
-    truth = torch.from_numpy(positions)
+    truth = torch.from_numpy(model_classes(classes, count, getattr(model, "class_names", None))[positions])
     targets = class_targets(2) if outputs.shape[1] == 1 else torch.eye(count)
     right = (predicted_classes(outputs) == truth) & ~outputs.isnan().any(dim=1)
     return Score(right.double().mean().item(), (outputs - targets[truth]).square().sum(dim=1).mean().item())

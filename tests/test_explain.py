@@ -48,7 +48,7 @@ def test_xor_is_separated_by_covariance_through_the_tadpole(xor, xor_explained):
     assert "Class covariance separates" in result.summary
 
     key = result.key_diagram
-    assert (key.layer, key.order, key.id, key.formula) == (0, 1, "rr", "alpha*Sigma[r,r]")
+    assert (key.activation, key.order, key.id, key.formula) == (0, 1, "rr", "alpha*Sigma[r,r]")
     assert key.separation_lost == pytest.approx(1, abs=0.05)
     assert all(abs(other.separation_lost) < 0.05 for other in result.diagrams if other is not key)
     z = model[0](torch.from_numpy(samples[xor[2] == 1])).detach().numpy()
@@ -77,13 +77,13 @@ def test_contributions_add_up_and_masks_give_the_loss_changes(activation, trunca
     stats = cn.estimate(samples, labels, order=3)
     for index, layer in enumerate(cn.propagate_layers(model, stats.cumulants, truncation, "torch")[:-1]):
         for order in range(1, truncation + 1):
-            parts = [each for each in result.diagrams if (each.layer, each.order) == (index, order)]
+            parts = [each for each in result.diagrams if (each.activation, each.order) == (index, order)]
             np.testing.assert_allclose(sum(each.value for each in parts), layer.after[order].detach(), atol=1e-10)
             assert sum(each.share for each in parts) == pytest.approx(1)
     whole = cn.loss(model, stats, truncation, "torch", allow_invalid=True).item()
     assert result.descriptions["third order"].loss == pytest.approx(whole)
     for each in result.diagrams[:5]:
-        without = cn.loss(model, stats, truncation, "torch", mask={each.layer: [each.id]}, allow_invalid=True)
+        without = cn.loss(model, stats, truncation, "torch", mask={each.activation: [each.id]}, allow_invalid=True)
         assert each.loss_change == pytest.approx(without.item() - whole, abs=1e-10)
     assert result.html().count('class="drawing"') == len(result.diagrams)
 
@@ -235,3 +235,20 @@ def test_page_in_a_browser(xor_explained, tmp_path):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
         browser.close()
+
+
+def test_the_right_covariance_with_another_shape_is_said_to_be_so():
+    """The square of a Gaussian has the skewness 2.83, though its mean and variance are predicted exactly."""
+    model = nn.Sequential(nn.Linear(1, 1), cn.Polynomial([0, 0, 1]))
+    nn.init.ones_(model[0].weight), nn.init.zeros_(model[0].bias)
+    points = scipy.stats.norm.ppf((np.arange(500) + 0.5) / 500)
+    result = cn.explain(model, np.append(0.2 * points, points)[:, None], np.repeat([0, 1], 500), order=2, components=1)
+    assert all(layer.gaussian_holds for layer in result.layers)
+    assert "but not the shape at the output" in result.summary
+    assert result.html().count('<span class="tag">another shape') == 1
+
+
+def test_the_page_gives_each_layer_its_number_in_a_mask():
+    page = cn.explain(cn.mlp([2, 3, 3, 1], seed=0), tasks.xor().sample(50), order=2, components=1).html()
+    assert "layer 1 (Quadratic) <span>activation 0" in page
+    assert "layer 3 (Quadratic) <span>activation 1" in page

@@ -54,12 +54,19 @@ def test_accuracy():
     dropout = nn.Dropout(0.9)
     assert tasks.accuracy(dropout, torch.eye(5)[[4, 2, 2]], [4, 2, 2]) == 1
     assert dropout.training
-    with pytest.raises(CumulantNetError, match="tells 2 classes apart"):
+    with pytest.raises(CumulantNetError, match="4 classes, but the model tells 2 apart"):
         tasks.accuracy(nn.Identity(), outputs, [0, 1, 2, 3])
     with pytest.raises(CumulantNetError, match="3 labels"):
         tasks.accuracy(nn.Identity(), outputs, [0, 1, 0])
     with pytest.raises(CumulantNetError, match="cannot take samples"):
         tasks.accuracy(nn.Linear(3, 1), outputs, [0, 1, 0, 0])
+
+
+def test_accuracy_matches_text_labels_with_the_names_of_a_model():
+    model = nn.Identity()
+    model.class_names = ("2", "10", "x")
+    assert tasks.accuracy(model, np.eye(3), ["2", "10", "x"]) == 1
+    assert tasks.accuracy(model, np.eye(3), ["2", "x", "x"]) == pytest.approx(2 / 3)
 
 
 def write_set(folder, pattern="{part}-{kind}-idx{axes}-ubyte.gz", test="t10k"):

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from cumulantnet.cli import options
+from cumulantnet.cli.training_settings import Scale
 
 
 def estimate(
@@ -25,7 +26,8 @@ def estimate(
     data_dir: options.DataDir = None,
     as_json: options.Json = False,
 ) -> None:
-    """Estimate each class's cumulants, and save them for `train` to use in place of the samples."""
+    """Save each class's cumulants in a statistics file. `train` takes it in place of the samples."""
+    from cumulantnet.cli.scaling import choose_scaling
     from cumulantnet.cli.sources import Source, note, statistics_of
     from cumulantnet.runtime.memory import format_bytes
 
@@ -35,7 +37,13 @@ def estimate(
     dataset = source.read_task()[0] if source.is_task else source.read_file()
     if dataset.labels is None:
         note("found no labels, so all samples form one group; name the labels with --label")
-    stats = statistics_of(dataset, input_order, rank, components or 1, seed)
+    components, unit = components or 1, None
+    if not source.is_task and (rank or components > 1):
+        scaling = choose_scaling(dataset.samples, None)
+        if scaling and scaling.kind is Scale.COLUMNS:
+            unit = scaling.unit
+            note("directions and mixtures are fitted to standardised columns; the statistics keep the file's units")
+    stats = statistics_of(dataset, input_order, rank, components, seed, unit)
     stats.save(out)
     count, width = dataset.samples.shape
     if as_json:

@@ -13,10 +13,9 @@ from torch import Tensor, nn
 
 from cumulantnet._errors import CumulantNetError
 from cumulantnet.cli.training_settings import Scale
-from cumulantnet.runtime.cumulants import Cumulants, Subspace
 from cumulantnet.runtime.memory import require_memory
-from cumulantnet.runtime.packing import index_tuples
 from cumulantnet.runtime.statistics import Statistics
+from cumulantnet.runtime.units import rescaled
 
 _ROWS_AT_ONCE = 4096
 
@@ -36,18 +35,7 @@ class Scaling:
         return scaled
 
     def statistics(self, stats: Statistics) -> Statistics:
-        if reduced := stats.subspace:
-            cumulants = Subspace(
-                (reduced.centre - self.offset) / self.unit,
-                reduced.basis / self.unit[:, None],
-                reduced.cumulants,
-                reduced.residual / self._units(2),
-            )._lifted()
-        else:
-            orders = range(2, stats.cumulants.order + 1)
-            higher = [stats.cumulants._packed(order) / self._units(order) for order in orders]
-            cumulants = Cumulants._trusted([(stats.cumulants.mean - self.offset) / self.unit, *higher])
-        return Statistics(cumulants, stats.weights, stats.targets, stats.labels, class_names=stats.class_names)
+        return rescaled(stats, self.offset, self.unit)
 
     def move_into(self, model: nn.Sequential) -> None:
         """The model becomes float64, since its first bias now cancels an offset that may be large."""
@@ -55,11 +43,6 @@ class Scaling:
         with torch.no_grad():
             weight.div_(self.unit)
             bias.sub_(weight @ self.offset)
-
-    def _units(self, order: int) -> Tensor:
-        if order == 2:
-            return torch.outer(self.unit, self.unit)
-        return torch.from_numpy(self.unit.numpy()[index_tuples(len(self.unit), order)].prod(axis=1))
 
 
 def choose_scaling(data: NDArray[Any] | Statistics, kind: Scale | None) -> Scaling | None:

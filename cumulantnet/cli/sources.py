@@ -18,7 +18,7 @@ from cumulantnet.runtime.dataset import Dataset, Request, class_name, listing, m
 from cumulantnet.runtime.memory import require_memory
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
     from cumulantnet.runtime.statistics import Statistics
     from cumulantnet.tasks import MixtureTask
@@ -119,15 +119,18 @@ def hold_out(dataset: Dataset, share: float, seed: int) -> tuple[Dataset, Datase
     return train, test
 
 
-def statistics_of(dataset: Dataset, order: int, rank: int | None, components: int, seed: int) -> "Statistics":
-    from cumulantnet.runtime.estimation import estimate
+def statistics_of(
+    dataset: Dataset, order: int, rank: int | None, components: int, seed: int, unit: "Tensor | None" = None
+) -> "Statistics":
+    from cumulantnet.runtime.units import estimate_in_units
 
-    return estimate(
+    return estimate_in_units(
+        unit,
         dataset.samples,
         dataset.labels,
-        order,
-        rank,
-        components,
+        order=order,
+        rank=rank,
+        components=components,
         seed=seed,
         class_names=dataset.class_names or None,
         input_names=dataset.input_names,

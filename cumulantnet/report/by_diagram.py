@@ -16,9 +16,9 @@ from cumulantnet.runtime.schedule import activation_kernels
 
 @dataclass(frozen=True, eq=False)
 class Contribution:
-    """One diagram in one activation. `mask={layer: [id]}` switches it off."""
+    """One diagram in one activation. `mask={activation: [id]}` switches it off."""
 
-    layer: int
+    activation: int  # counted from 0, whereas a layer's name gives its place in the model
     id: str
     order: int  # of the cumulant to which it adds
     formula: str

@@ -13,6 +13,7 @@ from cumulantnet.report.subject import Array, Subject
 GAUSSIAN = ORDER_NAMES[1]
 MEAN_TOLERANCE = 0.1  # in standard deviations
 COVARIANCE_TOLERANCE = 0.25  # of its norm
+SKEWNESS_TOLERANCE, KURTOSIS_TOLERANCE = 1, 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,11 @@ class LayerCheck:
     def gaussian_holds(self) -> bool:
         """Whether one Gaussian a class, at the network's input, predicts this layer's mean and covariance."""
         return self.mean_error[GAUSSIAN] <= MEAN_TOLERANCE and self.covariance_error[GAUSSIAN] <= COVARIANCE_TOLERANCE
+
+    @property
+    def _has_another_shape(self) -> bool:
+        """A layer can have the predicted mean and covariance, and still be far from Gaussian."""
+        return self.skewness > SKEWNESS_TOLERANCE or self.kurtosis > KURTOSIS_TOLERANCE
 
 
 def check_layers(subject: Subject, predictions: Mapping[str, Prediction]) -> Iterator[LayerCheck]:

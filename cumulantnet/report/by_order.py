@@ -1,5 +1,6 @@
 """The network's output under ever finer descriptions of its input, beside its output on the samples."""
 
+import functools
 import math
 import warnings
 from collections.abc import Collection, Mapping
@@ -18,6 +19,7 @@ from cumulantnet.runtime.estimation import estimate
 from cumulantnet.runtime.labels import predicted_classes
 from cumulantnet.runtime.propagation import Layer, propagate_layers
 from cumulantnet.runtime.statistics import Statistics
+from cumulantnet.runtime.units import estimate_in_units
 
 ORDER_NAMES = ("mean", "covariance", "third order", "fourth order")
 MIXTURE = "mixture"
@@ -70,8 +72,8 @@ def input_descriptions(
     def with_targets(cumulants: Cumulants, stats: Statistics) -> Statistics:
         return Statistics(cumulants, stats.weights, subject.targets[stats.labels], stats.labels)
 
-    classes = estimate(subject.samples, subject.classes, order, rank)
-    mixture = estimate(subject.samples, subject.classes, 2, rank, components, seed=seed)
+    fitted = functools.partial(estimate_in_units, subject.input_units(), subject.samples, subject.classes, rank=rank)
+    classes, mixture = fitted(order=order), fitted(components=components, seed=seed)
     # The mean alone is a point, and needs no subspace.
     described = {ORDER_NAMES[0]: with_targets(estimate(subject.samples, subject.classes, 1).cumulants, classes)}
     for held, name in enumerate(ORDER_NAMES[1:order], 2):

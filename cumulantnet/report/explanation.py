@@ -88,7 +88,7 @@ class Explanation:
         if self.separated_by not in ORDER_NAMES:
             return None
         order = ORDER_NAMES.index(self.separated_by) + 1
-        readers = [each for each in self.diagrams if each.layer == 0 and each._input_order == order]
+        readers = [each for each in self.diagrams if each.activation == 0 and each._input_order == order]
         routes = [each for each in readers if each.separation_lost >= _LEAST_ROUTE]
         return max(routes, key=lambda each: each.separation_lost, default=None)
 
@@ -117,13 +117,20 @@ class Explanation:
                 f"The lowest faithful description is the {self.faithful}: it predicts a loss of "
                 f"{self.descriptions[self.faithful].loss:.4g}, and the samples give {self.samples.loss:.4g}."
             )
-        failure = next((layer.name for layer in self.layers if not layer.gaussian_holds), None)
-        if failure is None:
-            lines.append("The Gaussian description holds through to the output.")
-        else:
-            place = "the output" if failure == self.layers[-1].name else f"the input of {failure}"
-            lines.append(f"The Gaussian description stops holding at {place}.")
-        return "\n".join(lines)
+        return "\n".join([*lines, self._gaussian_finding()])
+
+    def _gaussian_finding(self) -> str:
+        def place(layer: LayerCheck) -> str:
+            return "the output" if layer is self.layers[-1] else f"the input of {layer.name}"
+
+        if failure := next((layer for layer in self.layers if not layer.gaussian_holds), None):
+            return f"The Gaussian description stops holding at {place(failure)}."
+        if bent := next((layer for layer in self.layers if layer._has_another_shape), None):
+            return (
+                f"The Gaussian description gives every mean and covariance, but not the shape at {place(bent)}, "
+                f"where skewness and excess kurtosis have the sizes {bent.skewness:.1f} and {bent.kurtosis:.1f}."
+            )
+        return "The Gaussian description holds through to the output."
 
     def html(self) -> str:
         """One self-contained page."""

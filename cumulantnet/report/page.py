@@ -43,6 +43,8 @@ def page(explanation: Explanation) -> str:
             "faithful": by_order.FAITHFUL,
             "mean": by_layer.MEAN_TOLERANCE,
             "covariance": by_layer.COVARIANCE_TOLERANCE,
+            "skewness": by_layer.SKEWNESS_TOLERANCE,
+            "kurtosis": by_layer.KURTOSIS_TOLERANCE,
         },
     )
 

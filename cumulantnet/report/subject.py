@@ -13,12 +13,13 @@ from torch import Tensor, nn
 
 from cumulantnet._errors import CumulantNetError
 from cumulantnet.runtime.chunks import Source
-from cumulantnet.runtime.labels import class_targets, sorted_classes
+from cumulantnet.runtime.labels import class_targets, model_classes, sorted_classes
 from cumulantnet.runtime.memory import require_memory
 from cumulantnet.runtime.network import Activation, Affine, read_network, sample_shape
 
 Array = NDArray[np.float64]
 _LARGEST = 1e70  # so that fourth powers stay finite
+_LEAST_REACH = 1e-6  # so that an input without weights has a finite unit
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Subject:
         found, positions = sorted_classes(row_labels)
         if len(found) < 2:
             raise CumulantNetError("the labels hold one class, and an explanation compares two or more")
-        indices = _model_classes(found, len(targets), names)
+        indices = model_classes(found, len(targets), names)
         order = np.argsort(indices)
         shown = tuple(str(found[k] if names is None else names[indices[k]]) for k in order)
         return cls(model, shape, operations, rows, np.argsort(order)[positions], shown, targets[indices[order]])
@@ -65,6 +66,16 @@ class Subject:
     def own_outputs(self) -> list[int]:
         """For each class, the output that stands for it."""
         return self.targets.argmax(1).tolist()
+
+    def input_units(self) -> Tensor | None:
+        """For each input, the step that moves the first layer by one. In these units, the file's own do not matter."""
+        first = self.operations[0]
+        if not isinstance(first, Affine) or first.weight is None:
+            return None
+        std = torch.from_numpy(self.samples.std(0))
+        reach = std * first.weight.norm(dim=0)
+        unit = std / reach.clamp(min=_LEAST_REACH * reach.max())
+        return torch.where(unit.isfinite() & (unit > 0), unit, 1.0)
 
     def states(self, index: int) -> Iterator[Tensor]:
         """One class's samples at the input of each activation, then at the output."""
@@ -94,19 +105,3 @@ def _gathered(samples: Any, labels: Any) -> tuple[Array, NDArray[Any]]:
     if not all_labels:
         raise CumulantNetError("an explanation compares classes, so it needs labels")
     return np.concatenate([chunk.samples for chunk in chunks]), np.concatenate(all_labels)
-
-
-def _model_classes(found: NDArray[Any], count: int, names: Sequence[str] | None) -> NDArray[np.intp]:
-    """Which of the model's `count` classes each label means: by name, by sorted order, or as an index."""
-    if names is not None and len(names) != count:
-        raise CumulantNetError(f"there are {len(names)} class names for the model's {count} classes")
-    if names is not None and found.dtype.kind == "U" and set(found) <= set(names):
-        return np.array([list(names).index(label) for label in found])
-    if len(found) == count:
-        return np.arange(count)
-    if found.dtype.kind != "U" and np.isin(found, np.arange(count)).all():
-        return found.astype(np.intp)
-    raise CumulantNetError(
-        f"the labels hold {len(found)} classes, but the model tells {count} apart; "
-        f"to explain some of them, label them with their indices from 0 to {count - 1}"
-    )
