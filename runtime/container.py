@@ -21,7 +21,7 @@ from cumulantnet.runtime.memory import require_memory
 FilePath = str | os.PathLike[str]
 
 _PREFIX = "cumulantnet."
-_READERS = {"statistics": "cumulantnet.load", "model": "cumulantnet.load_model"}
+_READERS = {"statistics": "cumulantnet.load or `train`", "model": "cumulantnet.load_model, `evaluate` or `explain`"}
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,9 @@ import typer
 from cumulantnet.cli import options
 
 Order = Annotated[int, typer.Option("--order", min=1, metavar="N", help="The order of the output cumulant.")]
+InputOrder = Annotated[
+    int | None, typer.Option("--input-order", min=1, metavar="M", help="The input's highest cumulant. Default: any.")
+]
 Dressed = Annotated[bool, typer.Option("--dressed", help="Sum the cumulants on one unit into its vertex.")]
 Budget = Annotated[
     int | None,
@@ -23,7 +26,7 @@ class Format(enum.StrEnum):
 
 def derive(
     order: Order,
-    input_order: options.InputOrder = None,
+    input_order: InputOrder = None,
     alpha_order: options.AlphaOrder = None,
     activation: options.Activation = "quadratic",
     dressed: Dressed = False,
@@ -31,7 +34,7 @@ def derive(
     output_format: Annotated[Format, typer.Option("--format", help="How to print it.")] = Format.text,
     all_terms: Annotated[bool, typer.Option("--all-terms", help="Write out every term, however many.")] = False,
 ) -> None:
-    """Print one cumulant of an activation's output, in the cumulants of its input."""
+    """Print one cumulant of an activation's output. It is written in the cumulants of the input."""
     from cumulantnet.diagrams import expansion
 
     result = expansion.derive(order, activation, input_order, alpha_order, dressed=dressed, budget=budget)

@@ -14,7 +14,7 @@ def evaluate(
     data_dir: options.DataDir = None,
     as_json: options.Json = False,
 ) -> None:
-    """Measure a saved model's accuracy and loss on a task's test set, or on all rows of a file."""
+    """Measure a saved model's accuracy and loss. It uses a task's test set, or all rows of a file."""
     from cumulantnet.cli.sources import samples_for
     from cumulantnet.runtime.model_files import load_model
     from cumulantnet.runtime.scores import score

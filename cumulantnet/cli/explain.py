@@ -19,14 +19,18 @@ def explain(
     input_order: Annotated[
         int, typer.Option("--input-order", min=2, max=4, metavar="M", help="The highest cumulant to try.")
     ] = 4,
-    rank: options.Rank = None,
-    components: options.Components = None,
+    rank: Annotated[
+        int | None, typer.Option(min=1, metavar="R", help="Principal directions. Default: all; 50 above 64 inputs.")
+    ] = None,
+    components: Annotated[
+        int | None, typer.Option(min=1, metavar="C", help="Gaussians a class in the mixture. Default: 2 to 8.")
+    ] = None,
     truncation: Annotated[
         int, typer.Option("--truncation", min=2, max=4, metavar="N", help="The order carried between layers.")
     ] = 2,
     seed: options.Seed = 0,
 ) -> None:
-    """Show which statistics of the data a saved model uses, and through which diagrams."""
+    """Show which statistics and diagrams a saved model uses. The report is one HTML file."""
     options.check_output(out, model, source, label)
 
     from cumulantnet.cli.sources import samples_for

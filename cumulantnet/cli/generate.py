@@ -19,11 +19,11 @@ class Backend(StrEnum):
 
 
 def generate(
-    truncation: Annotated[int, typer.Option(min=1, help="The highest order of the result.")],
+    truncation: Annotated[int, typer.Option(min=1, metavar="N", help="The highest order of the result.")],
     backend: Annotated[Backend, typer.Option(help="What the module is written in.")],
     out: Annotated[Path, typer.Option(metavar="FILE.py", help="Where to write it.")],
     input_order: Annotated[
-        int | None, typer.Option(min=1, help="The highest order of the input.", show_default="the truncation")
+        int | None, typer.Option(min=1, metavar="M", help="The highest order of the input. Default: N.")
     ] = None,
     alpha_order: options.AlphaOrder = None,
     activation: options.Activation = "quadratic",
@@ -46,4 +46,4 @@ def generate(
         spec = general_spec(max(taken, 2), truncation)
         function = named_function(parsed.name, parsed.parameters, backend.value)
     write_atomically(out, module_source(spec, backend.value, function))
-    typer.echo(f"wrote {out}")
+    typer.echo(f"Wrote {out}")

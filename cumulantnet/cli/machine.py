@@ -36,13 +36,13 @@ def machine(
     seed: options.Seed = 0,
     json: options.Json = False,
 ) -> None:
-    """Print the correlations c_1 .. c_K between the hidden units of a tree machine at saturation."""
+    """Print the correlations between a tree machine's hidden units. They are c_1 to c_K, at saturation."""
     from cumulantnet import machines
     from cumulantnet.machines._decoders import asked_outputs
 
     if output is not None and output not in _OUTPUTS:
         raise CumulantNetError(f"--output must be +1, -1 or both, not {output!r}")
-    asked = _OUTPUTS[output] if output else None
+    name, asked = name.lower(), _OUTPUTS[output] if output else None
     exact = machines.correlations(name, units, output=asked)
     outputs = asked_outputs(name, asked)
     trained = _simulations(name, units, simulate, asked, seed) if simulate else []
@@ -59,7 +59,7 @@ def machine(
         )
         return
     signs = " and ".join(f"{sign:+d}" for sign in outputs)
-    typer.echo(f"The {name} machine at saturation: K = {units}, output {signs}")
+    typer.echo(f"The {'AND' if name == 'and' else name} machine at saturation: K = {units}, output {signs}")
     _print_exact(exact)
     for result in trained:
         _print_simulation(result)

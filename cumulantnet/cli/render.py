@@ -7,19 +7,19 @@ import typer
 
 from cumulantnet._errors import CumulantNetError
 from cumulantnet.cli import options
-from cumulantnet.cli.derive import Budget, Dressed, Order
+from cumulantnet.cli.derive import Budget, Dressed, InputOrder, Order
 
 
 def render(
     order: Order,
     out: Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder for the SVG files.")],
-    input_order: options.InputOrder = None,
+    input_order: InputOrder = None,
     alpha_order: options.AlphaOrder = None,
     activation: options.Activation = "quadratic",
     dressed: Dressed = False,
     budget: Budget = None,
 ) -> None:
-    """Draw the diagrams of one output cumulant: one SVG each, and a sheet of them all."""
+    """Draw the diagrams of one output cumulant. Each gets an SVG file, and sheet.svg holds them all."""
     from cumulantnet.diagrams.expansion import derive
 
     if out.exists() and not out.is_dir():

@@ -14,7 +14,7 @@ _COMMITTEES = (1, 3, 5, 13, 25)
 def identities() -> Iterator[tuple[str, bool]]:
     for machine in MACHINES:
         agree = all(_moments_agree(machine, units) for units in range(1, 14, 2 if machine == "committee" else 1))
-        yield f"Engel: c_n of the {machine} machine are the moments of its distribution, K <= 13", agree
+        yield f"Engel: {machine.replace('and', 'AND')}: c_n by enumeration, K <= 13", agree
     yield "Engel: Eq. 8 equals the sum of Eq. 5", _gamma_agrees(8, first=1)
     yield "Engel: Eq. 11, times 2/K, equals the sum of Eq. 9", _gamma_agrees(11, first=1)
     yield "Engel: Eq. 13 gives c_n for even n", _gamma_agrees(13, first=2)
