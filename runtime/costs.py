@@ -105,7 +105,7 @@ def _calls(problem: Problem) -> Iterator[_Call]:
                 ranks.append(n)
             elif before and before.trace and order == 4:
                 yield from [_Call(layer, LINEAR, "trace_slices", own)] if indices == "rrss" else []
-            else:
+            elif order <= (before.order if before else problem.input_order):
                 if not is_whole(indices):
                     yield _Call(layer, spec, f"arrange_{indices}", own, adjoint if layer else None)
                 yield _Call(layer, spec, f"slice_{indices}", own, adjoint)

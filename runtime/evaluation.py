@@ -27,6 +27,7 @@ BACKENDS = ("auto", "torch", "numba")
 # numba is faster on the CPU once compiled. A long kernel takes many seconds to compile, so it needs work to pay.
 _QUICK_TO_COMPILE, _WORTH_COMPILING, _OPERATIONS_PER_TORCH_CALL = 400, 2e9, 5e6
 _IS_JIT_OFF = os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0")
+_HALF_A_MINUTE_TO_COMPILE = 2000
 _SMALLER = "Carry a lower order, use Truncation(3, wide=True), or use fewer units, groups or a lower rank."
 
 
@@ -99,7 +100,8 @@ class Evaluation:
         if all(not spec.mask and statement_count(spec) <= _QUICK_TO_COMPILE for spec in self.plan.specs):
             return "numba"
         work = repeats * (estimate_plan(self.problem, "numba").operations + _OPERATIONS_PER_TORCH_CALL)
-        return "numba" if work >= _WORTH_COMPILING else "torch"
+        length = max(1.0, max(map(statement_count, self.plan.specs)) / _HALF_A_MINUTE_TO_COMPILE)
+        return "numba" if work >= _WORTH_COMPILING * length**2 else "torch"
 
     def require_memory(self) -> None:
         order, width = (

@@ -58,3 +58,8 @@ def test_the_measured_peak_is_near_the_plans():
     ratios = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[1], text=True).split()
     assert len(ratios) == 2
     assert all(1 / 1.5 < float(ratio) < 1.5 for ratio in ratios)
+
+
+def test_orders_that_the_input_lacks_cost_nothing():
+    out = cn.propagate(nn.Linear(784, 2), cn.Cumulants(torch.zeros(784), torch.eye(784)), 4, "torch")
+    assert torch.equal(out[4], torch.zeros(2, 2, 2, 2))
