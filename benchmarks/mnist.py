@@ -18,7 +18,12 @@ from cumulantnet.runtime.scores import score
 
 SEEDS = range(3)
 # The order, the rank and the components a class.
-DESCRIPTIONS = {"Gaussian": (2, None, 1), "order 4": (4, 50, 1), "mixtures": (2, 50, 16)}
+DESCRIPTIONS = {
+    "Gaussian": (2, None, 1),
+    "order 4": (4, 50, 1),
+    "16 components": (2, 50, 16),
+    "8 components": (2, 50, 8),
+}
 
 
 def clock() -> np.ndarray:
@@ -50,12 +55,13 @@ class Benchmark:
             cn.fit(model, self.statistics(description), steps, lr)
         return 100 * tasks.accuracy(model, *self.task.test)
 
-    def row(self, description: str, depth: int, activation: nn.Module, lr: float) -> None:
+    def row(self, description: str, depth: int, activation: nn.Module, lr: float, bias_std: float = 0.75) -> None:
         if description != "samples":
             self.statistics(description)
         start = clock()
         widths = [784, *[100] * depth, 10]
-        results = [self.train(description, cn.mlp(widths, activation, seed), seed, 1200, lr) for seed in SEEDS]
+        models = {seed: cn.mlp(widths, activation, seed, bias_std=bias_std) for seed in SEEDS}
+        results = [self.train(description, model, seed, 1200, lr) for seed, model in models.items()]
         each = ", ".join(f"{result:.2f}" for result in results)
         print(f"{description}, {activation}, depth {depth}: {np.mean(results):.2f}% ({each}), {since(start)}")
 
@@ -73,11 +79,11 @@ class Benchmark:
         print(f"predicted loss {predicted:.4f}, on the samples {measured:.4f} ({predicted / measured - 1:+.2%})")
 
     def table(self) -> None:
-        for depth, description in itertools.product((1, 2), [*DESCRIPTIONS, "samples"]):
+        for depth, description in itertools.product((1, 2), ["Gaussian", "order 4", "16 components", "samples"]):
             self.row(description, depth, cn.Quadratic(0.5), 1e-3)
 
     def relu(self) -> None:
-        self.row("mixtures", 2, nn.ReLU(), 3e-3)
+        self.row("8 components", 2, nn.ReLU(), 3e-3, bias_std=0)
 
 
 def main() -> None:

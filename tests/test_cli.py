@@ -176,6 +176,14 @@ def test_activations(run, text, value_at_minus_two):
     assert cn.load_model("net")[1](torch.tensor(-2.0)) == value_at_minus_two
 
 
+@pytest.mark.parametrize(
+    ("how", "spread"), [("", 0.75), ("--activation relu", 0), ("--activation relu --bias-std 2", 2)]
+)
+def test_initial_biases(run, animals, how, spread):
+    run(f"train animals.csv --on samples --steps 1 --lr 1e-9 --depth 2 --width 400 --out net {how}")
+    assert cn.load_model("net")[2].bias.std().item() == pytest.approx(spread, rel=0.15, abs=1e-6)
+
+
 def test_a_seed_fixes_the_result_on_every_backend(run):
     first, second, other = (
         run("train xor --steps 30 --backend", backend, "--seed", seed)["loss"]

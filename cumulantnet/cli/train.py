@@ -38,6 +38,10 @@ def train(
     width: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Units a layer. Default: 100; xor and hills 10.")
     ] = None,
+    bias_std: Annotated[
+        float | None,
+        typer.Option(metavar="X", help="The spread of the initial biases. Default: 0.75; 0 for ReLU on real data."),
+    ] = None,
     steps: Annotated[
         int | None, typer.Option(min=1, metavar="S", help="Steps of Adam. Default: 2000; mnist 1200.")
     ] = None,
@@ -74,6 +78,7 @@ def train(
         activation=activation,
         depth=depth,
         width=width,
+        bias_std=bias_std,
         steps=steps,
         lr=lr,
         batch_size=batch_size,

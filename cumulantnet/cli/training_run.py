@@ -31,6 +31,7 @@ from cumulantnet.runtime.training import fit, fit_samples
 from cumulantnet.runtime.truncation import Truncation, TruncationLike
 
 _TEST_SHARE = 0.2
+_BIAS_STD = 0.75
 _MODULES: dict[str, Callable[..., nn.Module]] = {
     "relu": nn.ReLU,
     "leaky_relu": nn.LeakyReLU,
@@ -58,7 +59,10 @@ def run(source: Source, settings: Settings, out: Path | None) -> dict[str, objec
         inputs, outputs = data.samples.shape[1], class_targets(len(data.class_names)).shape[1]
         on = settings.coding(has_components=mixture is not None)
     widths = [inputs, *[budget.width] * budget.depth, outputs]
-    model = mlp(widths, activation, settings.seed)
+    # On pixels the thesis's biases outweigh the inputs, and leave many rectifiers dead or linear from the start.
+    usual_bias = 0.0 if isinstance(activation, nn.ReLU | nn.LeakyReLU) and mixture is None else _BIAS_STD
+    bias_std = usual_bias if settings.bias_std is None else settings.bias_std
+    model = mlp(widths, activation, settings.seed, bias_std=bias_std)
     scaling = None if source.is_task else _scaling(data, settings)
 
     stats, predicted = None, None

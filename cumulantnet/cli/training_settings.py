@@ -58,6 +58,7 @@ class Settings:
     activation: str
     depth: int | None
     width: int | None
+    bias_std: float | None
     steps: int | None
     lr: float
     batch_size: int | None
@@ -69,6 +70,8 @@ class Settings:
     def __post_init__(self) -> None:
         if not 0 < self.lr < math.inf:
             raise CumulantNetError(f"--lr must be a positive number, not {self.lr}")
+        if self.bias_std is not None and not 0 <= self.bias_std < math.inf:
+            raise CumulantNetError(f"--bias-std must be a number that is not negative, not {self.bias_std}")
         if self.test_share is not None and not 0 <= self.test_share < 1:
             raise CumulantNetError(f"--test-share must be at least 0 and below 1, not {self.test_share}")
         if self.truncation is not None and not re.fullmatch("exact|[1-9][0-9]{0,3}", self.truncation):
