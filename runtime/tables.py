@@ -33,8 +33,9 @@ def read_table(content: bytes, request: Request) -> Dataset:
             raise _bad_number(row.number, cells, layout, inputs, mark)
         values.extend(numbers)
         if label is not None:
-            if is_missing(tidy(cells[label])):
-                raise CumulantNetError(f"row {row.number}, {layout.column(label)}: the label is missing")
+            if is_missing(cell := tidy(cells[label])):
+                advice = f"; if {cell!r} is a class, give it another name" if cell else ""
+                raise CumulantNetError(f"row {row.number}, {layout.column(label)}: the label is missing{advice}")
             labels.append(cells[label])
     if not values:
         raise CumulantNetError("the file holds no rows of numbers")

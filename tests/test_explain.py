@@ -230,6 +230,8 @@ def test_page_in_a_browser(xor_explained, tmp_path):
         assert len(drawings) == len(xor_explained.diagrams) == 10
         assert all(drawing.bounding_box()["height"] > 60 for drawing in drawings)
         assert page.locator("#diagram .key").get_attribute("data-id") == "rr"
+        accuracies = page.locator("#order tbody").first.locator("td:nth-child(5)").all_inner_texts()
+        assert [text.endswith("%") for text in accuracies] == [False, *[True] * 5]
         assert page.locator("#output .curve").count() == 2 * 3
         for width in (1280, 390):
             page.set_viewport_size({"width": width, "height": 800})

@@ -107,6 +107,7 @@ def test_what_is_skipped_or_guessed_is_reported(read, form, note):
         (CLEAN.replace("5.1", "#DIV/0!"), "row 2, column 1"),
         (CLEAN.replace("5.1,1234.5", "NA,NA"), "row 2, column 1"),
         (CLEAN.replace("987,bär", "987,"), "row 3, column 3 .* label is missing"),
+        (CLEAN.replace("987,bär", "987,NA"), "row 3, column 3 .* if .NA. is a class"),
         (CLEAN.replace("987", "98,7"), "row 3, column 4: 'bär' lies outside"),
         (CLEAN.replace("987,bär", '987,"bär'), "row 3 opens a quotation mark"),
         (CLEAN + "6.5\n", "row 6, column 2"),
