@@ -227,7 +227,7 @@ def test_the_output_for_people(animals, capsys):
         ("train xor --activation general", "no particular function"),
         ("train xor --activation __import__('os')", "cannot read the activation"),
         ("train xor --width 100000000 --depth 2", "memory"),
-        ("train xor --lr 1e30 --on samples --backend torch", "finite"),
+        ("train xor --lr 1e30 --on samples --backend torch", "finite at step 1, so training stopped and no model"),
         ("train xor --out .", "is a folder"),
         ("train xor --out animals.csv/net", "not a folder"),
         ("train mnist --data-dir absent", "not a folder"),

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from cumulantnet._errors import DivergenceError
 from cumulantnet.cli import options
 from cumulantnet.cli.training_settings import Backend, Coding, Scale, Settings
 
@@ -65,7 +66,7 @@ def train(
     out: Annotated[Path | None, typer.Option(metavar="MODEL", help="Save the model (safetensors).")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Train a network on samples, or on the statistics of classes or of mixture components."""
+    """Train a network on statistics or on samples. The statistics are those of classes or of mixture components."""
     settings = Settings(
         on=on,
         input_order=input_order,
@@ -94,7 +95,12 @@ def train(
     origin = Source(source, label, data_dir, ignore, decimal)
     from cumulantnet.cli.training_run import run
 
-    summary = run(origin, settings, out)
+    try:
+        summary = run(origin, settings, out)
+    except DivergenceError as error:
+        # The rest of that message is advice for Python, where the model outlives the error.
+        finding = str(error).partition(". ")[0]
+        raise DivergenceError(f"{finding}, so training stopped and no model was saved; lower --lr or --depth") from None
     if as_json:
         options.print_json(summary)
     else:
