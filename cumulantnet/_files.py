@@ -19,12 +19,16 @@ def cache_folder() -> Path:
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a scratch file that becomes `path` once the block ends well, so no reader sees half a file."""
+    if not isinstance(path, str | os.PathLike):
+        raise CumulantNetError(f"expected the path of a file, not {path!r}")
     target = Path(os.path.realpath(path))
     scratch = target.parent / f".{uuid.uuid4().hex}.part"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         yield scratch
         scratch.replace(target)
+    except (FileExistsError, NotADirectoryError) as error:
+        raise CumulantNetError(f"cannot write {os.fspath(path)}: a file stands where a folder is needed") from error
     except OSError as error:
         raise CumulantNetError(f"cannot write {os.fspath(path)}: {error.strerror or error}") from error
     finally:

@@ -34,7 +34,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Step:
-    layer: int
+    block: int  # an affine map and its activation, counted from 0 as in a mask
     name: str
     operations: int
     nbytes: int
@@ -50,8 +50,8 @@ class Plan:
     peak_bytes: int
 
     def __repr__(self) -> str:
-        rows = [("layer", "step", "operations", "memory")]
-        rows += [(str(s.layer), s.name, f"{s.operations:,}", format_bytes(s.nbytes)) for s in self.steps]
+        rows = [("block", "step", "operations", "memory")]
+        rows += [(str(s.block), s.name, f"{s.operations:,}", format_bytes(s.nbytes)) for s in self.steps]
         a, b, c, d = (max(map(len, column)) for column in zip(*rows, strict=True))
         lines = [f"{row[0]:>{a}}  {row[1]:<{b}}  {row[2]:>{c}}  {row[3]:>{d}}" for row in rows]
         total = f"{self.operations:,} operations, peak memory {format_bytes(self.peak_bytes)}, backend {self.backend}"
@@ -141,7 +141,7 @@ def estimate_plan(problem: Problem, backend: str) -> Plan:
                     entries += 2 * saved // 3 if problem.gradient else min(saved, 16 * entries)
                 made[direction] += entries * problem.itemsize
                 tables[label, table] = table * _INDEX_BYTES
-                step = Step(call.layer + 1, f"{call.stage}: {label}", operations, entries * problem.itemsize)
+                step = Step(call.layer, f"{call.stage}: {label}", operations, entries * problem.itemsize)
                 (steps if direction == "forward" else backward).append(step)
         kept += made["forward"]
         scratch = max(scratch, made["adjoint"] if problem.gradient else made["forward"])
@@ -151,7 +151,7 @@ def estimate_plan(problem: Problem, backend: str) -> Plan:
             made["forward"] // 2 if "factors" in call.stage else result
         )
         carried = max(carried, layer_bytes[call.layer] + layer_bytes.get(call.layer - 1, 0))
-    steps += sorted(backward, key=lambda step: -step.layer)
+    steps += sorted(backward, key=lambda step: -step.block)
     peak = (kept if problem.gradient else carried) + scratch + sum(tables.values())
     listed = tuple(step for step in steps if step.operations)
     return Plan(backend, listed, sum(step.operations for step in listed), peak)

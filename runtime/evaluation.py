@@ -28,7 +28,6 @@ BACKENDS = ("auto", "torch", "numba")
 _QUICK_TO_COMPILE, _WORTH_COMPILING, _OPERATIONS_PER_TORCH_CALL = 400, 2e9, 5e6
 _IS_JIT_OFF = os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0")
 _HALF_A_MINUTE_TO_COMPILE = 2000
-_SMALLER = "Carry a lower order, use Truncation(3, wide=True), or use fewer units, groups or a lower rank."
 
 
 def check_backend(backend: str) -> None:
@@ -109,10 +108,13 @@ class Evaluation:
             max(self.plan.widths[1:]),
         )
         what, needed = f"carrying order {order} through {width} units", self.costs.peak_bytes
+        is_dense = any(spec.order > 2 and not spec.factored for spec in self.plan.specs)
+        advice = "Use fewer units or groups, or a lower rank."
+        advice += " Order 2 and Truncation(3, wide=True) need far less." if is_dense else ""
         if self.like.is_cpu:
-            require_memory(needed, what, _SMALLER)
+            require_memory(needed, what, advice)
         elif self.like.is_cuda and needed > torch.cuda.get_device_properties(self.like.device).total_memory:
-            raise CumulantNetError(f"{what} needs {format_bytes(needed)}, more than the GPU has. {_SMALLER}")
+            raise CumulantNetError(f"{what} needs {format_bytes(needed)}, more than the GPU has. {advice}")
 
     def require_memory_to_map(self, state: Source | Hidden, width: int, units: int, order: int) -> None:
         """For a whole cumulant that is read on request, and so is no part of the plan."""
