@@ -81,7 +81,7 @@ def train(model: nn.Module, task: str, method: str, seed: int, snapshot_every: i
     return cn.fit(model, stats, truncation=truncation, allow_invalid=True, snapshot_every=snapshot_every)
 
 
-def example(task: str, method: str, depth: int, width: int = 10) -> tuple[nn.Module, History]:
+def example(task: str, method: str, depth: int, width: int = 10) -> tuple[nn.Sequential, History]:
     """The network behind a figure of a single run. It is always seed 0."""
     model = network(0, depth, width)
     return model, train(model, task, method, seed=0)

@@ -42,10 +42,10 @@ def width_run(seed: int, inputs: str, width: int) -> dict[str, Any]:
 def run(context: Context) -> list[Finding]:
     widths = {
         "2 inputs": (10, 100, 1000, 10_000),
-        "as many inputs as units": context.size((10, 30, 100, 300, 1000), (10, 30, 100)),
+        "as many inputs as units": context.size((10, 30, 100, 300), (10, 30, 100)),
     }
     settings = [{"inputs": inputs, "width": width} for inputs, values in widths.items() for width in values]
-    runs = context.sweep(width_run, settings, context.seeds(100, 20))
+    runs = context.sweep(width_run, settings, context.seeds(1000, 20))
     save_sweep(context, "width", runs, _SKEWNESS, _KURTOSIS)
     figure, axes = plots.panels(1, 2)
     for ax, name in zip(axes, (_SKEWNESS, _KURTOSIS), strict=True):
