@@ -16,12 +16,16 @@ def cache_folder() -> Path:
     return Path(os.environ.get("CUMULANTNET_CACHE") or platformdirs.user_cache_dir("cumulantnet"))
 
 
+def checked_path(path: object, of: str = "a file") -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise CumulantNetError(f"expected the path of {of}, not {type(path).__name__}")
+    return str(os.fspath(path))
+
+
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a scratch file that becomes `path` once the block ends well, so no reader sees half a file."""
-    if not isinstance(path, str | os.PathLike):
-        raise CumulantNetError(f"expected the path of a file, not {path!r}")
-    target = Path(os.path.realpath(path))
+    target = Path(os.path.realpath(checked_path(path)))
     scratch = target.parent / f".{uuid.uuid4().hex}.part"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from cumulantnet._errors import CumulantNetError
+from cumulantnet._files import checked_path
 from cumulantnet._sweep_results import Run, plain
 
 
@@ -39,7 +40,7 @@ class RunStore:
             plain([bound, defaults], "the default and bound arguments of a stored sweep"),
         ]
         digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
-        self._path = Path(folder) / f"{function.__name__}-{digest}.jsonl"
+        self._path = Path(checked_path(folder, "a folder")) / f"{function.__name__}-{digest}.jsonl"
         self._records = self._read()
 
     def find(self, settings: Mapping[str, Any], seed: int) -> Run | None:

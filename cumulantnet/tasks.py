@@ -13,6 +13,7 @@ from scipy.special import ndtr
 from torch import Tensor, nn
 
 from cumulantnet import _mnist
+from cumulantnet._files import checked_path
 from cumulantnet.runtime.cumulants import Cumulants
 from cumulantnet.runtime.mixtures import sample
 from cumulantnet.runtime.scores import score
@@ -72,7 +73,7 @@ def digits() -> DataTask:
 
 def mnist(data_dir: str | os.PathLike[str] | None = None) -> DataTask:
     """MNIST by LeCun, Cortes and Burges, or any set in its layout. With no folder it is downloaded."""
-    folder = _mnist.downloaded_folder() if data_dir is None else Path(data_dir)
+    folder = _mnist.downloaded_folder() if data_dir is None else Path(checked_path(data_dir, "a folder"))
     return DataTask(*_mnist.read_parts(folder))
 
 

@@ -19,7 +19,7 @@ import sympy
 from cumulantnet._activation_text import ParsedActivation, parse_activation
 from cumulantnet._errors import CumulantNetError
 from cumulantnet._family import Family
-from cumulantnet._files import write_atomically
+from cumulantnet._files import checked_path, write_atomically
 from cumulantnet._spec import KernelSpec
 from cumulantnet.diagrams.diagram import INDICES, Diagram, Term
 from cumulantnet.diagrams.drawing import Svg, draw, sheet
@@ -193,6 +193,7 @@ class Expansion:
 
     def render(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Write one SVG a diagram, then sheet.svg, and return their paths."""
+        folder = checked_path(folder, "a folder")
         drawings = self._drawings(self.diagrams)
         files = {f"{each.id.replace(':', '-')}.svg": svg for each, svg in zip(self.diagrams, drawings, strict=True)}
         files["sheet.svg"] = self._sheet(drawings)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from cumulantnet._errors import CumulantNetError
-from cumulantnet._files import replacing
+from cumulantnet._files import checked_path, replacing
 from cumulantnet.runtime.memory import require_memory
 
 FilePath = str | os.PathLike[str]
@@ -35,7 +35,7 @@ def write_container(
     path: FilePath, kind: str, version: int, tensors: Mapping[str, Tensor], header: Mapping[str, Any]
 ) -> None:
     """Write `tensors` and the JSON value `header`. An old file stays whole until the new one is on disk."""
-    _require_path(path)
+    checked_path(path)
     # safetensors refuses tensors that share memory, as tied weights do.
     copies = {
         name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
@@ -51,7 +51,7 @@ def write_container(
 
 def read_container(path: FilePath, kind: str, newest_version: int) -> Container:
     """Read a file of this kind, or say whether it is missing, foreign, newer or damaged."""
-    name = _require_path(path)
+    name = checked_path(path)
     with _opened(path, kind) as file:
         metadata = file.metadata() or {}
         found = _kind_in(metadata)
@@ -114,12 +114,6 @@ def _opened(path: FilePath, kind: str) -> Iterator[Any]:
         raise CumulantNetError(f"cannot read {name}: {error.strerror or error}") from error
     except safetensors.SafetensorError as error:
         raise CumulantNetError(f"{name} is damaged or cut short: {error}") from error
-
-
-def _require_path(path: FilePath) -> str:
-    if not isinstance(path, str | os.PathLike):
-        raise CumulantNetError(f"expected the path of a file, not {type(path).__name__}")
-    return os.fspath(path)
 
 
 def _kind_in(metadata: Mapping[str, str]) -> str | None:

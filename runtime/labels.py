@@ -1,6 +1,6 @@
 """How classes are coded as a network's targets, and read back from its outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,12 @@ def label_array(labels: Any, first_row: int = 0) -> NDArray[Any]:
     if array.dtype.kind not in "biufU" or array.ndim != 1:
         raise CumulantNetError(f"labels must be numbers or text, not {array.dtype}")
     return array
+
+
+def checked_names(names: Any, argument: str) -> tuple[str, ...] | None:
+    if names is not None and (isinstance(names, str) or not isinstance(names, Iterable)):
+        raise CumulantNetError(f"{argument} must be a list of names, not {names!r}")
+    return None if names is None else tuple(map(str, names))
 
 
 def sorted_classes(labels: Any) -> tuple[NDArray[Any], NDArray[np.intp]]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from cumulantnet._errors import CumulantNetError
 from cumulantnet.runtime.activations import Polynomial, Quadratic
 from cumulantnet.runtime.container import FilePath, interpreting, read_container, write_container
+from cumulantnet.runtime.labels import checked_names
 from cumulantnet.runtime.layers import has_hooks, keeps_forward, layer_name
 from cumulantnet.runtime.network import checked_shape
 
@@ -107,12 +108,11 @@ def load_model(path: FilePath) -> nn.Sequential:
 
 
 def _labels(class_names: Any, input_names: Any, input_shape: Any) -> dict[str, Any]:
-    labels: dict[str, Any] = {"input_shape": None if input_shape is None else checked_shape(input_shape)}
-    for key, names in (("class_names", class_names), ("input_names", input_names)):
-        if names is not None and (isinstance(names, str) or not isinstance(names, Iterable)):
-            raise CumulantNetError(f"{key} must be a list of names, not {names!r}")
-        labels[key] = None if names is None else tuple(map(str, names))
-    return labels
+    return {
+        "input_shape": None if input_shape is None else checked_shape(input_shape),
+        "class_names": checked_names(class_names, "class_names"),
+        "input_names": checked_names(input_names, "input_names"),
+    }
 
 
 def _named_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from cumulantnet._errors import CumulantNetError
 from cumulantnet.runtime.checks import finite_tensor
 from cumulantnet.runtime.cumulants import Cumulants, Subspace
-from cumulantnet.runtime.labels import label_array
+from cumulantnet.runtime.labels import checked_names, label_array
 
 
 class Statistics:
@@ -45,10 +45,11 @@ class Statistics:
         if len(self._labels) != groups:
             raise CumulantNetError(f"there are {len(self._labels)} labels for {groups} groups")
         classes = np.unique(self._labels)
-        self._class_names = tuple(map(str, classes if class_names is None else class_names))
+        names = checked_names(class_names, "class_names")
+        self._class_names = tuple(map(str, classes)) if names is None else names
         if len(self._class_names) != len(classes):
             raise CumulantNetError(f"there are {len(self._class_names)} class names for {len(classes)} classes")
-        self._input_names = None if input_names is None else tuple(map(str, input_names))
+        self._input_names = checked_names(input_names, "input_names")
         if self._input_names is not None and len(self._input_names) != cumulants.width:
             raise CumulantNetError(f"there are {len(self._input_names)} input names for {cumulants.width} inputs")
 

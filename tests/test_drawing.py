@@ -77,3 +77,8 @@ def test_a_file_is_not_taken_for_the_folder(tmp_path, capsys):
     assert main(["render", "--order", "1", "--out", str(tmp_path / "notes")]) == 2
     assert "name a folder" in capsys.readouterr().err
     assert (tmp_path / "notes").read_text() == "kept"
+
+
+def test_render_needs_a_path():
+    with pytest.raises(cn.CumulantNetError, match="path of a folder, not int"):
+        cn.derive(1).render(3)

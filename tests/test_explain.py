@@ -167,6 +167,8 @@ def test_a_relu_network_on_mnist(mnist_dir):
         ({"order": 5}, "2, 3 or 4"),
         ({"truncation": "exact"}, "truncation"),
         ({"class_names": ["a"]}, "1 class names"),
+        ({"class_names": 3}, "class_names must be a list"),
+        ({"input_names": "ab"}, "input_names must be a list"),
         ({"input_names": ["a"]}, "1 input names"),
         ({"model": "net.safetensors"}, "torch.nn.Module"),
     ],

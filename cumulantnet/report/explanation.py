@@ -28,7 +28,7 @@ from cumulantnet.report.by_order import (
 from cumulantnet.report.charts import Histogram, histograms
 from cumulantnet.report.subject import Subject
 from cumulantnet.runtime.checks import whole_number
-from cumulantnet.runtime.labels import predicted_classes
+from cumulantnet.runtime.labels import checked_names, predicted_classes
 
 _MOST_INPUTS, _DEFAULT_RANK = 64, 50
 _MOST_COMPONENTS, _SAMPLES_A_COMPONENT = 8, 25
@@ -179,7 +179,7 @@ def explain(
         samples, labels = samples
     subject = Subject.read(model, samples, labels, input_shape, class_names)
     count, inputs = subject.samples.shape
-    names = getattr(model, "input_names", None) if input_names is None else input_names
+    names = checked_names(getattr(model, "input_names", None) if input_names is None else input_names, "input_names")
     if names is not None and len(names) != inputs:
         raise CumulantNetError(f"there are {len(names)} input names for {inputs} inputs")
     if rank is None and inputs > _MOST_INPUTS:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from cumulantnet._errors import CumulantNetError
 from cumulantnet.runtime.chunks import Source
-from cumulantnet.runtime.labels import class_targets, model_classes, sorted_classes
+from cumulantnet.runtime.labels import checked_names, class_targets, model_classes, sorted_classes
 from cumulantnet.runtime.memory import require_memory
 from cumulantnet.runtime.network import Activation, Affine, read_network, sample_shape
 
@@ -47,7 +47,9 @@ class Subject:
         if input_shape is None and len(getattr(samples, "shape", ())) > 2 and not _takes_rows(model):
             input_shape = tuple(samples.shape[1:])
         shape = sample_shape(model, rows.shape[1], input_shape)
-        names = getattr(model, "class_names", None) if class_names is None else class_names
+        names = checked_names(
+            getattr(model, "class_names", None) if class_names is None else class_names, "class_names"
+        )
         model = copy.deepcopy(model).to("cpu", torch.float64).eval().requires_grad_(False)
         operations = read_network(model, rows.shape[1], shape)
         *_, output = _states(operations, torch.from_numpy(rows[:1]))
