@@ -124,7 +124,7 @@ def test_what_is_skipped_or_guessed_is_reported(read, form, note):
         (HEADER, "no rows of numbers"),
         ("", "empty"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "no CSV"),
-        (gzip.compress(CLEAN.encode())[:-9], "cut off"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cut off"),
     ],
 )
 def test_what_is_unclear_is_refused_with_its_place(read, content, message):
