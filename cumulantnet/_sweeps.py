@@ -7,7 +7,7 @@ import operator
 import os
 import pickle
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import BrokenExecutor, Executor, Future, as_completed
+from concurrent.futures import BrokenExecutor, Executor, Future, as_completed, wait
 from typing import Any
 
 from rich.console import Console
@@ -77,6 +77,10 @@ def sweep(
                 "a worker died: it ran out of memory, was killed, or could not import the function "
                 '(a script needs `if __name__ == "__main__":`)' + ("; the finished runs are stored" if stored else "")
             ) from error
+        except Exception:
+            # Runs under way are worth keeping. Ctrl-C does not wait for them.
+            wait([future for future in pending if not future.cancel()])
+            raise
         finally:
             for future in [future for future in pending if not future.cancel()]:
                 if future.done() and future.exception() is None:
