@@ -94,7 +94,15 @@ def _load(_: Any, zero: Any, array: Any, index: Any, live: Any) -> Any:
 
 def _store(_: Any, value: Any, array: Any, index: Any, live: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        _masked(context, builder, "store", signature, values)
+        if HAS_AVX512:
+            _masked(context, builder, "store", signature, values)
+        else:
+            # Elsewhere a masked store is many times slower than a plain one, which a constant full mask becomes.
+            full = context.get_constant(live, value.count)
+            with builder.if_else(builder.icmp_signed(">=", values[3], full), likely=True) as branches:
+                for branch, count in zip(branches, (full, values[3]), strict=True):
+                    with branch:
+                        _masked(context, builder, "store", signature, [*values[:3], count])
         return context.get_dummy_value()
 
     return types.none(value, array, index, live), lower
