@@ -424,10 +424,10 @@ class Machine:
         block = array.array("q", [*sizes, *addresses(arrays)])
         start = block.buffer_info()[0]
         pointers = (start, start + 8 * len(sizes), start + 8 * len(sizes))
-        if work < _THREADED_WORK:
+        threads = 1 if work < _THREADED_WORK else min(thread_limit(), self._threads or os.cpu_count() or 1)
+        if threads == 1:
             function(0, 1, *pointers)
             return
-        threads = min(thread_limit(), self._threads or os.cpu_count() or 1)
         others = [_workers(os.getpid()).submit(function, i, threads, *pointers) for i in range(1, threads)]
         try:
             function(0, threads, *pointers)
@@ -494,11 +494,12 @@ def places(width: int, target: str, source: str) -> Array:
 
 
 def _gather_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
-    count, out, source, table = sizes[1], data[0], data[1], tables[2]
+    count, adding, out, source, table = sizes[1], sizes[3], data[0], data[1], tables[2]
+    start, end = count * first // step, count * (first + 1) // step
     for g in range(sizes[0]):
         to, origin = g * count, g * sizes[2]
-        for i in range(count * first // step, count * (first + 1) // step):
-            out[to + i] = source[origin + table[i]] + out[to + i] if sizes[3] else source[origin + table[i]]
+        for i in range(start, end):
+            out[to + i] = source[origin + table[i]] + out[to + i] if adding else source[origin + table[i]]
 
 
 def gather(run: Machine, out: Array, source: Array, table: Array, adding: bool = False) -> None:
@@ -510,8 +511,9 @@ def gather(run: Machine, out: Array, source: Array, table: Array, adding: bool =
 def _scatter_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
     count, out, source, table = sizes[1], data[0], data[1], tables[2]
     for g in range(first, sizes[0], step):
+        to, origin = g * sizes[2], g * count
         for i in range(count):
-            out[g * sizes[2] + table[i]] += source[g * count + i]
+            out[to + table[i]] += source[origin + i]
 
 
 def scatter(run: Machine, out: Array, source: Array, table: Array) -> None:
@@ -524,6 +526,8 @@ def scatter(run: Machine, out: Array, source: Array, table: Array) -> None:
 _TILE_BYTES = 256 if HAS_AVX512 else 64
 _PANEL_DEPTH = 128
 _BLOCK_ROWS = 264
+# A right factor with more entries than this is unlikely to be in the second cache.
+_CACHED_ENTRIES = 32_768
 
 
 def _new_panel(_: Any, like: Any) -> Any:
@@ -536,11 +540,31 @@ def _new_panel(_: Any, like: Any) -> Any:
     return like(like), lower
 
 
-def _tiles(zero: Any, panel: Pointer, c: Any, a: Any, rows: int, live: int, depth: int, adding: bool) -> None:
-    """c (+)= a @ panel, six rows at a time. A matrix is (pointer, offset, row stride, column stride)."""
-    (out, c_at, c_row, _), (left, a_at, a_row, a_step) = c, a
-    width = lane_count(zero)
+def _prefetch(_: Any, pointer: Any, index: Any) -> Any:
+    """Ask for `pointer[index]` in the second cache. An address beyond the array does no harm."""
+
+    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        address, word = builder.bitcast(builder.gep(values[0], [values[1]]), cgutils.voidptr_t), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(hint, [address, word(0), word(2), word(1)])
+        return context.get_dummy_value()
+
+    return numba.types.none(pointer, index), lower
+
+
+def _tiles(zero: Any, panel: Pointer, c: Any, a: Any, ahead: Any, shape: Any, adding: bool) -> None:
+    """c (+)= a @ panel, six rows at a time. A matrix is (pointer, offset, row stride, column stride).
+
+    Meanwhile it fetches the next panel, `ahead` = (pointer, offset, row stride, rows for each tile).
+    """
+    (out, c_at, c_row, _), (left, a_at, a_row, a_step), (rows, live, depth) = c, a, shape
+    (right, b_at, b_row, pace), width, fetched = ahead, lane_count(zero), 0
     for i in range(0, rows, 6):
+        for p in range(fetched, min(fetched + pace, depth)):
+            for q in range(0, width, 8):
+                prefetch(right, b_at + p * b_row + q + 7)
+        fetched += pace
         # Rows past the end repeat the last one, and are not stored.
         last = rows - 1 - i
         a0 = a_at + i * a_row
@@ -565,7 +589,10 @@ def _blocks(zero: Any, share: Any, c: Any, a: Any, b: Any, table: Pointer, shape
     """c (+)= a @ b. Where b's column stride is 0, `table` gives the place of each of its entries."""
     (first, step), (rows, columns, depth), (right, b_at, b_row, b_step) = share, shape, b
     width, panel = lane_count(zero), new_panel(right)
+    is_far = b_step == 1 and columns * depth > _CACHED_ENTRIES
     for i in range(0, rows, _BLOCK_ROWS):
+        high = min(_BLOCK_ROWS, rows - i)
+        pace = 6 * _PANEL_DEPTH // high + 1 if is_far else 0
         for k in range(0, depth, _PANEL_DEPTH):
             deep = min(_PANEL_DEPTH, depth - k)
             for j in range(0, columns, width):
@@ -583,7 +610,8 @@ def _blocks(zero: Any, share: Any, c: Any, a: Any, b: Any, table: Pointer, shape
                             panel[p * width + q] = right[b_at + at + q * b_step]
                 c_block = (c[0], c[1] + i * c[2] + j, c[2], 1)
                 a_block = (a[0], a[1] + i * a[2] + k * a[3], a[2], a[3])
-                tiles(zero, panel, c_block, a_block, min(_BLOCK_ROWS, rows - i), live, deep, adding or k > 0)
+                ahead = (right, b_at + k * b_row + j + step * width, b_row, pace)
+                tiles(zero, panel, c_block, a_block, ahead, (high, live, deep), adding or k > 0)
 
 
 def _product(share: Any, c: Any, a: Any, b: Any, table: Pointer, shape: Any, adding: bool) -> None:
@@ -594,7 +622,7 @@ def _product(share: Any, c: Any, a: Any, b: Any, table: Pointer, shape: Any, add
         blocks(zero_lanes(c[0], _TILE_BYTES), share, c, a, b, table, shape, adding)
 
 
-new_panel = intrinsic(_new_panel)
+new_panel, prefetch = intrinsic(_new_panel), intrinsic(_prefetch)
 _njit: Any = numba.njit
 tiles, blocks, product = map(_njit(no_cpython_wrapper=True, **JIT_OPTIONS), (_tiles, _blocks, _product))
 

@@ -100,10 +100,10 @@ class Machine:
         block = array.array("q", [*sizes, *addresses(arrays)])
         start = block.buffer_info()[0]
         pointers = (start, start + 8 * len(sizes), start + 8 * len(sizes))
-        if work < _THREADED_WORK:
+        threads = 1 if work < _THREADED_WORK else min(thread_limit(), self._threads or os.cpu_count() or 1)
+        if threads == 1:
             function(0, 1, *pointers)
             return
-        threads = min(thread_limit(), self._threads or os.cpu_count() or 1)
         others = [_workers(os.getpid()).submit(function, i, threads, *pointers) for i in range(1, threads)]
         try:
             function(0, threads, *pointers)

@@ -65,11 +65,12 @@ def coincidence(width: int, equal: bool, dtype: np.dtype[Any]) -> Array:
 
 
 def _gather_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
-    count, out, source, table = sizes[1], data[0], data[1], tables[2]
+    count, adding, out, source, table = sizes[1], sizes[3], data[0], data[1], tables[2]
+    start, end = count * first // step, count * (first + 1) // step
     for g in range(sizes[0]):
         to, origin = g * count, g * sizes[2]
-        for i in range(count * first // step, count * (first + 1) // step):
-            out[to + i] = source[origin + table[i]] + out[to + i] if sizes[3] else source[origin + table[i]]
+        for i in range(start, end):
+            out[to + i] = source[origin + table[i]] + out[to + i] if adding else source[origin + table[i]]
 
 
 def gather(run: Machine, out: Array, source: Array, table: Array, adding: bool = False) -> None:
@@ -81,8 +82,9 @@ def gather(run: Machine, out: Array, source: Array, table: Array, adding: bool =
 def _scatter_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
     count, out, source, table = sizes[1], data[0], data[1], tables[2]
     for g in range(first, sizes[0], step):
+        to, origin = g * sizes[2], g * count
         for i in range(count):
-            out[g * sizes[2] + table[i]] += source[g * count + i]
+            out[to + table[i]] += source[origin + i]
 
 
 def scatter(run: Machine, out: Array, source: Array, table: Array) -> None:
