@@ -152,9 +152,10 @@ def against_sampling(seconds: float) -> None:
     if random_networks.HAS_PEER:
         sides["mlp_kprop"] = random_networks.peer(model, "relu")
     *times, per_batch = interleaved([*sides.values(), lambda: single(torch.randn(batch, 256)).sum(0)], seconds)
+    print("Against sampling in the same time (our target: 17x)")
     for (name, side), time in zip(sides.items(), times, strict=True):
         error, count = random_networks.errors(side(), true)[0], batch * time / per_batch
-        print(f"Width 256, {name}: mean {count**-0.5 / error:.1f}x closer than {count:,.0f} samples (target 17x)")
+        print(f"Width 256, {name}: mean {count**-0.5 / error:.1f}x closer than {count:,.0f} samples")
 
 
 def main() -> None:
@@ -170,6 +171,7 @@ def main() -> None:
     for threads in arguments.threads:
         print(f"\n{threads} thread{'s' * (threads > 1)}")
         torch.set_num_threads(threads)
+        os.environ["OMP_NUM_THREADS"] = str(threads)  # our kernels obey the lower of the two
         with threadpool_limits(threads):
             for case in chosen:
                 report(case, threads, arguments.seconds)
