@@ -552,8 +552,6 @@ Array = NDArray[Any]
 Pointer = Any
 JIT_OPTIONS: dict[str, Any] = {"fastmath": set(FAST_MATH), "error_model": "numpy", "_nrt": False}
 _LOOP = ctypes.CFUNCTYPE(None, ctypes.c_ssize_t, ctypes.c_ssize_t, *[ctypes.c_void_p] * 3)
-# Below about 0.2 ms of work, waking another thread costs more than it saves.
-_THREADED_WORK = 8_000_000
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
@@ -604,6 +602,9 @@ def addresses(arrays: Sequence[Array]) -> list[int]:
 class Machine:
     """Allocates arrays, launches loops, and keeps what the derivatives by the `watched` arrays need."""
 
+    # Below about 0.2 ms of work, waking another thread costs more than it saves.
+    least_shared_work = 8_000_000
+
     def __init__(self, dtype: np.dtype[Any], watched: Sequence[Array] = (), threads: int | None = None) -> None:
         self.dtype, self._threads = dtype, threads
         self._watched = {id(values): values for values in watched}
@@ -624,10 +625,13 @@ class Machine:
         block = array.array("q", [*sizes, *addresses(arrays)])
         start = block.buffer_info()[0]
         pointers = (start, start + 8 * len(sizes), start + 8 * len(sizes))
-        threads = 1 if work < _THREADED_WORK else min(thread_limit(), self._threads or os.cpu_count() or 1)
+        threads = 1 if work < self.least_shared_work else min(thread_limit(), self._threads or os.cpu_count() or 1)
         if threads == 1:
             function(0, 1, *pointers)
-            return
+        else:
+            self.share(function, threads, pointers)
+
+    def share(self, function: Any, threads: int, pointers: Sequence[int]) -> None:
         others = [_workers(os.getpid()).submit(function, i, threads, *pointers) for i in range(1, threads)]
         try:
             function(0, threads, *pointers)

@@ -44,11 +44,19 @@ def _copy(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
 
 @cache
 def _machine_class() -> Any:
-    class ReusingMachine(load_kernel(LINEAR, "numba").Machine):  # type: ignore[misc]
+    from cumulantnet.runtime import torch_threads  # loads numba, which the torch backend does without
+
+    class TorchMachine(load_kernel(LINEAR, "numba").Machine):  # type: ignore[misc]
+        if torch_threads.is_usable():
+            least_shared_work = 1_000_000  # those threads are mostly awake
+
         def empty(self, *shape: int) -> np.ndarray[Any, Any]:
             return buffers.empty(shape, self.dtype)
 
-    return ReusingMachine
+        def share(self, function: Any, threads: int, pointers: Sequence[int]) -> None:
+            (torch_threads.share if torch_threads.is_usable() else super().share)(function, threads, pointers)
+
+    return TorchMachine
 
 
 def _machine(dtype: np.dtype[Any], watched: Sequence[Any]) -> Any:

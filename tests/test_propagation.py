@@ -1,7 +1,10 @@
 """Polynomial networks against a finite distribution pushed through them."""
 
 import copy
+import ctypes
 import math
+import sys
+import threading
 import warnings
 import weakref
 
@@ -262,19 +265,36 @@ def test_results_have_the_models_dtype(backend):
     assert_close([tensor.double() for tensor in found], expected, 1e-4)
 
 
+@pytest.mark.parametrize("forked", [False, True])
 @pytest.mark.parametrize("activation", [QUADRATIC, nn.ReLU()])
-def test_threads_do_not_change_the_result(activation, monkeypatch):
+def test_threads_do_not_change_the_result(activation, forked, monkeypatch):
+    from cumulantnet.runtime import backends, torch_threads
     from cumulantnet.runtime.kernels import LINEAR, load_kernel
 
+    machine = backends._machine_class()
+    if forked:
+        monkeypatch.setattr(torch_threads, "_IMPORTING_PROCESS", -1)
+        monkeypatch.delattr(torch_threads, "share")
     kernel, model, results = load_kernel(LINEAR, "numba"), network([5, 70, 9, 2], activation), []
     monkeypatch.setattr(kernel, "thread_limit", lambda: 3)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     for batch in ((), (4,)):
         for least_work in (10**18, 1):
-            monkeypatch.setattr(kernel, "_THREADED_WORK", least_work)
+            monkeypatch.setattr(machine, "least_shared_work", least_work)
             out = list(cn.propagate(model, gaussian(5, batch), 3, "numba"))
             results.append([*out, *torch.autograd.grad(probe(out), list(model.parameters()))])
         assert_close(*results[-2:])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere torch may be built without OpenMP")
+def test_each_of_torchs_threads_takes_one_share():
+    from cumulantnet.runtime import torch_threads
+
+    calls = []
+    loop = ctypes.CFUNCTYPE(None, *[ctypes.c_ssize_t] * 5)(lambda *words: calls.append((words, threading.get_ident())))
+    torch_threads.share(loop, 3, (10, 20, 30))
+    assert sorted(words for words, _ in calls) == [(first, 3, 10, 20, 30) for first in range(3)]
+    assert len({thread for _, thread in calls}) == 3
 
 
 def test_masked_diagrams_add_up():
