@@ -54,9 +54,14 @@ LARGE_PLANS = [
     Case(WIDE, 1024, depth=4),
     Case(WIDE, 1024, groups=2, depth=4, gradient=False),
     Case(2, 600, groups=30, depth=3, backend="torch"),
+    Case(2, 400, groups=30, depth=8, backend="torch"),
+    Case(2, 600, groups=30, depth=3, gradient=False, backend="torch"),
     Case(3, 150, groups=4, depth=3, backend="torch"),
     Case(3, 200, groups=4, depth=3, gradient=False, backend="torch"),
+    Case(4, 40, groups=2, depth=3, backend="torch"),
+    Case(4, 70, groups=2, depth=3, gradient=False, backend="torch"),
     Case(WIDE, 1024, depth=4, backend="torch"),
+    Case(WIDE, 1024, depth=4, gradient=False, backend="torch"),
 ]
 TENFOLD = [
     ("width", Case(2, 200, groups=4)),

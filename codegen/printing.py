@@ -116,7 +116,8 @@ def runtime_tables(plan: Plan) -> list[str]:
         f"POOLED = {tuple_text(plan.pooled)}",
         f"VERTEX_COUNTS = {plan.vertices}",
         "",
-        "# For each step: operations, then entries of new arrays, of index tables, and of what autograd keeps.",
+        "# For each step: operations, then entries of new arrays, of index tables, and of the temporaries",
+        "# that torch keeps for the gradient and holds at once.",
         "COSTS = {",
     ]
     for stage in plan.stages:

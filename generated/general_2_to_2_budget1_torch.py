@@ -104,59 +104,60 @@ SLICES = ((1, "r"), (2, "rs"))
 POOLED = ()
 VERTEX_COUNTS = (2, 0, 1)
 
-# For each step: operations, then entries of new arrays, of index tables, and of what autograd keeps.
+# For each step: operations, then entries of new arrays, of index tables, and of the temporaries
+# that torch keeps for the gradient and holds at once.
 COSTS = {
     ("activate", "forward"): [
-        ("table same", "", "1 m m", "", ""),
-        ("table apart", "", "1 m m", "", ""),
-        ("loop rho", "3 groups m m", "1 groups m m", "", "3 groups m m"),
-        ("loop powers1, mean, powers2, repeats2", "7 groups m", "4 groups m", "", "7 groups m"),
-        ("series edge11", "3 groups m m terms", "1 groups m m", "", "2 groups m m terms"),
-        ("loop powers11, cov", "5 groups m m", "2 groups m m", "", "5 groups m m"),
+        ("table same", "", "1 m m", "", "", ""),
+        ("table apart", "", "1 m m", "", "", ""),
+        ("loop rho", "3 groups m m", "1 groups m m", "", "1 groups m m", "3 groups m m"),
+        ("loop powers1, mean, powers2, repeats2", "7 groups m", "4 groups m", "", "1 groups m", "3 groups m"),
+        ("series edge11", "3 groups m m terms", "1 groups m m", "", "1 groups m m terms", "3 groups m m"),
+        ("loop powers11, cov", "5 groups m m", "2 groups m m", "", "0 groups m m", "3 groups m m"),
     ],
     ("activate", "adjoint"): [
-        ("loop d_powers11, d_repeats2, d_edge11", "5 groups m m", "2 groups m m + 1 groups m", "", "5 groups m m"),
-        ("loop d_powers2, d_powers1, d_vertices", "6 groups m", "2 groups m + 1 powers legs groups m", "", "6 groups m"),
-        ("gather d_edge11_swapped", "1 groups m m", "1 groups m m", "1 m m", ""),
-        ("gather d_edge11_swapped", "1 groups m m", "", "1 m m", ""),
-        ("series d_rho, d_hermite", "8 groups m m terms", "1 groups m m + 1 series_powers groups terms m", "", "2 groups m m terms"),
-        ("loop d_z_rs", "3 groups m m", "1 groups m m", "", "3 groups m m"),
+        ("loop d_powers11, d_repeats2, d_edge11", "5 groups m m", "2 groups m m + 1 groups m", "", "0 groups m m", "3 groups m m"),
+        ("loop d_powers2, d_powers1, d_vertices", "6 groups m", "2 groups m + 1 powers legs groups m", "", "1 groups m", "3 groups m"),
+        ("gather d_edge11_swapped", "1 groups m m", "1 groups m m", "1 m m", "", ""),
+        ("gather d_edge11_swapped", "1 groups m m", "", "1 m m", "", ""),
+        ("series d_rho, d_hermite", "8 groups m m terms", "1 groups m m + 1 series_powers groups terms m", "", "1 groups m m terms", "3 groups m m"),
+        ("loop d_z_rs", "3 groups m m", "1 groups m m", "", "1 groups m m", "3 groups m m"),
     ],
     ("activate", "first adjoint"): [
-        ("loop d_powers11, d_repeats2, d_edge11", "5 groups m m", "2 groups m m + 1 groups m", "", "5 groups m m"),
-        ("loop d_powers2, d_powers1, d_vertices", "6 groups m", "2 groups m + 1 powers legs groups m", "", "6 groups m"),
-        ("gather d_edge11_swapped", "1 groups m m", "1 groups m m", "1 m m", ""),
-        ("gather d_edge11_swapped", "1 groups m m", "", "1 m m", ""),
-        ("series d_rho, d_hermite", "8 groups m m terms", "1 groups m m + 1 series_powers groups terms m", "", "2 groups m m terms"),
-        ("loop d_z_rs", "3 groups m m", "1 groups m m", "", "3 groups m m"),
+        ("loop d_powers11, d_repeats2, d_edge11", "5 groups m m", "2 groups m m + 1 groups m", "", "0 groups m m", "3 groups m m"),
+        ("loop d_powers2, d_powers1, d_vertices", "6 groups m", "2 groups m + 1 powers legs groups m", "", "1 groups m", "3 groups m"),
+        ("gather d_edge11_swapped", "1 groups m m", "1 groups m m", "1 m m", "", ""),
+        ("gather d_edge11_swapped", "1 groups m m", "", "1 m m", "", ""),
+        ("series d_rho, d_hermite", "8 groups m m terms", "1 groups m m + 1 series_powers groups terms m", "", "1 groups m m terms", "3 groups m m"),
+        ("loop d_z_rs", "3 groups m m", "1 groups m m", "", "1 groups m m", "3 groups m m"),
     ],
     ("slice_r", "forward"): [
-        ("loop z_r", "1 groups m", "1 groups m", "", "1 groups m"),
-        ("contract z_r", "2 groups n m", "", "", ""),
+        ("loop z_r", "1 groups m", "1 groups m", "", "0 groups m", "3 groups m"),
+        ("contract z_r", "2 groups n m", "", "", "", ""),
     ],
     ("slice_r", "adjoint"): [
-        ("contract d_x", "2 groups m n", "1 groups n", "", ""),
-        ("contract d_weight", "2 groups m n", "1 m n", "", ""),
-        ("loop d_bias", "1 groups m", "1 m", "", "1 groups m"),
+        ("contract d_x", "2 groups m n", "1 groups n", "", "", ""),
+        ("contract d_weight", "2 groups m n", "1 m n", "", "", ""),
+        ("loop d_bias", "1 groups m", "1 m", "", "0 groups m", "3 groups m"),
     ],
     ("slice_r", "first adjoint"): [
-        ("contract d_weight", "2 groups m n", "1 m n", "", ""),
+        ("contract d_weight", "2 groups m n", "1 m n", "", "", ""),
     ],
     ("slice_rs", "forward"): [
-        ("contract partial1", "2 m n groups n", "1 groups m n", "", ""),
-        ("contract z_rs", "2 m n groups m", "1 groups m m", "", ""),
+        ("contract partial1", "2 m n groups n", "1 groups m n", "", "", ""),
+        ("contract z_rs", "2 m n groups m", "1 groups m m", "", "", ""),
     ],
     ("slice_rs", "adjoint"): [
-        ("gather symmetrised", "1 groups m m", "1 groups m m", "1 m m", ""),
-        ("gather symmetrised", "1 groups m m", "", "1 m m", ""),
-        ("contract d_weight", "2 groups m m n", "1 m n", "", ""),
-        ("contract d_partial1", "2 groups m m n", "1 groups m n", "", ""),
-        ("contract d_x", "2 groups m n n", "1 groups n n", "", ""),
+        ("gather symmetrised", "1 groups m m", "1 groups m m", "1 m m", "", ""),
+        ("gather symmetrised", "1 groups m m", "", "1 m m", "", ""),
+        ("contract d_weight", "2 groups m m n", "1 m n", "", "", ""),
+        ("contract d_partial1", "2 groups m m n", "1 groups m n", "", "", ""),
+        ("contract d_x", "2 groups m n n", "1 groups n n", "", "", ""),
     ],
     ("slice_rs", "first adjoint"): [
-        ("gather symmetrised", "1 groups m m", "1 groups m m", "1 m m", ""),
-        ("gather symmetrised", "1 groups m m", "", "1 m m", ""),
-        ("contract d_weight", "2 groups m m n", "1 m n", "", ""),
+        ("gather symmetrised", "1 groups m m", "1 groups m m", "1 m m", "", ""),
+        ("gather symmetrised", "1 groups m m", "", "1 m m", "", ""),
+        ("contract d_weight", "2 groups m m n", "1 m n", "", "", ""),
     ],
 }
 

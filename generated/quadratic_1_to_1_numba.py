@@ -169,28 +169,29 @@ SLICES = ((1, "r"),)
 POOLED = ()
 VERTEX_COUNTS = None
 
-# For each step: operations, then entries of new arrays, of index tables, and of what autograd keeps.
+# For each step: operations, then entries of new arrays, of index tables, and of the temporaries
+# that torch keeps for the gradient and holds at once.
 COSTS = {
     ("activate", "forward"): [
-        ("loop mean", "4 groups m", "1 groups m", "", "4 groups m"),
+        ("loop mean", "4 groups m", "1 groups m", "", "1 groups m", "3 groups m"),
     ],
     ("activate", "adjoint"): [
-        ("loop d_z_r", "4 groups m", "1 groups m", "", "4 groups m"),
+        ("loop d_z_r", "4 groups m", "1 groups m", "", "1 groups m", "3 groups m"),
     ],
     ("activate", "first adjoint"): [
-        ("loop d_z_r", "4 groups m", "1 groups m", "", "4 groups m"),
+        ("loop d_z_r", "4 groups m", "1 groups m", "", "1 groups m", "3 groups m"),
     ],
     ("slice_r", "forward"): [
-        ("loop z_r", "1 groups m", "1 groups m", "", "1 groups m"),
-        ("contract z_r", "2 groups n m", "", "", ""),
+        ("loop z_r", "1 groups m", "1 groups m", "", "0 groups m", "3 groups m"),
+        ("contract z_r", "2 groups n m", "", "", "", ""),
     ],
     ("slice_r", "adjoint"): [
-        ("contract d_x", "2 groups m n", "1 groups n", "", ""),
-        ("contract d_weight", "2 groups m n", "1 m n", "", ""),
-        ("loop d_bias", "1 groups m", "1 m", "", "1 groups m"),
+        ("contract d_x", "2 groups m n", "1 groups n", "", "", ""),
+        ("contract d_weight", "2 groups m n", "1 m n", "", "", ""),
+        ("loop d_bias", "1 groups m", "1 m", "", "0 groups m", "3 groups m"),
     ],
     ("slice_r", "first adjoint"): [
-        ("contract d_weight", "2 groups m n", "1 m n", "", ""),
+        ("contract d_weight", "2 groups m n", "1 m n", "", "", ""),
     ],
 }
 

@@ -129,56 +129,57 @@ SLICES = ((1, "r"), (2, "rs"))
 POOLED = ()
 VERTEX_COUNTS = None
 
-# For each step: operations, then entries of new arrays, of index tables, and of what autograd keeps.
+# For each step: operations, then entries of new arrays, of index tables, and of the temporaries
+# that torch keeps for the gradient and holds at once.
 COSTS = {
     ("activate", "forward"): [
-        ("gather z_rr", "1 groups m", "1 groups m", "1 m", ""),
-        ("loop mean, v1", "9 groups m", "2 groups m", "", "9 groups m"),
-        ("loop cov", "7 groups m m", "1 groups m m", "", "7 groups m m"),
-        ("loop third", "21 groups m_3", "1 groups m_3", "", "21 groups m_3"),
-        ("loop fourth", "108 groups m_4", "1 groups m_4", "", "108 groups m_4"),
+        ("gather z_rr", "1 groups m", "1 groups m", "1 m", "", ""),
+        ("loop mean, v1", "9 groups m", "2 groups m", "", "1 groups m", "3 groups m"),
+        ("loop cov", "7 groups m m", "1 groups m m", "", "2 groups m m", "3 groups m m"),
+        ("loop third", "21 groups m_3", "1 groups m_3", "", "17 groups m_3", "9 groups m_3"),
+        ("loop fourth", "108 groups m_4", "1 groups m_4", "", "67 groups m_4", "13 groups m_4"),
     ],
     ("activate", "adjoint"): [
-        ("loop d_v1, d_z_rs", "516 groups m_4", "1 groups m + 1 groups m m", "", "516 groups m_4"),
-        ("loop d_v1, d_z_rs", "78 groups m_3", "", "", "78 groups m_3"),
-        ("loop d_v1, d_z_rs", "13 groups m m", "", "", "13 groups m m"),
-        ("loop d_z_r, d_z_rr", "8 groups m", "2 groups m", "", "8 groups m"),
-        ("gather d_z_rs", "1 groups m", "", "1 m", ""),
+        ("loop d_v1, d_z_rs", "516 groups m_4", "1 groups m + 1 groups m m", "", "286 groups m_4", "13 groups m_4"),
+        ("loop d_v1, d_z_rs", "78 groups m_3", "", "", "48 groups m_3", "9 groups m_3"),
+        ("loop d_v1, d_z_rs", "13 groups m m", "", "", "4 groups m m", "3 groups m m"),
+        ("loop d_z_r, d_z_rr", "8 groups m", "2 groups m", "", "1 groups m", "3 groups m"),
+        ("gather d_z_rs", "1 groups m", "", "1 m", "", ""),
     ],
     ("activate", "first adjoint"): [
-        ("loop d_v1, d_z_rs", "516 groups m_4", "1 groups m + 1 groups m m", "", "516 groups m_4"),
-        ("loop d_v1, d_z_rs", "78 groups m_3", "", "", "78 groups m_3"),
-        ("loop d_v1, d_z_rs", "13 groups m m", "", "", "13 groups m m"),
-        ("loop d_z_r, d_z_rr", "8 groups m", "2 groups m", "", "8 groups m"),
-        ("gather d_z_rs", "1 groups m", "", "1 m", ""),
+        ("loop d_v1, d_z_rs", "516 groups m_4", "1 groups m + 1 groups m m", "", "286 groups m_4", "13 groups m_4"),
+        ("loop d_v1, d_z_rs", "78 groups m_3", "", "", "48 groups m_3", "9 groups m_3"),
+        ("loop d_v1, d_z_rs", "13 groups m m", "", "", "4 groups m m", "3 groups m m"),
+        ("loop d_z_r, d_z_rr", "8 groups m", "2 groups m", "", "1 groups m", "3 groups m"),
+        ("gather d_z_rs", "1 groups m", "", "1 m", "", ""),
     ],
     ("slice_r", "forward"): [
-        ("loop z_r", "1 groups m", "1 groups m", "", "1 groups m"),
-        ("contract z_r", "2 groups n m", "", "", ""),
+        ("loop z_r", "1 groups m", "1 groups m", "", "0 groups m", "3 groups m"),
+        ("contract z_r", "2 groups n m", "", "", "", ""),
     ],
     ("slice_r", "adjoint"): [
-        ("contract d_x", "2 groups m n", "1 groups n", "", ""),
-        ("contract d_weight", "2 groups m n", "1 m n", "", ""),
-        ("loop d_bias", "1 groups m", "1 m", "", "1 groups m"),
+        ("contract d_x", "2 groups m n", "1 groups n", "", "", ""),
+        ("contract d_weight", "2 groups m n", "1 m n", "", "", ""),
+        ("loop d_bias", "1 groups m", "1 m", "", "0 groups m", "3 groups m"),
     ],
     ("slice_r", "first adjoint"): [
-        ("contract d_weight", "2 groups m n", "1 m n", "", ""),
+        ("contract d_weight", "2 groups m n", "1 m n", "", "", ""),
     ],
     ("slice_rs", "forward"): [
-        ("contract partial1", "2 m n groups n", "1 groups m n", "", ""),
-        ("contract z_rs", "2 m n groups m", "1 groups m m", "", ""),
+        ("contract partial1", "2 m n groups n", "1 groups m n", "", "", ""),
+        ("contract z_rs", "2 m n groups m", "1 groups m m", "", "", ""),
     ],
     ("slice_rs", "adjoint"): [
-        ("gather symmetrised", "1 groups m m", "1 groups m m", "1 m m", ""),
-        ("gather symmetrised", "1 groups m m", "", "1 m m", ""),
-        ("contract d_weight", "2 groups m m n", "1 m n", "", ""),
-        ("contract d_partial1", "2 groups m m n", "1 groups m n", "", ""),
-        ("contract d_x", "2 groups m n n", "1 groups n n", "", ""),
+        ("gather symmetrised", "1 groups m m", "1 groups m m", "1 m m", "", ""),
+        ("gather symmetrised", "1 groups m m", "", "1 m m", "", ""),
+        ("contract d_weight", "2 groups m m n", "1 m n", "", "", ""),
+        ("contract d_partial1", "2 groups m m n", "1 groups m n", "", "", ""),
+        ("contract d_x", "2 groups m n n", "1 groups n n", "", "", ""),
     ],
     ("slice_rs", "first adjoint"): [
-        ("gather symmetrised", "1 groups m m", "1 groups m m", "1 m m", ""),
-        ("gather symmetrised", "1 groups m m", "", "1 m m", ""),
-        ("contract d_weight", "2 groups m m n", "1 m n", "", ""),
+        ("gather symmetrised", "1 groups m m", "1 groups m m", "1 m m", "", ""),
+        ("gather symmetrised", "1 groups m m", "", "1 m m", "", ""),
+        ("contract d_weight", "2 groups m m n", "1 m n", "", "", ""),
     ],
 }
 

@@ -14,6 +14,8 @@ from cumulantnet.runtime.states import is_whole
 # The length of a summed edge is chosen from the correlations, which a plan does not know. This is a usual one.
 _SERIES_TERMS = 16
 _INDEX_BYTES = 8
+# The holes that torch's freed temporaries leave in the heap are about as large as the live ones.
+_ALLOCATOR_SLACK = 2
 
 
 @dataclass(frozen=True)
@@ -129,22 +131,23 @@ def estimate_plan(problem: Problem, backend: str) -> Plan:
     layer_bytes: dict[int, int] = {}
     for call in _calls(problem):
         costs, made = load_kernel(call.spec, "torch").COSTS, {"forward": 0, "adjoint": 0}
+        temporaries = 0
         parts = {
             "forward": "forward",
             **({"adjoint": call.adjoint} if problem.gradient and call.adjoint else {}),
         }
         for direction, part in parts.items():
             for label, *formulas in costs[call.stage, part]:
-                operations, entries, table, saved = (_value(formula, call.sizes) for formula in formulas)
+                operations, entries, table, saved, live = (_value(formula, call.sizes) for formula in formulas)
                 if backend == "torch" and direction == "forward":
-                    # Autograd keeps each partial product of a term; without it only its factors live at once.
-                    entries += 2 * saved // 3 if problem.gradient else min(saved, 16 * entries)
+                    entries += saved * problem.gradient
+                    temporaries = max(temporaries, _ALLOCATOR_SLACK * live * problem.itemsize)
                 made[direction] += entries * problem.itemsize
                 tables[label, table] = table * _INDEX_BYTES
                 step = Step(call.layer, f"{call.stage}: {label}", operations, entries * problem.itemsize)
                 (steps if direction == "forward" else backward).append(step)
         kept += made["forward"]
-        scratch = max(scratch, made["adjoint"] if problem.gradient else made["forward"])
+        scratch = max(scratch, made["adjoint" if problem.gradient else "forward"] + temporaries)
         # With no gradient, what outlives a stage is its result; factors last through the whole network.
         result = _value(costs[call.stage, "forward"][-1][2], call.sizes) * problem.itemsize
         layer_bytes[call.layer] = layer_bytes.get(call.layer, 0) + (
