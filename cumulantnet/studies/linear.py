@@ -21,7 +21,7 @@ def _untrained(context: Context) -> list[Finding]:
     for seed, published in enumerate(("1.0, 0.3", "2.3, 55.6")):
         kl = random_networks.draw_output(axes[seed], synthetic.network(seed, 4, 10), _DESCRIPTIONS, f"seed {seed}")
         ours = ", ".join(f"{value:.1f}" for value in kl.values())
-        findings.append(Finding("Relative KL (%) of the Gaussian, of Eq. 97: depth 4", published, ours, 1))
+        findings.append(Finding(f"Relative KL (%) of the Gaussian, of Eq. 97: seed {seed}", published, ours, 1))
     context.save_figure("fig26", figure)
 
     sizes = [(depth, 10) for depth in (1, 2, 3, 4)] + [(4, width) for width in context.size((20, 50, 100), (20,))]
