@@ -5,7 +5,7 @@ import numpy as np
 import cumulantnet as cn
 from cumulantnet import plots
 from cumulantnet.studies import images
-from cumulantnet.studies.reporting import ACCURACY, depth_and_width, save_sweep, trend
+from cumulantnet.studies.reporting import ACCURACY, averaged, depth_and_width, save_sweep, trend
 from cumulantnet.studies.study import Context, Finding
 
 _METHODS = ("samples", "classes")
@@ -37,7 +37,12 @@ def run(context: Context) -> list[Finding]:
         findings.append(Finding(f"The gap (points) over the same {x}s", "4 to 5", gaps, seeds))
     context.save_figure("fig20", figure)
     largest = max(row["sd"] for row in runs.summary(ACCURACY))
-    return [*findings, Finding("Largest standard deviation (points)", "below 0.5", f"{largest:.2f}", seeds)]
+    best = images.image_sweep(context, ["samples"], [(4, widths[-1])])
+    return [
+        *findings,
+        Finding("Largest standard deviation (points)", "below 0.5", f"{largest:.2f}", seeds),
+        averaged(f"{name}, depth 4, width {widths[-1]}, on samples: accuracy (%)", "97.0", best),
+    ]
 
 
 def _draw_images(context: Context) -> None:
