@@ -58,12 +58,9 @@ def _work(step: Step) -> tuple[str, str]:
 
 def _partial_products(term: Product, loop: Loop) -> int:
     """How many products on the way to this term span the whole nest."""
-    factors = sorted(term.factors, key=loop.depth)
-    count, touched = 0, set[str]()
-    for place, factor in enumerate(factors[:-1]):
-        touched.update(factor.letters)
-        count += (place > 0 or term.weight != 1) and all(touched.intersection(word) for word, _ in loop.nest)
-    return count
+    factors = loop.ordered_factors(term)
+    shortest = 2 if term.weight == 1 else 1  # a factor on its own is no new tensor
+    return sum(loop.is_spanned_by(factors[:length]) for length in range(shortest, len(factors)))
 
 
 def _temporaries(step: Step) -> tuple[str, str]:

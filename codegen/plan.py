@@ -1,5 +1,6 @@
 """A plan: straight-line steps over named arrays. It holds every decision, and no size."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -113,6 +114,15 @@ class Loop:
     def depth(self, access: Access) -> int:
         """How many loops must be open before the entry is known."""
         return max((self.letters.index(letter) + 1 for letter in access.letters), default=0)
+
+    def ordered_factors(self, term: Product) -> list[Access]:
+        """Factors that change least come first, so that their product is taken once."""
+        return sorted(term.factors, key=lambda factor: (self.depth(factor), len(factor.letters), factor.name))
+
+    def is_spanned_by(self, factors: Iterable[Access]) -> bool:
+        """Whether their product has every axis of the nest."""
+        touched = {letter for factor in factors for letter in factor.letters}
+        return all(touched.intersection(word) for word, _ in self.nest)
 
     @property
     def shared_letter(self) -> str | None:

@@ -38,8 +38,7 @@ def _number(weight: Fraction) -> str:
 
 
 def term_text(term: Product, loop: Loop) -> str:
-    """Factors that change least come first, so that their product is taken once."""
-    factors = sorted(term.factors, key=lambda factor: (loop.depth(factor), len(factor.letters), factor.name))
+    factors = loop.ordered_factors(term)
     return " * ".join(
         [*([_number(term.weight)] if term.weight != 1 or not factors else []), *(f.name for f in factors)]
     )

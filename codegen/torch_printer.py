@@ -130,11 +130,11 @@ def _broadcast(access: Access, loop: Loop) -> str:
 
 def _assignment(assignment: Assign, loop: Loop, like: str, defined: set[Array]) -> Iterator[str]:
     target = assignment.target
-    name, touched = target.array.name, {letter for factor in assignment.factors for letter in factor.letters}
+    name = target.array.name
     summed = [axis for axis, (word, _) in enumerate(loop.nest) if word not in target.indices]
     # The first term must be a tensor, and the sum must have every axis of the nest.
     terms = sorted(assignment.terms, key=lambda term: not any(factor.indices for factor in term.factors))
-    if not all(touched.intersection(word) for word, _ in loop.nest):
+    if not loop.is_spanned_by(assignment.factors):
         yield _set(target.array, f"{like}.new_zeros({shape_text(axis for _, axis in loop.nest)})", defined)
     for term in terms:
         yield noted(_set(target.array, term_text(term, loop), defined), term)
