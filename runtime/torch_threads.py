@@ -21,14 +21,14 @@ _IMPORTING_PROCESS = os.getpid()
 
 @cache
 def _openmp() -> tuple[Any, ...]:
-    """The functions that start a team, and that give a thread its number and their count. Empty if torch has none."""
+    """The function that starts a team, and the addresses of a thread's two queries. Empty if torch has none."""
     try:
         library = ctypes.CDLL(torch._C.__file__)  # its symbols include those of the libraries that it links
         start, number, count = library.GOMP_parallel, library.omp_get_thread_num, library.omp_get_num_threads
     except (OSError, AttributeError):
         return ()
     start.argtypes, start.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
-    return start, number, count
+    return start, _address(number), _address(count)
 
 
 def is_usable() -> bool:
@@ -62,5 +62,5 @@ def _member() -> Any:
 def share(function: Any, threads: int, pointers: Sequence[int]) -> None:
     """Run a loop on up to `threads` threads."""
     start, number, count = _openmp()
-    job = array.array("q", [*map(_address, (number, count, function)), *pointers])
+    job = array.array("q", [number, count, _address(function), *pointers])
     start(_member().address, job.buffer_info()[0], threads, 0)
