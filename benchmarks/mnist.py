@@ -14,7 +14,7 @@ from torch import nn
 
 import cumulantnet as cn
 from cumulantnet import tasks
-from cumulantnet.runtime.scores import score
+from cumulantnet.runtime.analysis.scores import score
 
 SEEDS = range(3)
 # The order, the rank and the components a class.

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 import cumulantnet as cn
-from cumulantnet._files import cache_folder, replacing
+from cumulantnet._base.files import cache_folder, replacing
 
 ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "gelu": nn.GELU}
 HAS_PEER = importlib.util.find_spec("mlp_kprop") is not None

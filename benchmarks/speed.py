@@ -17,7 +17,7 @@ from torch import Tensor, nn
 import cumulantnet as cn
 from benchmarks import baseline, random_networks
 from benchmarks.timing import interleaved, peak_bytes
-from cumulantnet.runtime.kernels import LINEAR, load_kernel
+from cumulantnet.runtime.kernels.kernels import LINEAR, load_kernel
 
 WIDE = cn.Truncation(3, wide=True)
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from cumulantnet.runtime import buffers
+from cumulantnet.runtime.kernels import buffers
 
 
 def interleaved(sides: Sequence[Callable[[], object]], seconds: float) -> list[float]:

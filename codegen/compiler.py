@@ -2,16 +2,16 @@
 
 from functools import lru_cache
 
-from cumulantnet._errors import CumulantNetError
-from cumulantnet._spec import KernelSpec
-from cumulantnet.codegen import numba_printer, torch_printer
+from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.spec import KernelSpec
 from cumulantnet.codegen.affine import slice_stages
-from cumulantnet.codegen.bundle import bundle
 from cumulantnet.codegen.factors import factor_stages
 from cumulantnet.codegen.general import general_plan
 from cumulantnet.codegen.plan import Plan
 from cumulantnet.codegen.polynomial import polynomial_plan
-from cumulantnet.codegen.printing import runtime_tables
+from cumulantnet.codegen.printers import numba_printer, torch_printer
+from cumulantnet.codegen.printers.bundle import bundle
+from cumulantnet.codegen.printers.printing import runtime_tables
 from cumulantnet.codegen.readout import readout_stages
 from cumulantnet.diagrams.selection import check_mask
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from fractions import Fraction
 
-from cumulantnet._spec import KernelSpec
+from cumulantnet._base.spec import KernelSpec
 from cumulantnet.codegen.activation import Definitions, entry, nest, on_units, output_name
 from cumulantnet.codegen.affine import Repeats, slice_array, slice_stages
 from cumulantnet.codegen.passes import needed, stage

@@ -6,7 +6,7 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Literal
 
-from cumulantnet._spec import KernelSpec
+from cumulantnet._base.spec import KernelSpec
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from fractions import Fraction
 from math import perm, prod
 
-from cumulantnet._errors import CumulantNetError
-from cumulantnet._spec import KernelSpec
+from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.spec import KernelSpec
 from cumulantnet.codegen.activation import Definitions, entry, output_name
 from cumulantnet.codegen.affine import slice_array, slice_stages
 from cumulantnet.codegen.passes import needed, stage

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from cumulantnet import generated
-from cumulantnet._family import QUADRATIC
-from cumulantnet._files import write_atomically
-from cumulantnet._spec import KernelSpec, general_spec, linear_spec
+from cumulantnet._base.family import QUADRATIC
+from cumulantnet._base.files import write_atomically
+from cumulantnet._base.spec import KernelSpec, general_spec, linear_spec
 from cumulantnet.codegen.compiler import module_source
 
 SHIPPED = (

@@ -7,26 +7,28 @@ Everything else is private. Names load on first use, so that `derive` and `--hel
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from cumulantnet._errors import CumulantNetError, CumulantNetWarning, DivergenceError, ValidityError
+from cumulantnet._base import released
+from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning, DivergenceError, ValidityError
 
 if TYPE_CHECKING:
-    from cumulantnet._sweeps import sweep
     from cumulantnet.diagrams.expansion import derive
     from cumulantnet.report.explanation import explain
-    from cumulantnet.runtime.accumulator import Accumulator
-    from cumulantnet.runtime.activations import Elementwise, Polynomial, Quadratic, relu_polynomial
-    from cumulantnet.runtime.comparison import compare
-    from cumulantnet.runtime.cumulants import Cumulants
-    from cumulantnet.runtime.estimation import estimate
-    from cumulantnet.runtime.mixtures import mixture_cumulants, sample
-    from cumulantnet.runtime.model_files import load_model, save_model
-    from cumulantnet.runtime.models import mlp
-    from cumulantnet.runtime.propagation import loss, plan, propagate, propagate_layers
-    from cumulantnet.runtime.schedule import required_orders
-    from cumulantnet.runtime.statistics import Statistics
-    from cumulantnet.runtime.statistics_files import load
-    from cumulantnet.runtime.training import fit, fit_samples
-    from cumulantnet.runtime.truncation import Truncation
+    from cumulantnet.runtime.analysis.comparison import compare
+    from cumulantnet.runtime.estimation.accumulator import Accumulator
+    from cumulantnet.runtime.estimation.estimation import estimate
+    from cumulantnet.runtime.networks.activations import Elementwise, Polynomial, Quadratic, relu_polynomial
+    from cumulantnet.runtime.networks.models import mlp
+    from cumulantnet.runtime.propagation.propagation import loss, plan, propagate, propagate_layers
+    from cumulantnet.runtime.propagation.schedule import required_orders
+    from cumulantnet.runtime.propagation.truncation import Truncation
+    from cumulantnet.runtime.statistics.cumulants import Cumulants
+    from cumulantnet.runtime.statistics.mixtures import mixture_cumulants
+    from cumulantnet.runtime.statistics.sampling import sample
+    from cumulantnet.runtime.statistics.statistics import Statistics
+    from cumulantnet.runtime.storage.model_files import load_model, save_model
+    from cumulantnet.runtime.storage.statistics_files import load
+    from cumulantnet.runtime.training.training import fit, fit_samples
+    from cumulantnet.sweeps.sweeps import sweep
 
 __all__ = [
     "Accumulator",
@@ -63,24 +65,26 @@ __all__ = [
 
 _MODULES = ("densities", "machines", "plots", "tasks")
 _HOMES = {
-    "_sweeps": ["sweep"],
+    "sweeps.sweeps": ["sweep"],
     "diagrams.expansion": ["derive"],
     "report.explanation": ["explain"],
-    "runtime.accumulator": ["Accumulator"],
-    "runtime.activations": ["Elementwise", "Polynomial", "Quadratic", "relu_polynomial"],
-    "runtime.comparison": ["compare"],
-    "runtime.cumulants": ["Cumulants"],
-    "runtime.estimation": ["estimate"],
-    "runtime.mixtures": ["mixture_cumulants", "sample"],
-    "runtime.model_files": ["load_model", "save_model"],
-    "runtime.models": ["mlp"],
-    "runtime.propagation": ["loss", "plan", "propagate", "propagate_layers"],
-    "runtime.schedule": ["required_orders"],
-    "runtime.statistics": ["Statistics"],
-    "runtime.statistics_files": ["load"],
-    "runtime.training": ["fit", "fit_samples"],
-    "runtime.truncation": ["Truncation"],
+    "runtime.estimation.accumulator": ["Accumulator"],
+    "runtime.networks.activations": ["Elementwise", "Polynomial", "Quadratic", "relu_polynomial"],
+    "runtime.analysis.comparison": ["compare"],
+    "runtime.statistics.cumulants": ["Cumulants"],
+    "runtime.estimation.estimation": ["estimate"],
+    "runtime.statistics.mixtures": ["mixture_cumulants"],
+    "runtime.statistics.sampling": ["sample"],
+    "runtime.storage.model_files": ["load_model", "save_model"],
+    "runtime.networks.models": ["mlp"],
+    "runtime.propagation.propagation": ["loss", "plan", "propagate", "propagate_layers"],
+    "runtime.propagation.schedule": ["required_orders"],
+    "runtime.statistics.statistics": ["Statistics"],
+    "runtime.storage.statistics_files": ["load"],
+    "runtime.training.training": ["fit", "fit_samples"],
+    "runtime.propagation.truncation": ["Truncation"],
 }
+released.install()
 
 
 def __getattr__(name: str) -> Any:

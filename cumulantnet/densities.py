@@ -1,7 +1,7 @@
 """From output cumulants to densities, accuracies and error bars."""
 
-from cumulantnet.runtime.closed_forms import generating_function, loss_variance, mean_field_loss
-from cumulantnet.runtime.densities import (
+from cumulantnet.runtime.analysis.closed_forms import generating_function, loss_variance, mean_field_loss
+from cumulantnet.runtime.analysis.densities import (
     Density,
     edgeworth,
     gaussian,

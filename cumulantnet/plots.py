@@ -16,13 +16,13 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
-from cumulantnet._errors import CumulantNetError
-from cumulantnet._sweep_results import Sweep
-from cumulantnet.runtime.densities import Density, as_array, finite_vector
-from cumulantnet.runtime.labels import label_array, predicted_classes
+from cumulantnet._base.errors import CumulantNetError
+from cumulantnet.runtime.analysis.densities import Density, as_array, finite_vector
+from cumulantnet.runtime.statistics.labels import label_array, predicted_classes
+from cumulantnet.sweeps.results import Sweep
 
 if TYPE_CHECKING:
-    from cumulantnet.runtime.training import History
+    from cumulantnet.runtime.training.training import History
 
 __all__ = ["decision_regions", "histogram", "panels", "sweep", "training"]
 

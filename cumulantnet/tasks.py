@@ -12,12 +12,12 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import ndtr
 from torch import Tensor, nn
 
-from cumulantnet import _mnist
-from cumulantnet._files import checked_path
-from cumulantnet.runtime.cumulants import Cumulants
-from cumulantnet.runtime.mixtures import sample
-from cumulantnet.runtime.scores import score
-from cumulantnet.runtime.statistics import Statistics
+from cumulantnet._base.files import checked_path
+from cumulantnet.runtime.analysis.scores import score
+from cumulantnet.runtime.data import mnist as _mnist
+from cumulantnet.runtime.statistics.cumulants import Cumulants
+from cumulantnet.runtime.statistics.sampling import sample
+from cumulantnet.runtime.statistics.statistics import Statistics
 
 __all__ = ["DataTask", "MixtureTask", "accuracy", "digits", "hills", "mnist", "xor"]
 

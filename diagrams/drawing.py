@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from cumulantnet._family import Family
+from cumulantnet._base.family import Family
 from cumulantnet.diagrams.diagram import INDICES, Diagram
 from cumulantnet.diagrams.formulas import coupling_latex, formula, vertex_latex
 from cumulantnet.diagrams.layout import Positions, Skeleton, lay_out

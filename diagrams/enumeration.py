@@ -7,7 +7,7 @@ so only connected diagrams need to be extended, and only one labelling of each.
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
-from cumulantnet._errors import CumulantNetError
+from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.diagrams.canonical import Incidence, canonical_form
 from cumulantnet.diagrams.diagram import INDICES, Diagram, Form, vertex_cost
 

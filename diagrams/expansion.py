@@ -16,11 +16,11 @@ from typing import overload
 
 import sympy
 
-from cumulantnet._activation_text import ParsedActivation, parse_activation
-from cumulantnet._errors import CumulantNetError
-from cumulantnet._family import Family
-from cumulantnet._files import checked_path, write_atomically
-from cumulantnet._spec import KernelSpec
+from cumulantnet._base.activation_text import ParsedActivation, parse_activation
+from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.family import Family
+from cumulantnet._base.files import checked_path, write_atomically
+from cumulantnet._base.spec import KernelSpec
 from cumulantnet.diagrams.diagram import INDICES, Diagram, Term
 from cumulantnet.diagrams.drawing import Svg, draw, sheet
 from cumulantnet.diagrams.enumeration import MAX_ORDER, bare_diagrams, dressed_diagrams, general_diagrams

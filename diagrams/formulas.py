@@ -9,7 +9,7 @@ from typing import Any
 
 import sympy
 
-from cumulantnet._family import Family
+from cumulantnet._base.family import Family
 from cumulantnet.diagrams.diagram import INDICES, Term
 
 Expr = Any  # sympy has no type annotations

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from cumulantnet._errors import CumulantNetError
+from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.diagrams.diagram import Term
 
 Positions = dict[str, complex]  # in units of one edge

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from cumulantnet._errors import CumulantNetError
-from cumulantnet._spec import KernelSpec
+from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.spec import KernelSpec
 from cumulantnet.diagrams.diagram import Diagram, Term, letters
 from cumulantnet.diagrams.enumeration import (
     bare_diagrams,

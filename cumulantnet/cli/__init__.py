@@ -1,4 +1,4 @@
-"""The command line. Each command is the function of its own name in the module of that name."""
+"""The command line."""
 
 import importlib
 import io
@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from cumulantnet._errors import CumulantNetError
+from cumulantnet._base.errors import CumulantNetError
 
 _COMMANDS = (
     "selfcheck",
@@ -61,7 +61,7 @@ def _application() -> typer.Typer:
     )
     application.callback()(_top_level)
     for name in _COMMANDS:
-        application.command(name)(getattr(importlib.import_module(f"{__name__}.{name}"), name))
+        application.command(name)(getattr(importlib.import_module(f"{__name__}.commands.{name}"), name))
     return application
 
 

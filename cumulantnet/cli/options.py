@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from cumulantnet._errors import CumulantNetError
+from cumulantnet._base.errors import CumulantNetError
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A model that `train --out` saved.")]
 Source = Annotated[

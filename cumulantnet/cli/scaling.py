@@ -11,11 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from cumulantnet._errors import CumulantNetError
+from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.cli.training_settings import Scale
-from cumulantnet.runtime.memory import require_memory
-from cumulantnet.runtime.statistics import Statistics
-from cumulantnet.runtime.units import rescaled
+from cumulantnet.runtime.base.memory import require_memory
+from cumulantnet.runtime.estimation.units import rescaled
+from cumulantnet.runtime.statistics.statistics import Statistics
 
 _ROWS_AT_ONCE = 4096
 

@@ -11,16 +11,16 @@ import numpy as np
 import typer
 from numpy.typing import NDArray
 
-from cumulantnet._errors import CumulantNetError
+from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.cli.options import DecimalMark, refuse_options
-from cumulantnet.runtime.data_files import read_dataset
-from cumulantnet.runtime.dataset import Dataset, Request, class_name, listing, matches
-from cumulantnet.runtime.memory import require_memory
+from cumulantnet.runtime.base.memory import require_memory
+from cumulantnet.runtime.data.data_files import read_dataset
+from cumulantnet.runtime.data.dataset import Dataset, Request, class_name, listing, matches
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from cumulantnet.runtime.statistics import Statistics
+    from cumulantnet.runtime.statistics.statistics import Statistics
     from cumulantnet.tasks import MixtureTask
 
 TASKS = ("xor", "hills", "digits", "mnist")
@@ -122,7 +122,7 @@ def hold_out(dataset: Dataset, share: float, seed: int) -> tuple[Dataset, Datase
 def statistics_of(
     dataset: Dataset, order: int, rank: int | None, components: int, seed: int, unit: "Tensor | None" = None
 ) -> "Statistics":
-    from cumulantnet.runtime.units import estimate_in_units
+    from cumulantnet.runtime.estimation.units import estimate_in_units
 
     return estimate_in_units(
         unit,

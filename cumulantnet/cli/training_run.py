@@ -9,26 +9,26 @@ import numpy as np
 import torch
 from torch import nn
 
-from cumulantnet._activation_text import parse_activation
-from cumulantnet._errors import CumulantNetError
+from cumulantnet._base.activation_text import parse_activation
+from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.cli.options import refuse_options
 from cumulantnet.cli.scaling import Scaling, choose_scaling
 from cumulantnet.cli.sources import Source, hold_out, labels_of, note, statistics_of
 from cumulantnet.cli.training_settings import Coding, Scale, Settings
-from cumulantnet.runtime.activations import Polynomial, Quadratic
-from cumulantnet.runtime.cumulants import Cumulants
-from cumulantnet.runtime.data_files import is_safetensors
-from cumulantnet.runtime.dataset import Dataset
-from cumulantnet.runtime.labels import class_targets, sorted_classes
-from cumulantnet.runtime.model_files import save_model
-from cumulantnet.runtime.models import mlp
-from cumulantnet.runtime.propagation import loss
-from cumulantnet.runtime.schedule import activation_kernels, required_orders
-from cumulantnet.runtime.scores import score
-from cumulantnet.runtime.statistics import Statistics
-from cumulantnet.runtime.statistics_files import load
-from cumulantnet.runtime.training import fit, fit_samples
-from cumulantnet.runtime.truncation import Truncation, TruncationLike
+from cumulantnet.runtime.analysis.scores import score
+from cumulantnet.runtime.data.data_files import is_safetensors
+from cumulantnet.runtime.data.dataset import Dataset
+from cumulantnet.runtime.networks.activations import Polynomial, Quadratic
+from cumulantnet.runtime.networks.models import mlp
+from cumulantnet.runtime.propagation.propagation import loss
+from cumulantnet.runtime.propagation.schedule import activation_kernels, required_orders
+from cumulantnet.runtime.propagation.truncation import Truncation, TruncationLike
+from cumulantnet.runtime.statistics.cumulants import Cumulants
+from cumulantnet.runtime.statistics.labels import class_targets, sorted_classes
+from cumulantnet.runtime.statistics.statistics import Statistics
+from cumulantnet.runtime.storage.model_files import save_model
+from cumulantnet.runtime.storage.statistics_files import load
+from cumulantnet.runtime.training.training import fit, fit_samples
 
 _TEST_SHARE = 0.2
 _BIAS_STD = 0.75

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cumulantnet._errors import CumulantNetError
+from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.machines._checks import whole
 from cumulantnet.machines._sobol import Floats, checked_points, mean_and_error
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from cumulantnet.runtime.cumulants import Cumulants
-    from cumulantnet.runtime.statistics import Statistics
+    from cumulantnet.runtime.statistics.cumulants import Cumulants
+    from cumulantnet.runtime.statistics.statistics import Statistics
 
 UnitSets = tuple[tuple[int, ...], ...]
 

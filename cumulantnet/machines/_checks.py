@@ -3,7 +3,7 @@
 import math
 from numbers import Integral, Real
 
-from cumulantnet._errors import CumulantNetError
+from cumulantnet._base.errors import CumulantNetError
 
 
 def whole(value: object, what: str, least: int = 1) -> int:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from cumulantnet._errors import CumulantNetError
+from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.machines._checks import whole
 
 State = tuple[int, ...]

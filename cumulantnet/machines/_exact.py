@@ -3,7 +3,7 @@
 from fractions import Fraction
 from math import comb
 
-from cumulantnet._errors import CumulantNetError
+from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.machines._decoders import output_by_count
 
 # K fractions of about K bits each: memory grows as K^2 and time as K^3.

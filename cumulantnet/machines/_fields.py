@@ -8,14 +8,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from cumulantnet._errors import CumulantNetError
+from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.machines._checks import whole
 from cumulantnet.machines._sobol import Floats
-from cumulantnet.runtime.checks import finite_tensor
-from cumulantnet.runtime.cumulants import Cumulants
-from cumulantnet.runtime.network import Activation, read_network
-from cumulantnet.runtime.propagation import propagate_layers
-from cumulantnet.runtime.statistics import Statistics
+from cumulantnet.runtime.base.checks import finite_tensor
+from cumulantnet.runtime.networks.network import Activation, read_network
+from cumulantnet.runtime.propagation.propagation import propagate_layers
+from cumulantnet.runtime.statistics.cumulants import Cumulants
+from cumulantnet.runtime.statistics.statistics import Statistics
 
 _CHUNK = 4096  # samples at a time
 

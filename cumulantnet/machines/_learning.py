@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from cumulantnet._jit import compiled
+from cumulantnet._base.jit import compiled
 
 Floats = NDArray[np.float64]
 Signs = NDArray[np.int8]

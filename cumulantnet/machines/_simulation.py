@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cumulantnet._errors import CumulantNetError
+from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.machines._checks import non_negative, whole
 from cumulantnet.machines._decoders import (
     Decoder,
@@ -62,7 +62,7 @@ def simulate(
     Training ends when every pattern is stored, or after `epochs` passes. For a named machine c_n is the mean
     over all sets of n units (Eq. 2), and otherwise that of the first n.
     """
-    from cumulantnet.runtime.memory import require_memory
+    from cumulantnet.runtime.base.memory import require_memory
 
     units, outputs = checked_units(decoder, units), asked_outputs(decoder, output)
     inputs = whole(inputs_per_unit, "inputs_per_unit", 2)

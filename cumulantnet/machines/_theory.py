@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cumulantnet._errors import CumulantNetError
+from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.machines._checks import non_negative, whole
 from cumulantnet.machines._decoders import (
     Decoder,

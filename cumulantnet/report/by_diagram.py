@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from cumulantnet._family import Family
+from cumulantnet._base.family import Family
 from cumulantnet.diagrams import selection
 from cumulantnet.diagrams.formulas import formula
 from cumulantnet.report.by_order import Description, Prediction, predict, ratio, separation
 from cumulantnet.report.subject import Array, Subject
-from cumulantnet.runtime.memory import require_memory
-from cumulantnet.runtime.schedule import activation_kernels
+from cumulantnet.runtime.base.memory import require_memory
+from cumulantnet.runtime.propagation.schedule import activation_kernels
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cumulantnet._errors import CumulantNetWarning, ValidityError
+from cumulantnet._base.errors import CumulantNetWarning, ValidityError
 from cumulantnet.report.subject import Array, Subject
-from cumulantnet.runtime.cumulants import Cumulants
-from cumulantnet.runtime.densities import predicted_accuracy
-from cumulantnet.runtime.estimation import estimate
-from cumulantnet.runtime.labels import predicted_classes
-from cumulantnet.runtime.propagation import Layer, propagate_layers
-from cumulantnet.runtime.statistics import Statistics
-from cumulantnet.runtime.units import estimate_in_units
+from cumulantnet.runtime.analysis.densities import predicted_accuracy
+from cumulantnet.runtime.estimation.estimation import estimate
+from cumulantnet.runtime.estimation.units import estimate_in_units
+from cumulantnet.runtime.propagation.propagation import Layer, propagate_layers
+from cumulantnet.runtime.statistics.cumulants import Cumulants
+from cumulantnet.runtime.statistics.labels import predicted_classes
+from cumulantnet.runtime.statistics.statistics import Statistics
 
 ORDER_NAMES = ("mean", "covariance", "third order", "fourth order")
 MIXTURE = "mixture"

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from cumulantnet._errors import CumulantNetError
+from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.report.by_order import Description, Prediction
 from cumulantnet.report.subject import Array, Subject
-from cumulantnet.runtime.densities import edgeworth
+from cumulantnet.runtime.analysis.densities import edgeworth
 
 _MOST_POINTS = 250
 _CURVE_POINTS = 160

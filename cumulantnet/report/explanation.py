@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cumulantnet._errors import CumulantNetError
-from cumulantnet._files import write_atomically
+from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.files import write_atomically
 from cumulantnet.report.by_diagram import Contribution, contributions
 from cumulantnet.report.by_layer import LayerCheck, check_layers
 from cumulantnet.report.by_order import (
@@ -27,8 +27,8 @@ from cumulantnet.report.by_order import (
 )
 from cumulantnet.report.charts import Histogram, histograms
 from cumulantnet.report.subject import Subject
-from cumulantnet.runtime.checks import whole_number
-from cumulantnet.runtime.labels import checked_names, predicted_classes
+from cumulantnet.runtime.base.checks import whole_number
+from cumulantnet.runtime.statistics.labels import checked_names, predicted_classes
 
 _MOST_INPUTS, _DEFAULT_RANK = 64, 50
 _MOST_COMPONENTS, _SAMPLES_A_COMPONENT = 8, 25

@@ -9,7 +9,7 @@ import jinja2
 import numpy as np
 from markupsafe import Markup
 
-from cumulantnet._errors import CumulantNetError, CumulantNetWarning
+from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
 from cumulantnet.diagrams.drawing import draw
 from cumulantnet.report import by_layer, by_order, charts
 from cumulantnet.report.by_diagram import Contribution

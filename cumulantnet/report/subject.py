@@ -11,11 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from cumulantnet._errors import CumulantNetError
-from cumulantnet.runtime.chunks import Source
-from cumulantnet.runtime.labels import checked_names, class_targets, model_classes, sorted_classes
-from cumulantnet.runtime.memory import require_memory
-from cumulantnet.runtime.network import Activation, Affine, read_network, sample_shape
+from cumulantnet._base.errors import CumulantNetError
+from cumulantnet.runtime.base.memory import require_memory
+from cumulantnet.runtime.estimation.chunks import Source
+from cumulantnet.runtime.networks.network import Activation, Affine, read_network, sample_shape
+from cumulantnet.runtime.statistics.labels import checked_names, class_targets, model_classes, sorted_classes
 
 Array = NDArray[np.float64]
 _LARGEST = 1e70  # so that fourth powers stay finite

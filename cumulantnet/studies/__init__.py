@@ -1,6 +1,8 @@
 """The experiments of the thesis and the letter, behind `cumulantnet reproduce`."""
 
-# The module of a study has its name, with underscores for hyphens.
+import importlib
+from types import ModuleType
+
 STUDIES = {
     "untrained": "Untrained networks over depth and width (Figs. 2-4, Table 2)",
     "xor": "XOR trained on samples (Figs. 5-8, 33)",
@@ -20,3 +22,9 @@ STUDIES = {
     "medians": "Medians against values that were reproduced independently",
     "engel": "Engel's letter: correlations between hidden units",
 }
+_BEYOND_THE_THESIS = ("all-diagrams", "mnist-gap", "medians", "engel")
+
+
+def study_module(name: str) -> ModuleType:
+    folder = "beyond" if name in _BEYOND_THE_THESIS else "thesis"
+    return importlib.import_module(f"{__name__}.{folder}.{name.replace('-', '_')}")

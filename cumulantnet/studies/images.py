@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 import cumulantnet as cn
 from cumulantnet import plots, tasks
-from cumulantnet._sweep_results import Sweep
 from cumulantnet.studies.reporting import ACCURACY
 from cumulantnet.studies.study import Context
+from cumulantnet.sweeps.results import Sweep
 
 # What `estimate` is asked for. The 8 x 8 digits have too few pixels and samples for the full sizes.
 _DESCRIPTIONS: dict[str, dict[str, Any]] = {

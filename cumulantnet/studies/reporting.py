@@ -3,8 +3,8 @@
 from matplotlib.figure import Figure
 
 from cumulantnet import plots
-from cumulantnet._sweep_results import Sweep
 from cumulantnet.studies.study import Context, Finding
+from cumulantnet.sweeps.results import Sweep
 
 ACCURACY = "accuracy (%)"
 KL = "relative KL (%)"

@@ -1,16 +1,15 @@
 """Run studies into a folder, and keep one summary of all that it holds."""
 
 import dataclasses
-import importlib
 import json
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from pathlib import Path
 
-from cumulantnet._errors import CumulantNetError
-from cumulantnet._files import write_atomically
-from cumulantnet.studies import STUDIES
+from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.files import write_atomically
+from cumulantnet.studies import STUDIES, study_module
 from cumulantnet.studies.study import Context, Finding
 
 _INTRODUCTION = """\
@@ -38,7 +37,7 @@ def run_studies(
         start = time.perf_counter()
         context = Context(out / name, out / "runs", executor, quick, seeds, data_dir, progress=True)
         try:
-            findings = importlib.import_module(f"cumulantnet.studies.{name.replace('-', '_')}").run(context)
+            findings = study_module(name).run(context)
         except CumulantNetError as error:
             refusals.append(f"{name}: {error}")
             continue

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 
 from matplotlib.figure import Figure
 
-from cumulantnet._files import replacing, write_atomically
-from cumulantnet._sweep_results import Sweep
-from cumulantnet._sweeps import sweep
+from cumulantnet._base.files import replacing, write_atomically
+from cumulantnet.sweeps.results import Sweep
+from cumulantnet.sweeps.sweeps import sweep
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import cumulantnet as cn
 from cumulantnet import densities, plots, tasks
-from cumulantnet.runtime.training import History
+from cumulantnet.runtime.training.training import History
 from cumulantnet.studies.reporting import ACCURACY, KL, KL_BY_CLASSES
 
 TASKS = {"xor": tasks.xor, "hills": tasks.hills}

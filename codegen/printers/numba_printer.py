@@ -1,0 +1,169 @@
+"""Prints a plan for numba: each stage is a Python function that launches compiled loops, and holds its adjoint."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+from cumulantnet.codegen.plan import (
+    Array,
+    Axis,
+    Contract,
+    Descend,
+    Gather,
+    Loop,
+    Plan,
+    Series,
+    Stage,
+    Step,
+    Table,
+    accumulates,
+    reads,
+    writes,
+)
+from cumulantnet.codegen.printers.matrices import Stack, as_matrices
+from cumulantnet.codegen.printers.numba_loops import loop_definition, loop_launch
+from cumulantnet.codegen.printers.printing import docstring, indent, names, size_lines, slice_calls, tuple_text
+
+
+def definitions(plan: Plan) -> list[list[str]]:
+    return [definition for stage in plan.stages for definition in _StagePrinter(stage).definitions()]
+
+
+def entry_points(plan: Plan, summary: list[str], function: str | None) -> list[list[str]]:
+    """`layer` and `layer_adjoint`. A general activation is the expression `function`, or else the first coupling."""
+    activate, order = plan.stages[0], plan.spec.input_order
+    given = names(activate.inputs[len(plan.slices) :])
+    block = [
+        "weight, bias, *dense = arrays",
+        "x = [relayout(run, cumulant, weight.shape[1], n, packed=True) for n, cumulant in enumerate(dense, 1)]",
+        *slice_calls(plan, lambda order: f"x[{order - 1}]", "run, "),
+    ]
+    if plan.vertices:
+        source = f"lambda z: {function}, (0.0,)" if function else "couplings[0], couplings[1] if couplings[1:] else ()"
+        block.append(f"{', '.join(given)} = gaussian_vertices(run, {source}, z_r, z_rs, {plan.vertices})")
+    elif given:
+        block.append(f"{tuple_text(given)} = scalars(run, couplings, {len(given)})")
+    block += [
+        f"y = activate(run, {', '.join(names(activate.inputs))})",
+        "return [relayout(run, cumulant, len(weight), n, packed=False) for n, cumulant in enumerate(y, 1)]",
+    ]
+    parameters = "weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Sequence[Any]"
+    admit = f"batch, arrays = admit(weight, bias, cumulants, {order})"
+    layer = [
+        admit,
+        "outputs = _block(Machine(arrays[0].dtype), arrays, couplings)",
+        "return tuple(y.reshape(*batch, *y.shape[1:]) for y in outputs)",
+    ]
+    adjoint = [
+        '"""The derivatives of sum_n <cotangents[n], layer(...)[n]> by the weight, the bias and each cumulant."""',
+        admit,
+        "run = Machine(arrays[0].dtype, watched=arrays)",
+        "return derivatives(run, batch, arrays, _block(run, arrays, couplings), cotangents)",
+    ]
+    return [
+        [f"def layer({parameters} = ()) -> tuple[Array, ...]:", *indent([*summary, *layer])],
+        [
+            f"def layer_adjoint({parameters}, cotangents: Sequence[Array]) -> tuple[Array, Array, tuple[Array, ...]]:",
+            *indent(adjoint),
+        ],
+        [
+            "def _block(run: Machine, arrays: Sequence[Array], couplings: Sequence[Any]) -> list[Array]:",
+            *indent(block),
+        ],
+    ]
+
+
+def _sizes(axes: Iterable[Axis]) -> str:
+    return ", ".join(axis.name for axis in axes)
+
+
+def _stack(stack: Stack) -> str:
+    shape = [" * ".join(axis.name for axis in run) or "1" for run in stack.axes]
+    is_stack = all(len(run) == 1 for run in stack.axes)
+    return (
+        stack.array.name + ("" if is_stack else f".reshape({', '.join(shape)})") + (".mT" if stack.transposed else "")
+    )
+
+
+class _StagePrinter:
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+        self.loops: dict[str, list[str]] = {}
+        self.defined = set(stage.inputs)
+        self.external = {array.cotangent: array for array in (*stage.inputs, *stage.outputs)}
+
+    def definitions(self) -> list[list[str]]:
+        stage = self.stage
+        body = [line for step in stage.steps for line in self.step(step)]
+        if stage.adjoint:
+            variables = tuple_text(array.name for array in stage.inputs if not array.constant)
+            body += ["", "def adjoint(run: Machine) -> None:", *indent(self.adjoint()), ""]
+            body.append(f"run.remember(adjoint, {variables}, {tuple_text(names(stage.outputs))})")
+        body.append(f"return {tuple_text(names(stage.outputs))}")
+        parameters = ", ".join(f"{array.name}: Array" for array in stage.inputs)
+        head = f"def {stage.name}(run: Machine, {parameters}) -> tuple[Array, ...]:"
+        return [[head, *indent([*docstring(stage), *size_lines(stage, body), *body])], *self.loops.values()]
+
+    def adjoint(self) -> list[str]:
+        read = {array for _, step in self.stage.adjoint for array in reads(step) + writes(step)}
+        lines = [line for y in self.stage.outputs if y.cotangent in read for line in self.declare(y.cotangent, True)]
+        for users, group in itertools.groupby(self.stage.adjoint, key=lambda guarded: guarded[0]):
+            block = [line for _, step in group for line in self.step(step)]
+            lines += (
+                [f"if {' or '.join(f'run.wants({name})' for name in names(users))}:", *indent(block)]
+                if users
+                else block
+            )
+        return lines
+
+    def declare(self, array: Array, zeroed: bool) -> Iterator[str]:
+        if array not in self.defined:
+            self.defined.add(array)
+            if array in self.external:
+                yield f"{array.name} = run.cotangent({self.external[array].name})"
+            else:
+                yield f"{array.name} = run.{'zeros' if zeroed else 'empty'}({_sizes(array.axes)})"
+
+    def step(self, step: Step) -> list[str]:
+        if isinstance(step, Table):
+            self.defined.add(step.target)
+            axis = step.target.axes[0]
+            arguments = f"{axis.order}, {step.argument}" if step.kind == "orderings" else bool(step.argument)
+            return [f"{step.target.name} = {step.kind}({axis.size}, {arguments}, run.dtype)"]
+        # A product or a copy fills a new array whole, so it need not be cleared first.
+        fills = isinstance(step, Contract) or (isinstance(step, Gather) and not step.scattering)
+        is_fresh = fills and writes(step)[0] not in self.defined and writes(step)[0] not in self.external
+        lines = [line for a in writes(step) for line in self.declare(a, accumulates(step, a) and not is_fresh)]
+        lines += [line for a in reads(step) for line in self.declare(a, True)]
+        return [
+            *lines,
+            self.call(step, ", adding=True" if accumulates(step, writes(step)[0]) and not is_fresh else ""),
+        ]
+
+    def call(self, step: Loop | Contract | Gather | Descend | Series, adding: str) -> str:
+        match step:
+            case Loop():
+                base = f"_{self.stage.name}_{writes(step)[-1].name}"
+                name = next(n for n in (base + "_again" * i for i in itertools.count()) if n not in self.loops)
+                self.loops[name] = loop_definition(name, step)
+                return loop_launch(name, step)
+            case Contract():
+                return f"multiply(run, {', '.join(map(_stack, as_matrices(step)))}{adding})"
+            case Gather(target, source, width, layouts):
+                table = f'places({width.name}, "{layouts[0]}", "{layouts[1]}")'
+                if step.scattering:
+                    return f"scatter(run, {target.name}, {source.name}, {table})"
+                return f"gather(run, {target.name}, {source.name}, {table}{adding})"
+            case Descend(target, weight, source, mapped, remaining, transposed):
+                new, old = weight.axes[:: -1 if transposed else 1]
+                word = "ijklopqefh"[:remaining]
+                tables = f'places({old.name}, "{word[0]} {word[1:]}", "{word}"), next_counts({new.name}, {mapped})'
+                return (
+                    f"descend(run, {target.name}, {weight.name}{'.T' if transposed else ''}, {source.name}, {tables})"
+                )
+            case Series(target, correlation, hermite, (left, right), cotangent):
+                factors = f"{correlation.name}, {hermite.name}[{left - 1}], {hermite.name}[{right - 1}]"
+                if cotangent is None:
+                    return f"series(run, {target.name}, {factors})"
+                results = f"d_{correlation.name}, d_{hermite.name}[{right - 1}]"
+                return f"series_adjoint(run, {cotangent.name}, {factors}, {results})"
+        raise NotImplementedError(step)

@@ -1,0 +1,126 @@
+"""What both printers share: how terms, sizes and a module's tables are written."""
+
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from fractions import Fraction
+
+from cumulantnet._base.errors import CumulantNetError
+from cumulantnet.codegen.affine import is_full
+from cumulantnet.codegen.costs import stage_costs
+from cumulantnet.codegen.plan import Access, Array, Axis, Loop, Plan, Product, Stage, reads, writes
+from cumulantnet.diagrams.diagram import letters
+
+
+def indent(lines: Iterable[str], levels: int = 1) -> list[str]:
+    return ["    " * levels + line if line else line for line in lines]
+
+
+def tuple_text(items: Iterable[object]) -> str:
+    words = list(map(str, items))
+    return f"({words[0]},)" if len(words) == 1 else f"({', '.join(words)})"
+
+
+def names(arrays: Iterable[Array]) -> list[str]:
+    return [array.name for array in arrays]
+
+
+def shape_text(axes: Iterable[Axis]) -> str:
+    return tuple_text(axis.name for axis in axes)
+
+
+def _number(weight: Fraction) -> str:
+    if abs(weight) > sys.float_info.max:
+        raise CumulantNetError("a term's coefficient is too large for a float: scale the activation down")
+    if max(abs(weight.numerator), weight.denominator) > 2**53:  # neither backend takes a long integer
+        return repr(float(weight))
+    return str(weight.numerator) if weight.denominator == 1 else f"{weight.numerator} / {weight.denominator}"
+
+
+def term_text(term: Product, loop: Loop) -> str:
+    factors = loop.ordered_factors(term)
+    return " * ".join(
+        [*([_number(term.weight)] if term.weight != 1 or not factors else []), *(f.name for f in factors)]
+    )
+
+
+def noted(statement: str, term: Product) -> str:
+    return f"{statement}  # {term.note}" if term.note else statement
+
+
+def packed_place(word: str) -> str:
+    """The place of the falling tuple `word` on a packed axis."""
+    parts, divisor = [], 1
+    for rank, letter in enumerate(reversed(word), 1):
+        divisor *= rank
+        rising = " * ".join([letter, *(f"({letter} + {i})" for i in range(1, rank))])
+        parts.append(rising if rank == 1 else f"{rising} // {divisor}")
+    return " + ".join(reversed(parts))
+
+
+def packed_words(accesses: Iterable[Access]) -> list[str]:
+    return list(dict.fromkeys(word for a in accesses for word in a.indices if len(word) > 1 and word.isalpha()))
+
+
+def identifiers(lines: Iterable[str]) -> set[str]:
+    """The names that these lines of code use, outside strings and comments."""
+    return {name for line in lines for name in re.findall(r"(?<![.\w])[A-Za-z_]\w*", re.sub(r'"[^"]*"|#.*', "", line))}
+
+
+def size_lines(stage: Stage, body: Sequence[str]) -> list[str]:
+    """Read from the inputs the sizes that the body uses."""
+    used = identifiers(body)
+    steps = [*stage.steps, *(step for _, step in stage.adjoint)]
+    axes = [axis for step in steps for array in reads(step) + writes(step) for axis in array.axes]
+    packed = [axis for axis in dict.fromkeys(axes) if axis.order > 1 and axis.name in used]
+    sizes: dict[str, str] = {}
+    for array in stage.inputs:
+        for position, axis in enumerate(array.axes):
+            if axis.order == 1 and (axis.name in used or axis.size in [a.size for a in packed]):
+                sizes.setdefault(axis.name, f"{array.name}.shape[{position}]")
+    lines = [f"{', '.join(sizes)} = {', '.join(sizes.values())}"] if sizes else []
+    return lines + [f"{axis.name} = packed_size({axis.size}, {axis.order})" for axis in packed]
+
+
+def docstring(stage: Stage) -> list[str]:
+    def listed(arrays: Sequence[Array]) -> str:
+        return ", ".join(f"{array.name} {shape_text(array.axes)}" for array in arrays)
+
+    return [
+        f'"""{stage.summary}',
+        "",
+        f"Takes {listed(stage.inputs)}.",
+        f"Gives {listed(stage.outputs)}.",
+        '"""',
+    ]
+
+
+def slice_calls(plan: Plan, cumulant: Callable[[int], str], first: str = "") -> Iterator[str]:
+    """The statements that give `activate` its slices. `first` precedes every list of arguments."""
+    for repeats in plan.slices:
+        name, source = letters(repeats), cumulant(sum(repeats))
+        if not is_full(repeats):
+            yield f"(x_{name},) = arrange_{name}({first}{cumulant(1)}, {source})"
+            source = f"x_{name}"
+        yield f"(z_{name},) = slice_{name}({first}weight, {source}{', bias' if repeats == (1,) else ''})"
+
+
+def runtime_tables(plan: Plan) -> list[str]:
+    """What a caller must know to chain the stages itself."""
+    slices = [f"({sum(repeats)}, {letters(repeats)!r})".replace("'", '"') for repeats in plan.slices]
+    lines = [
+        "# For callers that chain the stages themselves: the order and indices of each slice that `activate` takes,",
+        "# the orders that a loss may average over the groups first, and the vertices that `activate` reads.",
+        f"SLICES = {tuple_text(slices)}",
+        f"POOLED = {tuple_text(plan.pooled)}",
+        f"VERTEX_COUNTS = {plan.vertices}",
+        "",
+        "# For each step: operations, then entries of new arrays, of index tables, and of the temporaries",
+        "# that torch keeps for the gradient and holds at once.",
+        "COSTS = {",
+    ]
+    for stage in plan.stages:
+        for part, costs in stage_costs(stage).items():
+            rows = [tuple_text(f'"{cell}"' for cell in cost) + "," for cost in costs]
+            lines += indent([f'("{stage.name}", "{part}"): [', *indent(rows), "],"])
+    return [*lines, "}"]

@@ -1,0 +1,142 @@
+"""Prints a plan as torch: pairwise einsums and elementwise terms, which autograd differentiates to any order."""
+
+from collections.abc import Iterator
+
+from cumulantnet.codegen.plan import (
+    Access,
+    Array,
+    Assign,
+    Contract,
+    Descend,
+    Gather,
+    Loop,
+    Plan,
+    Series,
+    Stage,
+    Step,
+    Table,
+)
+from cumulantnet.codegen.printers.printing import (
+    docstring,
+    identifiers,
+    indent,
+    names,
+    noted,
+    packed_place,
+    packed_words,
+    shape_text,
+    size_lines,
+    slice_calls,
+    term_text,
+    tuple_text,
+)
+
+
+def definitions(plan: Plan) -> list[list[str]]:
+    return [_stage(stage) for stage in plan.stages]
+
+
+def entry_points(plan: Plan, summary: list[str], function: str | None) -> list[list[str]]:
+    """`layer`. A general activation is the expression `function` in z, or else the first coupling."""
+    activate = plan.stages[0]
+    body = [f"batch, x = admit(weight, bias, cumulants, {plan.spec.input_order})"]
+    body += slice_calls(plan, lambda order: f"x[{order - 1}]")
+    given = names(activate.inputs[len(plan.slices) :])
+    if plan.vertices:
+        source = f"lambda z: {function}, (0.0,)" if function else "couplings[0], couplings[1] if couplings[1:] else ()"
+        body.append(f"{', '.join(given)} = gaussian_vertices({source}, z_r, z_rs, {plan.vertices})")
+    elif given:
+        body.append(f"{tuple_text(given)} = couplings")
+    body.append(f"return release(batch, activate({', '.join(names(activate.inputs))}))")
+    parameters = "weight: Tensor, bias: Tensor, cumulants: Sequence[Tensor], couplings: Sequence[Any] = ()"
+    return [["def layer(", f"    {parameters}", ") -> tuple[Tensor, ...]:", *indent([*summary, *body])]]
+
+
+def _stage(stage: Stage) -> list[str]:
+    like = stage.inputs[0].name
+    defined = set(stage.inputs)
+    body = []
+    for step in stage.steps:
+        body += [*_loop(step, like, defined), ""] if isinstance(step, Loop) else _step(step, like, defined)
+    parameters = ", ".join(f"{a.name}: {'Tensor' if a.axes else 'float | Tensor'}" for a in stage.inputs)
+    body.append(f"return {tuple_text(names(stage.outputs))}")
+    return [
+        f"def {stage.name}({parameters}) -> tuple[Tensor, ...]:",
+        *indent([*docstring(stage), *size_lines(stage, body), *body]),
+    ]
+
+
+def _set(array: Array, value: str, defined: set[Array]) -> str:
+    """Nothing is changed in place, so autograd may keep what it likes."""
+    statement = f"{array.name} = {array.name} + {value}" if array in defined else f"{array.name} = {value}"
+    defined.add(array)
+    return statement
+
+
+def _step(step: Step, like: str, defined: set[Array]) -> list[str]:
+    match step:
+        case Contract(result, a, b):
+            target = result.array
+            value = f'torch.einsum("{a.letters},{b.letters}->{result.letters}", {a.array.name}, {b.array.name})'
+        case Gather(target, source, width, layouts):
+            value = f'gather({source.name}, {width.name}, "{layouts[0]}", "{layouts[1]}")'
+        case Descend(target, weight, source, mapped, remaining):
+            value = f"descend({weight.name}, {source.name}, {mapped}, {remaining})"
+        case Series(target, correlation, hermite, (left, right)):
+            value = f"series({correlation.name}, {hermite.name}[{left - 1}], {hermite.name}[{right - 1}])"
+        case Table(target, "orderings"):
+            value = f"orderings({target.axes[0].size}, {target.axes[0].order}, {like})"
+        case Table(target, "coincidence", equal):
+            value = f"coincidence({target.axes[0].name}, {bool(equal)}, {like})"
+    return [_set(target, value, defined)]
+
+
+def _loop(loop: Loop, like: str, defined: set[Array]) -> list[str]:
+    """The whole nest at once: each factor is indexed or broadcast to one axis a word of the nest."""
+    body: list[str] = []
+    known: set[Access] = set()
+    for assignment in loop.assigns:
+        for factor in assignment.factors:
+            if factor not in known and factor.indices:
+                body.append(f"{factor.name} = {_broadcast(factor, loop)}")
+                known.add(factor)
+        body += _assignment(assignment, loop, like, defined)
+    word, axis = loop.nest[-1]
+    if len(word) == 1:
+        return body
+    used = identifiers(body)
+    places = [w for w in packed_words(f for a in loop.assigns for f in a.factors) if w != word]
+    head = [f"at_{w} = {packed_place(w)}" for w in places]
+    indices = [letter if letter in used | identifiers(head) else "_" for letter in word]
+    tuples = f"{', '.join(indices)} = sorted_tuples({axis.size}, {axis.order}, {like}.device)"
+    return [*([tuples] if set(indices) != {"_"} else []), *head, *body]
+
+
+def _broadcast(access: Access, loop: Loop) -> str:
+    words = [word for word, _ in loop.nest]
+    parts = [word for word in access.indices if word.isdigit()]
+    started = False
+    for word in words:
+        own = [index for index in access.indices if set(index) <= set(word)]
+        started |= bool(own)
+        if own == [word]:
+            parts.append(":")
+        elif own:
+            parts += [index if len(index) == 1 else f"at_{index}" for index in own]
+        elif started:
+            parts.append("None")
+    return access.array.name if set(parts) <= {":"} else f"{access.array.name}[{', '.join(parts)}]"
+
+
+def _assignment(assignment: Assign, loop: Loop, like: str, defined: set[Array]) -> Iterator[str]:
+    target = assignment.target
+    name = target.array.name
+    summed = [axis for axis, (word, _) in enumerate(loop.nest) if word not in target.indices]
+    # The first term must be a tensor, and the sum must have every axis of the nest.
+    terms = sorted(assignment.terms, key=lambda term: not any(factor.indices for factor in term.factors))
+    if not loop.is_spanned_by(assignment.factors):
+        yield _set(target.array, f"{like}.new_zeros({shape_text(axis for _, axis in loop.nest)})", defined)
+    for term in terms:
+        yield noted(_set(target.array, term_text(term, loop), defined), term)
+    if summed:
+        yield f"{name} = {name}.sum({tuple_text(summed)})"

@@ -1,0 +1,93 @@
+"""Index tables. A packed axis runs over the tuples r >= s >= ..., in lexicographic order."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from cumulantnet._support.numba_machine import Array, Machine, Pointer
+
+
+def packed_size(width: int, order: int) -> int:
+    return math.comb(width + order - 1, order)
+
+
+def sorted_tuples(width: int, order: int) -> list[Array]:
+    """Each index of the tuples of a packed axis."""
+    indices = [np.arange(width)]
+    for _ in range(order - 1):
+        counts = indices[-1] + 1
+        starts = np.repeat(np.cumsum(counts) - counts, counts)
+        indices = [*(np.repeat(index, counts) for index in indices), np.arange(len(starts)) - starts]
+    return indices
+
+
+@functools.lru_cache(maxsize=256)
+def places(width: int, target: str, source: str) -> Array:
+    """Where each entry of the `target` layout lies in the `source` layout.
+
+    A layout has a word an axis, and a word of several letters is a packed axis: "rrs" from "r s" is a slice.
+    """
+    axes, index = target.split(), dict[str, Array]()
+    for axis, word in enumerate(axes):
+        shape = [-1 if other == axis else 1 for other in range(len(axes))]
+        index.update(zip(word, (i.reshape(shape) for i in sorted_tuples(width, len(word))), strict=True))
+    place: Any = 0
+    for word in source.split():
+        place, unsorted = place * packed_size(width, len(word)), [index[letter] for letter in word]
+        while unsorted:
+            largest = unsorted.pop()
+            for i, other in enumerate(unsorted):
+                largest, unsorted[i] = np.maximum(largest, other), np.minimum(largest, other)
+            place = place + np.array([packed_size(i, len(unsorted) + 1) for i in range(width)])[largest]
+    return np.ascontiguousarray(place, np.intp)
+
+
+@functools.lru_cache(maxsize=64)
+def next_counts(width: int, order: int) -> Array:
+    """How many indices may follow each sorted tuple."""
+    return sorted_tuples(width, order)[-1] + 1 if order else np.array([width])
+
+
+@functools.lru_cache(maxsize=64)
+def orderings(width: int, order: int, power: int, dtype: np.dtype[Any]) -> Array:
+    """The number of orderings of each sorted tuple, to this power."""
+    indices = sorted_tuples(width, order)
+    ties = math.prod(sum(index == earlier for earlier in indices[: i + 1]) for i, index in enumerate(indices))
+    return np.asarray((math.factorial(order) / ties) ** power, dtype)
+
+
+@functools.lru_cache(maxsize=16)
+def coincidence(width: int, equal: bool, dtype: np.dtype[Any]) -> Array:
+    """1 where two indices are `equal`, or where they are not."""
+    return np.asarray(np.eye(width, dtype=bool) == equal, dtype)
+
+
+def _gather_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
+    count, adding, out, source, table = sizes[1], sizes[3], data[0], data[1], tables[2]
+    start, end = count * first // step, count * (first + 1) // step
+    for g in range(sizes[0]):
+        to, origin = g * count, g * sizes[2]
+        for i in range(start, end):
+            out[to + i] = source[origin + table[i]] + out[to + i] if adding else source[origin + table[i]]
+
+
+def gather(run: Machine, out: Array, source: Array, table: Array, adding: bool = False) -> None:
+    """out[g, i] (+)= source[g, table[i]], over the flattened entries of each group g."""
+    groups = out.size // table.size
+    run.launch(_gather_loop, (groups, table.size, source.size // groups, adding), (out, source, table), 16 * out.size)
+
+
+def _scatter_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
+    count, out, source, table = sizes[1], data[0], data[1], tables[2]
+    for g in range(first, sizes[0], step):
+        to, origin = g * sizes[2], g * count
+        for i in range(count):
+            out[to + table[i]] += source[origin + i]
+
+
+def scatter(run: Machine, out: Array, source: Array, table: Array) -> None:
+    """out[g, table[i]] += source[g, i]: the adjoint of `gather`."""
+    groups = source.size // table.size
+    run.launch(_scatter_loop, (groups, table.size, out.size // groups), (out, source, table), 16 * source.size)

@@ -1,0 +1,54 @@
+"""`cumulantnet explain`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cumulantnet.cli import options
+
+
+def explain(
+    model: options.ModelFile,
+    source: options.Source,
+    out: Annotated[Path, typer.Option("--out", metavar="FILE", help="The HTML file to write.")],
+    label: options.Label = None,
+    ignore: options.Ignore = None,
+    decimal: options.Decimal = None,
+    data_dir: options.DataDir = None,
+    input_order: Annotated[
+        int, typer.Option("--input-order", min=2, max=4, metavar="M", help="The highest cumulant to try.")
+    ] = 4,
+    rank: Annotated[
+        int | None, typer.Option(min=1, metavar="R", help="Principal directions. Default: all; 50 above 64 inputs.")
+    ] = None,
+    components: Annotated[
+        int | None, typer.Option(min=1, metavar="C", help="Gaussians a class in the mixture. Default: 2 to 8.")
+    ] = None,
+    truncation: Annotated[
+        int, typer.Option("--truncation", min=2, max=4, metavar="N", help="The order carried between layers.")
+    ] = 2,
+    seed: options.Seed = 0,
+) -> None:
+    """Show which statistics and diagrams a saved model uses. The report is one HTML file."""
+    options.check_output(out, model, source, label)
+
+    from cumulantnet.cli.sources import samples_for
+    from cumulantnet.report import explanation
+    from cumulantnet.runtime.storage.model_files import load_model
+
+    network = load_model(model)
+    samples, labels, class_names = samples_for(network, source, label, data_dir, ignore, decimal)
+    result = explanation.explain(
+        network,
+        samples,
+        labels,
+        order=input_order,
+        rank=rank,
+        components=components,
+        truncation=truncation,
+        class_names=class_names,
+        seed=seed,
+    )
+    result.save(out)
+    typer.echo(f"{result.summary}\nWrote {out}")

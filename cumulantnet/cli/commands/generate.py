@@ -1,0 +1,49 @@
+"""`cumulantnet generate`: write a kernel as a module that works on its own."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cumulantnet._base.activation_text import parse_activation
+from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.files import write_atomically
+from cumulantnet._base.spec import KernelSpec, general_spec
+from cumulantnet.cli import options
+
+
+class Backend(StrEnum):
+    torch = "torch"
+    numba = "numba"
+
+
+def generate(
+    truncation: Annotated[int, typer.Option(min=1, metavar="N", help="The highest order of the result.")],
+    backend: Annotated[Backend, typer.Option(help="What the module is written in.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.py", help="Where to write it.")],
+    input_order: Annotated[
+        int | None, typer.Option(min=1, metavar="M", help="The highest order of the input. Default: N.")
+    ] = None,
+    alpha_order: options.AlphaOrder = None,
+    activation: options.Activation = "quadratic",
+) -> None:
+    """Write one layer's kernel as a self-contained Python module."""
+    from cumulantnet.codegen.compiler import module_source
+    from cumulantnet.codegen.printers.named import named_function
+
+    parsed, taken = parse_activation(activation), input_order or truncation
+    options.check_output(out)
+    if parsed.family.is_polynomial:
+        if parsed.parameters and parsed.family.couplings:
+            raise CumulantNetError(f"a kernel takes its couplings at each call: use --activation {parsed.name}")
+        spec, function = KernelSpec(parsed.family, taken, truncation, alpha_order), None
+    elif alpha_order is not None:
+        raise CumulantNetError(f"--alpha-order needs a polynomial activation, and {parsed.name} is none")
+    elif input_order == 1:
+        raise CumulantNetError(f"the vertices of {parsed.name} need a covariance: use --input-order 2 or more")
+    else:
+        spec = general_spec(max(taken, 2), truncation)
+        function = named_function(parsed.name, parsed.parameters, backend.value)
+    write_atomically(out, module_source(spec, backend.value, function))
+    typer.echo(f"Wrote {out}")

@@ -1,0 +1,132 @@
+"""`cumulantnet train`: its options and its output. The work is in `training_run`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cumulantnet._base.errors import DivergenceError
+from cumulantnet.cli import options
+from cumulantnet.cli.training_settings import Backend, Coding, Scale, Settings
+
+
+def train(
+    source: Annotated[
+        str,
+        typer.Argument(metavar="SOURCE", help="xor, hills, digits, mnist, a data file or a statistics file."),
+    ],
+    on: Annotated[
+        Coding | None,
+        typer.Option(help="What the network sees. Default: components where there are any, else classes."),
+    ] = None,
+    input_order: options.InputOrder = None,
+    rank: options.Rank = None,
+    components: options.Components = None,
+    truncation: Annotated[
+        str | None,
+        typer.Option(metavar="N|exact", help="The highest order carried between layers. Default: 2."),
+    ] = None,
+    alpha_order: options.AlphaOrder = None,
+    wide: Annotated[bool, typer.Option("--wide", help="Keep only the diagrams that lead in 1/width.")] = False,
+    allow_invalid: Annotated[
+        bool, typer.Option("--allow-invalid", help="Go on when a variance or the loss turns negative.")
+    ] = False,
+    activation: options.Activation = "quadratic",
+    depth: Annotated[
+        int | None, typer.Option(min=0, max=1000, metavar="L", help="Hidden layers. Default: 1; hills 2.")
+    ] = None,
+    width: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Units a layer. Default: 100; xor and hills 10.")
+    ] = None,
+    bias_std: Annotated[
+        float | None,
+        typer.Option(metavar="X", help="The spread of the initial biases. Default: 0.75; 0 for ReLU on real data."),
+    ] = None,
+    steps: Annotated[
+        int | None, typer.Option(min=1, metavar="S", help="Steps of Adam. Default: 2000; mnist 1200.")
+    ] = None,
+    lr: Annotated[float, typer.Option(metavar="X", help="Adam's learning rate.")] = 1e-3,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, metavar="B", help="With --on samples. Default: 10; mnist 100.")
+    ] = None,
+    seed: options.Seed = 0,
+    backend: Annotated[Backend, typer.Option(help="The kernels to run.")] = Backend.AUTO,
+    label: options.Label = None,
+    ignore: options.Ignore = None,
+    decimal: options.Decimal = None,
+    test_share: Annotated[
+        float | None, typer.Option(metavar="X", help="The share of a data file to hold out. Default: 0.2.")
+    ] = None,
+    scale: Annotated[
+        Scale | None,
+        typer.Option(help="How a file's inputs are brought to order one. Default: chosen from their spread."),
+    ] = None,
+    data_dir: options.DataDir = None,
+    out: Annotated[Path | None, typer.Option(metavar="MODEL", help="Save the model (safetensors).")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Train a network on statistics or on samples. The statistics are those of classes or of mixture components."""
+    settings = Settings(
+        on=on,
+        input_order=input_order,
+        rank=rank,
+        components=components,
+        truncation=truncation,
+        alpha_order=alpha_order,
+        wide=wide,
+        allow_invalid=allow_invalid,
+        activation=activation,
+        depth=depth,
+        width=width,
+        bias_std=bias_std,
+        steps=steps,
+        lr=lr,
+        batch_size=batch_size,
+        seed=seed,
+        backend=backend,
+        test_share=test_share,
+        scale=scale,
+    )
+    if out is not None:
+        options.check_output(out, source, label)
+    from cumulantnet.cli.sources import Source
+
+    origin = Source(source, label, data_dir, ignore, decimal)
+    from cumulantnet.cli.training_run import run
+
+    try:
+        summary = run(origin, settings, out)
+    except DivergenceError as error:
+        # The rest of that message is advice for Python, where the model outlives the error.
+        finding = str(error).partition(". ")[0]
+        raise DivergenceError(f"{finding}, so training stopped and no model was saved; lower --lr or --depth") from None
+    if as_json:
+        options.print_json(summary)
+    else:
+        _print(summary)
+
+
+def _print(summary: Mapping[str, Any]) -> None:
+    widths = "-".join(map(str, summary["widths"]))
+    order = f" to order {summary['input_order']}" if summary["on"] == Coding.CLASSES else ""
+    typer.echo(
+        f"Trained a {widths} network on {summary['on']}{order}: "
+        f"{summary['steps']:,} steps, {summary['seconds']:.1f} s in all"
+    )
+    tested = summary["test_samples"]
+    where = f"{tested:,} held-out samples" if tested else "the training samples"
+    lines = [
+        ("predicted_loss", "Loss that the statistics predict", ".4g"),
+        ("training_loss", "Loss on the training samples", ".4g"),
+        *([("loss", f"Loss on {where}", ".4g")] if tested else []),
+        ("accuracy", f"Accuracy on {where}", ".2%"),
+        ("best_accuracy", "Best possible accuracy", ".2%"),
+    ]
+    for key, title, style in lines:
+        if summary[key] is not None:
+            typer.echo(f"  {title:<38}{summary[key]:{style}}")
+    if summary["accuracy"] is None:
+        typer.echo("Statistics hold no samples to test on; `evaluate MODEL SOURCE` measures the accuracy.")
+    if summary["out"]:
+        typer.echo(f"Wrote {summary['out']}")

@@ -1,0 +1,1 @@
+"""Engel's letter, and experiments that go past the thesis."""

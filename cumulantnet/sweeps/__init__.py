@@ -1,0 +1,1 @@
+"""Resumable runs of a function over settings and seeds, on a pool or a cluster."""

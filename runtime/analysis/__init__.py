@@ -1,0 +1,1 @@
+"""What follows from a propagation: densities, scores and errors."""

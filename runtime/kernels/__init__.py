@@ -1,0 +1,1 @@
+"""Finds and runs kernels. The only door to generated/ and codegen/."""

@@ -1,0 +1,73 @@
+"""Finds a kernel's module: shipped, in the user's cache, or generated now. The only door to the compiler."""
+
+import contextlib
+import hashlib
+import importlib
+import importlib.util
+import sys
+import threading
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+
+from cumulantnet import generated
+from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.files import cache_folder, write_atomically
+from cumulantnet._base.spec import KernelSpec, linear_spec
+
+# The shipped module with the affine maps, the loss and the factors.
+LINEAR = linear_spec(4)
+_loading = threading.Lock()
+
+
+def _compiler() -> ModuleType:
+    return importlib.import_module("cumulantnet.codegen.compiler")
+
+
+@cache
+def check_mask(ids: tuple[str, ...], specs: tuple[KernelSpec, ...]) -> None:
+    _compiler().check_mask(ids, specs)
+
+
+@cache
+def load_kernel(spec: KernelSpec, backend: str) -> ModuleType:
+    name = f"{spec.name}_{backend}"
+    if importlib.util.find_spec(f"{generated.__name__}.{name}"):
+        return importlib.import_module(f"{generated.__name__}.{name}")
+    path = cache_folder() / "kernels" / _compiler_digest() / f"{name}.py"
+    with _loading:
+        source, is_stored = _source(path, lambda: _compiler().module_source(spec, backend))
+        module = ModuleType(f"_cumulantnet_{_compiler_digest()}_{name}")
+        # numba finds the globals of cached code by the module's name. With no file, it caches nothing.
+        sys.modules[module.__name__] = module
+        exec(compile(source, str(path) if is_stored else f"<{name}>", "exec"), vars(module))
+    return module
+
+
+@cache
+def _compiler_digest() -> str:
+    """A kernel is valid for the compiler that wrote it."""
+    package, digest = Path(generated.__file__).parent.parent, hashlib.sha256()
+    for folder in ("codegen", "diagrams"):
+        for file in sorted((package / folder).rglob("*.py")):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _seal(name: str, source: str) -> str:
+    return f"# sha256 {hashlib.sha256((name + source).encode()).hexdigest()}\n"
+
+
+def _source(path: Path, generate: Callable[[], str]) -> tuple[str, bool]:
+    """The text of a kernel, and whether the file holds it. A damaged file is never run."""
+    with contextlib.suppress(OSError, UnicodeError):
+        *lines, seal = path.read_text(encoding="utf-8").splitlines(keepends=True) or [""]
+        if seal == _seal(path.name, "".join(lines)):
+            return "".join(lines), True
+    source = generate()
+    try:
+        write_atomically(path, source + _seal(path.name, source))
+    except CumulantNetError:
+        return source, False
+    return source, True

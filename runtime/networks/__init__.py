@@ -1,0 +1,1 @@
+"""Activations, and reading a torch model."""

@@ -1,0 +1,204 @@
+"""Activations as torch modules, and the value that describes any activation to the runtime."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from fractions import Fraction
+from numbers import Integral
+from typing import Any, SupportsFloat
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from cumulantnet._base.activation_text import relu_series
+from cumulantnet._base.errors import CumulantNetError
+
+
+def finite_number(value: Any, what: str) -> float:
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise CumulantNetError(f"{what} is a constant and cannot be trained: pass a float")
+    try:
+        number = math.nan if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise CumulantNetError(f"{what} must be a finite number, not {value!r}")
+    return number
+
+
+def _finite_numbers(values: Iterable[SupportsFloat], what: str) -> tuple[float, ...]:
+    try:
+        return tuple(finite_number(value, f"each of the {what}") for value in values)
+    except TypeError:
+        raise CumulantNetError(f"the {what} must be a list of numbers, not {values!r}") from None
+
+
+def _horner(coefficients: tuple[float, ...], z: Tensor) -> Tensor:
+    result = 0 * z + coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        result = result * z + coefficient
+    return result
+
+
+class Quadratic(nn.Module):
+    """The activation z + alpha z^2."""
+
+    def __init__(self, alpha: float = 0.5) -> None:
+        super().__init__()
+        self.alpha = finite_number(alpha, "alpha")
+
+    def forward(self, z: Tensor) -> Tensor:
+        return z + self.alpha * z * z
+
+    def extra_repr(self) -> str:
+        return f"alpha={self.alpha}"
+
+
+class Polynomial(nn.Module):
+    """The activation c_0 + c_1 z + c_2 z^2 + ..., from `coefficients` = [c_0, c_1, ...]."""
+
+    def __init__(self, coefficients: Iterable[SupportsFloat]) -> None:
+        super().__init__()
+        numbers = _finite_numbers(coefficients, "coefficients")
+        if not numbers:
+            raise CumulantNetError("a polynomial needs at least one coefficient")
+        degree = max((power for power, number in enumerate(numbers) if number), default=0)
+        self.coefficients = numbers[: degree + 1]
+
+    def forward(self, z: Tensor) -> Tensor:
+        return _horner(self.coefficients, z)
+
+    def extra_repr(self) -> str:
+        return str(list(self.coefficients))
+
+
+class Elementwise(nn.Module):
+    """Any other activation: a torch function that acts on each entry alone and accepts float64.
+
+    `kinks` are the points where it is not smooth. Integrals are split there, and an undeclared kink
+    costs accuracy. It runs on the torch backend only.
+    """
+
+    def __init__(self, function: Callable[[Tensor], Tensor], kinks: Iterable[float] = ()) -> None:
+        super().__init__()
+        self.function = function
+        self.kinks = tuple(sorted(set(_finite_numbers(kinks, "kinks"))))
+        self._require_elementwise()
+
+    def forward(self, z: Tensor) -> Tensor:
+        return self.function(z)
+
+    def extra_repr(self) -> str:
+        name = getattr(self.function, "__name__", type(self.function).__name__)
+        return f"{name}, kinks={list(self.kinks)}"
+
+    def _require_elementwise(self) -> None:
+        probe = torch.linspace(-2.9, 3.3, 12, dtype=torch.float64, device="cpu").reshape(3, 4)
+        try:
+            whole = self.function(probe.clone())
+            apart = torch.cat([self.function(entry.clone()) for entry in probe.reshape(-1, 1)])
+            agree = whole.shape == probe.shape and whole.flatten().double().allclose(apart.double())
+        except Exception as error:
+            raise CumulantNetError(
+                f"Elementwise needs a function of a float64 tensor, but {self.function!r} failed: {error}"
+            ) from error
+        if not agree:
+            raise CumulantNetError(
+                f"Elementwise needs a finite, deterministic function that acts on each entry alone, "
+                f"and {self.function!r} is not one"
+            )
+
+
+def relu_polynomial(degree: int = 2, *, gamma: float = 1.0) -> Polynomial:
+    """ReLU near zero: the Taylor polynomial of z / (1 + exp(-gamma z)) (thesis, appendix A.2).
+
+    It starts z / 2 + gamma z^2 / 4 - gamma^3 z^4 / 48 and converges for |z| < pi / gamma.
+    """
+    if not isinstance(degree, Integral) or not 1 <= int(degree) <= 64:
+        raise CumulantNetError(f"the degree must be a whole number from 1 to 64, not {degree!r}")
+    if finite_number(gamma, "gamma") <= 0:
+        raise CumulantNetError(f"gamma must be positive, not {gamma!r}")
+    return Polynomial(relu_series(Fraction(float(gamma)), int(degree)))
+
+
+_FORMULAS: dict[str, Callable[..., Tensor]] = {
+    "leaky_relu": functional.leaky_relu,
+    "relu": torch.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "softplus": functional.softplus,
+    "elu": functional.elu,
+}
+
+
+@dataclass(frozen=True)
+class ActivationFunction:
+    """An activation as a hashable value, apart from the module or call that it was read from."""
+
+    name: str
+    parameters: tuple[float, ...] = ()
+    kinks: tuple[float, ...] = ()
+    coefficients: tuple[float, ...] | None = None
+    alpha: float | None = None
+    wrapped: Elementwise | None = None
+
+    @property
+    def torch_only(self) -> bool:
+        return self.wrapped is not None
+
+    def __call__(self, z: Tensor) -> Tensor:
+        if self.wrapped is not None:
+            return self.wrapped.function(z.clone())  # the user's function may work in place
+        if self.coefficients is not None:
+            return _horner(self.coefficients, z)
+        return _FORMULAS[self.name](z, *self.parameters)
+
+
+@functools.lru_cache(maxsize=256)
+def named_function(name: str, *parameters: float) -> ActivationFunction:
+    """The activation "quadratic", "polynomial", or one of torch's with its parameters in torch's order."""
+    numbers = _finite_numbers(parameters, f"parameters of {name}")
+    if name == "quadratic":
+        return ActivationFunction(name, numbers, coefficients=(0.0, 1.0, numbers[0]), alpha=numbers[0])
+    if name == "polynomial":
+        return ActivationFunction(name, numbers, coefficients=numbers)
+    if name == "softplus":
+        beta, threshold = numbers
+        if beta == 0:
+            raise CumulantNetError("the beta of softplus must not be zero")
+        return ActivationFunction(name, numbers, kinks=(threshold / beta,))  # torch is linear from there on
+    return ActivationFunction(name, numbers, kinks=(0.0,) if name in ("relu", "leaky_relu", "elu") else ())
+
+
+def _wrapped(module: Elementwise) -> ActivationFunction:
+    if any(parameter.requires_grad for parameter in module.parameters()):
+        raise CumulantNetError("its function has trainable parameters: freeze them with requires_grad_(False)")
+    return ActivationFunction("elementwise", kinks=module.kinks, wrapped=module)
+
+
+MODULE_FUNCTIONS: dict[type[nn.Module], Callable[[Any], ActivationFunction]] = {
+    Quadratic: lambda module: named_function("quadratic", module.alpha),
+    Polynomial: lambda module: named_function("polynomial", *module.coefficients),
+    Elementwise: _wrapped,
+    nn.ReLU: lambda module: named_function("relu"),
+    nn.LeakyReLU: lambda module: named_function("leaky_relu", module.negative_slope),
+    nn.GELU: lambda module: named_function("gelu_tanh" if module.approximate == "tanh" else "gelu"),
+    nn.SiLU: lambda module: named_function("silu"),
+    nn.Tanh: lambda module: named_function("tanh"),
+    nn.Sigmoid: lambda module: named_function("sigmoid"),
+    nn.Softplus: lambda module: named_function("softplus", module.beta, module.threshold),
+    nn.ELU: lambda module: named_function("elu", module.alpha),
+}
+
+
+def activation_function(module: nn.Module) -> ActivationFunction:
+    """Describe one of the supported activation modules."""
+    for kind, describe in MODULE_FUNCTIONS.items():
+        if type(module).forward is kind.forward:
+            return describe(module)
+    raise CumulantNetError(f"{type(module).__name__} is not a known activation: wrap it in Elementwise")

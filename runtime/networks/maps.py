@@ -1,0 +1,121 @@
+"""Linear maps of the flat state: a matrix, or a chain of parts that is applied without forming one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from cumulantnet.runtime.base.memory import require_memory
+
+
+@dataclass(slots=True, eq=False)
+class Affine:
+    """x -> weight x + bias, with weight (m, n) and bias (m,). None is the identity, or no bias."""
+
+    weight: Tensor | None
+    bias: Tensor | None
+    name: str
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x if self.weight is None else x @ self.weight.to(x).T
+        return x if self.bias is None else x + self.bias.to(x)
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    """The state, seen as one image of `shape` (channels, height, width), through a convolution with zero padding."""
+
+    weight: Tensor
+    shape: tuple[int, int, int]
+    stride: tuple[int, int] = (1, 1)
+    padding: tuple[int, int] = (0, 0)
+    dilation: tuple[int, int] = (1, 1)
+    groups: int = 1
+
+    @property
+    def output_shape(self) -> tuple[int, int, int]:
+        sides = zip(self.shape[1:], self.weight.shape[2:], self.stride, self.padding, self.dilation, strict=True)
+        height, width = ((n + 2 * pad - gap * (k - 1) - 1) // step + 1 for n, k, step, pad, gap in sides)
+        return len(self.weight), height, width
+
+    @property
+    def outputs(self) -> int:
+        channels, height, width = self.output_shape
+        return channels * height * width
+
+    @property
+    def operations(self) -> int:
+        return 2 * self.outputs * self.weight[0].numel()
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        settings = self.stride, self.padding, self.dilation, self.groups
+        return functional.conv2d(rows.reshape(-1, *self.shape), self.weight.to(rows), None, *settings).flatten(1)
+
+
+@dataclass(frozen=True, eq=False)
+class Rearrangement:
+    """Output i is `scale[i]` times input `sources[i]`, and no input is read twice. None is the identity, or 1."""
+
+    outputs: int
+    sources: Tensor | None = None
+    scale: Tensor | None = None
+
+    @property
+    def operations(self) -> int:
+        return self.outputs
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        rows = rows if self.sources is None else rows[:, self.sources]
+        return rows if self.scale is None else rows * self.scale.to(rows)
+
+
+@dataclass(frozen=True, eq=False)
+class RowMap:
+    """Any other linear function of rows (count, inputs), and its operations on one row."""
+
+    function: Callable[[Tensor], Tensor]
+    outputs: int
+    operations: int
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return self.function(rows)
+
+
+Part = Convolution | Rearrangement | RowMap
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """x -> its parts in turn, plus `bias`. Each part is linear and differentiable, and maps rows to rows."""
+
+    inputs: int
+    parts: tuple[Part, ...]
+    bias: Tensor
+    name: str
+
+    @property
+    def outputs(self) -> int:
+        return len(self.bias)
+
+    @property
+    def operations(self) -> int:
+        return sum(part.operations for part in self.parts)
+
+    def linear(self, rows: Tensor) -> Tensor:
+        for part in self.parts:
+            rows = part(rows)
+        return rows
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.linear(x) + self.bias.to(x)
+
+    def as_matrix(self) -> Affine:
+        what = f"{self.name}, as a dense matrix of {self.outputs} x {self.inputs},"
+        require_memory(self.inputs * (self.inputs + 3 * self.outputs) * self.bias.element_size(), what)
+        identity = torch.eye(self.inputs, dtype=self.bias.dtype, device=self.bias.device)
+        return Affine(self.linear(identity).T.contiguous(), self.bias, self.name)
+
+
+LinearMap = Affine | Operator

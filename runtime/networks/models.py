@@ -1,0 +1,73 @@
+"""Fully connected networks with the thesis's initialisation."""
+
+import copy
+import itertools
+import math
+from collections.abc import Iterable
+from numbers import Integral
+
+import torch
+from torch import nn
+
+from cumulantnet._base.errors import CumulantNetError
+from cumulantnet.runtime.base.memory import require_memory
+from cumulantnet.runtime.networks.activations import Quadratic, finite_number
+
+_THESIS_ACTIVATION = Quadratic(0.5)
+
+
+def private_generator(seed: int | None) -> torch.Generator:
+    """A random generator that leaves torch's global one alone; fresh entropy where `seed` is None."""
+    generator = torch.Generator()
+    if seed is None:
+        generator.seed()
+    elif isinstance(seed, Integral) and 0 <= int(seed) < 2**64:
+        generator.manual_seed(int(seed))
+    else:
+        raise CumulantNetError(f"the seed must be a whole number from 0 to 2^64 - 1, not {seed!r}")
+    return generator
+
+
+def mlp(
+    widths: Iterable[int],
+    activation: nn.Module = _THESIS_ACTIVATION,
+    seed: int | None = None,
+    *,
+    weight_std: float = 0.75,
+    bias_std: float = 0.75,
+    dtype: torch.dtype | None = None,
+) -> nn.Sequential:
+    """Linear layers of the given widths, from input to output, with `activation` after all but the last.
+
+    Weights are drawn from N(0, weight_std^2 / inputs) and biases from N(0, bias_std^2). One seed gives
+    the same network, up to rounding, in every dtype.
+    """
+    sizes = list(widths) if isinstance(widths, Iterable) else []
+    if len(sizes) < 2 or not all(isinstance(size, Integral) and int(size) > 0 for size in sizes):
+        raise CumulantNetError(f"widths must be two or more positive whole numbers, not {widths!r}")
+    if not isinstance(activation, nn.Module):
+        raise CumulantNetError(
+            f"the activation must be a module such as nn.ReLU() or Elementwise(function), not {activation!r}"
+        )
+    if min(finite_number(weight_std, "weight_std"), finite_number(bias_std, "bias_std")) < 0:
+        raise CumulantNetError("weight_std and bias_std must not be negative")
+    dtype = torch.get_default_dtype() if dtype is None else dtype
+    if dtype not in (torch.float32, torch.float64):
+        raise CumulantNetError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}")
+    shapes = list(itertools.pairwise(map(int, sizes)))
+    entries = [inputs * outputs for inputs, outputs in shapes]
+    require_memory(dtype.itemsize * sum(entries) + 16 * max(entries), "the network's weights", "use narrower layers")
+
+    generator = private_generator(seed)
+
+    def draw(std: float, *shape: int) -> nn.Parameter:
+        normal = torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
+        return nn.Parameter((std * normal).to(dtype))
+
+    layers: list[nn.Module] = []
+    for inputs, outputs in shapes:
+        linear = nn.Linear(inputs, outputs, device="meta")  # draws nothing from the global generator
+        linear.weight = draw(weight_std / math.sqrt(inputs), outputs, inputs)
+        linear.bias = draw(bias_std, outputs)
+        layers += [linear, copy.deepcopy(activation)]
+    return nn.Sequential(*layers[:-1])

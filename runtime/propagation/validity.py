@@ -1,0 +1,84 @@
+"""A truncated list of cumulants is no distribution. This module notices when that shows, and can mend it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cumulantnet._base.errors import ValidityError
+from cumulantnet.runtime.propagation.schedule import Schedule
+
+SAFE_ALTERNATIVES = (
+    "Safe alternatives: truncation 2 on Gaussian or mixture statistics (components); or, for a polynomial first "
+    "layer, truncation 2 on plug-in cumulants up to order 2 x degree, which is 4 for the quadratic."
+)
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """The share of the largest variance that rounding may leave below zero."""
+    return float(torch.finfo(dtype).eps ** 0.5)
+
+
+def margin(cov: Tensor, shares: Tensor | None = None) -> Tensor:
+    """Negative if some variance clearly is. With `shares`, the groups are averaged first."""
+    variances = cov.detach().diagonal(dim1=-2, dim2=-1)
+    variances = variances if shares is None else shares.detach() @ variances
+    return variances.min() + tolerance(cov.dtype) * variances.abs().max()
+
+
+def cause(plan: Schedule) -> str:
+    first = plan.specs[0] if plan.specs else None
+    if any(spec.mask for spec in plan.specs):
+        return "the mask leaves out diagrams"
+    if any(spec.alpha_order is not None for spec in plan.specs):
+        return "alpha_order leaves out the terms that keep a covariance positive"
+    if (carried := max((spec.order for spec in plan.specs), default=0)) > 2:
+        return f"cumulants truncated at order {carried} between layers belong to no distribution"
+    if first and first.family and not first.family.is_polynomial:
+        return "higher cumulants enter an activation that is no polynomial as a truncated series"
+    return f"the input's cumulants, up to order {first.input_order if first else 2}, belong to no distribution"
+
+
+def invalid(plan: Schedule, finding: str) -> ValidityError:
+    study = "To run on and study the failure, pass allow_invalid=True (--allow-invalid)."
+    return ValidityError(f"{finding}, because {cause(plan)}. {SAFE_ALTERNATIVES} {study}")
+
+
+def _factorable(cov: Tensor) -> Tensor:
+    """torch factors no matrix in half precision."""
+    return cov.to(torch.promote_types(cov.dtype, torch.float32))
+
+
+def is_indefinite(cov: Tensor) -> bool:
+    cov = cov.detach()
+    if cov.is_meta or not cov.isfinite().all():
+        return False
+    share, cov = tolerance(cov.dtype), _factorable(cov)
+    scale = cov.diagonal(dim1=-2, dim2=-1).abs().sum(-1, keepdim=True)
+    slack = (share * scale).clamp(min=torch.finfo(cov.dtype).tiny)
+    return bool(torch.linalg.cholesky_ex(cov + torch.diag_embed(slack.expand(cov.shape[:-1]))).info.any())
+
+
+class _Projection(torch.autograd.Function):
+    """Autograd through eigh divides by the gaps between eigenvalues, which are often zero here."""
+
+    @staticmethod
+    def forward(ctx: Any, cov: Tensor) -> Tensor:
+        values, vectors = torch.linalg.eigh(cov)
+        ctx.save_for_backward(values, vectors)
+        projected: Tensor = (vectors * values.clamp(min=0)[..., None, :]) @ vectors.mT
+        return (projected + projected.mT) / 2
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, cotangent: Tensor) -> Tensor:
+        values, vectors = ctx.saved_tensors
+        a, b = values[..., :, None], values[..., None, :]
+        slopes = torch.where((a > 0) == (b > 0), (a > 0).to(a.dtype), (a.clamp(min=0) - b.clamp(min=0)) / (a - b))
+        result: Tensor = vectors @ (slopes * (vectors.mT @ (cotangent + cotangent.mT) @ vectors) / 2) @ vectors.mT
+        return result
+
+
+def nearest_valid(cov: Tensor) -> Tensor:
+    """The nearest positive semidefinite matrices."""
+    return _Projection.apply(_factorable(cov)).to(cov.dtype) if is_indefinite(cov) else cov  # type: ignore[no-untyped-call]

@@ -1,0 +1,5 @@
+"""Cumulants, and weighted groups of them."""
+
+from cumulantnet._base.released import former_names
+
+__getattr__ = former_names(__name__)

@@ -1,0 +1,45 @@
+"""The examples and the manual's code run as a user would run them."""
+
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+
+import pytest
+import torch
+from places import ROOT
+
+from cumulantnet.cli import main
+
+
+def test_the_training_example_gains_from_higher_orders(capsys):
+    runpy.run_path(str(ROOT / "examples/train_on_statistics.py"), run_name="__main__")
+    gaussian, fourth = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
+    assert 90 < gaussian < fourth
+
+
+def test_the_example_of_a_generated_module(tmp_path, monkeypatch):
+    source = (ROOT / "examples/use_generated_module.py").read_text()
+    (tmp_path / "examples").mkdir()
+    (tmp_path / "examples/script.py").write_text(source + "import sys\nassert 'cumulantnet' not in sys.modules\n")
+    monkeypatch.chdir(tmp_path)
+    assert main(shlex.split(re.search(r"cumulantnet (generate .*)", source)[1])) == 0
+    printed = subprocess.check_output([sys.executable, "examples/script.py"], text=True)
+    mean_error, cov_error = (float(line.split()[-1]) for line in printed.splitlines())
+    assert max(mean_error, cov_error) < 5e-3
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    blocks = list(re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
+    assert blocks
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "Agg")
+    namespace = {"__name__": "__main__"}
+    with torch.random.fork_rng():
+        for block in blocks:
+            # The blank lines make a traceback point at the page's own line.
+            code = "\n" * text.count("\n", 0, block.start(1)) + block[1]
+            exec(compile(code, str(ROOT / page), "exec"), namespace)

@@ -1,0 +1,66 @@
+"""What a plan promises."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from places import ROOT
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import cumulantnet as cn
+
+
+def statistics(width, order, groups=2):
+    samples = torch.randn(50 * groups, width, generator=torch.Generator().manual_seed(0))
+    return cn.estimate(samples, torch.arange(len(samples)) % groups, order=order)
+
+
+def test_a_plan_prints_its_steps_and_totals():
+    plan = cn.plan(cn.mlp([2, 10, 1]), cn.tasks.xor().components)
+    assert "slice_rs: contract z_rs" in str(plan)
+    assert f"{sum(step.operations for step in plan.steps):,} operations, peak memory" in str(plan)
+
+
+def test_the_products_of_a_plan_are_those_that_torch_counts():
+    model, stats = cn.mlp([6, 20, 30, 1]), statistics(6, 4)
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        cn.loss(model, stats, backend="torch")
+        steps = cn.plan(model, stats, backend="torch").steps
+    planned = sum(step.operations for step in steps if "contract" in step.name)
+    assert planned == pytest.approx(counter.get_flop_counts()["Global"][torch.ops.aten.bmm], rel=0.02)
+
+
+def test_reused_memory_never_belongs_to_a_living_result():
+    model, x = cn.mlp([3, 200, 200]).requires_grad_(False), statistics(3, 2).cumulants
+    row = cn.propagate(model, x).cov[1, 5]
+    before = row.clone()
+    model[0].weight *= 2
+    assert not torch.equal(cn.propagate(model, x).cov[1, 5], before)
+    assert torch.equal(row, before)
+
+
+@pytest.mark.parametrize(
+    ("activation", "truncation", "power"),
+    [(cn.Quadratic(0.5), 2, 2), (nn.ReLU(), cn.Truncation(3, wide=True), 2), (cn.Quadratic(0.5), 3, 3)],
+)
+def test_memory_grows_with_the_carried_order_alone(activation, truncation, power):
+    stats = statistics(5, 4)
+    small, large = (cn.plan(cn.mlp([5, w, w, w, 1], activation), stats, truncation).peak_bytes for w in (200, 2000))
+    assert large / small == pytest.approx(10**power, rel=0.25)
+
+
+@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="reads the peak from Linux's /proc")
+def test_the_measured_peak_is_near_the_plans():
+    """In a process of its own, so that memory freed by other tests is not reused."""
+    code = "from benchmarks.scaling import *; print(*(peak_ratio(case) for case in LARGE_PLANS[:2]))"
+    ratios = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    assert len(ratios) == 2
+    assert all(1 / 1.5 < float(ratio) < 1.5 for ratio in ratios)
+
+
+def test_orders_that_the_input_lacks_cost_nothing():
+    out = cn.propagate(nn.Linear(784, 2), cn.Cumulants(torch.zeros(784), torch.eye(784)), 4, "torch")
+    assert torch.equal(out[4], torch.zeros(2, 2, 2, 2))
