@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.progress import logging_progress
 
 _COMMANDS = (
     "selfcheck",
@@ -32,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a class name may not fit the terminal's encoding
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), logging_progress():
             warnings.showwarning = _show_warning
             _application()(args=arguments, prog_name="cumulantnet")
     except SystemExit as stop:

@@ -9,11 +9,14 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.limits import require_at_most
 
 
-def whole_number(value: Any, name: str, least: int = 1) -> int:
+def whole_number(value: Any, name: str, least: int = 1, most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise CumulantNetError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    if most is not None:
+        require_at_most(int(value), most, name)
     return int(value)
 
 
