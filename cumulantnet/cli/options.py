@@ -1,12 +1,15 @@
 """Arguments and options that several commands share, and the checks that go with them."""
 
+import dataclasses
 import enum
+import functools
+import inspect
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -17,21 +20,9 @@ Source = Annotated[
     str,
     typer.Argument(metavar="SOURCE", help="xor, hills, digits, mnist, or a CSV, TSV, npy, npz or IDX file."),
 ]
-Label = Annotated[
-    str | None,
-    typer.Option(
-        "--label",
-        metavar="COLUMN",
-        help="A file's labels: a column's name or number (from 1), an array of an npz file, or a file.",
-    ),
-]
 DataDir = Annotated[
     Path | None,
     typer.Option("--data-dir", metavar="DIR", help="With mnist: a folder of IDX files in MNIST's layout."),
-]
-Ignore = Annotated[
-    list[str] | None,
-    typer.Option("--ignore", metavar="COLUMN", help="A column of the file that is no input. Repeat for more."),
 ]
 
 
@@ -40,10 +31,67 @@ class DecimalMark(enum.StrEnum):
     COMMA = "comma"
 
 
-Decimal = Annotated[
-    DecimalMark | None,
-    typer.Option("--decimal", help="A table's decimal mark, where its numbers leave it open."),
-]
+@dataclasses.dataclass(frozen=True)
+class DataOptions:
+    """The options that say how SOURCE is read. `reads_data` gives them to a command."""
+
+    label: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="A file's labels: a column's name or number (from 1), an array of an npz file, or a file.",
+        ),
+    ] = None
+    target: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="For regression: the numbers to predict, named like --label. Repeatable."),
+    ] = None
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="A column of the file that is no input. Repeat for more.")
+    ] = None
+    decimal: Annotated[
+        DecimalMark | None, typer.Option(help="A table's decimal mark, where its numbers leave it open.")
+    ] = None
+    separator: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MARK", help="Between a table's cells: comma, semicolon, tab, space, a character, or none."
+        ),
+    ] = None
+    header: Annotated[
+        str | None, typer.Option(metavar="ROW|none", help="The line of the file (from 1) that names the columns.")
+    ] = None
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A text file's encoding, such as utf-8, cp1252 or cp850.")
+    ] = None
+    data_dir: DataDir = None
+
+    @property
+    def files(self) -> list[str]:
+        """What may name a further input file, for `check_output`."""
+        return [name for name in (self.label, *(self.target or ())) if name]
+
+
+def reads_data(command: Callable[..., None]) -> Callable[..., None]:
+    """On the command line, the fields of `DataOptions` take the place of the command's parameter `data_options`."""
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    shared = inspect.signature(DataOptions).parameters
+    parameters = [
+        part.replace(kind=keyword)
+        for name, parameter in inspect.signature(command).parameters.items()
+        for part in (shared.values() if name == "data_options" else [parameter])
+    ]
+
+    @functools.wraps(command)
+    def expanded(**given: Any) -> None:
+        command(data_options=DataOptions(**{name: given.pop(name) for name in shared}), **given)
+
+    vars(expanded)["__signature__"] = inspect.Signature(parameters)
+    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return expanded
+
+
+NO_DATA_OPTIONS = DataOptions()
 InputOrder = Annotated[
     int | None, typer.Option("--input-order", min=1, metavar="M", help="The input's highest cumulant.")
 ]

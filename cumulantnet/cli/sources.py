@@ -3,8 +3,8 @@
 import dataclasses
 import math
 import os
+import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,10 +12,10 @@ import typer
 from numpy.typing import NDArray
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.cli.options import DecimalMark, refuse_options
+from cumulantnet.cli.options import NO_DATA_OPTIONS, DataOptions, DecimalMark, refuse_options
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.data.data_files import read_dataset
-from cumulantnet.runtime.data.dataset import Dataset, Request, class_name, listing, matches
+from cumulantnet.runtime.data.dataset import Dataset, Reading, class_name, listing, matches
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 TASKS = ("xor", "hills", "digits", "mnist")
 # The thesis tests on 10,000 samples too, which leaves an accuracy uncertain by a quarter of a point.
 _TRAINING_SAMPLES, _TEST_SAMPLES = 10_000, 100_000
+_SEPARATOR_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " ", "pipe": "|", "none": ""}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,14 +34,11 @@ class Source:
     """SOURCE with the options that say how to read it. A task's name wins over a file of that name."""
 
     name: str
-    label: str | None = None
-    data_dir: Path | None = None
-    ignore: Sequence[str] | None = None
-    decimal: DecimalMark | None = None
+    options: DataOptions = NO_DATA_OPTIONS
 
     def __post_init__(self) -> None:
         if self.name != "mnist":
-            refuse_options({"--data-dir": self.data_dir}, f"is for the source mnist, not {self.name}")
+            refuse_options({"--data-dir": self.options.data_dir}, f"is for the source mnist, not {self.name}")
         if self.is_task:
             self.refuse_file_options(f"is for data files, and {self.name} is a built-in task")
         elif os.path.isdir(self.name):
@@ -53,7 +51,8 @@ class Source:
         return self.name in TASKS
 
     def refuse_file_options(self, reason: str) -> None:
-        refuse_options({"--label": self.label, "--ignore": self.ignore or None, "--decimal": self.decimal}, reason)
+        given = {f"--{name}": value or None for name, value in vars(self.options).items() if name != "data_dir"}
+        refuse_options(given, reason)
 
     def mixture(self) -> "MixtureTask | None":
         from cumulantnet import tasks
@@ -67,7 +66,7 @@ class Source:
         if mixture := self.mixture():
             train, test = mixture.sample(_TRAINING_SAMPLES, seed=0), mixture.sample(_TEST_SAMPLES, seed=1)
         else:
-            task = tasks.digits() if self.name == "digits" else tasks.mnist(self.data_dir)
+            task = tasks.digits() if self.name == "digits" else tasks.mnist(self.options.data_dir)
             train, test = task.train, task.test
         classes = np.unique(train[1])
         if unseen := np.setdiff1d(test[1], classes).tolist():
@@ -79,11 +78,36 @@ class Source:
         )
 
     def read_file(self, inputs: Sequence[str] | None = None) -> Dataset:
-        mark = {None: None, DecimalMark.POINT: ".", DecimalMark.COMMA: ","}[self.decimal]
-        dataset = read_dataset(self.name, Request(self.label, self.ignore or (), inputs, mark))
+        given = self.options
+        reading = Reading(
+            label=given.label,
+            targets=given.target or (),
+            ignore=given.ignore or (),
+            inputs=inputs,
+            decimal={None: None, DecimalMark.POINT: ".", DecimalMark.COMMA: ","}[given.decimal],
+            separator=None if given.separator is None else _separator(given.separator),
+            header=None if given.header is None else _header(given.header),
+            encoding=given.encoding,
+        )
+        dataset = read_dataset(self.name, reading)
         for text in dataset.notes:
             note(text)
         return dataset
+
+
+def _separator(text: str) -> str:
+    mark = _SEPARATOR_NAMES.get(text.lower(), text)
+    if mark and (len(mark) > 1 or mark.isalnum() or mark in '"\r\n'):
+        raise CumulantNetError(f"--separator takes one punctuation mark or one of {listing(list(_SEPARATOR_NAMES))}")
+    return mark
+
+
+def _header(text: str) -> int:
+    if text.lower() == "none":
+        return 0
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", text):
+        raise CumulantNetError(f"--header takes a line of the file, counted from 1, or none; not {text!r}")
+    return int(text)
 
 
 def note(text: str) -> None:
@@ -98,12 +122,12 @@ def labels_of(dataset: Dataset) -> NDArray[np.int64]:
 
 
 def hold_out(dataset: Dataset, share: float, seed: int) -> tuple[Dataset, Dataset | None]:
-    """Set aside a share of each class for testing. Every class keeps a sample for training."""
-    labels = labels_of(dataset)
+    """Set aside a share of each class for testing. Every class keeps a sample for training. Targets are one class."""
+    labels = labels_of(dataset) if dataset.targets is None else np.zeros(len(dataset.targets), dtype=np.int64)
     held_out = np.zeros(len(labels), dtype=bool)
     generator = np.random.default_rng(seed)
-    for index in range(len(dataset.class_names)):
-        rows = generator.permutation(np.flatnonzero(labels == index))
+    for members in np.split(labels.argsort(kind="stable"), np.bincount(labels).cumsum()[:-1]):
+        rows = generator.permutation(members)
         held_out[rows[: min(round(share * len(rows)), len(rows) - 1)]] = True
     if not held_out.any():
         return dataset, None
@@ -112,11 +136,7 @@ def hold_out(dataset: Dataset, share: float, seed: int) -> tuple[Dataset, Datase
         "splitting off the test share",
         "Pass --test-share 0, or run `estimate` and train on the statistics file.",
     )
-    train, test = (
-        dataclasses.replace(dataset, samples=dataset.samples[rows], labels=labels[rows])
-        for rows in (~held_out, held_out)
-    )
-    return train, test
+    return dataset.rows(~held_out), dataset.rows(held_out)
 
 
 def statistics_of(
@@ -137,28 +157,31 @@ def statistics_of(
     )
 
 
-def samples_for(
-    model: "nn.Module",
-    source: str,
-    label: str | None = None,
-    data_dir: Path | None = None,
-    ignore: Sequence[str] | None = None,
-    decimal: DecimalMark | None = None,
-) -> tuple[NDArray[Any], NDArray[np.int64], tuple[str, ...]]:
-    """A task's test set or a whole file, in the model's column order, with indices into its classes."""
+def dataset_for(model: "nn.Module", source: Source) -> Dataset:
+    """A task's test set or a whole file, in the model's column order. It may have labels, targets or neither."""
     from torch import nn
 
-    origin = Source(source, label, data_dir, ignore, decimal)
     input_names = getattr(model, "input_names", None)
-    dataset = origin.read_task()[1] if origin.is_task else origin.read_file(input_names)
-    labels, width = labels_of(dataset), dataset.samples.shape[1]
-    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
+    dataset = source.read_task()[1] if source.is_task else source.read_file(input_names)
+    width = dataset.samples.shape[1]
     first, shape = next(model.children(), None), getattr(model, "input_shape", None)
     needed = math.prod(shape) if shape else first.in_features if isinstance(first, nn.Linear) else width
     if needed != width:
-        raise CumulantNetError(f"the model takes {needed} inputs, but {source} has {width}")
+        advice = "; name the others with --label, --target or --ignore" if needed < width and not source.is_task else ""
+        raise CumulantNetError(f"the model takes {needed} inputs, but {source.name} has {width}{advice}")
     if input_names and not dataset.input_names:
         note(f"the columns have no names, and are taken to be {listing(input_names)}")
+    return dataset
+
+
+def samples_for(model: "nn.Module", source: Source) -> tuple[NDArray[Any], NDArray[np.int64], tuple[str, ...]]:
+    """The samples of `dataset_for`, their indices into the model's classes, and the names of those."""
+    from torch import nn
+
+    refuse_options({"--target": source.options.target or None}, "is for regression, and this needs classes")
+    dataset = dataset_for(model, source)
+    labels = labels_of(dataset)
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
     class_names = getattr(model, "class_names", None) or _unnamed_classes(dataset, layers)
     return dataset.samples, _class_indices(dataset.class_names, class_names)[labels], tuple(class_names)
 

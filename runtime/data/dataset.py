@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ _MISSING = {"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"}
 class Dataset:
     """Samples (count, inputs) and, if there are labels, each sample's index into `class_names`.
 
+    In place of labels there may be `targets` (count, outputs), the values to regress on.
     `notes` tell the user of everything in the file that was skipped or guessed.
     """
 
@@ -30,16 +31,38 @@ class Dataset:
     class_names: tuple[str, ...] = ()
     input_names: tuple[str, ...] | None = None
     notes: tuple[str, ...] = ()
+    targets: NDArray[np.float64] | None = None
+    target_names: tuple[str, ...] | None = None
+
+    def rows(self, chosen: NDArray[np.bool_]) -> "Dataset":
+        return replace(
+            self,
+            samples=self.samples[chosen],
+            labels=None if self.labels is None else self.labels[chosen],
+            targets=None if self.targets is None else self.targets[chosen],
+        )
 
 
 @dataclass(frozen=True)
-class Request:
-    """Which parts of a file are wanted. `inputs` are the columns of a trained model, in its order."""
+class Reading:
+    """Which parts of a file are wanted, and how its text is written. What is None is worked out from the file.
+
+    `inputs` are the columns of a trained model, in its order. `header` is a line of the file, or 0 if there is none.
+    An empty `separator` means one column.
+    """
 
     label: str | None = None
     ignore: Sequence[str] = ()
     inputs: Sequence[str] | None = None
     decimal: str | None = None
+    targets: Sequence[str] = ()
+    separator: str | None = None
+    header: int | None = None
+    encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.label is not None and self.targets:
+            raise CumulantNetError("give --label for classes or --target for regression, not both")
 
 
 def tidy(text: str) -> str:

@@ -4,9 +4,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import mode
+from typing import NamedTuple
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.data.dataset import LABEL_NAMES, Request, is_missing, listing, loose, matches, tidy
+from cumulantnet.runtime.data.dataset import LABEL_NAMES, Reading, is_missing, listing, loose, matches, tidy
 from cumulantnet.runtime.data.table_numbers import is_number
 from cumulantnet.runtime.data.table_text import Row
 
@@ -26,12 +27,25 @@ class Layout:
         name = self.names[index] if index < len(self.names) else ""
         return f"column {index + 1} ({name!r})" if name else f"column {index + 1}"
 
+    def distinct_names(self, columns: Sequence[int]) -> tuple[str, ...] | None:
+        names = tuple(self.names[index] for index in columns)
+        return names if all(names) and len(set(names)) == len(names) else None
+
     def values(self, index: int) -> list[str]:
         return [row.cells[index] for row in self.sample if index < len(row.cells) and row.cells[index]]
 
     def holds_text(self, index: int) -> bool:
         values = [value for value in self.values(index) if not is_missing(value)]
         return 2 * sum(map(is_number, values)) < len(values)
+
+
+class Columns(NamedTuple):
+    """Positions in a row, from 0."""
+
+    inputs: list[int]
+    label: int | None
+    targets: list[int]
+    notes: list[str]
 
 
 def is_comment(row: Row) -> bool:
@@ -42,12 +56,17 @@ def is_comment(row: Row) -> bool:
     return not (first[1:2].strip() and any(map(is_number, rest)))
 
 
-def find_layout(head: Sequence[Row], label: str | None) -> Layout:
+def find_layout(head: Sequence[Row], reading: Reading) -> Layout:
     """Tell titles, header and data apart, from the first rows of the file."""
+    if reading.header is not None:
+        return _given_layout(head, reading.header)
     start = _first_data_row(head)
     data = [row for row in head[start:] if not is_comment(row)]
-    width = mode(sorted((len(row.cells) for row in data), reverse=True))
-    wanted = {*LABEL_NAMES, *([loose(label)] if label and not is_number(label) else [])}
+    width = _usual_width(data)
+    wanted = {
+        *LABEL_NAMES,
+        *(loose(name) for name in (reading.label, *reading.targets) if name and not is_number(name)),
+    }
 
     def names_labels(row: Row) -> bool:
         return any(loose(cell) in wanted for cell in _header_cells(row))
@@ -65,6 +84,25 @@ def find_layout(head: Sequence[Row], label: str | None) -> Layout:
         header = data[0]
     if header is None:
         return Layout(None, [""] * width, data)
+    return _below(header, head, data, width)
+
+
+def _given_layout(head: Sequence[Row], line: int) -> Layout:
+    header = next((row for row in head if row.number == line), None)
+    if line and header is None:
+        raise CumulantNetError(f"--header {line}: that row is blank, or the file ends before it")
+    data = [row for row in head if row.number > line and not is_comment(row)]
+    if not data:
+        raise CumulantNetError("the file holds no rows of numbers")
+    width = _usual_width(data)
+    return _below(header, head, data, width) if header else Layout(None, [""] * width, data)
+
+
+def _usual_width(data: Sequence[Row]) -> int:
+    return mode(sorted((len(row.cells) for row in data), reverse=True))
+
+
+def _below(header: Row, head: Sequence[Row], data: Sequence[Row], width: int) -> Layout:
     names = [tidy(cell) for cell in _header_cells(header)]
     if len(names) == width - 1 and _are_row_names([row.cells[0] for row in data]):
         names.insert(0, "")  # R writes no heading over its row names.
@@ -133,24 +171,30 @@ def find_column(wanted: str, layout: Layout, option: str) -> int:
     raise CumulantNetError(f"{option} {wanted!r} is no column: {known}, numbered 1 to {width}")
 
 
-def choose_columns(layout: Layout, request: Request) -> tuple[int | None, list[int], list[str]]:
-    """The label column, the input columns and notes."""
+def choose_columns(layout: Layout, reading: Reading, guess_label: bool = True) -> Columns:
     notes = []
-    ignored = {find_column(name, layout, "--ignore") for name in request.ignore}
-    label = None if request.label is None else find_column(request.label, layout, "--label")
+    ignored = {find_column(name, layout, "--ignore") for name in reading.ignore}
+    label = None if reading.label is None else find_column(reading.label, layout, "--label")
+    targets = [find_column(name, layout, "--target") for name in reading.targets]
     if label in ignored:
         raise CumulantNetError(f"--label and --ignore both name {layout.column(label)}")
+    taken = set(ignored)
+    for index in targets:
+        if index in taken:
+            both = "--target and --ignore both name" if index in ignored else "--target twice names"
+            raise CumulantNetError(f"{both} {layout.column(index)}")
+        taken.add(index)
     free = [
         index
         for index, name in enumerate(layout.names)
-        if index not in ignored and index != label and (name or layout.values(index))
+        if index not in taken and index != label and (name or layout.values(index))
     ]
     unnamed = [index for index in free[:1] if layout.names[index] in ("", "Unnamed: 0")]
     if any(layout.names) and unnamed and _are_row_names(layout.values(unnamed[0])):
         notes.append(f"{layout.column(free.pop(0))} has no heading and only names the rows; it is no input")
-    inputs = _model_columns(layout, free, request.inputs) if request.inputs and any(layout.names) else None
+    inputs = _model_columns(layout, free, reading.inputs) if reading.inputs and any(layout.names) else None
     rest = [index for index in free if inputs is None or index not in inputs]
-    if label is None and (label := _guess_label(layout, rest)) is not None:
+    if guess_label and not targets and label is None and (label := _guess_label(layout, rest)) is not None:
         notes.append(f"the labels are in {layout.column(label)}")
         rest.remove(label)
     if inputs is None:
@@ -164,7 +208,7 @@ def choose_columns(layout: Layout, request: Request) -> tuple[int | None, list[i
         notes.append(f"the model does not use {', '.join(map(layout.column, rest))}")
     if not inputs:
         raise CumulantNetError("no column is left for the inputs")
-    return label, inputs, notes
+    return Columns(inputs, label, targets, notes)
 
 
 def _model_columns(layout: Layout, free: Sequence[int], inputs: Sequence[str]) -> list[int]:

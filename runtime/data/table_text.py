@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet.runtime.data.dataset import Reading
 from cumulantnet.runtime.data.table_numbers import is_number
 
 # UTF-32 comes first because its mark starts with that of UTF-16.
@@ -68,13 +69,15 @@ class TableText:
         return any(_numeric_share(line, self.separator) >= 0.5 for line in cell.split("\n")[1:])
 
 
-def open_table(content: bytes) -> tuple[TableText, list[str]]:
+def open_table(content: bytes, reading: Reading) -> tuple[TableText, list[str]]:
     """Work out the encoding and the separator. The notes say what was guessed."""
-    encoding, notes = _encoding(content)
+    encoding, notes = _encoding(content) if reading.encoding is None else (reading.encoding, [])
     filled = (line for line in TableText(content, encoding, ",").lines() if line.strip())
     lines = list(itertools.islice(filled, _SNIFFED_LINES))
     if any("\0" in line for line in lines):
         raise CumulantNetError("this is no CSV, TSV, npy, npz or IDX file")
+    if reading.separator is not None:
+        return TableText(content, encoding, reading.separator or "\0"), notes
     if lines and (declared := re.fullmatch(r'"?sep=(.)"?\n?', lines[0])):
         return TableText(content, encoding, declared[1]), notes
     shares = {mark: sum(_numeric_share(line, mark) for line in lines) for mark in _SEPARATORS}

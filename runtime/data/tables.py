@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.data.dataset import Dataset, Request, encode_labels, is_missing, listing, loose, tidy
+from cumulantnet.runtime.data.dataset import Dataset, Reading, encode_labels, is_missing, listing, loose, tidy
 from cumulantnet.runtime.data.table_layout import Layout, choose_columns, find_layout, is_comment
 from cumulantnet.runtime.data.table_numbers import DECIMAL_MARKS, is_number, read_number, read_numbers
 from cumulantnet.runtime.data.table_text import Row, TableText, open_table
@@ -16,11 +16,12 @@ _HEAD_ROWS = 200
 _SUMMARIES = {"total", "totals", "grandtotal", "sum", "mean", "average", "summe", "gesamt"}
 
 
-def read_table(content: bytes, request: Request) -> Dataset:
-    text, notes = open_table(content)
-    layout = find_layout(list(itertools.islice(text.rows(), _HEAD_ROWS)), request.label)
-    label, inputs, column_notes = choose_columns(layout, request)
-    mark = request.decimal or _decimal_mark(_data_rows(text, layout, []), layout, inputs, text.separator)
+def read_table(content: bytes, reading: Reading, guess_label: bool = True) -> Dataset:
+    text, notes = open_table(content, reading)
+    layout = find_layout(list(itertools.islice(text.rows(), _HEAD_ROWS + (reading.header or 0))), reading)
+    inputs, label, targets, column_notes = choose_columns(layout, reading, guess_label)
+    numeric = inputs + targets
+    mark = reading.decimal or _decimal_mark(_data_rows(text, layout, []), layout, numeric, text.separator)
 
     skipped: list[Row] = []
     values = array.array("d")
@@ -28,9 +29,9 @@ def read_table(content: bytes, request: Request) -> Dataset:
     blank = [index for index, name in enumerate(layout.names) if not name and not layout.values(index)]
     for row in _data_rows(text, layout, skipped):
         cells = _padded(row, layout, blank)
-        numbers = read_numbers([cells[index] for index in inputs], mark)
+        numbers = read_numbers([cells[index] for index in numeric], mark)
         if numbers is None:
-            raise _bad_number(row.number, cells, layout, inputs, mark)
+            raise _bad_number(row.number, cells, layout, numeric, targets, mark)
         values.extend(numbers)
         if label is not None:
             if is_missing(cell := tidy(cells[label])):
@@ -40,12 +41,15 @@ def read_table(content: bytes, request: Request) -> Dataset:
     if not values:
         raise CumulantNetError("the file holds no rows of numbers")
 
-    if layout.header and any(map(is_number, layout.header.cells)):
+    if reading.header is None and layout.header and any(map(is_number, layout.header.cells)):
         notes.append(f"row {layout.header.number} is taken for the header, although it holds numbers")
     notes += [*_skip_notes(skipped, text.separator), *column_notes]
-    samples = np.frombuffer(values).reshape(-1, len(inputs))
-    names = tuple(layout.names[index] for index in inputs)
-    input_names = names if all(names) and len(set(names)) == len(names) else None
+    table = np.frombuffer(values).reshape(-1, len(numeric))
+    samples, input_names = table[:, : len(inputs)], layout.distinct_names(inputs)
+    if targets:
+        return Dataset(
+            samples, None, (), input_names, tuple(notes), table[:, len(inputs) :], layout.distinct_names(targets)
+        )
     if label is None:
         return Dataset(samples, input_names=input_names, notes=tuple(notes))
     if loose(labels[-1]).rstrip(":") in _SUMMARIES and labels.count(labels[-1]) == 1:
@@ -109,9 +113,9 @@ def _decimal_mark(rows: Iterable[Row], layout: Layout, inputs: Sequence[int], se
 
 
 def _bad_number(
-    number: int, cells: Sequence[str], layout: Layout, inputs: Sequence[int], mark: str
+    number: int, cells: Sequence[str], layout: Layout, numeric: Sequence[int], targets: Sequence[int], mark: str
 ) -> CumulantNetError:
-    index = next(index for index in inputs if read_number(cells[index], mark) is None)
+    index = next(index for index in numeric if read_number(cells[index], mark) is None)
     cell = cells[index]
     if not cell:
         problem = "the value is missing; fill it in or delete the row"
@@ -119,6 +123,8 @@ def _bad_number(
         problem = f"the value is missing ({cell!r}); fill it in or delete the row"
     elif is_number(cell):
         problem = f"{cell!r} does not fit the file's decimal {DECIMAL_MARKS[mark]}"
+    elif layout.holds_text(index) and index in targets:
+        problem = f"{cell[:60]!r} is not a number; for classes use --label in place of --target"
     elif layout.holds_text(index):
         problem = f"{cell[:60]!r} is not a number; leave the column out with --ignore {index + 1}"
     else:

@@ -10,6 +10,7 @@ from cumulantnet.cli import options
 from cumulantnet.cli.training_settings import Scale
 
 
+@options.reads_data
 def estimate(
     data: Annotated[
         str,
@@ -20,10 +21,7 @@ def estimate(
     rank: options.Rank = None,
     components: options.Components = None,
     seed: options.Seed = 0,
-    label: options.Label = None,
-    ignore: options.Ignore = None,
-    decimal: options.Decimal = None,
-    data_dir: options.DataDir = None,
+    data_options: options.DataOptions = options.NO_DATA_OPTIONS,
     as_json: options.Json = False,
 ) -> None:
     """Save each class's cumulants in a statistics file. `train` takes it in place of the samples."""
@@ -32,8 +30,8 @@ def estimate(
     from cumulantnet.runtime.base.memory import format_bytes
 
     started = time.perf_counter()
-    source = Source(data, label, data_dir, ignore, decimal)
-    options.check_output(out, data, label)
+    source = Source(data, data_options)
+    options.check_output(out, data, *data_options.files)
     dataset = source.read_task()[0] if source.is_task else source.read_file()
     if dataset.labels is None:
         note("found no labels, so all samples form one group; name the labels with --label")

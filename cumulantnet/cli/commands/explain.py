@@ -8,14 +8,12 @@ import typer
 from cumulantnet.cli import options
 
 
+@options.reads_data
 def explain(
     model: options.ModelFile,
     source: options.Source,
     out: Annotated[Path, typer.Option("--out", metavar="FILE", help="The HTML file to write.")],
-    label: options.Label = None,
-    ignore: options.Ignore = None,
-    decimal: options.Decimal = None,
-    data_dir: options.DataDir = None,
+    data_options: options.DataOptions = options.NO_DATA_OPTIONS,
     input_order: Annotated[
         int, typer.Option("--input-order", min=2, max=4, metavar="M", help="The highest cumulant to try.")
     ] = 4,
@@ -31,14 +29,14 @@ def explain(
     seed: options.Seed = 0,
 ) -> None:
     """Show which statistics and diagrams a saved model uses. The report is one HTML file."""
-    options.check_output(out, model, source, label)
+    options.check_output(out, model, source, *data_options.files)
 
-    from cumulantnet.cli.sources import samples_for
+    from cumulantnet.cli.sources import Source, samples_for
     from cumulantnet.report import explanation
     from cumulantnet.runtime.storage.model_files import load_model
 
     network = load_model(model)
-    samples, labels, class_names = samples_for(network, source, label, data_dir, ignore, decimal)
+    samples, labels, class_names = samples_for(network, Source(source, data_options))
     result = explanation.explain(
         network,
         samples,

@@ -11,6 +11,7 @@ from cumulantnet.cli import options
 from cumulantnet.cli.training_settings import Backend, Coding, Scale, Settings
 
 
+@options.reads_data
 def train(
     source: Annotated[
         str,
@@ -52,9 +53,7 @@ def train(
     ] = None,
     seed: options.Seed = 0,
     backend: Annotated[Backend, typer.Option(help="The kernels to run.")] = Backend.AUTO,
-    label: options.Label = None,
-    ignore: options.Ignore = None,
-    decimal: options.Decimal = None,
+    data_options: options.DataOptions = options.NO_DATA_OPTIONS,
     test_share: Annotated[
         float | None, typer.Option(metavar="X", help="The share of a data file to hold out. Default: 0.2.")
     ] = None,
@@ -62,7 +61,6 @@ def train(
         Scale | None,
         typer.Option(help="How a file's inputs are brought to order one. Default: chosen from their spread."),
     ] = None,
-    data_dir: options.DataDir = None,
     out: Annotated[Path | None, typer.Option(metavar="MODEL", help="Save the model (safetensors).")] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -89,10 +87,10 @@ def train(
         scale=scale,
     )
     if out is not None:
-        options.check_output(out, source, label)
+        options.check_output(out, source, *data_options.files)
     from cumulantnet.cli.sources import Source
 
-    origin = Source(source, label, data_dir, ignore, decimal)
+    origin = Source(source, data_options)
     from cumulantnet.cli.training_run import run
 
     try:

@@ -9,7 +9,7 @@ from idx_files import IMAGES, LABELS, idx_bytes
 
 from cumulantnet import CumulantNetError
 from cumulantnet.runtime.data.data_files import read_dataset
-from cumulantnet.runtime.data.dataset import Request
+from cumulantnet.runtime.data.dataset import Reading
 
 SAMPLES = np.arange(12.0).reshape(4, 3) / 4
 CLASSES = np.array([10, 2, 2, 10])
@@ -20,8 +20,8 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def read(path, **request):
-    return read_dataset(path, Request(**request))
+def read(path, **reading):
+    return read_dataset(path, Reading(**reading))
 
 
 def assert_is_the_example(dataset):
@@ -142,3 +142,21 @@ def test_files_that_are_cut_off_missing_or_foreign(tmp_path):
         read("a.xlsx")
     with pytest.raises(CumulantNetError, match="cannot read absent"):
         read("absent")
+
+
+def test_targets_in_columns_files_arrays_and_fields(tmp_path):
+    values = np.array([[0.5, 1], [1.5, 2], [2.5, 3], [3.5, 4]])
+    np.save("wide.npy", np.hstack([SAMPLES, values]))
+    np.save("x.npy", SAMPLES)
+    np.save("y.npy", values)
+    (tmp_path / "y.csv").write_text("u;target\n0,5;1\n1,5;2\n2,5;3\n3,5;4\n")
+    np.savez("a.npz", x=SAMPLES, y=values)
+    np.save("fields.npy", np.rec.fromarrays([*SAMPLES.T, *values.T], names="a,b,c,u,v"))
+    cases = [("wide.npy", "4 -1"), ("x.npy", "y.npy"), ("x.npy", "y.csv"), ("a.npz", "y"), ("fields.npy", "u v")]
+    for file, targets in cases:
+        dataset = read(file, targets=targets.split())
+        assert (dataset.samples.tolist(), dataset.targets.tolist()) == (SAMPLES.tolist(), values.tolist())
+    assert dataset.target_names == ("u", "v")
+    np.savez("a.npz", x=SAMPLES, y=[1, 2, np.inf, 4])
+    with pytest.raises(CumulantNetError, match="row 3 of the array 'y'"):
+        read("a.npz", targets=["y"])

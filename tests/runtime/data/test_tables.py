@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from cumulantnet import CumulantNetError
 from cumulantnet.runtime.data.data_files import read_dataset
-from cumulantnet.runtime.data.dataset import Request
+from cumulantnet.runtime.data.dataset import Reading
 
 CLEAN = "länge,mass,Species\n5.1,1234.5,bär\n-0.25,987,bär\n7,15000.75,old elk\n6.5,0.001,old elk\n"
 SAMPLES = [[5.1, 1234.5], [-0.25, 987], [7, 15000.75], [6.5, 0.001]]
@@ -21,10 +21,10 @@ def lines(*rows):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, **request):
+    def read(content, **reading):
         path = tmp_path / "table.dat"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_dataset(path, Request(**request))
+        return read_dataset(path, Reading(**reading))
 
     return read
 
@@ -222,3 +222,14 @@ def test_any_text_is_read_or_refused(tmp_path_factory, pieces):
         assert np.isfinite(read_dataset(path).samples).all()
     except CumulantNetError as error:
         assert "any.csv" in str(error)
+
+
+def test_targets_are_read_like_inputs_and_no_label_is_guessed(read):
+    dataset = read("a;price;class;Weight\n1;2,5;0;7\n3;1.004,5;1;8\n", targets=["weight", "2"])
+    assert (dataset.samples.tolist(), dataset.input_names) == ([[1, 0], [3, 1]], ("a", "class"))
+    assert (dataset.targets.tolist(), dataset.target_names) == ([[7, 2.5], [8, 1004.5]], ("Weight", "price"))
+    assert dataset.labels is None
+    with pytest.raises(CumulantNetError, match=r"row 2, column 3 .* use --label"):
+        read(CLEAN, targets=["species"])
+    with pytest.raises(CumulantNetError, match="twice names column 2"):
+        read(CLEAN, targets=["mass", "2"])
