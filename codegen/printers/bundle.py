@@ -17,6 +17,7 @@ _FILES = {
     "torch": ("shapes", "torch_tables", "torch_series", "torch_vertices", "torch_door"),
     "numba": (
         "shapes",
+        "numba_cache",
         *(f"numba_{name}" for name in ("lanes", "machine", "tables", "products", "series", "vertices", "door")),
     ),
 }

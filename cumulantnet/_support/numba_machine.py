@@ -7,7 +7,6 @@ Every loop is a C function `(first, step, sizes, data, tables)`. Of `step` threa
 from __future__ import annotations
 
 import array
-import contextlib
 import ctypes
 import functools
 import os
@@ -18,9 +17,10 @@ from typing import Any
 import numba
 import numpy as np
 from numba import types
-from numba.core import caching, config
+from numba.core import config
 from numpy.typing import NDArray
 
+from cumulantnet._support.numba_cache import c_function
 from cumulantnet._support.numba_lanes import FAST_MATH
 
 Array = NDArray[Any]
@@ -45,12 +45,7 @@ def native(loop: Callable[..., None], dtype: np.dtype[Any]) -> Any:
         loop = own if _identity(own) == _identity(loop) else loop
         data, tables = (types.CPointer(types.CPointer(kind)) for kind in (numba.from_dtype(dtype), types.intp))
         signature = types.void(types.intp, types.intp, types.CPointer(types.intp), data, tables)
-        try:
-            _compiled[key] = numba.cfunc(signature, cache=True, **JIT_OPTIONS)(loop)
-        except Exception:  # numba's own cache may be read-only or damaged; a real fault shows again below
-            with contextlib.suppress(OSError, RuntimeError):
-                caching.FunctionCache(loop).flush()  # so that the next process can fill it again
-            _compiled[key] = numba.cfunc(signature, **JIT_OPTIONS)(loop)
+        _compiled[key] = c_function(loop, signature, JIT_OPTIONS)
     return _LOOP(_compiled[key].address)
 
 

@@ -1,12 +1,87 @@
-"""The summed edge."""
+"""The summed edge. Autograd would keep a matrix for each term; these two functions are each other's derivatives."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 
 def series(rho: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """sum_j left[j, r] right[j, s] rho[r, s]^(j + 1), by Horner's rule."""
-    total = torch.zeros_like(rho)
-    for left_j, right_j in zip(left.unbind(1)[::-1], right.unbind(1)[::-1], strict=True):
-        total = rho * torch.addcmul(total, left_j[:, :, None], right_j[:, None, :])
-    return total
+    """sum_j left[j, r] right[j, s] rho[r, s]^(j + 1)."""
+    return rho * _power_sum(rho, left, right)
+
+
+def _power_sum(rho: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """sum_j left[j, r] right[j, s] rho[r, s]^j."""
+    return _PowerSum.run(rho, left, right)
+
+
+def _slope(rho: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """The derivative of `_power_sum` by rho."""
+    if left.shape[1] == 1:
+        return torch.zeros_like(rho)
+    counts = torch.arange(1, left.shape[1], dtype=left.dtype, device=left.device)
+    return _power_sum(rho, counts[:, None] * left[:, 1:], right[:, 1:])
+
+
+class _OfThreeTensors(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @classmethod
+    def run(cls, *inputs: Tensor) -> Tensor:
+        is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+        function: Callable[..., Tensor] = cls.apply if is_tracked else cls.forward
+        return function(*inputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+        ctx.save_for_forward(*inputs)
+
+
+class _PowerSum(_OfThreeTensors):
+    @staticmethod
+    def forward(rho: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        pairs = zip(left[..., None].unbind(1), right[:, :, None].unbind(1), strict=True)
+        *lower, (left_j, right_j) = pairs
+        total = left_j * right_j
+        for left_j, right_j in reversed(lower):  # Horner's rule
+            total = torch.addcmul(total * rho, left_j, right_j)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, ...]:
+        rho, left, right = ctx.saved_tensors
+        d_left, d_right = _RowSums.run(rho, d_out, right), _RowSums.run(rho.mT, d_out.mT, left)
+        return d_out * _slope(rho, left, right), d_left, d_right
+
+    @staticmethod
+    def jvp(ctx: Any, d_rho: Tensor, d_left: Tensor, d_right: Tensor) -> Tensor:
+        rho, left, right = ctx.saved_tensors
+        return d_rho * _slope(rho, left, right) + _power_sum(rho, d_left, right) + _power_sum(rho, left, d_right)
+
+
+class _RowSums(_OfThreeTensors):
+    """sums[j, r] = sum_s weight[r, s] right[j, s] rho[r, s]^j."""
+
+    @staticmethod
+    def forward(rho: Tensor, weight: Tensor, right: Tensor) -> Tensor:
+        sums = []
+        for j, right_j in enumerate(right[:, :, None].unbind(1)):
+            weight = weight * rho if j else weight
+            sums.append(torch.bmm(right_j, weight.mT))
+        return torch.cat(sums, 1)
+
+    @staticmethod
+    def backward(ctx: Any, d_sums: Tensor) -> tuple[Tensor, ...]:
+        rho, weight, right = ctx.saved_tensors
+        d_right = _RowSums.run(rho.mT, weight.mT, d_sums)
+        return weight * _slope(rho, d_sums, right), _power_sum(rho, d_sums, right), d_right
+
+    @staticmethod
+    def jvp(ctx: Any, d_rho: Tensor, d_weight: Tensor, d_right: Tensor) -> Tensor:
+        rho, weight, right = ctx.saved_tensors
+        counts = torch.arange(right.shape[1], dtype=right.dtype, device=right.device)
+        by_rho = counts[:, None] * _RowSums.run(rho, weight * d_rho, right.roll(-1, 1)).roll(1, 1)
+        return by_rho + _RowSums.run(rho, d_weight, right) + _RowSums.run(rho, weight, d_right)

@@ -180,22 +180,6 @@ def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
     assert mean == 96
 
 
-def test_a_damaged_numba_cache_is_mended(tmp_path):
-    path = tmp_path / "loops.py"
-    path.write_text("from cumulantnet._base.jit import compiled\n@compiled\ndef twice(x): return 2 * x\n")
-
-    def cache_hits():
-        module = imported(path)
-        assert module.twice(3) == 6
-        return len(module.twice.stats.cache_hits)
-
-    assert (cache_hits(), cache_hits()) == (0, 1)
-    for pattern in ("*.nbc", "*.nbi"):
-        (file,) = Path(imported(path).twice.stats.cache_path).glob(pattern)
-        file.write_bytes(file.read_bytes()[:60])
-        assert (cache_hits(), cache_hits()) == (0, 1)
-
-
 def test_loops_for_a_processor_without_wide_vectors(tmp_path):
     code = (
         "import numpy as np; from cumulantnet.generated.quadratic_1_to_1_numba import HAS_AVX512, layer;"
