@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from cumulantnet.runtime.analysis.comparison import compare
     from cumulantnet.runtime.estimation.accumulator import Accumulator
     from cumulantnet.runtime.estimation.estimation import estimate
+    from cumulantnet.runtime.estimation.merging import merge
     from cumulantnet.runtime.networks.activations import Elementwise, Polynomial, Quadratic, relu_polynomial
     from cumulantnet.runtime.networks.models import mlp
     from cumulantnet.runtime.propagation.propagation import loss, plan, propagate, propagate_layers
@@ -51,6 +52,7 @@ __all__ = [
     "load",
     "load_model",
     "loss",
+    "merge",
     "mixture_cumulants",
     "mlp",
     "plan",
@@ -73,6 +75,7 @@ _HOMES = {
     "runtime.analysis.comparison": ["compare"],
     "runtime.statistics.cumulants": ["Cumulants"],
     "runtime.estimation.estimation": ["estimate"],
+    "runtime.estimation.merging": ["merge"],
     "runtime.statistics.mixtures": ["mixture_cumulants"],
     "runtime.statistics.sampling": ["sample"],
     "runtime.storage.model_files": ["load_model", "save_model"],

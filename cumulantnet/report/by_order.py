@@ -18,13 +18,14 @@ from cumulantnet.runtime.estimation.estimation import estimate
 from cumulantnet.runtime.estimation.units import estimate_in_units
 from cumulantnet.runtime.propagation.propagation import Layer, propagate_layers
 from cumulantnet.runtime.statistics.cumulants import Cumulants
-from cumulantnet.runtime.statistics.labels import predicted_classes
+from cumulantnet.runtime.statistics.objectives import CROSS_ENTROPY, gaussian_cross_entropy, sample_losses
 from cumulantnet.runtime.statistics.statistics import Statistics
 
 ORDER_NAMES = ("mean", "covariance", "third order", "fourth order")
 MIXTURE = "mixture"
 SEPARATES = 0.5  # the largest error in the differences between classes, relative to those differences
 FAITHFUL = 0.1  # the largest relative error in the class outputs and in the loss
+NEGLIGIBLE_NATS = 0.01  # a sure classifier's cross-entropy is near zero, where relative errors mean nothing
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +50,7 @@ class Prediction:
     stats: Statistics
     layers: list[Layer]
     notes: tuple[str, ...]
+    objective: str
 
     @property
     def output(self) -> Cumulants:
@@ -56,7 +58,10 @@ class Prediction:
 
     @property
     def loss(self) -> float:
-        """Eq. 55."""
+        """Eq. 55, or the cross-entropy of Gaussian logits."""
+        if self.objective == CROSS_ENTROPY:
+            losses = gaussian_cross_entropy(self.output.mean, self.output.cov, self.stats.targets)
+            return float(self.stats.weights @ losses)
         errors = (self.output.mean - self.stats.targets) ** 2 + self.output.cov.diagonal(dim1=1, dim2=2)
         return float(self.stats.weights @ errors.sum(1))
 
@@ -72,10 +77,11 @@ def input_descriptions(
     def with_targets(cumulants: Cumulants, stats: Statistics) -> Statistics:
         return Statistics(cumulants, stats.weights, subject.targets[stats.labels], stats.labels)
 
-    fitted = functools.partial(estimate_in_units, subject.input_units(), subject.samples, subject.classes, rank=rank)
+    data = subject.samples, subject.classes
+    fitted = functools.partial(estimate_in_units, subject.input_units(), *data, rank=rank, min_group_size=1)
     classes, mixture = fitted(order=order), fitted(components=components, seed=seed)
     # The mean alone is a point, and needs no subspace.
-    described = {ORDER_NAMES[0]: with_targets(estimate(subject.samples, subject.classes, 1).cumulants, classes)}
+    described = {ORDER_NAMES[0]: with_targets(estimate(*data, 1, min_group_size=1).cumulants, classes)}
     for held, name in enumerate(ORDER_NAMES[1:order], 2):
         described[name] = with_targets(classes.cumulants._truncated(held), classes)
     return described | {MIXTURE: with_targets(mixture.cumulants, mixture)}
@@ -92,7 +98,7 @@ def predict(
         )
     # `project` is an option of `propagate` alone, so that advice is left out.
     notes = (str(warning.message).partition("; project=")[0] for warning in caught)
-    return Prediction(stats, layers, tuple(dict.fromkeys(notes)))
+    return Prediction(stats, layers, tuple(dict.fromkeys(notes)), subject.objective)
 
 
 def measure(subject: Subject, outputs: list[Tensor]) -> Description:
@@ -100,8 +106,8 @@ def measure(subject: Subject, outputs: list[Tensor]) -> Description:
     values, targets = torch.cat(outputs), subject.targets[np.sort(subject.classes)]
     return Description(
         "samples",
-        loss=float((values - targets).square().sum(1).mean()),
-        accuracy=float((predicted_classes(values) == predicted_classes(targets)).double().mean()),
+        loss=float(sample_losses(values, targets, subject.objective).mean()),
+        accuracy=float(subject.is_right(values, targets).double().mean()),
         outputs=np.stack([each.mean(0) for each in outputs]),
         variances=np.stack([each.var(0, correction=0) for each in outputs]),
     )
@@ -110,15 +116,17 @@ def measure(subject: Subject, outputs: list[Tensor]) -> Description:
 def describe(name: str, prediction: Prediction, measured: Description) -> Description:
     classes = prediction.by_class(prediction.output)
     outputs, gap = classes.mean.numpy(), np.linalg.norm(differences(measured.outputs))
+    loss, scores, allowed = prediction.loss, prediction.output, FAITHFUL * measured.loss
+    if prediction.objective == CROSS_ENTROPY:
+        # One logit is cut at 0, and `predicted_accuracy` cuts at 0.5.
+        scores, allowed = Cumulants._trusted([scores.mean + 0.5, scores.cov]), max(allowed, NEGLIGIBLE_NATS)
     try:
-        accuracy = (
-            predicted_accuracy(prediction.output, prediction.stats) if math.isfinite(prediction.loss) else math.nan
-        )
+        accuracy = predicted_accuracy(scores, prediction.stats) if math.isfinite(loss) else math.nan
     except ValidityError:
         accuracy = math.nan
     return Description(
         name,
-        prediction.loss,
+        loss,
         accuracy,
         outputs,
         classes.cov.diagonal(dim1=1, dim2=2).numpy(),
@@ -126,7 +134,7 @@ def describe(name: str, prediction: Prediction, measured: Description) -> Descri
         separates=bool(np.linalg.norm(differences(outputs - measured.outputs)) < SEPARATES * gap),
         faithful=bool(
             np.linalg.norm(outputs - measured.outputs) <= FAITHFUL * gap
-            and abs(prediction.loss - measured.loss) <= FAITHFUL * measured.loss
+            and abs(loss - measured.loss) <= allowed
             and math.isfinite(accuracy)
         ),
         notes=prediction.notes,

@@ -28,13 +28,15 @@ from cumulantnet.report.by_order import (
 from cumulantnet.report.charts import Histogram, histograms
 from cumulantnet.report.subject import Subject
 from cumulantnet.runtime.base.checks import whole_number
-from cumulantnet.runtime.statistics.labels import checked_names, predicted_classes
+from cumulantnet.runtime.statistics.labels import checked_names
+from cumulantnet.runtime.statistics.objectives import CROSS_ENTROPY, SQUARED_ERROR
 
 _MOST_INPUTS, _DEFAULT_RANK = 64, 50
 _MOST_COMPONENTS, _SAMPLES_A_COMPONENT = 8, 25
 _ABOVE_CHANCE = 0.05  # in balanced accuracy
 _LEAST_BETWEEN = 0.05  # the variance between classes, relative to that within them
 _LEAST_ROUTE = 0.1  # the separation that a diagram must carry to be named
+_LOSS_NAMES = {SQUARED_ERROR: "squared error", CROSS_ENTROPY: "cross-entropy"}
 _PHRASES = {
     "mean": "The class means alone separate the classes",
     "covariance": "Class covariance separates the classes",
@@ -70,6 +72,7 @@ class Explanation:
     layers: tuple[LayerCheck, ...]
     _classifies: bool
     _setting: Setting
+    objective: str = SQUARED_ERROR  # what every loss here measures
 
     @property
     def separated_by(self) -> str | None:
@@ -117,7 +120,7 @@ class Explanation:
                 f"The lowest faithful description is the {self.faithful}: it predicts a loss of "
                 f"{self.descriptions[self.faithful].loss:.4g}, and the samples give {self.samples.loss:.4g}."
             )
-        return "\n".join([*lines, self._gaussian_finding()])
+        return "\n".join([*lines, self._gaussian_finding(), f"The loss is the {_LOSS_NAMES[self.objective]}."])
 
     def _gaussian_finding(self) -> str:
         def place(layer: LayerCheck) -> str:
@@ -165,19 +168,21 @@ def explain(
     class_names: Sequence[str] | None = None,
     input_names: Sequence[str] | None = None,
     seed: int = 0,
+    objective: str | None = None,
 ) -> Explanation:
     """Find which statistics of labelled samples a classifier uses, and through which diagrams.
 
     `samples` and `labels` are as for `estimate`; a pair (samples, labels) will do too. Each class is
     described by its cumulants up to each order from 1 to `order`, and by a mixture of `components` Gaussians.
     `rank` defaults to 50 above 64 inputs. `truncation` is the order carried between layers.
+    `objective` defaults to the one saved with the model, or else to the one that its outputs fit.
     """
     for name, value in {"order": order, "truncation": truncation}.items():
         if whole_number(value, name, least=2) > len(ORDER_NAMES):
             raise CumulantNetError(f"{name} must be 2, 3 or 4, not {value}")
     if labels is None and isinstance(samples, tuple) and len(samples) == 2:
         samples, labels = samples
-    subject = Subject.read(model, samples, labels, input_shape, class_names)
+    subject = Subject.read(model, samples, labels, input_shape, class_names, objective)
     count, inputs = subject.samples.shape
     names = checked_names(getattr(model, "input_names", None) if input_names is None else input_names, "input_names")
     if names is not None and len(names) != inputs:
@@ -214,13 +219,14 @@ def explain(
             highest,
             histograms(subject, outputs, {name: predictions[name] for name in (ORDER_NAMES[1], highest, MIXTURE)}),
         ),
+        subject.objective,
     )
 
 
 def _classifies(subject: Subject, outputs: list[Tensor], measured: Description) -> bool:
     """Whether there is a separation to explain: the network beats chance, and its class outputs differ."""
     recalls = [
-        float((predicted_classes(values) == predicted_classes(target)).double().mean())
+        float(subject.is_right(values, target).double().mean())
         for values, target in zip(outputs, subject.targets, strict=True)
     ]
     between, within = np.square(differences(measured.outputs)).sum(), measured.variances.sum()

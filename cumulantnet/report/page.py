@@ -41,6 +41,7 @@ def page(explanation: Explanation) -> str:
         limits={
             "separates": by_order.SEPARATES,
             "faithful": by_order.FAITHFUL,
+            "nats": by_order.NEGLIGIBLE_NATS,
             "mean": by_layer.MEAN_TOLERANCE,
             "covariance": by_layer.COVARIANCE_TOLERANCE,
             "skewness": by_layer.SKEWNESS_TOLERANCE,

@@ -15,7 +15,20 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.estimation.chunks import Source
 from cumulantnet.runtime.networks.network import Activation, Affine, read_network, sample_shape
-from cumulantnet.runtime.statistics.labels import checked_names, class_targets, model_classes, sorted_classes
+from cumulantnet.runtime.statistics.labels import (
+    checked_names,
+    class_targets,
+    model_classes,
+    predicted_classes,
+    sorted_classes,
+)
+from cumulantnet.runtime.statistics.objectives import (
+    CROSS_ENTROPY,
+    OBJECTIVES,
+    apparent_objective,
+    as_logits,
+    checked_objective,
+)
 
 Array = NDArray[np.float64]
 _LARGEST = 1e70  # so that fourth powers stay finite
@@ -33,6 +46,7 @@ class Subject:
     classes: NDArray[np.intp]  # (count,)
     class_names: tuple[str, ...]
     targets: Tensor  # (classes, outputs)
+    objective: str
 
     @classmethod
     def read(
@@ -42,6 +56,7 @@ class Subject:
         labels: Any,
         input_shape: Sequence[int] | None,
         class_names: Sequence[str] | None,
+        objective: str | None,
     ) -> "Subject":
         rows, row_labels = _gathered(samples, labels)
         if input_shape is None and len(getattr(samples, "shape", ())) > 2 and not _takes_rows(model):
@@ -62,7 +77,16 @@ class Subject:
         indices = model_classes(found, len(targets), names)
         order = np.argsort(indices)
         shown = tuple(str(found[k] if names is None else names[indices[k]]) for k in order)
-        return cls(model, shape, operations, rows, np.argsort(order)[positions], shown, targets[indices[order]])
+        classes, targets = np.argsort(order)[positions], targets[indices[order]]
+        if objective is None and (objective := getattr(model, "objective", None)) not in OBJECTIVES:
+            *_, output = _states(operations, torch.from_numpy(rows))
+            objective = apparent_objective(output, targets[classes])
+        return cls(model, shape, operations, rows, classes, shown, targets, checked_objective(objective))
+
+    def is_right(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """For each row of outputs, whether it names the class of its target."""
+        scores = as_logits(outputs) if self.objective == CROSS_ENTROPY else outputs
+        return predicted_classes(scores) == predicted_classes(targets)
 
     @property
     def own_outputs(self) -> list[int]:

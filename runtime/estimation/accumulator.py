@@ -14,9 +14,9 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base import memory
 from cumulantnet.runtime.estimation.chunks import Chunk, Source, chunk_rows
 from cumulantnet.runtime.estimation.clustering import Mixture
+from cumulantnet.runtime.estimation.group_sizes import warn_of_small_groups
 from cumulantnet.runtime.estimation.power_sums import Floats, PowerSums
 from cumulantnet.runtime.statistics.cumulants import Cumulants
-from cumulantnet.runtime.statistics.labels import class_targets
 from cumulantnet.runtime.statistics.moments import checked_order, k_statistics, series_bytes, working_bytes
 from cumulantnet.runtime.statistics.packing import packed_size, unpack
 from cumulantnet.runtime.statistics.statistics import Statistics
@@ -71,6 +71,11 @@ class Accumulator:
 
     def statistics(self, *, unbiased: bool = False) -> Statistics:
         """Plug-in cumulants by class, or k-statistics if `unbiased`. More samples may be added afterwards."""
+        stats = self._statistics(unbiased)
+        warn_of_small_groups(stats)
+        return stats
+
+    def _statistics(self, unbiased: bool) -> Statistics:
         if self._width is None:
             raise CumulantNetError("there are no samples")
         groups = sorted(self._groups)
@@ -79,7 +84,9 @@ class Accumulator:
         classes, index = np.unique([0 if label is None else label for label, _ in groups], return_inverse=True)
         counts = torch.tensor([self._groups[group].weight for group in groups], dtype=torch.float64)
         cumulants = self._cumulants(self._width, groups, unbiased)
-        return Statistics(cumulants, counts / counts.sum(), class_targets(len(classes))[index], classes[index])
+        stats = Statistics(cumulants, counts / counts.sum(), None, classes[index], count=self.count)
+        stats._unbiased = unbiased
+        return stats
 
     def __repr__(self) -> str:
         classes = len({label for label, _ in self._groups})
@@ -148,8 +155,8 @@ def require_unbiased_order(order: int) -> None:
 
 
 def footprint(width: int, order: int, groups: int, copies: int = 1) -> int:
-    """Peak bytes of an estimate: `copies` sets of sums, the result, its targets, and working space."""
-    result = series_bytes(width, order) + (8 * width**2 if order > 1 else 0) + 24 * groups
+    """Peak bytes of an estimate: `copies` sets of sums, the result, and working space."""
+    result = series_bytes(width, order) + (8 * width**2 if order > 1 else 0)
     chunks = 5 * 8 * width * chunk_rows(width)
     return groups * (copies * series_bytes(width, order) + result) + working_bytes(width, order) + chunks
 

@@ -45,6 +45,8 @@ class Source:
     pass, though for a stream `classes` counts only those of its first batch.
     """
 
+    targets = 0  # how many of the last columns are the targets of a regression
+
     def __init__(self, samples: Any, labels: Any = None) -> None:
         if isinstance(samples, Dataset) and not isinstance(samples, IterableDataset):
             samples = DataLoader(samples, batch_size=_CHUNK_ROWS[0], generator=torch.Generator())

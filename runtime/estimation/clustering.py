@@ -51,13 +51,19 @@ def subsamples(chunks: Iterable[Chunk], rows: int, seed: int) -> dict[Any, Float
     return kept
 
 
-def fit_mixture(samples: Floats, components: int, seed: int) -> Mixture | None:
-    """EM from a k-means start. Components never outnumber distinct samples; None stands for one."""
+def fit_mixture(samples: Floats, components: int, seed: int, targets: int = 0) -> Mixture | None:
+    """EM from a k-means start. Components never outnumber distinct samples; None stands for one.
+
+    The last `targets` columns have units of their own, and are given the spread of the widest input.
+    """
     components = min(components, len(np.unique(samples, axis=0)))
     if components == 1:
         return None
     centre = samples[0] + (samples - samples[0]).mean(0)
-    centred = samples - centre
+    centred, stretch = samples - centre, np.ones(len(centre))
+    if targets and (spreads := centred.std(0))[:-targets].any():
+        np.divide(spreads[:-targets].max(), spreads[-targets:], out=stretch[-targets:], where=spreads[-targets:] > 0)
+        centred *= stretch
     _, strengths, directions = np.linalg.svd(centred, full_matrices=False)
     used = min(_MOST_DIRECTIONS, int((strengths > 1e-10 * strengths[0]).sum()))
     stds = strengths[:used] / len(samples) ** 0.5
@@ -69,7 +75,7 @@ def fit_mixture(samples: Floats, components: int, seed: int) -> Mixture | None:
         axes = directions[:used].T / scales
         model = _fitted(centred @ axes, components, seed, starts=3 if cheap else 1)
         log_likelihood = model.lower_bound_ - np.log(scales).sum()
-        fits.append((log_likelihood, Mixture(centre, axes, model)))
+        fits.append((log_likelihood, Mixture(centre, stretch[:, None] * axes, model)))
     return max(fits, key=lambda fit: fit[0])[1]
 
 

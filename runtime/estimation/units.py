@@ -8,50 +8,56 @@ from torch import Tensor
 
 from cumulantnet.runtime.estimation.chunks import Chunk, Source
 from cumulantnet.runtime.estimation.estimation import estimate
+from cumulantnet.runtime.estimation.targets import source_of
 from cumulantnet.runtime.statistics.cumulants import Cumulants, Subspace
 from cumulantnet.runtime.statistics.packing import index_tuples
 from cumulantnet.runtime.statistics.statistics import Statistics
 
 
 def rescaled(stats: Statistics, offset: Tensor, unit: Tensor) -> Statistics:
-    """The statistics of (x - offset) / unit, both (inputs,)."""
-    if reduced := stats.subspace:
-        cumulants = Subspace(
-            (reduced.centre - offset) / unit,
-            reduced.basis / unit[:, None],
-            reduced.cumulants,
-            reduced.residual / _products(unit, 2),
-        )._lifted()
-    else:
-        orders = range(2, stats.cumulants.order + 1)
-        higher = [stats.cumulants._packed(order) / _products(unit, order) for order in orders]
-        cumulants = Cumulants._trusted([(stats.cumulants.mean - offset) / unit, *higher])
-    return Statistics(
-        cumulants,
-        stats.weights,
-        stats.targets,
-        stats.labels,
-        class_names=stats.class_names,
-        input_names=stats.input_names,
-    )
+    """The statistics of (x - offset) / unit. Both have an entry for each input, and then for each numeric target."""
+    whole = stats._whole
+    if reduced := whole._reduced:
+        centre, basis = (reduced.centre - offset) / unit, reduced.basis / unit[:, None]
+        return stats._with(Subspace(centre, basis, reduced.cumulants, reduced.residual / _products(unit, 2))._lifted())
+    higher = [whole._packed(order) / _products(unit, order) for order in range(2, whole.order + 1)]
+    return stats._with(Cumulants._trusted([(whole.mean - offset) / unit, *higher]))
 
 
-def estimate_in_units(unit: Tensor | None, samples: Any, labels: Any, **options: Any) -> Statistics:
+def pooled_moments(stats: Statistics) -> tuple[Tensor, Tensor]:
+    """The mean and the variance over all groups of each input, and then of each numeric target."""
+    whole = stats._whole
+    weights, means = stats.weights.double(), whole.mean.double()
+    mean = weights @ means
+    variance = weights @ (means - mean).square()
+    if whole.order > 1 and (reduced := whole._reduced):
+        basis, within = reduced.basis.double(), torch.tensordot(weights, reduced.cumulants.cov.double(), 1)
+        variance += ((basis @ within) * basis).sum(-1) + reduced.residual.diagonal()
+    elif whole.order > 1:
+        variance += weights @ whole.cov.diagonal(dim1=-2, dim2=-1).double()
+    return mean, variance.clamp(min=0)
+
+
+def estimate_in_units(
+    unit: Tensor | None, samples: Any, labels: Any, targets: Any = None, **options: Any
+) -> Statistics:
     """As `estimate`, but the subspace and the mixtures are fitted to samples / unit."""
     if unit is None:
-        return estimate(samples, labels, **options)
-    return rescaled(estimate(_Divided(samples, labels, unit), **options), torch.zeros_like(unit), 1 / unit)
+        return estimate(samples, labels, targets=targets, **options)
+    source = source_of(samples, labels, targets)
+    unit = torch.cat([unit, unit.new_ones(source.targets)])
+    return rescaled(estimate(_Divided(source, unit), **options), torch.zeros_like(unit), 1 / unit)
 
 
 class _Divided(Source):
     """Chunk by chunk, since the samples may not fit in memory."""
 
-    def __init__(self, samples: Any, labels: Any, unit: Tensor) -> None:
-        super().__init__(samples, labels)
-        self._unit = unit.numpy()
+    def __init__(self, source: Source, unit: Tensor) -> None:
+        self.width, self.classes, self.targets = source.width, source.classes, source.targets
+        self.repeatable, self._source, self._unit = source.repeatable, source, unit.numpy()
 
     def _pieces(self) -> Iterator[Chunk]:
-        return (Chunk(piece.samples / self._unit, piece.labels) for piece in super()._pieces())
+        return (Chunk(piece.samples / self._unit, piece.labels) for piece in self._source._pieces())
 
 
 def _products(unit: Tensor, order: int) -> Tensor:

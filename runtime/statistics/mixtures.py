@@ -1,9 +1,11 @@
 """The exact cumulants of a mixture."""
 
 import math
+from collections.abc import Sequence
 
+import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError
@@ -31,25 +33,34 @@ def mixture_cumulants(components: Cumulants, weights: Tensor | ArrayLike, order:
     return mixed(components, shares, order)
 
 
-def mixed(components: Cumulants, shares: Tensor, order: int) -> Cumulants:
-    """`shares` is (components,) for one mixture, or (mixtures, components) for several."""
+def pooled(groups: Cumulants, weights: Tensor, index: NDArray[np.intp], order: int) -> tuple[Cumulants, Tensor]:
+    """For each value of `index`, from 0 up, the mixture of the groups that have it, and their total weight."""
+    members = torch.from_numpy(np.argsort(index, kind="stable")).split(np.bincount(index).tolist())
+    totals = torch.stack([weights[rows].sum() for rows in members])
+    # A mixture of no weight still needs cumulants.
+    shares = torch.where(totals[index] > 0, weights, 1).to(groups.mean.device)
+    return mixed(groups, shares, order, members), totals
+
+
+def mixed(components: Cumulants, shares: Tensor, order: int, members: Sequence[Tensor] = ()) -> Cumulants:
+    """One mixture of all the components, or one for each tensor of indices in `members`."""
     order = checked_order(order)
     if subspace := components._reduced:  # all components share the residual, so only s is mixed
-        return subspace._with(mixed(subspace.cumulants, shares, order))._lifted()
+        return subspace._with(mixed(subspace.cumulants, shares, order, members))._lifted()
     width, count = components.width, math.prod(components.batch_shape)
     require_memory(
-        (5 * count + 2 * shares[..., 0].numel()) * series_bytes(width, order) + working_bytes(width, order),
+        (5 * count + 2 * max(len(members), 1)) * series_bytes(width, order) + working_bytes(width, order),
         f"order {order} of a mixture of {count} components on {width} inputs",
         "Use a lower order, or estimate the components with a rank.",
     )
     forms = [components._packed(held) for held in range(1, min(order, components.order) + 1)]
     forms[1:2] = [pack(cov, 2) for cov in forms[1:2]]
     shares = shares.to(forms[0].dtype)
-    if shares.ndim == 1:
-        series = _mixture_series(forms, shares, order)
+    if members:
+        each = [_mixture_series([form[rows] for form in forms], shares[rows], order) for rows in members]
+        series = [torch.stack(parts) for parts in zip(*each, strict=True)]
     else:
-        rows = [_mixture_series([form[row > 0] for form in forms], row[row > 0], order) for row in shares]
-        series = [torch.stack(parts) for parts in zip(*rows, strict=True)]
+        series = _mixture_series(forms, shares, order)
     series[1:2] = [unpack(cov, width, 2) for cov in series[1:2]]
     return Cumulants._trusted(series)
 

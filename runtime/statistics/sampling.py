@@ -16,7 +16,8 @@ Floats = NDArray[np.float64]
 def sample(stats: Statistics, count: int, seed: int = 0) -> tuple[Tensor, Tensor]:
     """Draw (count, width) samples of Gaussian groups, and the (count,) index of each sample's group.
 
-    `stats.targets[index]` are their targets and `stats.labels[index]` their labels.
+    `stats.targets[index]` are their targets and `stats.labels[index]` their labels. For regression,
+    the second result is the (count, outputs) targets that were drawn with the samples.
     """
     if not isinstance(stats, Statistics):
         raise CumulantNetError(f"sample takes Statistics, not {type(stats).__name__}")
@@ -26,11 +27,11 @@ def sample(stats: Statistics, count: int, seed: int = 0) -> tuple[Tensor, Tensor
             "sample stats.truncated(2), the Gaussian groups with the same means and covariances"
         )
     count, generator = whole_number(count, "count", 0), np.random.default_rng(whole_number(seed, "seed", 0))
-    width, subspace = stats.cumulants.width, stats.subspace
+    width, subspace = stats._whole.width, stats._whole._reduced
     require_memory(count * (3 * 8 * width + 16), f"drawing {count} samples of {width} inputs", "Draw fewer at a time.")
     weights = _floats(stats.weights)
     groups = generator.choice(len(weights), count, p=weights / weights.sum())
-    drawn = subspace.cumulants if subspace else stats.cumulants
+    drawn = subspace.cumulants if subspace else stats._whole
     samples = _floats(drawn.mean)[groups]
     if drawn.order == 2:
         for group, cov in enumerate(drawn.cov):
@@ -41,7 +42,10 @@ def sample(stats: Statistics, count: int, seed: int = 0) -> tuple[Tensor, Tensor
         if drawn.order == 2:
             samples += _gaussian_noise(subspace.residual, count, generator)
     mean = stats.cumulants.mean
-    return torch.from_numpy(samples).to(mean), torch.from_numpy(groups).to(mean.device)
+    result, inputs = torch.from_numpy(samples).to(mean), stats.cumulants.width
+    if stats.joint:
+        return result[:, :inputs], result[:, inputs:]
+    return result, torch.from_numpy(groups).to(mean.device)
 
 
 def _gaussian_noise(cov: Tensor, count: int, generator: np.random.Generator) -> Floats:

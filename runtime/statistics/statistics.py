@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -12,52 +13,75 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.base.checks import checked_weights, finite_tensor
+from cumulantnet.runtime.base.checks import checked_weights, finite_tensor, whole_number
 from cumulantnet.runtime.statistics.cumulants import Cumulants, Subspace
 from cumulantnet.runtime.statistics.labels import checked_names, label_array
-from cumulantnet.runtime.statistics.mixtures import mixed
+from cumulantnet.runtime.statistics.mixtures import pooled
+from cumulantnet.runtime.statistics.packing import packed_size
 from cumulantnet.runtime.statistics.saving import save
 
 
 class Statistics:
     """Groups (classes, or the mixture components of classes) along the one batch axis of `cumulants`.
 
-    `weights` is (groups,) and is scaled to sum to 1, so counts will do. `targets` is (groups, outputs).
+    `weights` is (groups,) and is scaled to sum to 1, so counts will do. `targets` is (groups, outputs), or None
+    for the usual coding of the labels: 0 and 1 for two classes, one-hot rows for more.
     `labels` gives each group's class; without it, groups with equal targets form a class, numbered from 0.
     `class_names` names the classes in the sorted order of their labels, and `input_names` the inputs.
+    `count` is the number of rows behind all the groups, which `merge` needs.
     """
+
+    # Pickles of earlier releases lack these.
+    _count: int | None = None
+    _joint: Cumulants | None = None
+    _target_names: tuple[str, ...] | None = None
+    _unbiased = False
 
     def __init__(
         self,
         cumulants: Cumulants,
         weights: Tensor | ArrayLike,
-        targets: Tensor | ArrayLike,
+        targets: Tensor | ArrayLike | None,
         labels: Tensor | ArrayLike | None = None,
         *,
         class_names: Iterable[str] | None = None,
         input_names: Iterable[str] | None = None,
+        count: int | None = None,
     ) -> None:
         groups = _group_count(cumulants)
         self._cumulants = cumulants
         self._weights = checked_weights(weights, groups)
         total = float(self._weights.detach().sum())
         self._sums_to_one = abs(total - 1) <= 8 * torch.finfo(self._weights.dtype).eps
-        self._targets = _checked_targets(targets, groups)
+        self._targets = None if targets is None and labels is not None else _checked_targets(targets, groups)
         self._labels = _labels_of(self.targets) if labels is None else label_array(labels).copy()
         if len(self._labels) != groups:
             raise CumulantNetError(f"there are {len(self._labels)} labels for {groups} groups")
         classes = np.unique(self._labels)
-        names = checked_names(class_names, "class_names")
+        names = _counted_names(class_names, "class_names", len(classes), "classes")
         self._class_names = tuple(map(str, classes)) if names is None else names
-        if len(self._class_names) != len(classes):
-            raise CumulantNetError(f"there are {len(self._class_names)} class names for {len(classes)} classes")
-        self._input_names = checked_names(input_names, "input_names")
-        if self._input_names is not None and len(self._input_names) != cumulants.width:
-            raise CumulantNetError(f"there are {len(self._input_names)} input names for {cumulants.width} inputs")
+        self._input_names = _counted_names(input_names, "input_names", cumulants.width, "inputs")
+        self._count = None if count is None else whole_number(count, "count")
+
+    @classmethod
+    def _for_regression(
+        cls, joint: Cumulants, weights: Tensor, outputs: int, target_names: Iterable[str] | None, **about: Any
+    ) -> Statistics:
+        """`joint` describes the inputs and then `outputs` targets. In a subspace too, the targets come last."""
+        inputs = joint.width - outputs
+        stats = cls(_leading(joint, inputs), weights, joint.mean[:, inputs:], np.zeros(len(weights), int), **about)
+        stats._joint, stats._target_names = joint, _counted_names(target_names, "target_names", outputs, "targets")
+        return stats
 
     @property
     def cumulants(self) -> Cumulants:
+        """Those of the inputs."""
         return self._cumulants
+
+    @property
+    def joint(self) -> Cumulants | None:
+        """For regression, the cumulants of the inputs followed by the targets. None for classes."""
+        return self._joint
 
     @property
     def weights(self) -> Tensor:
@@ -66,7 +90,21 @@ class Statistics:
         return self._weights / self._weights.sum()
 
     @property
+    def count(self) -> int | None:
+        """The number of rows behind the statistics, where it is known."""
+        return self._count
+
+    @property
+    def counts(self) -> Tensor | None:
+        """Each group's rows. Components share rows, so theirs need not be whole."""
+        return None if self._count is None else (self.weights.detach().cpu().double() * self._count).round(decimals=6)
+
+    @property
     def targets(self) -> Tensor:
+        """(groups, outputs). For regression, each group's mean target."""
+        if self._targets is None:  # made on first use, since it grows with the square of the classes
+            with torch.inference_mode(False):
+                self._targets = self._coded(self._class_index)
         return self._targets if self._targets.ndim == 2 else self._targets[:, None]
 
     @property
@@ -82,48 +120,114 @@ class Statistics:
         return self._input_names
 
     @property
+    def target_names(self) -> tuple[str, ...] | None:
+        return self._target_names
+
+    @property
     def subspace(self) -> Subspace | None:
         """The reduced form of statistics that were estimated with a `rank`."""
         return self._cumulants._reduced
 
     def truncated(self, order: int) -> Statistics:
         """The same groups without the cumulants above `order`."""
-        return self._regrouped(self._cumulants._truncated(order), self._weights, self._targets, self._labels)
+        return self._with(self._whole._truncated(order))
 
     def by_class(self, order: int = 2) -> Statistics:
         """One group a class, with the exact cumulants of the mixture of its groups up to `order`.
 
         Orders that the groups do not hold count as zero, so groups of order 2 are Gaussian components.
         """
-        classes, first, index = np.unique(self.labels, return_index=True, return_inverse=True)
-        if not torch.equal(self.targets[first[index]], self.targets):
-            raise CumulantNetError("groups of one class have different targets, so they cannot be merged")
-        device = self.weights.device
-        members = torch.as_tensor(index == np.arange(len(classes))[:, None], device=device)
-        shares = members * self.weights
-        weights = shares.sum(1)
-        shares = torch.where(weights[:, None] > 0, shares, members)  # a class of no weight still needs cumulants
-        cumulants = mixed(self.cumulants, shares.to(self.cumulants.mean.device), order)
-        return self._regrouped(cumulants, weights, self.targets[first], classes)
+        return self._pooled(self._class_index.numpy(), order)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a safetensors file, atomically. `cumulantnet.load` reads it."""
-        names = {"labels": self.labels.tolist(), "class_names": self.class_names, "input_names": self.input_names}
-        save(path, self.cumulants, self.weights, self.targets, names)
+    def save(self, path: str | os.PathLike[str], dtype: torch.dtype | None = None) -> None:
+        """Write a safetensors file, atomically. `cumulantnet.load` reads it. `torch.float32` halves its size."""
+        header = {
+            "labels": self.labels.tolist(),
+            "class_names": self.class_names,
+            "input_names": self.input_names,
+            "count": self.count,
+            "unbiased": self._unbiased,
+            "regression": {"targets": self._outputs, "target_names": self.target_names} if self._joint else None,
+        }
+        save(path, self._whole, self.weights, self._own_targets, header, dtype)
 
     def __repr__(self) -> str:
         rank = f", rank={self.subspace.rank}" if self.subspace else ""
+        classes = "regression" if self._joint else f"classes={len(self._class_names)}"
         return (
-            f"Statistics(groups={len(self._labels)}, classes={len(self._class_names)}, "
+            f"Statistics(groups={len(self._labels)}, {classes}, "
             f"order={self._cumulants.order}, width={self._cumulants.width}{rank}, "
-            f"outputs={self.targets.shape[1]})"
+            f"outputs={self._outputs})"
         )
 
-    def _regrouped(self, cumulants: Cumulants, weights: Tensor, targets: Tensor, labels: NDArray[Any]) -> Statistics:
-        """Other groups of the same classes and inputs."""
-        return Statistics(
-            cumulants, weights, targets, labels, class_names=self._class_names, input_names=self._input_names
-        )
+    @property
+    def _whole(self) -> Cumulants:
+        """The cumulants of everything that varies within a group."""
+        return self._joint or self._cumulants
+
+    @property
+    def _class_index(self) -> Tensor:
+        return torch.from_numpy(np.unique(self._labels, return_inverse=True)[1])
+
+    @property
+    def _outputs(self) -> int:
+        classes = len(self._class_names)
+        return self.targets.shape[1] if self._targets is not None else classes if classes > 2 else 1
+
+    @property
+    def _own_targets(self) -> Tensor | None:
+        """The targets, unless they follow from the labels or from the joint cumulants."""
+        if self._targets is None or self._joint:
+            return None
+        given, classes = self.targets, len(self._class_names)
+        could_be_usual = given.shape[1] == (classes if classes > 2 else 1) and not given.requires_grad
+        return None if could_be_usual and torch.equal(given.cpu().double(), self._coded(self._class_index)) else given
+
+    def _coded(self, classes: Tensor) -> Tensor:
+        """The usual targets of these classes."""
+        count = len(self._class_names)
+        return (classes[:, None] if count <= 2 else torch.nn.functional.one_hot(classes, count)).double()
+
+    def _with(self, whole: Cumulants) -> Statistics:
+        """The same groups, described by other cumulants of the same variables."""
+        other = copy.copy(self)
+        other._cumulants = whole
+        if self._joint:
+            inputs = self._cumulants.width
+            other._joint, other._cumulants, other._targets = whole, _leading(whole, inputs), whole.mean[:, inputs:]
+        return other
+
+    def _pooled(self, index: NDArray[np.intp], order: int) -> Statistics:
+        """Groups with one `index`, which runs from 0 and never joins two classes, become one."""
+        first = np.unique(index, return_index=True)[1]
+        own = self._own_targets
+        if own is not None and not torch.equal(own[first[index]], own):
+            raise CumulantNetError("groups of one class have different targets, so they cannot be merged")
+        whole, weights = pooled(self._whole, self.weights, index, order)
+        other = self._with(whole)
+        other._weights, other._labels = weights, self._labels[first]
+        if not self._joint:
+            other._targets = None if self._targets is None else self.targets[first]
+        return other
+
+
+def _leading(joint: Cumulants, width: int) -> Cumulants:
+    """The cumulants of the first `width` entries. They come first in a packed tensor."""
+    if reduced := joint._reduced:
+        rank = reduced.rank - (joint.width - width)
+        held, residual = _leading(reduced.cumulants, rank), reduced.residual[:width, :width]
+        return Subspace(reduced.centre[:width], reduced.basis[:width, :rank], held, residual)._lifted()
+    forms = enumerate(map(joint._packed, range(1, joint.order + 1)), 1)
+    return Cumulants._trusted(
+        [form[:, :width, :width] if order == 2 else form[:, : packed_size(width, order)] for order, form in forms]
+    )
+
+
+def _counted_names(names: Iterable[str] | None, argument: str, count: int, things: str) -> tuple[str, ...] | None:
+    checked = checked_names(names, argument)
+    if checked is not None and len(checked) != count:
+        raise CumulantNetError(f"there are {len(checked)} {argument.replace('_', ' ')} for {count} {things}")
+    return checked
 
 
 def _group_count(cumulants: Cumulants) -> int:
@@ -137,7 +241,7 @@ def _group_count(cumulants: Cumulants) -> int:
     return cumulants.batch_shape[0]
 
 
-def _checked_targets(targets: Tensor | ArrayLike, groups: int) -> Tensor:
+def _checked_targets(targets: Tensor | ArrayLike | None, groups: int) -> Tensor:
     tensor = finite_tensor(targets, "targets")
     if tensor.ndim not in (1, 2) or len(tensor) != groups or not tensor.numel():
         raise CumulantNetError(

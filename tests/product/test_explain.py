@@ -256,3 +256,22 @@ def test_the_page_gives_each_layer_its_number_in_a_mask():
     page = cn.explain(cn.mlp([2, 3, 3, 1], seed=0), tasks.xor().sample(50), order=2, components=1).html()
     assert "layer 1 (Quadratic) <span>activation 0" in page
     assert "layer 3 (Quadratic) <span>activation 1" in page
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_a_classifier_of_logits_is_judged_by_its_cross_entropy(outputs):
+    labels = np.arange(600) % 2
+    samples = np.random.default_rng(0).normal(size=(600, 2)) + 2 * labels[:, None]
+    model = nn.Linear(2, outputs).double().requires_grad_(False)
+    model.weight[:], model.bias[:] = 0, 0
+    model.weight[-1], model.bias[-1] = 2, -4
+    margins = (2 * samples.sum(1) - 4) * (2 * labels - 1)
+    for shift in (0, 100)[:outputs]:
+        model.bias += shift
+        result = cn.explain(model, samples, labels, order=2)
+        assert result.objective == "cross_entropy" and "The loss is the cross-entropy" in result.html()
+        assert result.samples.loss == pytest.approx(np.logaddexp(0, -margins).mean())
+        assert result.samples.accuracy == np.mean(margins > 0)
+        assert result.descriptions["covariance"].accuracy == pytest.approx(scipy.stats.norm.cdf(2**0.5), abs=0.02)
+        assert result.faithful == "covariance"
+    assert cn.explain(model, samples, labels, order=2, objective="squared_error").samples.loss > 10

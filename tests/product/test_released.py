@@ -26,7 +26,7 @@ def test_pickles_load_where_nothing_was_imported_before():
 
 def test_public_functions_and_classes_are_todays(held):
     names = [name for name in held["public"] if name in cn.__all__]
-    assert len(names) == 29
+    assert len(names) == 30
     assert all(held["public"][name] is getattr(cn, name) for name in names)
     assert held["truncation"] == cn.Truncation(3, wide=True)
     assert hash(held["truncation"]) == hash(cn.Truncation(3, wide=True))

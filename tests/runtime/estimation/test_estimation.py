@@ -22,6 +22,8 @@ from cumulantnet.runtime.base import memory
 from cumulantnet.runtime.estimation.accumulator import footprint
 from cumulantnet.runtime.statistics.packing import unpack
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*only one or two rows")
+
 
 def by_partitions(samples, order):
     """The plug-in cumulant from its definition: a sum over set partitions of products of moments."""

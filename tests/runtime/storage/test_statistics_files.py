@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from finite_oracle import assert_close
 from places import FIXTURES
 
 import cumulantnet as cn
@@ -11,11 +12,18 @@ from cumulantnet.runtime.base.container import container_kind, read_container, w
 
 # Written by version 1 of the format from the call in `fixture_statistics`. Never rewrite it.
 VERSION_1 = FIXTURES / "statistics-v1.safetensors"
+VERSION_2 = FIXTURES / "statistics-v2.safetensors"  # likewise, from `wide_regression`, in float32
 SAMPLES = np.arange(36.0).reshape(12, 3) ** 2 % 11
 
 
 def fixture_statistics():
     return cn.estimate(SAMPLES, ["oak", "élm", "ash"] * 4, order=4, rank=2, input_names=["x", "y", "z"])
+
+
+def wide_regression():
+    """Its residual is stored as a factor, and its covariance as a triangle."""
+    samples = np.arange(6 * 70.0).reshape(6, 70) ** 2 % 13
+    return cn.estimate(samples, targets=samples[:, :2] ** 2, order=3, rank=2, target_names=["a", "b"])
 
 
 def assert_same(loaded, stats, tolerance=0):
@@ -29,6 +37,65 @@ def test_version_1_still_opens():
     loaded = cn.load(VERSION_1)
     assert_same(loaded, fixture_statistics(), 1e-9)
     assert loaded.cumulants._reduced is loaded.subspace
+    assert loaded.count is loaded.counts is None
+
+
+def test_version_2_still_opens():
+    loaded, stats = cn.load(VERSION_2), wide_regression()
+    assert (loaded.count, loaded.target_names, repr(loaded)) == (6, ("a", "b"), repr(stats))
+    assert_close(loaded.joint, stats.joint, 1e-5)
+    assert read_container(VERSION_2, "statistics", 2).tensors["residual.ranks"].tolist() == [3]
+
+
+def size_of(stats, path, *dtype):
+    stats.save(path, *dtype)
+    return path.stat().st_size
+
+
+def test_a_file_grows_in_step_with_the_classes(tmp_path):
+    def saved(classes):
+        samples = np.random.default_rng(0).normal(size=(4 * classes, 2))
+        return size_of(cn.estimate(samples, np.arange(len(samples)) % classes), tmp_path / "s")
+
+    assert saved(30) * 11 > saved(300)
+    assert torch.equal(cn.load(tmp_path / "s").targets, torch.eye(300).double())
+
+
+@pytest.mark.parametrize(("rows", "numbers"), [(6, 6 * 100), (300, 100 + 5050)])
+def test_a_covariance_takes_the_room_of_its_factor_or_its_triangle(rows, numbers, tmp_path):
+    stats = cn.estimate(1e7 + np.random.default_rng(0).normal(size=(rows, 100)) * np.logspace(-2, 6, 100))
+    units = stats.cumulants.cov.diagonal(dim1=1, dim2=2).sqrt()
+    for dtype, tolerance in [(torch.float64, 1e-13), (torch.float32, 1e-6)]:
+        assert size_of(stats, tmp_path / "s", dtype) < numbers * dtype.itemsize + 1200
+        loaded = cn.load(tmp_path / "s").cumulants
+        assert torch.equal(loaded.mean, stats.cumulants.mean)
+        assert ((loaded.cov - stats.cumulants.cov) / units / units.T).abs().max() < tolerance
+
+
+@pytest.mark.parametrize(
+    ("scale", "dtype", "cause"), [(1e12, 32, "cannot hold"), (1e-12, 32, "cannot"), (1, 16, "dtype")]
+)
+def test_a_type_that_would_lose_the_numbers_is_refused(scale, dtype, cause, tmp_path):
+    with pytest.raises(cn.CumulantNetError, match=cause):
+        cn.estimate(scale * SAMPLES, order=4).save(tmp_path / "s", getattr(torch, f"float{dtype}"))
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("residual.ranks", lambda ranks: ranks + 1),
+        ("cumulant.2.ranks", lambda ranks: ranks - 1),
+        ("cumulant.2", lambda entries: -entries),
+        ("basis", lambda basis: basis + 1),
+        ("basis", lambda basis: basis.long()),
+    ],
+)
+def test_version_2_is_not_taken_on_trust(name, change, tmp_path):
+    stored = read_container(VERSION_2, "statistics", 2)
+    tensors = {**stored.tensors, name: change(stored.tensors[name])}
+    write_container(tmp_path / "bad", "statistics", 2, tensors, stored.header)
+    with pytest.raises(cn.CumulantNetError, match="damaged"):
+        cn.load(tmp_path / "bad")
 
 
 @pytest.mark.parametrize(
@@ -36,7 +103,10 @@ def test_version_1_still_opens():
     [
         fixture_statistics,
         lambda: cn.estimate(SAMPLES, order=1),
-        lambda: cn.estimate(SAMPLES, [True, False] * 6, 5, components=2, class_names=["<a>\n", '"b"']),
+        lambda: cn.estimate(SAMPLES[:, :2], targets=SAMPLES[:, 2], order=3),
+        lambda: cn.estimate(
+            SAMPLES, [True, False] * 6, 5, components=2, min_group_size=1, class_names=["<a>\n", '"b"']
+        ),
         lambda: cn.Statistics(
             cn.Cumulants(torch.arange(6.0).reshape(3, 2).T.requires_grad_(), torch.eye(3).expand(2, 3, 3)),
             [1, 2],
@@ -51,6 +121,7 @@ def test_a_round_trip_keeps_every_bit(build, tmp_path):
     loaded = cn.load(str(path))
     path.write_bytes(bytes(path.stat().st_size))  # what was loaded does not depend on the file any more
     assert_same(loaded, stats)
+    assert loaded.count == stats.count
 
 
 def test_no_damaged_byte_or_cut_goes_unnoticed(tmp_path):
@@ -66,12 +137,12 @@ def test_foreign_and_newer_files_are_told_apart(tmp_path):
     safetensors.torch.save_file({"weight": torch.ones(2)}, tmp_path / "foreign")
     torch.save({"weight": torch.ones(2)}, tmp_path / "pickle")
     write_container(tmp_path / "model", "model", 1, {}, {})
-    write_container(tmp_path / "future", "statistics", 2, {}, {})
+    write_container(tmp_path / "future", "statistics", 3, {}, {})
     for name, kind, cause in [
         ("foreign", None, "not a cumulantnet statistics file"),
         ("pickle", None, "not in the safetensors format"),
         ("model", "model", "is a model file.*load_model"),
-        ("future", "statistics", "version 2, which is newer"),
+        ("future", "statistics", "version 3, which is newer"),
         ("absent", None, "cannot read"),
         ("", None, "cannot read"),
     ]:

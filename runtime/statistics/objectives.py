@@ -1,0 +1,111 @@
+"""The squared error and the cross-entropy of a network's outputs: on samples, and where the outputs are Gaussian."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from cumulantnet._base.errors import CumulantNetError
+
+SQUARED_ERROR, CROSS_ENTROPY = "squared_error", "cross_entropy"
+OBJECTIVES = (SQUARED_ERROR, CROSS_ENTROPY)
+
+_MOST_POINTS, _LEAST_POINTS = 2**12, 2**5
+_LOGITS_AT_ONCE, _LOGITS_A_STEP = 2**24, 2**18
+_REACH, _NODES = 8.0, 513  # of the trapezoid rule, in standard deviations
+
+
+def checked_objective(objective: Any) -> str:
+    if not isinstance(objective, str) or objective not in OBJECTIVES:
+        raise CumulantNetError(f'objective must be "{SQUARED_ERROR}" or "{CROSS_ENTROPY}", not {objective!r}')
+    return objective
+
+
+def require_probabilities(targets: Tensor) -> None:
+    """One column is the chance of the second of two classes."""
+    total = targets.detach().sum(1)
+    if ((targets < 0).any(1) | (total > 1 if targets.shape[1] == 1 else (total - 1).abs() > 1e-3)).any():
+        raise CumulantNetError(
+            "cross-entropy needs targets that are probabilities: one column between 0 and 1, or rows that sum to 1"
+        )
+
+
+def require_outputs(outputs: int, targets: int, objective: str) -> None:
+    """Cross-entropy tells two classes apart by one logit or by two."""
+    if outputs != targets and not (objective == CROSS_ENTROPY and {outputs, targets} == {1, 2}):
+        raise CumulantNetError(f"the model has {outputs} outputs, but the targets have {targets}")
+
+
+def sample_losses(outputs: Tensor, targets: Tensor, objective: str) -> Tensor:
+    """(count, outputs) and their targets -> (count,)."""
+    require_outputs(outputs.shape[1], targets.shape[1], objective)
+    if objective == SQUARED_ERROR:
+        return (outputs - targets).square().sum(1)
+    return functional.cross_entropy(as_logits(outputs), _as_probabilities(targets).to(outputs), reduction="none")
+
+
+def as_logits(outputs: Tensor) -> Tensor:
+    """One for each class. A single output is the second class's, against a zero for the first."""
+    return functional.pad(outputs, (1, 0)) if outputs.shape[-1] == 1 else outputs
+
+
+def apparent_objective(outputs: Tensor, targets: Tensor) -> str:
+    """Cross-entropy if the outputs, read as logits, are nearer their targets than as they are, and beat a guess."""
+    truth, chances = _as_probabilities(targets), as_logits(outputs).softmax(1)
+    compared = slice(-targets.shape[1], None)
+    as_given, as_chances, guessed = (
+        float((each - targets).square().sum(1).mean()) for each in (outputs, chances[:, compared], targets.mean(0))
+    )
+    # An overconfident classifier can be further from its targets than a guess is, and still be right more often.
+    is_often_right = (chances.argmax(1) == truth.argmax(1)).double().mean() > (1 + 3 * truth.mean(0).max()) / 4
+    return CROSS_ENTROPY if as_chances < as_given and (as_chances < guessed or is_often_right) else SQUARED_ERROR
+
+
+def gaussian_cross_entropy(
+    mean: Tensor, cov: Tensor | None, targets: Tensor, fresh: torch.Generator | None = None
+) -> Tensor:
+    """(groups,): the expected cross-entropy of Gaussian logits, or NaN where `cov` is indefinite. Differentiable.
+
+    Two classes need one dimension, and get the trapezoid rule. More get fixed Sobol points. Training on very many
+    gets fewer points, from `fresh`, so that it cannot learn where they lie.
+    """
+    if cov is None:
+        return sample_losses(mean, targets, CROSS_ENTROPY)
+    require_outputs(mean.shape[1], targets.shape[1], CROSS_ENTROPY)
+    if mean.shape[1] > 1:  # only the differences from the first logit matter
+        mean, cov = mean[:, 1:] - mean[:, :1], cov[:, 1:, 1:] - cov[:, :1, 1:] - cov[:, 1:, :1] + cov[:, :1, :1]
+    limits, variances = torch.finfo(cov.dtype), cov.detach().diagonal(dim1=1, dim2=2)
+    jitter = 64 * limits.eps * variances.abs().sum(1, keepdim=True) + limits.tiny**0.5
+    factor, failed = torch.linalg.cholesky_ex(cov + torch.diag_embed(jitter.expand_as(variances)))
+    points, weights = (each.to(mean) for each in _rule(len(mean), mean.shape[1], fresh))
+    logits = functional.pad(mean[:, None] + points @ factor.mT, (1, 0))
+    value = logits.logsumexp(2) @ weights - (_as_probabilities(targets).to(mean)[:, 1:] * mean).sum(1)
+    return torch.where(failed == 0, value, torch.nan)
+
+
+def _as_probabilities(targets: Tensor) -> Tensor:
+    return torch.cat([1 - targets, targets], 1) if targets.shape[1] == 1 else targets
+
+
+@torch.inference_mode(False)
+def _rule(groups: int, width: int, fresh: torch.Generator | None) -> tuple[Tensor, Tensor]:
+    """Points (count, width) and weights (count,) for a standard Gaussian."""
+    if width == 1:
+        nodes = torch.linspace(-_REACH, _REACH, _NODES, dtype=torch.float64, device="cpu")
+        return nodes[:, None], (-nodes.square() / 2).softmax(0)
+    room = (_LOGITS_AT_ONCE if fresh is None else _LOGITS_A_STEP) // (groups * width)
+    count = min(_MOST_POINTS, 1 << max(room, _LEAST_POINTS).bit_length() - 1)
+    if fresh is None or count == _MOST_POINTS:
+        half = _sobol(count // 2, width)
+    else:
+        half = torch.randn(count // 2, width, generator=fresh, device="cpu")
+    return torch.cat([half, -half]), half.new_full((count,), 1 / count)
+
+
+@functools.lru_cache(maxsize=8)
+def _sobol(count: int, width: int) -> Tensor:
+    uniform = torch.quasirandom.SobolEngine(width, scramble=True, seed=0).draw(count, dtype=torch.float64)
+    normal: Tensor = torch.special.ndtri(uniform.clamp(1e-12, 1 - 1e-12))
+    return normal / normal.square().mean(0).sqrt()
