@@ -6,12 +6,10 @@ import itertools
 import json
 import math
 import numbers
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
-from pathlib import Path
 from typing import overload
 
 import sympy
@@ -19,19 +17,19 @@ import sympy
 from cumulantnet._base.activation_text import ParsedActivation, parse_activation
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.family import Family
-from cumulantnet._base.files import checked_path, write_atomically
 from cumulantnet._base.spec import KernelSpec
 from cumulantnet.diagrams.diagram import INDICES, Diagram, Term
-from cumulantnet.diagrams.drawing import Svg, draw, sheet
+from cumulantnet.diagrams.drawings.drawable import Drawable
+from cumulantnet.diagrams.drawings.sketch import Heading, Summand
 from cumulantnet.diagrams.enumeration import MAX_ORDER, bare_diagrams, dressed_diagrams, general_diagrams
 from cumulantnet.diagrams.formulas import Expr, Formula, cumulant_names, formula, polynomial_coefficient
 from cumulantnet.diagrams.selection import polynomial_diagrams, within_alpha_order
+from cumulantnet.diagrams.sketches import summand
 
 _MAX_BUDGET = 12
 _MAX_DIAGRAMS = 25_000
 _TERMS_WRITTEN_OUT = 100  # a longer formula shows one term a diagram unless all are asked for
 _MAX_TERMS = 1_000_000
-_MAX_DRAWINGS = 5000
 _NOTEBOOK_DRAWINGS = 64
 
 
@@ -109,7 +107,7 @@ class Terms(Sequence[Term]):
 
 
 @dataclass(frozen=True, repr=False)
-class Expansion:
+class Expansion(Drawable[Diagram]):
     """A sum of diagrams: one for each class of terms that differ only in the labels of their outputs."""
 
     order: int
@@ -182,25 +180,6 @@ class Expansion:
         counts = {"diagram_count": len(self.diagrams), "term_count": len(self.terms)}
         return json.dumps({name: getattr(self, name) for name in settings} | counts | {"diagrams": diagrams})
 
-    def svg(self, diagram: Diagram | str | None = None) -> Svg:
-        """The drawing of one diagram or id, or the sheet of them all. Notebooks show it as a picture."""
-        if diagram is None:
-            return self._sheet(self._drawings(self.diagrams))
-        for candidate in self.diagrams:
-            if diagram in (candidate, candidate.id):
-                return self._drawings([candidate])[0]
-        raise CumulantNetError(f"this expansion has no diagram {diagram!r}")
-
-    def render(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Write one SVG a diagram, then sheet.svg, and return their paths."""
-        folder = checked_path(folder, "a folder")
-        drawings = self._drawings(self.diagrams)
-        files = {f"{each.id.replace(':', '-')}.svg": svg for each, svg in zip(self.diagrams, drawings, strict=True)}
-        files["sheet.svg"] = self._sheet(drawings)
-        for name, svg in files.items():
-            write_atomically(Path(folder, name), svg)
-        return [Path(folder, name) for name in files]
-
     def __str__(self) -> str:
         return self.text()
 
@@ -209,7 +188,7 @@ class Expansion:
 
     def _repr_html_(self) -> str:
         try:
-            picture: str = self._sheet(self._drawings(self.diagrams[:_NOTEBOOK_DRAWINGS]))
+            picture: str = self._first(_NOTEBOOK_DRAWINGS)
         except CumulantNetError as error:
             picture = f"<p>{html.escape(str(error))}</p>"
         if len(self.diagrams) > _NOTEBOOK_DRAWINGS:
@@ -218,16 +197,12 @@ class Expansion:
             below = f"<p>$${html.escape(self.latex())}$$</p>"
         return f'<div style="overflow-x:auto">{picture}</div>{below}'
 
-    def _drawings(self, diagrams: Sequence[Diagram]) -> list[Svg]:
-        if len(diagrams) > _MAX_DRAWINGS:
-            raise CumulantNetError(
-                f"{len(diagrams):,} diagrams are too many to draw (the limit is {_MAX_DRAWINGS:,}); "
-                "lower the order or the input order"
-            )
-        return draw(diagrams, self._family)
+    def _summand(self, diagram: Diagram) -> Summand:
+        return summand(diagram, self._family)
 
-    def _sheet(self, drawings: Sequence[Svg]) -> Svg:
-        return sheet(drawings, self._left_side(), self._summary())
+    def _heading(self) -> Heading:
+        conditions = ("$[m]$: the sum of $m$ relabellings",) * (len(self.terms) > len(self.diagrams))
+        return Heading(self._left_side(), "=", self._summary(), conditions)
 
     def _left_side(self) -> str:
         return f"{cumulant_names(self.order)[1]}_{{y,{INDICES[: self.order]}}}"

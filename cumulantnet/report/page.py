@@ -1,6 +1,5 @@
 """An explanation as one HTML page. Everything is escaped except the drawings, which hold no user's text."""
 
-import itertools
 import math
 import warnings
 from collections.abc import Sequence
@@ -10,7 +9,8 @@ import numpy as np
 from markupsafe import Markup
 
 from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
-from cumulantnet.diagrams.drawing import draw
+from cumulantnet.diagrams.drawings.drawable import drawings_as_svg
+from cumulantnet.diagrams.sketches import summand
 from cumulantnet.report import by_layer, by_order, charts
 from cumulantnet.report.by_diagram import Contribution
 from cumulantnet.report.explanation import Explanation
@@ -58,16 +58,16 @@ def _scatters(layer: by_layer.LayerCheck) -> dict[str, charts.Scatter]:
 
 
 def _drawings(contributions: Sequence[Contribution]) -> dict[Contribution, Markup]:
-    drawings: dict[Contribution, Markup] = {}
+    summands = {
+        each: summand(each._part.diagram, each._family, each._part.repeats)
+        for each in contributions
+        if each._part.diagram
+    }
     try:
-        for family, members in itertools.groupby(contributions, lambda each: each._family):
-            diagrams = {each: each._part.diagram for each in members if each._part.diagram}
-            repeats = [each._part.repeats for each in diagrams]
-            pictures = draw(list(diagrams.values()), family, repeats, captions=False)
-            drawings.update(zip(diagrams, map(Markup, pictures), strict=True))
+        return dict(zip(summands, map(Markup, drawings_as_svg([*summands.values()], caption=False)), strict=True))
     except CumulantNetError as error:
         warnings.warn(f"the page shows formulas without drawings: {error}", CumulantNetWarning, stacklevel=5)
-    return drawings
+        return {}
 
 
 def _number(value: float, style: str = ".4g") -> str:

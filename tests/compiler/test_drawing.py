@@ -1,13 +1,19 @@
 import itertools
+import re
 import shutil
 import sys
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 import cumulantnet as cn
 from cumulantnet.cli import main
-from cumulantnet.diagrams.layout import Skeleton, lay_out
+from cumulantnet.diagrams.diagram import Diagram
+from cumulantnet.diagrams.drawings.drawing import draw
+from cumulantnet.diagrams.drawings.picture import Curve, Disc
+from cumulantnet.diagrams.drawings.svg import as_svg
+from cumulantnet.diagrams.sketches import sketch
 
 SVG = "{http://www.w3.org/2000/svg}"
 
@@ -43,10 +49,112 @@ def test_every_kind_of_vertex_is_drawn(arguments):
     assert sheet._repr_svg_() in expansion._repr_html_()
 
 
-def test_nodes_keep_apart():
-    diagrams = [*cn.derive(4).diagrams, *cn.derive(2, "cubic").diagrams, *cn.derive(1, "z^9", 1).diagrams]
-    for diagram, at in zip(diagrams, lay_out([Skeleton.of(diagram) for diagram in diagrams]), strict=True):
-        assert min(abs(a - b) for a, b in itertools.combinations(at.values(), 2)) > 0.5, diagram.id
+def illegibility(drawn):
+    """In pixels: the longest stretch on which two lines touch, and the least gap from a line to a foreign node."""
+    (picture,) = draw([drawn])
+    curves = [np.array(shape.along(200)) for shape in picture.parts if isinstance(shape, Curve)]
+    radii = {end: 5.0 for curve in curves for end in curve[[0, -1]]}
+    radii |= {shape.centre: max(shape.radius, 5.0) for shape in picture.parts if isinstance(shape, Disc)}
+    gaps = [
+        np.abs(curve - node).min() - radius
+        for curve in curves
+        for node, radius in radii.items()
+        if np.abs(curve[[0, -1]] - node).min() > 1e-6
+    ]
+    merged = [0.0]
+    for one, other in itertools.permutations(curves, 2):
+        visible = np.all([np.abs(one - node) > radius for node, radius in radii.items()], axis=0)
+        touching = visible & (np.abs(one[:, None] - other).min(1) < 1.5)
+        merged.append(np.abs(np.diff(one))[touching[1:]].sum())
+    return max(merged), min(gaps, default=np.inf)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named", "step"),
+    [
+        ({"order": 3, "activation": "cubic"}, "t.rrst.rsst", 23),
+        ({"order": 3, "activation": "general", "budget": 4}, "g:rs.rt.rrrr", 7),
+        ({"order": 4}, "rstu.rstu", 9),
+        ({"order": 1, "activation": "z^9"}, "rrrrrrrrr", 6),
+    ],
+)
+def test_legs_can_be_counted(arguments, named, step):
+    expansion = cn.derive(**arguments)
+    for diagram in [expansion._find(named), *expansion.diagrams[::step]]:
+        merged, gap = illegibility(sketch(diagram, expansion._family))
+        assert merged < 7 and gap > 3, diagram.id
+
+
+def test_legs_of_a_second_kind_are_dashed():
+    drawn = sketch(Diagram(2, ((2, 1), (0, 1))), cn.derive(1)._family, dashed=((1, 0), (0, 1)))
+    assert as_svg(draw([drawn])[0], "").count("stroke-dasharray") == 2
+
+
+def pdf_pages(content):
+    return [tuple(map(float, box)) for box in re.findall(rb"/MediaBox \[ 0 0 ([\d.]+) ([\d.]+) \]", content)]
+
+
+def test_the_three_formats_share_one_layout(tmp_path):
+    expansion = cn.derive(2)
+    svg = ElementTree.fromstring(expansion.svg("s.rrs", captions=False, width=300))
+    in_svg = np.array([[float(each.get(name)) for name in ("cx", "cy")] for each in svg.iter(f"{SVG}circle")])
+    tikz = expansion.tikz("s.rrs", captions=False)
+    in_tikz = np.array(re.findall(r"\(([\d.]+),([\d.]+)\) circle", tikz), dtype=float)
+    assert len(in_tikz) == 4
+    np.testing.assert_allclose(1.7 * (in_tikz - in_tikz[0]), in_svg - in_svg[0], atol=0.15)
+    assert tikz.count(".. controls") == 6
+    (path,) = expansion.render(tmp_path / "one.pdf", diagram="s.rrs", captions=False)
+    size = np.array(re.search(r"rectangle \((.*),(.*)\)", tikz).groups(), dtype=float)
+    np.testing.assert_allclose(pdf_pages(path.read_bytes()), [size * 72 / 72.27], atol=0.02)
+
+
+def test_an_equation_fits_its_width_and_goes_on_pages(tmp_path):
+    expansion = cn.derive(3, input_order=3)
+    tikz = expansion.tikz(equation=True, captions=False, width=150)
+    assert 120 < max(map(float, re.findall(r"rectangle \((.*),", tikz))) <= 150
+    assert tikz.count("{$+$}") == len(expansion.diagrams) - 1
+    assert re.findall(r"\{\$(\d+)\$\};\n\\draw", tikz) == [str(d.weight) for d in expansion.diagrams if d.weight != 1]
+    assert re.findall(r"\$\[(\d+)\]\$", tikz) == [str(d.multiplicity) for d in expansion.diagrams if d.multiplicity > 1]
+    assert "rs.rt" not in tikz
+
+    arguments = ["render", "--order", "2", "--equation", "--width", "150", "--height", "120", "--out"]
+    assert main([*arguments, str(tmp_path / "fig.pdf")]) == 0
+    sizes = pdf_pages((tmp_path / "fig.pdf").read_bytes())
+    assert len(sizes) > 2 and all(width <= 150 and height <= 120 for width, height in sizes)
+    assert main([*arguments, str(tmp_path / "fig.svg")]) == 0
+    roots = [ElementTree.parse(path).getroot() for path in tmp_path.glob("fig*.svg")]
+    assert len(roots) == len(sizes) and all(float(root.get("width").removesuffix("pt")) <= 150 for root in roots)
+
+
+@pytest.mark.parametrize(("name", "suffix", "start"), [("pdf", ".pdf", b"%PDF"), ("tikz", ".tex", b"\\")])
+def test_a_folder_takes_any_format_and_the_same_bytes_each_time(tmp_path, name, suffix, start):
+    for folder in "ab":
+        assert main(["render", "--order", "1", "--format", name, "--out", str(tmp_path / folder)]) == 0
+    first, second = ({path.name: path.read_bytes() for path in (tmp_path / folder).iterdir()} for folder in "ab")
+    assert first == second and set(first) == {stem + suffix for stem in ("r", "r.r", "rr", "sheet")}
+    assert all(content.startswith(start) for content in first.values())
+
+
+def test_text_stays_text_in_tikz():
+    tikz = cn.derive(1, "my_gain z^2").tikz()
+    assert r"my\_gain z\^{}2" in tikz and "my_gain" not in tikz
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [
+        ("fig.png", {}, "drawings are .svg, .pdf or .tex"),
+        ("fig.pdf", {"format": "svg"}, "ends in .pdf"),
+        ("fig", {"format": "eps"}, "svg, pdf or tikz"),
+        ("fig.svg", {"width": float("nan")}, "width is in points"),
+        ("fig.tex", {"height": 200}, "no height"),
+        ("fig.svg", {"equation": True, "diagram": "r"}, "all diagrams"),
+    ],
+)
+def test_refusals_write_nothing(tmp_path, name, options, cause):
+    with pytest.raises(cn.CumulantNetError, match=cause):
+        cn.derive(1).render(tmp_path / name, **options)
+    assert not list(tmp_path.iterdir())
 
 
 def test_one_drawing_by_id_is_the_same_alone_and_on_the_sheet():

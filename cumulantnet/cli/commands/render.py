@@ -1,29 +1,52 @@
 """cumulantnet render"""
 
+import enum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.cli import options
 from cumulantnet.cli.commands.derive import Budget, Dressed, InputOrder, Order
 
 
+class Format(enum.StrEnum):
+    svg = "svg"
+    pdf = "pdf"
+    tikz = "tikz"
+
+
 def render(
     order: Order,
-    out: Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder for the SVG files.")],
+    out: Annotated[
+        Path, typer.Option("--out", metavar="PATH", help="A .svg, .pdf or .tex file, or a folder for a file a diagram.")
+    ],
     input_order: InputOrder = None,
     alpha_order: options.AlphaOrder = None,
     activation: options.Activation = "quadratic",
     dressed: Dressed = False,
     budget: Budget = None,
+    output_format: Annotated[
+        Format | None, typer.Option("--format", help="Default: that of the file's name; svg in a folder.")
+    ] = None,
+    diagram: Annotated[str | None, typer.Option("--diagram", metavar="ID", help="Draw only this one.")] = None,
+    equation: Annotated[bool, typer.Option("--equation", help="Draw a sum, with factors and plus signs.")] = False,
+    captions: Annotated[bool, typer.Option(help="Write formulas and ids under the drawings.")] = True,
+    width: Annotated[float | None, typer.Option("--width", metavar="PT", help="The width to fit, in points.")] = None,
+    height: Annotated[float | None, typer.Option("--height", metavar="PT", help="That of a page, in points.")] = None,
 ) -> None:
-    """Draw the diagrams of one output cumulant. Each gets an SVG file, and sheet.svg holds them all."""
+    """Draw the diagrams of one output cumulant. They go on a sheet or into an equation."""
     from cumulantnet.diagrams.expansion import derive
 
-    if out.exists() and not out.is_dir():
-        raise CumulantNetError(f"--out {out} is a file; name a folder")
-    options.check_output(out / "sheet.svg")
-    *drawings, sheet = derive(order, activation, input_order, alpha_order, dressed=dressed, budget=budget).render(out)
-    typer.echo(f"Wrote {len(drawings):,} diagram{'s' * (len(drawings) != 1)} and their sheet, {sheet}")
+    options.check_output(out / "sheet.svg" if out.is_dir() else out)
+    expansion = derive(order, activation, input_order, alpha_order, dressed=dressed, budget=budget)
+    paths = expansion.render(
+        out, output_format, diagram=diagram, equation=equation, captions=captions, width=width, height=height
+    )
+    count = 1 if diagram else len(expansion.diagrams)
+    diagrams = f"{count:,} diagram{'s' * (count != 1)}"
+    if len(paths) > count and out.is_dir():
+        together = ", ".join(map(str, paths[count:]))
+        typer.echo(f"Wrote {diagrams} and their {'equation' if equation else 'sheet'}, {together}")
+    else:
+        typer.echo(f"Wrote {diagrams} to {', '.join(map(str, paths))}")
