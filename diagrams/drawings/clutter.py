@@ -68,7 +68,8 @@ class Clutter:
         squeezes = self._gaps - np.abs(at[..., self._near] - at[..., self._far])
         corner, first, second = (at[..., nodes] for nodes in self._corners)
         narrows = self._angles - np.abs(np.angle((first - corner) * (second - corner).conj()))
-        return 60 * (_excess(grazes).sum(-1) + _excess(squeezes)) + 20 * _excess(narrows)
+        crowding: Scores = 60 * (_excess(grazes).sum(-1) + _excess(squeezes)) + 20 * _excess(narrows)
+        return crowding
 
     def strain(self, at: Points) -> Scores:
         """Least for lines of their natural length, and for angles that are spread out."""

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, TypeVar
 
+import numpy as np
+
 from cumulantnet._base.errors import CumulantNetError
 
 if TYPE_CHECKING:
@@ -57,9 +59,8 @@ def lettering(text: str, *, is_math: bool = False) -> Outline:
         vertices, codes = text_to_path.get_text_path(font, text, ismath=is_math)
     except ValueError as error:
         raise CumulantNetError(f"cannot typeset {text}") from error
-    path = Path(vertices, codes)
-    points = path.vertices * [1, -1] / text_to_path.FONT_SCALE  # type: ignore[operator]
-    ink = points[path.codes != Path.CLOSEPOLY]
+    points = np.array(vertices) * [1, -1] / text_to_path.FONT_SCALE
+    ink = points[np.array(codes) != Path.CLOSEPOLY]
     (left, top), (right, bottom) = ink.min(axis=0).tolist(), ink.max(axis=0).tolist()
     return Outline(Path(points * EM, codes), left, right, top, bottom)
 
