@@ -18,6 +18,7 @@ _COMMANDS = (
     "render",
     "generate",
     "estimate",
+    "merge",
     "train",
     "evaluate",
     "explain",

@@ -140,20 +140,30 @@ def hold_out(dataset: Dataset, share: float, seed: int) -> tuple[Dataset, Datase
 
 
 def statistics_of(
-    dataset: Dataset, order: int, rank: int | None, components: int, seed: int, unit: "Tensor | None" = None
+    dataset: Dataset,
+    order: int,
+    rank: int | None,
+    components: int,
+    seed: int,
+    unit: "Tensor | None" = None,
+    min_group_size: int | None = 1,
 ) -> "Statistics":
+    """Statistics that stay in this process may have groups of any size."""
     from cumulantnet.runtime.estimation.units import estimate_in_units
 
     return estimate_in_units(
         unit,
         dataset.samples,
         dataset.labels,
+        dataset.targets,
         order=order,
         rank=rank,
         components=components,
         seed=seed,
         class_names=dataset.class_names or None,
         input_names=dataset.input_names,
+        target_names=dataset.target_names,
+        min_group_size=min_group_size,
     )
 
 

@@ -1,15 +1,24 @@
-"""A classifier's accuracy and loss on labelled samples."""
+"""A classifier's accuracy and loss on labelled samples, and a regression's error."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.checks import finite_tensor
 from cumulantnet.runtime.statistics.labels import class_targets, model_classes, predicted_classes, sorted_classes
+from cumulantnet.runtime.statistics.objectives import (
+    CROSS_ENTROPY,
+    OBJECTIVES,
+    SQUARED_ERROR,
+    apparent_objective,
+    as_logits,
+    require_outputs,
+    sample_losses,
+)
 
 _ROWS_AT_ONCE = 4096
 
@@ -17,10 +26,26 @@ _ROWS_AT_ONCE = 4096
 class Score(NamedTuple):
     accuracy: float
     loss: float
+    objective: str
 
 
-def score(model: nn.Module, samples: Tensor | ArrayLike, labels: Tensor | ArrayLike) -> Score:
-    """Eqs. 42 and 40."""
+class RegressionScore(NamedTuple):
+    loss: float  # the mean squared error, summed over the targets
+    r2: float  # the mean over the targets; NaN if one of them is constant
+
+
+def regression_score(model: nn.Module, samples: NDArray[Any], targets: NDArray[np.float64]) -> RegressionScore:
+    """`targets` is (count, outputs)."""
+    outputs = _all_outputs(model, samples).numpy()
+    require_outputs(outputs.shape[1], targets.shape[1], SQUARED_ERROR)
+    errors, variances = np.square(outputs - targets).mean(0), (targets - targets[0]).var(0)
+    return RegressionScore(float(errors.sum()), float(1 - np.mean(errors / np.where(variances, variances, np.nan))))
+
+
+def score(
+    model: nn.Module, samples: Tensor | ArrayLike, labels: Tensor | ArrayLike, objective: str | None = SQUARED_ERROR
+) -> Score:
+    """Eqs. 42 and 40. An objective that was saved with the model wins; None stands for the one its outputs fit."""
     rows = samples if isinstance(samples, Tensor) else np.asarray(samples)
     classes, positions = sorted_classes(labels)
     if rows.ndim < 2 or len(rows) != len(positions) or not len(rows):
@@ -28,13 +53,20 @@ def score(model: nn.Module, samples: Tensor | ArrayLike, labels: Tensor | ArrayL
             f"samples of the shape {tuple(rows.shape)} do not go with {len(positions)} labels; "
             "they need the shape (count, inputs)"
         )
-    chunks = (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE))
-    outputs = torch.cat([_outputs(model, finite_tensor(chunk, "samples")) for chunk in chunks])
+    outputs = _all_outputs(model, rows)
     count = max(2, outputs.shape[1])
     truth = torch.from_numpy(model_classes(classes, count, getattr(model, "class_names", None))[positions])
-    targets = class_targets(2) if outputs.shape[1] == 1 else torch.eye(count)
-    right = (predicted_classes(outputs) == truth) & ~outputs.isnan().any(dim=1)
-    return Score(right.double().mean().item(), (outputs - targets[truth]).square().sum(dim=1).mean().item())
+    targets = class_targets(2)[truth] if outputs.shape[1] == 1 else nn.functional.one_hot(truth, count).double()
+    saved = getattr(model, "objective", None)
+    objective = str(saved) if saved in OBJECTIVES else objective or apparent_objective(outputs, targets)
+    named = predicted_classes(as_logits(outputs) if objective == CROSS_ENTROPY else outputs)
+    right = (named == truth) & ~outputs.isnan().any(dim=1)
+    return Score(right.double().mean().item(), sample_losses(outputs, targets, objective).mean().item(), objective)
+
+
+def _all_outputs(model: nn.Module, rows: Tensor | NDArray[Any]) -> Tensor:
+    chunks = (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE))
+    return torch.cat([_outputs(model, finite_tensor(chunk, "samples")) for chunk in chunks])
 
 
 def _outputs(model: nn.Module, samples: Tensor) -> Tensor:

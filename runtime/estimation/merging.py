@@ -135,8 +135,8 @@ def _classes(parts: Named) -> tuple[NDArray[Any], list[str]]:
     for part_name, part in parts:
         if len(set(part.class_names)) < len(part.class_names):
             raise CumulantNetError(f"{part_name} gives two classes one name, so they cannot be matched")
-        # 1 and 1.0 are one class, unless a part tells them apart.
-        keys = [class_name(name) for name in part.class_names]
+        # 1 and 1.0 are one class, unless they are text or a part tells them apart.
+        keys = [name if part.labels.dtype.kind == "U" else class_name(name) for name in part.class_names]
         keys = keys if len(set(keys)) == len(keys) else list(part.class_names)
         own = [spelling.setdefault(key, name) for key, name in zip(keys, part.class_names, strict=True)]
         names += [own[index] for index in part._class_index.tolist()]

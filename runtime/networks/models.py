@@ -3,17 +3,42 @@
 import copy
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Integral
 
 import torch
 from torch import nn
 
+from cumulantnet._base.activation_text import parse_activation
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.memory import require_memory
-from cumulantnet.runtime.networks.activations import Quadratic, finite_number
+from cumulantnet.runtime.networks.activations import Polynomial, Quadratic, finite_number
 
 _THESIS_ACTIVATION = Quadratic(0.5)
+_MODULES: dict[str, Callable[..., nn.Module]] = {
+    "relu": nn.ReLU,
+    "leaky_relu": nn.LeakyReLU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "tanh": nn.Tanh,
+    "sigmoid": nn.Sigmoid,
+    "softplus": nn.Softplus,
+    "elu": nn.ELU,
+    "quadratic": lambda alpha=0.5: Quadratic(alpha),
+    "cubic": lambda alpha=0.5, beta=0.1: Polynomial([0, 1, alpha, beta]),
+}
+
+
+def named_activation(text: str) -> nn.Module:
+    """From a name such as "relu", or a polynomial in z."""
+    parsed = parse_activation(text)
+    if parsed.name in _MODULES:
+        return _MODULES[parsed.name](*parsed.parameters)
+    if not parsed.family.is_polynomial:
+        raise CumulantNetError(f"the activation {text} is no particular function; name one, such as relu")
+    coefficients = parsed.numeric_coefficients()
+    is_quadratic = len(coefficients) == 3 and coefficients[:2] == (0, 1)
+    return Quadratic(coefficients[2]) if is_quadratic else Polynomial(coefficients)
 
 
 def private_generator(seed: int | None) -> torch.Generator:

@@ -2,18 +2,19 @@
 
 import numpy as np
 import torch
-from scipy.linalg.lapack import dpstrf
 from torch import Tensor
 
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.statistics.cumulants import Cumulants
 
 # Each group costs one matrix product a block, so a block holds many batches.
-_BLOCK_ENTRIES, _BLOCK_ROWS = 2**22, 2**14
+_BLOCK_ENTRIES, _BLOCK_ROWS, _ROWS_A_GROUP = 2**22, 2**14, 2**9
 
 
 def covariance_factor(cov: Tensor) -> Tensor:
     """F of the shape (rank, width) with cov = F^T F to rounding, in float64: Cholesky's, with pivots."""
+    from scipy.linalg.lapack import dpstrf  # slow to import, and most programs never come here
+
     matrix = cov.detach().cpu().double().numpy()
     # On the correlations, small inputs keep their digits beside large ones.
     std = np.sqrt(matrix.diagonal().clip(0))
@@ -44,7 +45,7 @@ class Draws:
         if subspace:
             self._frame = subspace.centre.detach().to(like), subspace.basis.detach().T.to(like)
             self._residual = (spread * covariance_factor(subspace.residual)).to(like) if held.order > 1 else None
-        self._block = min(_BLOCK_ROWS, _BLOCK_ENTRIES // held.width)
+        self._block = min(_BLOCK_ROWS, _BLOCK_ENTRIES // held.width, _ROWS_A_GROUP * len(weights))
         self._rows, self._groups = self._means[:0], torch.empty(0, dtype=torch.long, device=like.device)
 
     def take(self, count: int) -> tuple[Tensor, Tensor]:

@@ -183,10 +183,10 @@ class Statistics:
         could_be_usual = given.shape[1] == (classes if classes > 2 else 1) and not given.requires_grad
         return None if could_be_usual and torch.equal(given.cpu().double(), self._coded(self._class_index)) else given
 
-    def _coded(self, classes: Tensor) -> Tensor:
+    def _coded(self, classes: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         """The usual targets of these classes."""
         count = len(self._class_names)
-        return (classes[:, None] if count <= 2 else torch.nn.functional.one_hot(classes, count)).double()
+        return (classes[:, None] if count <= 2 else torch.nn.functional.one_hot(classes, count)).to(dtype)
 
     def _with(self, whole: Cumulants) -> Statistics:
         """The same groups, described by other cumulants of the same variables."""

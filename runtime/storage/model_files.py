@@ -15,6 +15,7 @@ from cumulantnet.runtime.networks.activations import Polynomial, Quadratic
 from cumulantnet.runtime.networks.layers import has_hooks, keeps_forward, layer_name
 from cumulantnet.runtime.networks.network import checked_shape
 from cumulantnet.runtime.statistics.labels import checked_names
+from cumulantnet.runtime.statistics.objectives import checked_objective
 
 FORMAT_VERSION = 1
 
@@ -62,11 +63,13 @@ def save_model(
     class_names: Iterable[str] | None = None,
     input_names: Iterable[str] | None = None,
     input_shape: Sequence[int] | None = None,
+    target_names: Iterable[str] | None = None,
+    objective: str | None = None,
 ) -> None:
     """Write a (nested) nn.Sequential of supported layers, atomically.
 
-    The names of the classes and of the input columns, and the shape of one sample, become attributes of the
-    loaded model. Where one is not given, a model that was loaded keeps its own.
+    The names of the classes, inputs and numeric targets, the shape of one sample, and the objective that it was
+    trained for become attributes of the loaded model. Where one is not given, a loaded model keeps its own.
     """
     if not isinstance(model, nn.Sequential):
         raise CumulantNetError(
@@ -90,6 +93,8 @@ def save_model(
             own.get("class_names") if class_names is None else class_names,
             own.get("input_names") if input_names is None else input_names,
             own.get("input_shape") if input_shape is None else input_shape,
+            own.get("target_names") if target_names is None else target_names,
+            own.get("objective") if objective is None else objective,
         ),
     }
     try:  # a file that would not load is never written
@@ -107,11 +112,13 @@ def load_model(path: FilePath) -> nn.Sequential:
         return _assemble(container.header, container.tensors)
 
 
-def _labels(class_names: Any, input_names: Any, input_shape: Any) -> dict[str, Any]:
+def _labels(class_names: Any, input_names: Any, input_shape: Any, target_names: Any, objective: Any) -> dict[str, Any]:
     return {
         "input_shape": None if input_shape is None else checked_shape(input_shape),
         "class_names": checked_names(class_names, "class_names"),
         "input_names": checked_names(input_names, "input_names"),
+        "target_names": checked_names(target_names, "target_names"),
+        "objective": None if objective is None else checked_objective(objective),
     }
 
 
@@ -166,5 +173,6 @@ def _assemble(header: dict[str, Any], tensors: dict[str, Tensor]) -> nn.Sequenti
     model.load_state_dict(state, assign=True)
     for name in header["frozen"]:
         model.get_parameter(name).requires_grad_(False)
-    vars(model).update(_labels(header["class_names"], header["input_names"], header["input_shape"]))
+    optional = header.get("target_names"), header.get("objective")
+    vars(model).update(_labels(header["class_names"], header["input_names"], header["input_shape"], *optional))
     return model
