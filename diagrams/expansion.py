@@ -23,6 +23,8 @@ from cumulantnet.diagrams.drawings.drawable import Drawable
 from cumulantnet.diagrams.drawings.sketch import Heading, Summand
 from cumulantnet.diagrams.enumeration import MAX_ORDER, bare_diagrams, dressed_diagrams, general_diagrams
 from cumulantnet.diagrams.formulas import Expr, Formula, cumulant_names, formula, polynomial_coefficient
+from cumulantnet.diagrams.product_formulas import PRODUCT, product_formula, product_summand
+from cumulantnet.diagrams.products import ProductDiagram, ProductTerm, product_diagrams
 from cumulantnet.diagrams.selection import polynomial_diagrams, within_alpha_order
 from cumulantnet.diagrams.sketches import summand
 
@@ -44,7 +46,8 @@ def derive(
 ) -> "Expansion":
     """The cumulant of y = phi(z) of this order, in the cumulants of z up to `input_order` (None: all).
 
-    `activation` is "quadratic", "cubic", a polynomial in z, or a name such as "relu" or "general".
+    `activation` is "quadratic", "cubic", a polynomial in z, a name such as "relu" or "general",
+    or "product" for y = a b.
     `alpha_order` cuts the terms that have a higher cumulant as input or output. `dressed` sums the cumulants
     on one unit into its vertex. `budget` bounds a diagram's cost in powers of 1/width. An activation that is
     no polynomial always has a budget, by default the one that `propagate` uses.
@@ -53,6 +56,10 @@ def derive(
     input_order = None if input_order is None else _integer("input_order", input_order, 1)
     alpha_order = None if alpha_order is None else _integer("alpha_order", alpha_order, 0)
     budget = None if budget is None else _integer("budget", budget, 0, _MAX_BUDGET)
+    if isinstance(activation, str) and activation.strip() == PRODUCT.name:
+        if dressed or (alpha_order, budget) != (None, None):
+            raise CumulantNetError("a product keeps all its diagrams: it takes no alpha_order, budget or dressing")
+        return Expansion(order, PRODUCT.name, input_order, None, None, product_diagrams(order, input_order), PRODUCT)
     family = _with_values(parse_activation(activation))
     _refuse_hopeless(order, family, input_order)
     diagrams: Sequence[Diagram]
@@ -130,7 +137,7 @@ class Expansion(Drawable[Diagram]):
 
     def term_expr(self, term: Term) -> Expr:
         """The sympy expression of one term, or of a diagram's first term."""
-        return formula(term, self._family).expr()
+        return self._formula(term).expr()
 
     def text(self, *, all_terms: bool = False) -> str:
         """One line a diagram, with its id. In a long formula, [m] stands for m relabellings of a term."""
@@ -160,7 +167,7 @@ class Expansion(Drawable[Diagram]):
             self._check_size()
         diagrams = []
         for diagram in self.diagrams:
-            first = formula(diagram, self._family)
+            first = self._formula(diagram)
             diagrams.append(
                 {
                     "id": diagram.id,
@@ -197,11 +204,15 @@ class Expansion(Drawable[Diagram]):
             below = f"<p>$${html.escape(self.latex())}$$</p>"
         return f'<div style="overflow-x:auto">{picture}</div>{below}'
 
+    def _formula(self, term: Term) -> Formula:
+        return product_formula(term) if isinstance(term, ProductTerm) else formula(term, self._family)
+
     def _summand(self, diagram: Diagram) -> Summand:
-        return summand(diagram, self._family)
+        return product_summand(diagram) if isinstance(diagram, ProductDiagram) else summand(diagram, self._family)
 
     def _heading(self) -> Heading:
         conditions = ("$[m]$: the sum of $m$ relabellings",) * (len(self.terms) > len(self.diagrams))
+        conditions += ("$y = a b$, where legs of $a$ are dashed",) * (self._family == PRODUCT)
         return Heading(self._left_side(), "=", self._summary(), conditions)
 
     def _left_side(self) -> str:
@@ -218,7 +229,9 @@ class Expansion(Drawable[Diagram]):
     def _notes(self, all_terms: bool) -> Iterator[str]:
         yield self._summary()
         forms = {diagram.form for diagram in self.diagrams}
-        if "general" in forms:
+        if self._family == PRODUCT:
+            yield "y[r] = a[r] b[r]; the indices a_r and b_r stand for a[r] and b[r]"
+        elif "general" in forms:
             yield "vk[r] = E[phi^(k)(z)] for z ~ N(mu[r], Sigma[r,r])" + "; the units differ" * (self.order > 1)
         else:
             z = sympy.Symbol("z")
@@ -235,7 +248,7 @@ class Expansion(Drawable[Diagram]):
             self._check_size()
         for diagram in self.diagrams:
             terms = diagram.terms() if self._writes_out(all_terms) else [diagram]
-            yield diagram, [formula(term, self._family) for term in terms]
+            yield diagram, [self._formula(term) for term in terms]
 
     def _check_size(self) -> None:
         if len(self.terms) > _MAX_TERMS:
