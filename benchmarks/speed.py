@@ -17,7 +17,8 @@ from torch import Tensor, nn
 import cumulantnet as cn
 from benchmarks import baseline, random_networks
 from benchmarks.timing import interleaved, peak_bytes
-from cumulantnet.runtime.kernels.kernels import LINEAR, load_kernel
+from cumulantnet._support.numba_machine import Machine
+from cumulantnet._support.numba_products import multiply
 
 WIDE = cn.Truncation(3, wide=True)
 
@@ -123,9 +124,9 @@ def cases(data_dir: str | None) -> Iterator[Case]:
 def product_rate(dtype: torch.dtype, threads: int) -> float:
     """The best rate of torch, NumPy and our own loop on a product of 1024 x 1024 matrices."""
     a, b, c = torch.randn(3, 1, 1024, 1024, dtype=dtype)
-    kernel, arrays = load_kernel(LINEAR, "numba"), [tensor.numpy() for tensor in (c, a, b)]
-    machine = kernel.Machine(arrays[0].dtype, threads=threads)
-    sides = (lambda: a @ b, lambda: arrays[1] @ arrays[2], lambda: kernel.multiply(machine, *arrays))
+    arrays = [tensor.numpy() for tensor in (c, a, b)]
+    machine = Machine(arrays[0].dtype, threads=threads)
+    sides = (lambda: a @ b, lambda: arrays[1] @ arrays[2], lambda: multiply(machine, *arrays))
     rates = [2 * 1024**3 / interleaved([side], 0.3)[0] for side in sides]
     names = ("torch", "NumPy", "ours")
     listed = ", ".join(f"{name} {rate / 1e9:.0f}" for name, rate in zip(names, rates, strict=True))

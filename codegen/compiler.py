@@ -10,12 +10,12 @@ from cumulantnet.codegen.general import general_plan
 from cumulantnet.codegen.plan import Plan
 from cumulantnet.codegen.polynomial import polynomial_plan
 from cumulantnet.codegen.printers import numba_printer, torch_printer
-from cumulantnet.codegen.printers.bundle import bundle
-from cumulantnet.codegen.printers.printing import runtime_tables
+from cumulantnet.codegen.printers.bundle import bundled, importing
+from cumulantnet.codegen.printers.description import description
 from cumulantnet.codegen.readout import readout_stages
 from cumulantnet.diagrams.selection import check_mask
 
-__all__ = ["check_mask", "make_plan", "module_source"]
+__all__ = ["check_mask", "make_plan", "runtime_source", "standalone_source"]
 
 MAX_POLYNOMIAL_ORDER, MAX_GENERAL_ORDER, MAX_INPUT_ORDER = 6, 4, 10
 
@@ -41,14 +41,22 @@ def _check_order(subject: str, order: int, most: int) -> None:
         raise CumulantNetError(f"{subject} cumulants of orders 1 to {most}, not {order}")
 
 
-def module_source(spec: KernelSpec, backend: str, function: str | None = None) -> str:
+def runtime_source(spec: KernelSpec, backend: str) -> str:
+    """A module as the runtime loads it. Costs are alike for both backends, so the torch module describes the two."""
+    described = description(make_plan(spec)) if backend == "torch" else []
+    return importing(backend, _header(spec, backend), [*_definitions(spec, backend, None), *described])
+
+
+def standalone_source(spec: KernelSpec, backend: str, function: str | None = None) -> str:
     """A module that needs nothing but its backend. `function`, an expression in z, fixes a general activation."""
+    return bundled(backend, _header(spec, backend), _definitions(spec, backend, function))
+
+
+def _definitions(spec: KernelSpec, backend: str, function: str | None) -> list[list[str]]:
     plan, printer = make_plan(spec), {"torch": torch_printer, "numba": numba_printer}[backend]
     has_layer = spec.family is not None and not (spec.trace or spec.factored or spec.per_unit)
     entry_points = printer.entry_points(plan, _layer_summary(spec, function), function) if has_layer else []
-    definitions = [*entry_points, *printer.definitions(plan), runtime_tables(plan)]
-    # The runtime takes its own loops from the linear module.
-    return bundle(backend, _header(spec, backend), definitions, set() if spec.family else {"gather", "scatter"})
+    return [*entry_points, *printer.definitions(plan)]
 
 
 def _formula(spec: KernelSpec) -> str:

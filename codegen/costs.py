@@ -1,6 +1,8 @@
-"""What each step costs, as products of sizes. The runtime fills in the numbers before it allocates anything."""
+"""What each step costs, as polynomials in the sizes. The runtime fills in the numbers before it allocates anything."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from cumulantnet.codegen.plan import (
     Array,
@@ -14,46 +16,39 @@ from cumulantnet.codegen.plan import (
     Stage,
     Step,
     Table,
+    accumulates,
+    reads,
     writes,
 )
 
-# What is computed; operations; entries of new arrays and of index tables; then, for torch alone, the entries of the
-# temporaries that autograd keeps, and of those that live at once.
-Cost = tuple[str, str, str, str, str, str]
+# A sum of whole multiples of products of sizes.
+Count = tuple[tuple[int, tuple[Axis, ...]], ...]
 # The sum so far, a partial product and the next one.
 _LIVE_TEMPORARIES = 3
+_LONGEST_LABEL = 40
 
 
-def _monomial(count: int, axes: Iterable[Axis]) -> str:
-    return " ".join([str(count), *(axis.name for axis in axes)])
+@dataclass(frozen=True)
+class SymbolicCost:
+    """The fields are those of `_support.interface.Cost`."""
+
+    label: str
+    operations: Count = ()
+    entries: Count = ()
+    tables: Count = ()
+    saved: Count = ()
+    live: Count = ()
+    in_torch: Count = ()
+    operands: tuple[tuple[int, ...], ...] = ()
+    serves: tuple[int, ...] = ()
 
 
-def _entries(arrays: Iterable[Array]) -> str:
-    shapes = [array.axes for array in arrays]
-    return " + ".join(_monomial(shapes.count(axes), axes) for axes in dict.fromkeys(shapes))
+def _times(count: int, axes: Iterable[Axis]) -> Count:
+    return ((count, tuple(axes)),) if count else ()
 
 
-def _work(step: Step) -> tuple[str, str]:
-    match step:
-        case Loop():
-            axes = [axis for _, axis in step.nest]
-            products = sum(max(len(term.factors), 1) for a in step.assigns for term in a.terms)
-            return _monomial(products, axes), ""
-        case Contract():
-            sides = (step.left, step.right)
-            axis = {letter: a for side in sides for letter, a in zip(side.letters, side.array.axes, strict=True)}
-            return _monomial(2, axis.values()), ""
-        case Gather():
-            copy = step.source if step.scattering else step.target
-            return _monomial(1, copy.axes), _monomial(1, copy.axes[1:])
-        case Descend():
-            old = step.weight.axes[0 if step.transposed else 1]
-            return _monomial(2, (*step.target.axes, old)), _monomial(1, (old, step.target.axes[-1]))
-        case Series():
-            axes = [*step.target.axes, step.hermite.axes[2]]
-            return _monomial(8 if step.cotangent else 3, axes), ""
-        case Table():
-            return "", ""
+def multiplications(loop: Loop) -> int:
+    return sum(max(len(term.factors), 1) for a in loop.assigns for term in a.terms)
 
 
 def _partial_products(term: Product, loop: Loop) -> int:
@@ -63,7 +58,7 @@ def _partial_products(term: Product, loop: Loop) -> int:
     return sum(loop.is_spanned_by(factors[:length]) for length in range(shortest, len(factors)))
 
 
-def _temporaries(step: Step) -> tuple[str, str]:
+def _counts(step: Step) -> dict[str, Count]:
     match step:
         case Loop():
             axes, packed = [axis for _, axis in step.nest], step.nest[-1][0]
@@ -71,34 +66,68 @@ def _temporaries(step: Step) -> tuple[str, str]:
             factors = {factor for a in step.assigns for factor in a.factors if packed not in factor.indices}
             copies = sum(bool(set(factor.letters) & set(packed)) for factor in factors)
             partials = sum(_partial_products(term, step) for a in step.assigns for term in a.terms)
-            return _monomial(copies + partials, axes), _monomial(copies + _LIVE_TEMPORARIES, axes)
+            return {
+                "operations": _times(multiplications(step), axes),
+                "saved": _times(copies + partials, axes),
+                "live": _times(copies + _LIVE_TEMPORARIES, axes),
+            }
+        case Contract():
+            sides = (step.left, step.right)
+            axis = {letter: a for side in sides for letter, a in zip(side.letters, side.array.axes, strict=True)}
+            return {"operations": _times(2, axis.values())}
+        case Gather():
+            copy = step.source if step.scattering else step.target
+            return {"operations": _times(1, copy.axes), "tables": _times(1, copy.axes[1:])}
         case Descend():
-            old = step.weight.axes[0 if step.transposed else 1]
+            new, old = step.weight.axes[:: -1 if step.transposed else 1]
             spread = (*step.source.axes[:-1], old, step.target.axes[-1])
-            # einsum copies the spread once more, and gives every order of the mapped indices.
-            return _monomial(1, spread), f"{_monomial(2, spread)} + {_monomial(step.mapped + 1, step.target.axes)}"
+            return {
+                "operations": _times(2, (*step.target.axes, old)),
+                "tables": _times(1, (old, step.target.axes[-1])),
+                "saved": _times(1, spread),
+                # einsum copies the spread once more, and gives every order of the mapped indices.
+                "live": _times(2, spread) + _times(step.mapped + 1, step.target.axes),
+                "in_torch": _times(2, (*spread, new)),
+            }
         case Series():
-            terms = step.hermite.axes[2]
-            return _monomial(1, (*step.target.axes, terms)), _monomial(_LIVE_TEMPORARIES, step.target.axes)
-        case _:
-            return "", ""
+            each_term = (*step.target.axes, step.hermite.axes[2])
+            return {
+                "operations": _times(8 if step.cotangent else 3, each_term),
+                "saved": _times(1, each_term),
+                "live": _times(_LIVE_TEMPORARIES, step.target.axes),
+            }
+        case Table():
+            return {}
 
 
-def _costs(steps: Iterable[Step], known: set[Array]) -> Iterator[Cost]:
-    for step in steps:
-        new = [array for array in writes(step) if array not in known]
-        known.update(new)
-        operations, tables = _work(step)
-        label = f"{type(step).__name__.lower()} {', '.join(array.name for array in writes(step))}"
-        label = label if len(label) < 48 else f"{label[:44]} ..."
-        yield label, operations, _entries(new), tables, *_temporaries(step)
+def _label(step: Step) -> str:
+    kind = "contract" if isinstance(step, Descend) else type(step).__name__.lower()
+    label = f"{kind} {', '.join(array.name for array in writes(step))}"
+    return label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 4]} ..."
 
 
-def stage_costs(stage: Stage) -> dict[str, list[Cost]]:
-    """The costs of the stage, of its adjoint, and of its adjoint by its first input alone."""
-    by_first = [step for users, step in stage.adjoint if not users or stage.inputs[0] in users]
-    return {
-        "forward": list(_costs(stage.steps, set())),
-        "adjoint": list(_costs((step for _, step in stage.adjoint), set())),
-        "first adjoint": list(_costs(by_first, set())),
-    }
+def _new_entries(step: Step, known: set[Array]) -> Count:
+    shapes = Counter(array.axes for array in writes(step) if array not in known)
+    known.update(writes(step))
+    return tuple((count, axes) for axes, count in shapes.items())
+
+
+def forward_costs(stage: Stage) -> Iterator[SymbolicCost]:
+    known: set[Array] = set()
+    origins = {array: {position} for position, array in enumerate(stage.inputs)}
+    for step in stage.steps:
+        sides = [origins.get(array, set()) for array in reads(step)]
+        operands = tuple(tuple(sorted(side)) for side in sides) if isinstance(step, Contract | Descend) else ()
+        for array in writes(step):
+            origins[array] = set[int]().union(*sides, origins.get(array, ()) if accumulates(step, array) else ())
+        counts = _counts(step) | {"entries": _new_entries(step, known)}
+        yield SymbolicCost(_label(step), operands=operands, serves=(), **counts)
+
+
+def adjoint_costs(stage: Stage) -> Iterator[SymbolicCost]:
+    """These steps run in numba alone: in torch, autograd derives its own."""
+    known: set[Array] = set()
+    for users, step in stage.adjoint:
+        counts, serves = _counts(step), tuple(map(stage.inputs.index, users))
+        entries = _new_entries(step, known)
+        yield SymbolicCost(_label(step), counts.get("operations", ()), entries, counts.get("tables", ()), serves=serves)

@@ -6,7 +6,7 @@ from cumulantnet import generated
 from cumulantnet._base.family import QUADRATIC
 from cumulantnet._base.files import write_atomically
 from cumulantnet._base.spec import KernelSpec, general_spec, linear_spec
-from cumulantnet.codegen.compiler import module_source
+from cumulantnet.codegen.compiler import runtime_source
 
 SHIPPED = (
     linear_spec(4),
@@ -20,7 +20,7 @@ SHIPPED = (
 
 def shipped_sources() -> dict[str, str]:
     return {
-        f"{spec.name}_{backend}.py": module_source(spec, backend) for spec in SHIPPED for backend in ("torch", "numba")
+        f"{spec.name}_{backend}.py": runtime_source(spec, backend) for spec in SHIPPED for backend in ("torch", "numba")
     }
 
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from cumulantnet.runtime.propagation.truncation import Truncation
     from cumulantnet.runtime.statistics.cumulants import Cumulants
     from cumulantnet.runtime.statistics.mixtures import mixture_cumulants
+    from cumulantnet.runtime.statistics.noise import noisy
     from cumulantnet.runtime.statistics.sampling import sample
     from cumulantnet.runtime.statistics.statistics import Statistics
     from cumulantnet.runtime.storage.model_files import load_model, save_model
@@ -55,6 +56,7 @@ __all__ = [
     "merge",
     "mixture_cumulants",
     "mlp",
+    "noisy",
     "plan",
     "propagate",
     "propagate_layers",
@@ -77,6 +79,7 @@ _HOMES = {
     "runtime.estimation.estimation": ["estimate"],
     "runtime.estimation.merging": ["merge"],
     "runtime.statistics.mixtures": ["mixture_cumulants"],
+    "runtime.statistics.noise": ["noisy"],
     "runtime.statistics.sampling": ["sample"],
     "runtime.storage.model_files": ["load_model", "save_model"],
     "runtime.networks.models": ["mlp"],

@@ -1,7 +1,6 @@
-"""Makes a module self-contained: it gains the support code that it uses, and one block of imports."""
+"""Gives a module the support code that it uses: as imports, or as a copy, so that it works alone."""
 
 import ast
-import re
 import sys
 from collections import defaultdict
 from dataclasses import dataclass
@@ -9,12 +8,11 @@ from functools import cache
 from pathlib import Path
 
 from cumulantnet import _support
-from cumulantnet.codegen.printers.printing import identifiers
 
 _FOLDER = Path(_support.__file__).parent
 # Each file comes after those that it imports.
 _FILES = {
-    "torch": ("shapes", "torch_tables", "torch_series", "torch_vertices", "torch_door"),
+    "torch": ("interface", "shapes", "torch_tables", "torch_series", "torch_vertices", "torch_door"),
     "numba": (
         "shapes",
         "numba_cache",
@@ -23,6 +21,7 @@ _FILES = {
 }
 # numba and llvmlite are only partly annotated, and a user's project should need no settings for that.
 _PARTLY_TYPED = '# mypy: disable-error-code="import-untyped, no-untyped-call, unused-ignore"'
+_COLUMNS = 120
 _ALWAYS_KNOWN = "import math\nfrom collections.abc import Sequence\nfrom typing import Any"
 
 
@@ -49,6 +48,7 @@ def _parse(file: str, source: str, imports: dict[str, tuple[str, str]]) -> list[
             found = [name for name in ast.walk(node) if isinstance(name, ast.Name)]
             stored = {name.id for name in found if isinstance(name.ctx, ast.Store)}
             local = stored | {argument.arg for argument in ast.walk(node) if isinstance(argument, ast.arg)}
+            local |= {inner.name for inner in ast.walk(node) if isinstance(inner, ast.FunctionDef)}
             is_block = isinstance(node, ast.FunctionDef | ast.ClassDef)
             defines = {node.name} if isinstance(node, ast.FunctionDef | ast.ClassDef) else stored
             pieces.append(_Piece(file, text, frozenset(defines), frozenset({n.id for n in found} - local), is_block))
@@ -64,24 +64,50 @@ def _support_pieces(backend: str) -> tuple[list[_Piece], dict[str, tuple[str, st
 
 
 def _import_block(wanted: list[tuple[str, str]]) -> str:
-    """Sorted as isort does: the standard library first, and plain imports before the others."""
-    sections: dict[bool, list[str]] = {True: [], False: []}
+    """Sorted as isort does: the standard library first, ours last, and plain imports before the others."""
+    sections: defaultdict[int, list[str]] = defaultdict(list)
     members = defaultdict(list)
     for module, name in sorted(wanted):
         if module:
             members[module].append(name)
         else:
-            sections[name.split()[0] in sys.stdlib_module_names].append(f"import {name}")
+            sections[_section(name.split()[0])].append(f"import {name}")
     for module, listed in members.items():
-        sections[module.split(".")[0] in sys.stdlib_module_names].append(f"from {module} import {', '.join(listed)}")
-    return "\n\n".join("\n".join(lines) for lines in sections.values() if lines)
+        listed.sort(key=lambda name: (not name.isupper(), name[0].islower(), name.lower()))
+        line = f"from {module} import {', '.join(listed)}"
+        broken = [f"from {module} import (", *(f"    {name}," for name in listed), ")"]
+        sections[_section(module)] += [line] if len(line) <= _COLUMNS else broken
+    return "\n\n".join("\n".join(lines) for _, lines in sorted(sections.items()))
 
 
-def bundle(backend: str, header: list[str], definitions: list[list[str]], extra: set[str]) -> str:
-    """The module's text, with the `extra` support names too. The derivation comes first, for the reader."""
+def _section(module: str) -> int:
+    top = module.split(".")[0]
+    return 0 if top in sys.stdlib_module_names else 2 if top == "cumulantnet" else 1
+
+
+def _free_names(definitions: list[list[str]]) -> set[str]:
+    """The names that the code uses and does not define."""
+    pieces = _parse("", "\n".join(line for lines in definitions for line in lines), {})
+    return {name for piece in pieces for name in piece.uses} - {name for piece in pieces for name in piece.defines}
+
+
+def _module(backend: str, header: list[str], imports: list[tuple[str, str]], definitions: list[list[str]]) -> str:
+    top = "\n".join([*header, *(["", _PARTLY_TYPED] if backend == "numba" else [])])
+    top = "\n\n".join([top, "from __future__ import annotations", _import_block(imports)])
+    return "\n\n\n".join([top, *map("\n".join, definitions)])
+
+
+def importing(backend: str, header: list[str], definitions: list[list[str]]) -> str:
+    """The text of a module that takes its support from the package."""
     pieces, imports = _support_pieces(backend)
-    code = re.sub(r'""".*?"""', "", "\n".join(line for lines in definitions for line in lines), flags=re.DOTALL)
-    used, chosen = identifiers(code.splitlines()) | extra, set[_Piece]()
+    homes = imports | {name: (f"{_support.__name__}.{piece.file}", name) for piece in pieces for name in piece.defines}
+    return _module(backend, header, [homes[n] for n in _free_names(definitions) if n in homes], definitions) + "\n"
+
+
+def bundled(backend: str, header: list[str], definitions: list[list[str]]) -> str:
+    """The text of a module with a copy of its support. The derivation comes first, for the reader."""
+    pieces, imports = _support_pieces(backend)
+    used, chosen = _free_names(definitions), set[_Piece]()
     while True:
         files = {piece.file for piece in chosen}
         more = [p for p in pieces if p not in chosen and (p.defines & used if p.defines else p.file in files)]
@@ -93,10 +119,5 @@ def bundle(backend: str, header: list[str], definitions: list[list[str]], extra:
     for piece in (piece for piece in pieces if piece in chosen):
         is_run = previous and previous.file == piece.file and not (previous.is_block or piece.is_block)
         support, previous = support + ("\n" if is_run else "\n\n\n") + piece.text, piece
-    top = [
-        "\n".join([*header, *(["", _PARTLY_TYPED] if backend == "numba" else [])]),
-        "from __future__ import annotations",
-        _import_block([imports[n] for n in imports if n in used]),
-    ]
     rule = "# ---- Support: storage, index tables and linear algebra. Nothing below knows a diagram. ----"
-    return "\n\n\n".join(["\n\n".join(top), *map("\n".join, definitions), rule]) + support + "\n"
+    return _module(backend, header, [imports[n] for n in imports if n in used], [*definitions, [rule]]) + support + "\n"

@@ -7,7 +7,6 @@ from fractions import Fraction
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.codegen.affine import is_full
-from cumulantnet.codegen.costs import stage_costs
 from cumulantnet.codegen.plan import Access, Array, Axis, Loop, Plan, Product, Stage, reads, writes
 from cumulantnet.diagrams.diagram import letters
 
@@ -103,24 +102,3 @@ def slice_calls(plan: Plan, cumulant: Callable[[int], str], first: str = "") -> 
             yield f"(x_{name},) = arrange_{name}({first}{cumulant(1)}, {source})"
             source = f"x_{name}"
         yield f"(z_{name},) = slice_{name}({first}weight, {source}{', bias' if repeats == (1,) else ''})"
-
-
-def runtime_tables(plan: Plan) -> list[str]:
-    """What a caller must know to chain the stages itself."""
-    slices = [f"({sum(repeats)}, {letters(repeats)!r})".replace("'", '"') for repeats in plan.slices]
-    lines = [
-        "# For callers that chain the stages themselves: the order and indices of each slice that `activate` takes,",
-        "# the orders that a loss may average over the groups first, and the vertices that `activate` reads.",
-        f"SLICES = {tuple_text(slices)}",
-        f"POOLED = {tuple_text(plan.pooled)}",
-        f"VERTEX_COUNTS = {plan.vertices}",
-        "",
-        "# For each step: operations, then entries of new arrays, of index tables, and of the temporaries",
-        "# that torch keeps for the gradient and holds at once.",
-        "COSTS = {",
-    ]
-    for stage in plan.stages:
-        for part, costs in stage_costs(stage).items():
-            rows = [tuple_text(f'"{cell}"' for cell in cost) + "," for cost in costs]
-            lines += indent([f'("{stage.name}", "{part}"): [', *indent(rows), "],"])
-    return [*lines, "}"]

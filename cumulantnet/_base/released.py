@@ -18,7 +18,7 @@ MOVED: dict[str, dict[str, str]] = {
     "runtime.activations": {"runtime.networks.activations": "Elementwise Polynomial Quadratic relu_polynomial"},
     "runtime.closed_forms": {"runtime.analysis.closed_forms": "generating_function loss_variance mean_field_loss"},
     "runtime.comparison": {"runtime.analysis.comparison": "Comparison LayerComparison compare"},
-    "runtime.costs": {"runtime.propagation.costs": "Plan Step"},
+    "runtime.costs": {"runtime.propagation.program.costs": "Plan Step"},
     "runtime.cumulants": {"runtime.statistics.cumulants": "Cumulants Subspace _stored_form"},
     "runtime.densities": {
         "runtime.analysis.densities": "Density _Hill edgeworth gaussian mixture predicted_accuracy relative_kl"

@@ -40,9 +40,6 @@ def native(loop: Callable[..., None], dtype: np.dtype[Any]) -> Any:
     """The loop as a C function. Loops with equal code share one compilation."""
     key = (*_identity(loop), dtype)
     if key not in _compiled:
-        # This module's copy of another module's loop is the one most likely to be in numba's cache.
-        own = globals().get(loop.__name__, loop)
-        loop = own if _identity(own) == _identity(loop) else loop
         data, tables = (types.CPointer(types.CPointer(kind)) for kind in (numba.from_dtype(dtype), types.intp))
         signature = types.void(types.intp, types.intp, types.CPointer(types.intp), data, tables)
         _compiled[key] = c_function(loop, signature, JIT_OPTIONS)

@@ -12,19 +12,29 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
+def is_functorch_active() -> bool:
+    """Under torch.func a tensor's values cannot be looked at."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def is_transformed() -> bool:
     """Whether torch.func or forward-mode differentiation is on. Compiled loops would see only the plain values."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return is_functorch_active() or forward_ad._current_level >= 0
 
 
 def is_batched(cotangent: Tensor) -> bool:
     """Whether this stands for many cotangents, as in a vectorised Jacobian."""
-    return torch._C._are_functorch_transforms_active() or torch._C._functorch.is_legacy_batchedtensor(cotangent)
+    return is_functorch_active() or torch._C._functorch.is_legacy_batchedtensor(cotangent)
 
 
 def is_last_backward() -> bool:
     """Whether autograd frees the graph after the backward pass that is running."""
     return not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def storage_holders(tensor: Tensor) -> int:
+    """Grows with every view of the tensor, and every NumPy array that was made from it."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
 def as_operand(tensor: Tensor, like: Tensor) -> Tensor:

@@ -1,100 +1,61 @@
-"""Runs the stages of kernels on tensors. Both backends have the same stages and the same storage."""
+"""A backend runs the stages of kernels on tensors, inside autograd. Both have the same stages and storage."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from types import ModuleType
+from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from cumulantnet._base.spec import KernelSpec
-from cumulantnet.runtime.base.modes import is_batched, is_last_backward
-from cumulantnet.runtime.kernels import buffers
-from cumulantnet.runtime.kernels.kernels import LINEAR, load_kernel
+from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._support.interface import Stage
+from cumulantnet.runtime.base.modes import is_transformed
+from cumulantnet.runtime.kernels.kernels import compiled_twin
 
-Stage = Callable[..., tuple[Any, ...]]
-
-
-def call(backend: str, spec: KernelSpec, stage: str, *inputs: Tensor) -> tuple[Tensor, ...]:
-    function = getattr(load_kernel(spec, backend), stage)
-    if backend == "torch":
-        return tuple(function(*inputs))
-    return call_compiled(function, lambda *tensors: call("torch", spec, stage, *tensors), inputs)
-
-
-def call_compiled(function: Stage, twin: Stage, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Run a numba stage inside autograd. `twin`, the same stage in torch, serves for second and batched derivatives."""
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-        return tuple(_CompiledStage.apply(function, twin, *inputs))  # type: ignore[no-untyped-call]
-    arrays = list(map(as_array, inputs))
-    return tuple(map(torch.from_numpy, function(_machine(arrays[0].dtype, ()), *arrays)))
-
-
-def as_array(tensor: Tensor) -> np.ndarray[Any, Any]:
-    """A contiguous view. Compiled loops check no strides."""
-    return tensor.contiguous().numpy(force=True)
-
-
-def _copy(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    copy = buffers.empty(array.shape, array.dtype)
-    np.copyto(copy, array)
-    return copy
+_IS_JIT_OFF = os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0")
 
 
 @cache
-def _machine_class() -> Any:
-    from cumulantnet.runtime.kernels import torch_threads  # loads numba, which the torch backend does without
+def _compiled() -> ModuleType:
+    from cumulantnet.runtime.kernels import compiled  # loads numba, which the torch backend does without
 
-    class TorchMachine(load_kernel(LINEAR, "numba").Machine):  # type: ignore[misc]
-        if torch_threads.is_usable():
-            least_shared_work = 1_000_000  # those threads are mostly awake
-
-        def empty(self, *shape: int) -> np.ndarray[Any, Any]:
-            return buffers.empty(shape, self.dtype)
-
-        def share(self, function: Any, threads: int, pointers: Sequence[int]) -> None:
-            (torch_threads.share if torch_threads.is_usable() else super().share)(function, threads, pointers)
-
-    return TorchMachine
+    return compiled
 
 
-def _machine(dtype: np.dtype[Any], watched: Sequence[Any]) -> Any:
-    return _machine_class()(dtype, watched, torch.get_num_threads())
+class Backend(Protocol):
+    name: str
+
+    def call(self, stage: Stage, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]: ...
 
 
-class _CompiledStage(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, function: Stage, twin: Stage, *inputs: Tensor) -> tuple[Tensor, ...]:
-        arrays = list(map(as_array, inputs))
-        ctx.watched = [array for array, wanted in zip(arrays, ctx.needs_input_grad[2:], strict=True) if wanted]
-        ctx.machine, ctx.twin = _machine(arrays[0].dtype, ctx.watched), twin
-        ctx.outputs = function(ctx.machine, *arrays)
-        ctx.save_for_backward(*inputs)
-        return tuple(map(torch.from_numpy, ctx.outputs))
+class TorchBackend:
+    name = "torch"
 
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
-        if torch.is_grad_enabled() or any(map(is_batched, cotangents)):
-            found = iter(_pull_back(ctx.twin, inputs, wanted, cotangents))
-        else:
-            # A stage may add to the cotangent of an output that it also reads, so several outputs get copies.
-            arrays = [_copy(as_array(d)) if len(cotangents) > 1 else as_array(d) for d in cotangents]
-            seeded = list(zip(ctx.outputs, arrays, strict=True))
-            found = map(torch.from_numpy, ctx.machine.pull_back(seeded, ctx.watched))
-        if is_last_backward():  # or a list of losses would keep the arrays of every step
-            ctx.machine = ctx.outputs = ctx.watched = None
-        return None, None, *(next(found) if flag else None for flag in wanted)
+    def call(self, stage: Stage, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return stage.function(*inputs)
 
 
-def _pull_back(
-    stage: Stage, inputs: Sequence[Tensor], wanted: Sequence[bool], cotangents: Sequence[Tensor]
-) -> Sequence[Tensor | None]:
-    with torch.enable_grad():
-        # Views cut the paths between inputs, which the graph outside already counts.
-        inputs = [tensor.view_as(tensor) for tensor in inputs]
-        pairs = [(y, d) for y, d in zip(stage(*inputs), cotangents, strict=True) if y.requires_grad]
-    variables = [tensor for tensor, flag in zip(inputs, wanted, strict=True) if flag]
-    outputs, seeds = [y for y, _ in pairs], [d for _, d in pairs]
-    return torch.autograd.grad(outputs, variables, seeds, create_graph=torch.is_grad_enabled(), allow_unused=True)
+class NumbaBackend:
+    name = "numba"
+
+    def call(self, stage: Stage, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return _compiled().call_compiled(compiled_twin(stage), stage.function, inputs)  # type: ignore[no-any-return]
+
+    def obstacle(self, like: Tensor) -> str | None:
+        """Why it cannot work on such tensors."""
+        if not like.is_cpu or like.dtype not in (torch.float32, torch.float64):
+            return f"needs float32 or float64 on the CPU, not {like.dtype} on {like.device}"
+        if is_transformed():
+            return 'does not support torch.func or forward mode: use backend="torch"'
+        return "needs compilation, which NUMBA_DISABLE_JIT turns off" if _IS_JIT_OFF else None
+
+
+TORCH, NUMBA = TorchBackend(), NumbaBackend()
+_NAMES = ("auto", TORCH.name, NUMBA.name)
+
+
+def check_backend(name: str) -> None:
+    if name not in _NAMES:
+        raise CumulantNetError(f"backend must be one of {', '.join(_NAMES)}, not {name!r}")

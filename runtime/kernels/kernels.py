@@ -10,14 +10,16 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from cumulantnet import generated
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.files import cache_folder, write_atomically
 from cumulantnet._base.spec import KernelSpec, linear_spec
+from cumulantnet._support.interface import ActivationKernel, LinearKernel, Stage
 
-# The shipped module with the affine maps, the loss and the factors.
-LINEAR = linear_spec(4)
+_SHIPPED_LINEAR_ORDER = 4
+_specs: dict[str, KernelSpec] = {}  # of the torch modules that have been met, by their names
 _loading = threading.Lock()
 
 
@@ -31,13 +33,40 @@ def check_mask(ids: tuple[str, ...], specs: tuple[KernelSpec, ...]) -> None:
 
 
 @cache
-def load_kernel(spec: KernelSpec, backend: str) -> ModuleType:
+def activation_kernel(spec: KernelSpec) -> ActivationKernel:
+    kernel: ActivationKernel = _described(spec)
+    return kernel
+
+
+@cache
+def linear_kernel(order: int = 1) -> LinearKernel:
+    """With the maps of whole cumulants up to this order at least."""
+    kernel: LinearKernel = _described(linear_spec(max(order, _SHIPPED_LINEAR_ORDER)))
+    return kernel
+
+
+def _described(spec: KernelSpec) -> Any:
+    module = kernel_module(spec, "torch")
+    _specs[module.__name__] = spec
+    return module.KERNEL
+
+
+@cache
+def compiled_twin(stage: Stage) -> Callable[..., tuple[Any, ...]]:
+    """The same stage in numba. It takes a machine first, and then arrays."""
+    module = kernel_module(_specs[stage.function.__module__], "numba")
+    twin: Callable[..., tuple[Any, ...]] = getattr(module, stage.function.__name__)
+    return twin
+
+
+@cache
+def kernel_module(spec: KernelSpec, backend: str) -> ModuleType:
     name = f"{spec.name}_{backend}"
     if importlib.util.find_spec(f"{generated.__name__}.{name}"):
         return importlib.import_module(f"{generated.__name__}.{name}")
     path = cache_folder() / "kernels" / _compiler_digest() / f"{name}.py"
     with _loading:
-        source, is_stored = _source(path, lambda: _compiler().module_source(spec, backend))
+        source, is_stored = _source(path, lambda: _compiler().runtime_source(spec, backend))
         module = ModuleType(f"_cumulantnet_{_compiler_digest()}_{name}")
         # numba finds the globals of cached code by the module's name. With no file, it caches nothing.
         sys.modules[module.__name__] = module

@@ -1,25 +1,23 @@
 """`propagate`, `loss` and `plan`: what a network does to a distribution, and what finding out costs."""
 
-import functools
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
-from cumulantnet.runtime.base.modes import without_autocast
-from cumulantnet.runtime.networks.network import Affine
-from cumulantnet.runtime.propagation.costs import Plan
+from cumulantnet.runtime.base.modes import is_functorch_active, without_autocast
 from cumulantnet.runtime.propagation.evaluation import Evaluation, require_finite_parameters
-from cumulantnet.runtime.propagation.factored import packed_third
+from cumulantnet.runtime.propagation.objectives import EveryLayer, Objective, Output, SquaredError
+from cumulantnet.runtime.propagation.outcomes import cumulants_of, loss_of
+from cumulantnet.runtime.propagation.program.costs import Plan
 from cumulantnet.runtime.propagation.schedule import Mask
-from cumulantnet.runtime.propagation.states import Hidden, Source
 from cumulantnet.runtime.propagation.truncation import TruncationLike
-from cumulantnet.runtime.propagation.validity import cause, invalid, is_indefinite, margin, nearest_valid
-from cumulantnet.runtime.statistics.cumulants import Cumulants, Form
+from cumulantnet.runtime.propagation.validity import cause, invalid, is_indefinite
+from cumulantnet.runtime.statistics.cumulants import Cumulants
 from cumulantnet.runtime.statistics.statistics import Statistics
 
 
@@ -49,14 +47,12 @@ def propagate(
     their ids, everywhere or as {activation: ids}. A covariance that the truncation leaves indefinite warns;
     with `project` it is replaced by the nearest valid one, at every layer.
     """
-    run = Evaluation(model, _expect(cumulants, Cumulants), truncation, backend, input_shape, mask)
-    state: Source | Hidden = run.source
-    negative = None
-    for block, _, state in run.walk(project):
-        checked = not (negative or run.plan.is_safe or project or run.like.is_meta) and len(state.cumulants) > 1
-        if checked and margin(state.cumulants[1]) < 0:
-            negative = block.activation.name
-    output = _result(run, state, run.plan.readout, run.plan.widths[-2], run.plan.order, project)
+    given = _expect(cumulants, Cumulants)
+    run = Evaluation(model, given, Output(bool(project)), truncation, backend, input_shape, mask)
+    values, slots = run.run(), run.lowered.results
+    checks = () if run.like.is_meta else slots.checks
+    negative = next((check.place for check in checks if values[check.margin.index] < 0), None)
+    output = cumulants_of(run, values, slots.output)
     _report(run, model, "the output", output, negative)
     return output
 
@@ -73,16 +69,11 @@ def propagate_layers(
     project: bool = False,
 ) -> list[Layer]:
     """As `propagate`, but with the cumulants at every activation, and last those of the output."""
-    run = Evaluation(model, _expect(cumulants, Cumulants), truncation, backend, input_shape, mask)
-    layers: list[Layer] = []
-    state: Source | Hidden = run.source
-    widths, order = run.plan.widths, max(run.plan.order, 2)
-    for (block, _, after), width, units in zip(run.walk(project), widths, widths[1:], strict=False):
-        before = _result(run, state, block.affine, width, order, project, lazily=True)
-        identity = Affine(None, None, block.activation.name)
-        layers.append(Layer(identity.name, before, _result(run, after, identity, units, block.spec.order, project)))
-        state = after
-    output = _result(run, state, run.plan.readout, widths[-2], run.plan.order, project)
+    given = _expect(cumulants, Cumulants)
+    run = Evaluation(model, given, EveryLayer(bool(project)), truncation, backend, input_shape, mask)
+    values, slots = run.run(), run.lowered.results
+    layers = [Layer(name, *(cumulants_of(run, values, side) for side in sides)) for name, *sides in slots.layers]
+    output = cumulants_of(run, values, slots.output)
     layers.append(Layer("output", output, output))
     for layer in layers:
         if _report(run, model, "the output" if layer.after is output else layer.name, layer.after):
@@ -97,52 +88,17 @@ def _expect(given: Cumulants | Statistics, kind: type) -> Cumulants | Statistics
     return given
 
 
-def _result(
-    run: Evaluation,
-    state: Source | Hidden,
-    affine: Affine,
-    width: int,
-    order: int,
-    project: bool,
-    lazily: bool = False,
-) -> Cumulants:
-    """The cumulants after an affine map. Higher orders that are costly and rarely read wait until they are."""
-    batch, third = run.cumulants.batch_shape, state.third if isinstance(state, Hidden) else None
-    at_once = min(order, 2) if lazily or third else order
-    tensors = run.whole(state, affine, width, at_once)
-    if project and order > 1:
-        tensors[1] = nearest_valid(tensors[1])
-    forms: list[Form] = [tensor.reshape(*batch, *tensor.shape[1:]) for tensor in tensors]
-    if order > at_once:
-        # A copy, since the model may be trained on before the cumulant is read.
-        frozen = replace(affine, weight=None if affine.weight is None else affine.weight.clone())
-        tracking = torch.is_grad_enabled()
-
-        @functools.cache
-        @without_autocast
-        def later(n: int) -> Tensor:
-            with torch.set_grad_enabled(tracking):
-                if third:
-                    packed = packed_third(third.mapped(run.backend, run.parameters(frozen, width)[0])[0], tensors[0])
-                else:
-                    run.require_memory_to_map(state, width, tensors[0].shape[1], n)
-                    packed = run.whole(state, frozen, width, n)[-1]
-                return packed.reshape(*batch, -1)
-
-        forms += [functools.partial(later, n) for n in range(3, order + 1)]
-    return Cumulants._trusted(forms)
-
-
-def _report(run: Evaluation, model: nn.Module, name: str, result: Cumulants, negative: str | None = None) -> bool:
+def _report(run: Evaluation[Any], model: nn.Module, name: str, result: Cumulants, negative: str | None = None) -> bool:
     """Refuse a model with NaN, and warn of a result that is no distribution's. True if there was a warning."""
-    if (not run.like.is_cpu and run.plan.is_safe) or run.like.is_meta or torch._C._are_functorch_transforms_active():
+    is_safe = run.lowered.schedule.is_safe
+    if (not run.like.is_cpu and is_safe) or run.like.is_meta or is_functorch_active():
         return False
     if not all(math.isfinite(form.detach().sum()) for form in result._forms if isinstance(form, Tensor)):
         require_finite_parameters(model)
         problem = f"the cumulants of {name} overflow {run.like.dtype}"
-    elif negative or (not run.plan.is_safe and result.order > 1 and is_indefinite(result.cov)):
+    elif negative or (not is_safe and result.order > 1 and is_indefinite(result.cov)):
         finding = f"a variance after {negative} is negative" if negative else f"the covariance of {name} is indefinite"
-        problem = f"{finding}, because {cause(run.plan)}; project=True gives the nearest valid covariance"
+        problem = f"{finding}, because {cause(run.lowered.schedule)}; project=True gives the nearest valid covariance"
     else:
         return False
     warnings.warn(problem, CumulantNetWarning, stacklevel=4)
@@ -165,15 +121,21 @@ def loss(
     On the CPU, a negative loss raises `ValidityError` and a negative variance warns, unless `allow_invalid`.
     On other devices nothing is checked, since that would wait for the device at every step.
     """
-    run = Evaluation(model, _expect(stats, Statistics), truncation, backend, input_shape, mask)
-    can_look = run.like.is_cpu and not torch._C._are_functorch_transforms_active()
-    result = run.loss(checked=can_look and not allow_invalid)
-    if can_look and not result.value.isfinite():
+    objective = SquaredError(checked=not allow_invalid)
+    run = Evaluation(model, _expect(stats, Statistics), objective, truncation, backend, input_shape, mask)
+    result = loss_of(run)
+    if not run.like.is_cpu or is_functorch_active():
+        return result.value
+    if not result.value.isfinite():
         require_finite_parameters(model)
     if place := next((place for place, value in result.margins.items() if value < 0), None):
         if result.value < 0:
-            raise invalid(run.plan, f"the loss is {result.value.item():.3g}: a variance {place} is negative")
-        warnings.warn(str(invalid(run.plan, f"a variance {place} is negative")), CumulantNetWarning, stacklevel=3)
+            raise invalid(
+                run.lowered.schedule, f"the loss is {result.value.item():.3g}: a variance {place} is negative"
+            )
+        warnings.warn(
+            str(invalid(run.lowered.schedule, f"a variance {place} is negative")), CumulantNetWarning, stacklevel=3
+        )
     return result.value
 
 
@@ -185,6 +147,9 @@ def plan(
     backend: str = "auto",
     *,
     input_shape: Sequence[int] | None = None,
+    mask: Mask = None,
+    project: bool = False,
+    allow_invalid: bool = False,
 ) -> Plan:
     """The steps, operations and peak memory of `loss` (given Statistics) or `propagate` (given Cumulants).
 
@@ -192,4 +157,5 @@ def plan(
     """
     if not isinstance(given, Cumulants | Statistics):
         raise CumulantNetError(f"expected Cumulants or Statistics, not {type(given).__name__}")
-    return Evaluation(model, given, truncation, backend, input_shape, None).costs
+    objective: Objective[Any] = SquaredError(not allow_invalid) if isinstance(given, Statistics) else Output(project)
+    return Evaluation(model, given, objective, truncation, backend, input_shape, mask).plan

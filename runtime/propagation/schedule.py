@@ -2,81 +2,57 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import prod
+from typing import Any
 
 from torch import nn
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.family import GENERAL, QUADRATIC, Family, polynomial_family
-from cumulantnet._base.spec import KernelSpec
+from cumulantnet._base.spec import KernelSpec, general_spec
 from cumulantnet.runtime.kernels.kernels import check_mask
-from cumulantnet.runtime.networks.network import Activation, Affine, read_network
-from cumulantnet.runtime.propagation.truncation import Truncation, TruncationLike, as_truncation
+from cumulantnet.runtime.networks.network import Activation, read_network
+from cumulantnet.runtime.propagation.truncation import Exact, Rule, TruncationLike, as_rule
 from cumulantnet.runtime.statistics.cumulants import Cumulants
 
 Mask = Collection[str] | Mapping[int, Collection[str]] | None
-_MAX_EXACT_ORDER = 4
 
 
 @dataclass(frozen=True)
 class Block:
-    affine: Affine
-    activation: Activation
-    spec: KernelSpec
+    """A linear map and the vertex after it."""
 
-    @property
-    def couplings(self) -> list[tuple[float, float]]:
-        """Each coupling of a polynomial, and its value on the units that pass unchanged."""
-        function, family = self.activation.function, self.spec.family
-        if function.alpha is not None:
-            return [(function.alpha, 0.0)]
-        assert family is not None and function.coefficients is not None
-        coefficients = (*function.coefficients, 0.0)
-        return [(coefficients[power], float(power == 1)) for power in family.powers]
+    position: int
+    vertex: Any
+    held: int  # the highest order that enters
+    order: int  # the highest order that it gives
+    spec: KernelSpec | None  # the kernel of an activation
 
 
 @dataclass(frozen=True)
 class Schedule:
     blocks: tuple[Block, ...]
-    readout: Affine
     order: int  # of the result
-    widths: tuple[int, ...]  # of the input and after each affine map
 
-    @property
+    @cached_property
     def specs(self) -> tuple[KernelSpec, ...]:
-        return tuple(block.spec for block in self.blocks)
+        return tuple(block.spec for block in self.blocks if block.spec)
 
-    @property
+    @cached_property
     def is_safe(self) -> bool:
         """Whether every step is exact for a proper distribution, so that no variance can be negative."""
-        return all(spec.input_order <= 2 and not spec.mask for spec in self.specs)
+        return all(block.held <= 2 for block in self.blocks) and not any(spec.mask for spec in self.specs)
 
 
-def schedule(
-    model: nn.Module,
-    cumulants: Cumulants,
-    truncation: TruncationLike,
-    input_shape: Sequence[int] | None = None,
-    mask: Mask = None,
-    *,
-    for_loss: bool = False,
-) -> Schedule:
-    rule = as_truncation(truncation)
-    operations = read_network(model, cumulants.width, input_shape)
-    affines = [operation for operation in operations if isinstance(operation, Affine)]
-    activations = [operation for operation in operations if isinstance(operation, Activation)]
-    layers = tuple((_family(activation, rule), activation.kept > 0, activation.name) for activation in activations)
-    order = rule.order if rule else 2
-    specs = _specs(layers, cumulants.order, rule, min(order, 2) if for_loss else order)
+def schedule(vertices: Sequence[Any], held: int, rule: Rule, mask: Mask, order: int) -> Schedule:
+    """The blocks that take an input of order `held` to an output of this `order`."""
+    blocks = _blocks(vertices, held, rule, order)
     if mask is not None:
-        masks = _masks(mask, _specs(layers, cumulants.order, rule, order))
-        specs = tuple(replace(spec, mask=ids) for spec, ids in zip(specs, masks, strict=True))
-    widths = [cumulants.width]
-    for affine in affines:
-        widths.append(widths[-1] if affine.weight is None else len(affine.weight))
-    blocks = tuple(map(Block, affines, activations, specs))
-    return Schedule(blocks, affines[-1], min(order, 2) if for_loss else order, tuple(widths))
+        # An id is checked against every order of the rule, so that one mask serves `propagate` and `loss`.
+        masks = iter(_masks(mask, tuple(b.spec for b in _blocks(vertices, held, rule, rule.order) if b.spec)))
+        blocks = [replace(b, spec=replace(b.spec, mask=next(masks))) if b.spec else b for b in blocks]
+    return Schedule(tuple(blocks), order)
 
 
 def activation_kernels(
@@ -86,15 +62,13 @@ def activation_kernels(
     input_shape: Sequence[int] | None = None,
 ) -> list[KernelSpec]:
     """The kernel that `propagate` uses at each activation."""
-    return list(schedule(model, cumulants, truncation, input_shape).specs)
+    rule, vertices = as_rule(truncation), read_network(model, cumulants.width, input_shape)[1::2]
+    return list(schedule(vertices, cumulants.order, rule, None, rule.order).specs)
 
 
-def _family(activation: Activation, rule: Truncation | None) -> Family:
+def _family(activation: Activation, rule: Rule) -> Family:
     coefficients = activation.function.coefficients
-    if coefficients is None and (rule is None or rule.alpha_order is not None):
-        option = "alpha_order" if rule else 'truncation="exact"'
-        raise CumulantNetError(f"{option} needs polynomial activations, and {activation.name} is none")
-    if coefficients is None or (rule and rule.wide):
+    if coefficients is None or rule.wide:
         return GENERAL
     if activation.function.alpha is not None:
         return QUADRATIC
@@ -105,34 +79,39 @@ def _family(activation: Activation, rule: Truncation | None) -> Family:
 _polynomial_family = lru_cache(maxsize=64)(polynomial_family)
 
 
-@lru_cache(maxsize=256)
-def _specs(
-    layers: tuple[tuple[Family, bool, str], ...], held: int, rule: Truncation | None, last_order: int
-) -> tuple[KernelSpec, ...]:
-    orders, demand = [], last_order
-    for family, _, name in reversed(layers):
-        if rule is None and demand > _MAX_EXACT_ORDER:
-            raise CumulantNetError(
-                f'truncation="exact" would need cumulants of order {demand} after {name}, and the limit is '
-                f"{_MAX_EXACT_ORDER}, which the quadratic reaches at depth 2. Give an order to carry instead"
-            )
-        orders.append(min(demand, rule.order) if rule else demand)
-        demand = orders[-1] * max(family.degree, 1) if family.is_polynomial or not rule else rule.order
-    specs: list[KernelSpec] = []
-    for position, ((family, has_skip, _), order) in enumerate(zip(layers, reversed(orders), strict=True)):
-        if family.is_polynomial:
-            held = min(held, order * max(family.degree, 1))
-            alpha_order = rule.alpha_order if rule and max(held, order) > 2 else None
-            specs.append(KernelSpec(family, held, order, alpha_order, per_unit=has_skip))
-        else:
+def _degree(vertex: Any, rule: Rule) -> int | None:
+    """None where the vertex is not taken as a polynomial. Vertices other than activations state their own."""
+    if isinstance(vertex, Activation):
+        family = _family(vertex, rule)
+        degree = max(family.degree, 1) if family.is_polynomial else None
+    else:
+        degree = vertex.degree
+    if degree is None and (isinstance(rule, Exact) or rule.alpha_order is not None):
+        option = 'truncation="exact"' if isinstance(rule, Exact) else "alpha_order"
+        raise CumulantNetError(f"{option} needs polynomial activations, and {vertex.name} is none")
+    return degree
+
+
+def _blocks(vertices: Sequence[Any], held: int, rule: Rule, last_order: int) -> list[Block]:
+    degrees, orders, demand = [_degree(vertex, rule) for vertex in vertices], [], last_order
+    for vertex, degree in zip(vertices[::-1], degrees[::-1], strict=True):
+        orders.append(rule._carried(demand, vertex.name))
+        demand = orders[-1] * degree if degree else rule.order
+    is_general = [isinstance(v, Activation) and degree is None for v, degree in zip(vertices, degrees, strict=True)]
+    blocks: list[Block] = []
+    for position, (vertex, degree, order) in enumerate(zip(vertices, degrees, orders[::-1], strict=True)):
+        held, spec = min(held, order * degree) if degree else held, None
+        if is_general[position]:
             # The trace of order 4 is as large as the leading terms of order 3, and costs as little.
-            held = 4 if specs and specs[-1].trace else held
-            gives_trace = order == 3 and any(not after.is_polynomial for after, _, _ in layers[position + 1 :][:1])
-            factored = order == 3 and rule is not None and rule.wide
-            budget = max(held, order, 2) - 1
-            specs.append(KernelSpec(family, max(held, 2), order, None, budget, gives_trace, factored))
+            held = 4 if blocks and blocks[-1].spec and blocks[-1].spec.trace else held
+            gives_trace = order == 3 and any(is_general[position + 1 :][:1])
+            spec = replace(general_spec(max(held, 2), order), trace=gives_trace, factored=order == 3 and rule.wide)
+        elif isinstance(vertex, Activation):
+            alpha_order = rule.alpha_order if max(held, order) > 2 else None
+            spec = KernelSpec(_family(vertex, rule), held, order, alpha_order, per_unit=vertex.kept > 0)
+        blocks.append(Block(position, vertex, held, order, spec))
         held = order
-    return tuple(specs)
+    return blocks
 
 
 def _masks(mask: Mask, specs: tuple[KernelSpec, ...]) -> list[tuple[str, ...]]:

@@ -6,6 +6,8 @@ from typing import Literal
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.checks import whole_number
 
+_MOST_EXACT_ORDER = 4
+
 
 @dataclass(frozen=True)
 class Truncation:
@@ -29,14 +31,35 @@ class Truncation:
         if self.wide and self.alpha_order is not None:
             raise CumulantNetError("alpha_order and wide are two rules for choosing diagrams: give one of them")
 
+    def _carried(self, demand: int, after: str) -> int:
+        """The order to carry where later layers would read up to `demand`."""
+        return min(demand, self.order)
 
+
+@dataclass(frozen=True)
+class Exact:
+    """Carry all that the output's mean and covariance need."""
+
+    order = 2
+    alpha_order = None
+    wide = False
+
+    def _carried(self, demand: int, after: str) -> int:
+        if demand > _MOST_EXACT_ORDER:
+            raise CumulantNetError(
+                f'truncation="exact" would need cumulants of order {demand} after {after}, and the limit is '
+                f"{_MOST_EXACT_ORDER}, which the quadratic reaches at depth 2. Give an order to carry instead"
+            )
+        return demand
+
+
+Rule = Truncation | Exact
 TruncationLike = int | Truncation | Literal["exact"]
 
 
-def as_truncation(truncation: TruncationLike) -> Truncation | None:
-    """None stands for "exact"."""
+def as_rule(truncation: TruncationLike) -> Rule:
     if isinstance(truncation, str):
         if truncation != "exact":
             raise CumulantNetError(f'truncation must be an order, a Truncation or "exact", not {truncation!r}')
-        return None
+        return Exact()
     return truncation if isinstance(truncation, Truncation) else Truncation(truncation)

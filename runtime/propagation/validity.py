@@ -26,22 +26,22 @@ def margin(cov: Tensor, shares: Tensor | None = None) -> Tensor:
     return variances.min() + tolerance(cov.dtype) * variances.abs().max()
 
 
-def cause(plan: Schedule) -> str:
-    first = plan.specs[0] if plan.specs else None
-    if any(spec.mask for spec in plan.specs):
+def cause(schedule: Schedule) -> str:
+    first = schedule.specs[0] if schedule.specs else None
+    if any(spec.mask for spec in schedule.specs):
         return "the mask leaves out diagrams"
-    if any(spec.alpha_order is not None for spec in plan.specs):
+    if any(spec.alpha_order is not None for spec in schedule.specs):
         return "alpha_order leaves out the terms that keep a covariance positive"
-    if (carried := max((spec.order for spec in plan.specs), default=0)) > 2:
+    if (carried := max((spec.order for spec in schedule.specs), default=0)) > 2:
         return f"cumulants truncated at order {carried} between layers belong to no distribution"
     if first and first.family and not first.family.is_polynomial:
         return "higher cumulants enter an activation that is no polynomial as a truncated series"
     return f"the input's cumulants, up to order {first.input_order if first else 2}, belong to no distribution"
 
 
-def invalid(plan: Schedule, finding: str) -> ValidityError:
+def invalid(schedule: Schedule, finding: str) -> ValidityError:
     study = "To run on and study the failure, pass allow_invalid=True (--allow-invalid)."
-    return ValidityError(f"{finding}, because {cause(plan)}. {SAFE_ALTERNATIVES} {study}")
+    return ValidityError(f"{finding}, because {cause(schedule)}. {SAFE_ALTERNATIVES} {study}")
 
 
 def _factorable(cov: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,8 @@ class Cumulants:
     _forms: tuple[Form, ...]
     _given: tuple[Tensor, ...] = ()  # the user's dense tensors, from which `_forms` are made at each use
     _reduced: Subspace | None = None
+    _noise: Tensor | None = None  # of independent inputs: the deviations, (groups, width) or (1, width) for all
+    _sample_shape: tuple[int, ...] | None = None
     _memo: dict[Any, Any]
 
     def __init__(
@@ -108,20 +110,35 @@ class Cumulants:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**self.__dict__, "_memo": {}}
-        if not (self._given or self._reduced):  # other lazy forms may be closures, which do not pickle
+        state.pop("_sealed", None)
+        self._sealed.clear()
+        if not (
+            self._given or self._reduced or self._noise is not None
+        ):  # other lazy forms may be closures, which do not pickle
             state["_forms"] = tuple(self._packed(order) for order in range(1, self.order + 1))
         return state
+
+    @functools.cached_property
+    def _sealed(self) -> dict[int, Hashable]:
+        """The digests of the forms that nobody else holds, by their position. See `changes`."""
+        return {}
+
+    def _variance(self) -> Tensor:
+        assert self._noise is not None
+        return self._noise.square()
 
     def _packed(self, order: int) -> Tensor:
         """Orders 1 and 2 dense, higher ones packed. Nothing is cached, so no graph outlives its backward."""
         form = self._forms[order - 1]
+        self._sealed.pop(order - 1, None)
         return form if isinstance(form, Tensor) else form()
 
     def _truncated(self, order: int) -> Cumulants:
         if whole_number(order, "order") >= self.order:
             return self
         lower = Cumulants._trusted(self._forms[:order])
-        lower._given = self._given[:order]
+        lower._given, lower._sample_shape = self._given[:order], self._sample_shape
+        self._sealed.clear()
         if self._reduced:
             lower._reduced = self._reduced._with(self._reduced.cumulants._truncated(order))
         return lower

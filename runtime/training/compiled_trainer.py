@@ -1,4 +1,4 @@
-"""Trains a small polynomial network without returning to Python: its kernels are recorded once, then replayed."""
+"""Trains a small polynomial network without returning to Python: its Program is recorded once, then replayed."""
 
 import ctypes
 import math
@@ -9,16 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cumulantnet.runtime.kernels.backends import as_array
-from cumulantnet.runtime.kernels.kernels import LINEAR, load_kernel
-from cumulantnet.runtime.propagation.evaluation import Evaluation, output_place
-from cumulantnet.runtime.propagation.states import is_whole
+from cumulantnet._support.numba_machine import Machine, native
+from cumulantnet.runtime.kernels.backends import NUMBA
+from cumulantnet.runtime.kernels.compiled import as_array
+from cumulantnet.runtime.kernels.kernels import compiled_twin
+from cumulantnet.runtime.propagation.evaluation import Evaluation
+from cumulantnet.runtime.propagation.lowering import Lowered, lowered
+from cumulantnet.runtime.propagation.objectives import LossSlots, SquaredError
+from cumulantnet.runtime.propagation.operands import Operands
+from cumulantnet.runtime.propagation.program.program import Call, KernelStage, Program, Recipe, Slot
+from cumulantnet.runtime.propagation.program.running import fed, outputs_of
 from cumulantnet.runtime.propagation.validity import tolerance
 from cumulantnet.runtime.training.trainer_loop import DIVERGED, FINE, Array, train
 from cumulantnet.runtime.training.trainers import Batches, Outcome
 
-_kernel = load_kernel(LINEAR, "numba")
-_Machine: Any = _kernel.Machine
 _ALIGNMENT = 16
 
 
@@ -39,13 +43,13 @@ class _Arena:
         return (part.ctypes.data - self.memory.ctypes.data) // part.itemsize
 
 
-class _Recorder(_Machine):  # type: ignore[misc]
+class _Recorder(Machine):
     """A machine that writes down its loops instead of running them."""
 
     def __init__(self, watched: Sequence[Array], sizes: tuple[int, int]) -> None:
         super().__init__(watched[0].dtype, watched)
         self.scratch, self.sums = (_Arena(size, self.dtype) for size in sizes)
-        self.program: list[tuple[int, int, int]] = []
+        self.launches: list[tuple[int, int, int]] = []
         self._alive: list[Any] = []
 
     def empty(self, *shape: int) -> Array:
@@ -56,35 +60,71 @@ class _Recorder(_Machine):  # type: ignore[misc]
 
     def launch(self, loop: Any, sizes: Sequence[int], arrays: Sequence[Array], work: int) -> None:
         block = np.array([*sizes, *(array.ctypes.data for array in arrays)], np.int64)
-        address = ctypes.cast(_kernel.native(loop, self.dtype), ctypes.c_void_p).value or 0
-        self.program.append((address, block.ctypes.data, block.ctypes.data + 8 * len(sizes)))
+        address = ctypes.cast(native(loop, self.dtype), ctypes.c_void_p).value or 0
+        self.launches.append((address, block.ctypes.data, block.ctypes.data + 8 * len(sizes)))
         self._alive.append((block, arrays))
+
+
+def compiled_trainer(
+    run: Evaluation[LossSlots], parameters: list[Tensor], lr: float, checked: bool, batches: Batches | None
+) -> "CompiledTrainer | None":
+    """None unless each weight is a parameter itself, and each call that changes between steps is a kernel's stage."""
+    if not run.lowered.schedule.blocks or run.operands.outline() is None:
+        return None
+    # At these sizes pooling saves nothing, and it would hide a group's negative variance.
+    plain = lowered(run.operands, run.rule, run.mask, SquaredError(checked, shortcuts=False))
+    program, own = plain.program.towards(plain.results.terms), set(map(id, parameters))
+    if any(feed.is_parameter and id(feed.fetch(run.operands)) not in own for feed in program.feeds):
+        return None
+    changing = {feed.slot for feed in program.feeds if feed.is_parameter or feed.slot.recipe == Recipe(1)}
+    replayed = []
+    for call in program.calls:
+        if changing.intersection(call.inputs) and not call.outputs[0].recipe:
+            replayed.append(call)
+            changing.update(call.outputs)
+    if not all(isinstance(call.routine, KernelStage) and not call.routine.needs_torch for call in replayed):
+        return None
+    return CompiledTrainer(plain, program, replayed, run.operands, parameters, lr, batches)
 
 
 class CompiledTrainer:
     def __init__(
-        self, run: Evaluation, parameters: list[Tensor], lr: float, checked: bool, batches: Batches | None
+        self,
+        plain: Lowered[LossSlots],
+        program: Program,
+        replayed: Sequence[Call],
+        operands: Operands,
+        parameters: list[Tensor],
+        lr: float,
+        batches: Batches | None,
     ) -> None:
-        assert run.stats is not None and run.shares is not None
-        self.run, self.parameters, self.lr, self.done = run, parameters, lr, 0
-        self._batches, self._checked = batches, checked and not run.plan.is_safe
+        self.parameters, self.lr, self.done = parameters, lr, 0
+        self._slots, self._replayed, self._batches, self._source = plain.results, replayed, batches, operands.source
         flat = np.concatenate([as_array(parameter).ravel() for parameter in parameters])
         self._state = np.zeros((5, len(flat)), flat.dtype)
         self._state[0] = self._state[4] = flat
-        self._shares, self._targets = as_array(run.shares), as_array(run.stats.targets.to(run.like)).copy()
-        first = run.plan.specs[0]
-        run.source.pooled = ()  # at these sizes it saves nothing, and would hide a group's negative variance
-        demand = load_kernel(first, "numba").SLICES
-        self._operands = {
-            name: as_array(run.source.operand("numba", first, order, name)).copy() for order, name in demand
-        }
+        self._weights = self._views(0)
+        self._fixed = self._fixed_arrays(program, operands)
         sizing = self._record((0, 0))
         self._recorder = self._record((sizing.scratch.used, sizing.sums.used))
-        self._program = np.array(self._recorder.program, np.int64)
-        self._feed = (self._operands["r"], self._targets)
-        self._data = (
-            tuple(as_array(data.to(run.like)) for data in (batches.samples, batches.targets)) if batches else self._feed
-        )
+        self._launches = np.array(self._recorder.launches, np.int64)
+        # With batches, the loop writes each one's samples and targets to these two arrays.
+        self._data = self._feed = (self._fixed[self._slots.targets],) * 2
+        if batches:
+            mean = next(feed.slot for feed in program.feeds if feed.slot.recipe == Recipe(1))
+            self._feed = (self._fixed[mean], self._feed[1])
+            self._data = (as_array(batches.samples.to(parameters[0])), as_array(batches.targets.to(parameters[0])))
+
+    def _fixed_arrays(self, program: Program, operands: Operands) -> dict[Slot, Array]:
+        """The feeds, and the results of the calls that are not replayed."""
+        values, replayed = fed(program, operands), set(map(id, self._replayed))
+        for call in (call for call in program.calls if id(call) not in replayed):
+            for slot, value in zip(call.outputs, outputs_of(call, NUMBA, values, operands.source), strict=True):
+                values[slot.index] = value
+        weights = dict(zip(map(id, self.parameters), self._weights, strict=True))
+        read = {slot for call in self._replayed for slot in call.inputs if values[slot.index] is not None}
+        tensors = {slot: values[slot.index] for slot in read}
+        return {slot: weights[id(t)] if id(t) in weights else as_array(t).copy() for slot, t in tensors.items()}
 
     def _views(self, row: int) -> list[Array]:
         ends = np.cumsum([parameter.numel() for parameter in self.parameters])
@@ -94,41 +134,21 @@ class CompiledTrainer:
         ]
 
     def _record(self, sizes: tuple[int, int]) -> _Recorder:
-        plan, views = self.run.plan, self._views(0)
-        tape, arrays = _Recorder(views, sizes), dict(zip(map(id, self.parameters), views, strict=True))
+        tape, arrays, slots = _Recorder(self._weights, sizes), dict(self._fixed), self._slots
+        for call in self._replayed:
+            assert isinstance(call.routine, KernelStage)
+            outputs = compiled_twin(call.routine.stage)(tape, *(arrays[slot] for slot in call.inputs))
+            arrays.update(zip(call.outputs, outputs, strict=True))
+        distance, variance, *_ = *(arrays[term] for term in slots.terms), tape.zeros()
+        one = np.ones((), tape.dtype)
+        tape.pull_back([(distance, one), (variance, one), *zip(self._weights, self._views(1), strict=True)], [])
 
-        def affine_arrays(affine: Any) -> tuple[Array, Array]:
-            weight = arrays[id(affine.weight)]
-            return weight, np.zeros(len(weight), weight.dtype) if affine.bias is None else arrays[id(affine.bias)]
-
-        x: Sequence[Array] = ()
-        covariances: dict[str, Array] = {}
-        for block in plan.blocks:
-            kernel, (weight, bias), z = load_kernel(block.spec, "numba"), affine_arrays(block.affine), {}
-            for order, name in kernel.SLICES:
-                operand = x[order - 1] if x else self._operands[name]
-                if x and not is_whole(name):
-                    (operand,) = getattr(kernel, f"arrange_{name}")(tape, x[0], operand)
-                (z[name],) = getattr(kernel, f"slice_{name}")(tape, weight, operand, *([bias] if order == 1 else []))
-            x = kernel.activate(tape, *z.values(), *(np.array(value, weight.dtype) for value, _ in block.couplings))
-            covariances |= {f"before {block.activation.name}": z["rs"]} if "rs" in z else {}
-            covariances |= {f"after {block.activation.name}": x[1]} if x[1:] else {}
-        weight, bias = affine_arrays(plan.readout)
-        (distance,) = _kernel.mean_loss(tape, weight, x[0], bias, self._shares, self._targets)
-        (variance,) = _kernel.variance_loss(tape, weight, x[1], self._shares) if x[1:] else (tape.zeros(),)
-        one = np.ones((), weight.dtype)
-        tape.pull_back([(distance, one), (variance, one), *zip(views, self._views(1), strict=True)], [])
-
-        self._places = [*covariances, output_place(plan.readout)]
-        rows = [(tape.scratch.place(cov), *cov.shape[:2]) for cov in covariances.values() if self._checked]
-        scale = float(self._shares @ np.square(self._targets).sum(1))
+        checks = [check for check in slots.checks if check.cov in arrays and check.cov not in self._fixed]
+        self._places = [*(check.place for check in checks), slots.output_place]
+        rows = [(tape.scratch.place(arrays[check.cov]), *check.cov.shape[:2]) for check in checks]
+        scale = float(self._source.shares.detach() @ self._source.targets.detach().square().sum(1))
         places = map(tape.sums.place, (distance, variance))
-        self._checks = (
-            *places,
-            np.array(rows, np.int64).reshape(-1, 3),
-            tolerance(self.run.like.dtype),
-            scale,
-        )
+        self._checks = (*places, np.array(rows, np.int64).reshape(-1, 3), tolerance(self._source.like.dtype), scale)
         return tape
 
     def advance(self, steps: int, is_last: bool) -> Outcome:
@@ -140,7 +160,7 @@ class CompiledTrainer:
             self._recorder.sums.memory,
             (rows, *self._data, *self._feed),
         )
-        arguments: Any = (self._program, memory, sums, self._state, self._checks, feed, losses)
+        arguments: Any = (self._launches, memory, sums, self._state, self._checks, feed, losses)
         good, status = train(*arguments, self.done, steps, self.lr)  # type: ignore[call-arg]
         self.done += steps
         with torch.no_grad():

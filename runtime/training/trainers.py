@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.propagation.evaluation import Loss
+from cumulantnet.runtime.propagation.outcomes import Loss
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,10 @@ from cumulantnet._base.errors import CumulantNetError, DivergenceError
 from cumulantnet.runtime.base.checks import finite_tensor, whole_number
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.base.modes import without_autocast
-from cumulantnet.runtime.propagation.evaluation import Evaluation, Loss, check_backend, require_finite_parameters
+from cumulantnet.runtime.kernels.backends import NUMBA, check_backend
+from cumulantnet.runtime.propagation.evaluation import Evaluation, require_finite_parameters
+from cumulantnet.runtime.propagation.objectives import LossSlots, SquaredError
+from cumulantnet.runtime.propagation.outcomes import Loss, loss_of
 from cumulantnet.runtime.propagation.schedule import Mask, Schedule
 from cumulantnet.runtime.propagation.truncation import TruncationLike
 from cumulantnet.runtime.propagation.validity import invalid
@@ -63,16 +66,17 @@ def fit(
     if not isinstance(stats, Statistics):
         raise CumulantNetError(f"expected Statistics, not {type(stats).__name__}")
     with torch.enable_grad():
-        run = Evaluation(model, stats, truncation, backend, input_shape, mask, steps)
+        run = Evaluation(model, stats, SquaredError(not allow_invalid), truncation, backend, input_shape, mask, steps)
     run.require_memory()
 
     def evaluate(_: None) -> Loss:
-        return Evaluation(model, stats, truncation, backend, input_shape, mask, steps).loss(not allow_invalid)
+        run.refresh()
+        return loss_of(run)
 
     def make_trainer() -> Trainer:
         return _compiled(run, parameters, lr, not allow_invalid, None) or TorchTrainer(evaluate, parameters, lr, None)
 
-    return _train(make_trainer, parameters, steps, progress, snapshot_every, run.plan)
+    return _train(make_trainer, parameters, steps, progress, snapshot_every, run.lowered.schedule)
 
 
 @torch.inference_mode(False)
@@ -116,7 +120,7 @@ def fit_samples(
             # A batch is a set of groups with no spread. A model that cannot be read is still trained, by torch.
             batch = Statistics(Cumulants(x[: batches.size]), x.new_ones(batches.size), t[: batches.size])
             with contextlib.suppress(CumulantNetError), torch.enable_grad():
-                run = Evaluation(model, batch, 1, backend, None, None, steps)
+                run = Evaluation(model, batch, SquaredError(checked=False), 1, backend, repeats=steps)
                 if compiled := _compiled(run, parameters, lr, False, batches):
                     return compiled
         return TorchTrainer(evaluate, parameters, lr, batches)
@@ -141,20 +145,15 @@ def _trainable(model: nn.Module, lr: float) -> list[Tensor]:
 
 
 def _compiled(
-    run: Evaluation, parameters: list[Tensor], lr: float, checked: bool, batches: Batches | None
+    run: Evaluation[LossSlots], parameters: list[Tensor], lr: float, checked: bool, batches: Batches | None
 ) -> Trainer | None:
-    """The compiled loop, for a small chain of plain linear layers and polynomials."""
-    plan, own = run.plan, set(map(id, parameters))
-    affines = [*(block.affine for block in plan.blocks), plan.readout]
-    is_plain = all(id(a.weight) in own and (a.bias is None or id(a.bias) in own) for a in affines)
-    is_polynomial = all(spec.family and spec.family.is_polynomial and not spec.per_unit for spec in plan.specs)
-    is_small = run.costs.operations <= _COMPILED_OPERATIONS and not run.source.subspace
+    """The compiled loop, for a small Program that it can replay."""
     is_uniform = all(p.dtype == run.like.dtype and p.is_cpu for p in parameters)
-    if not (run.backend == "numba" and plan.blocks and is_plain and is_polynomial and is_small and is_uniform):
+    if run.backend is not NUMBA or run.plan.operations > _COMPILED_OPERATIONS or not is_uniform:
         return None
-    from cumulantnet.runtime.training.compiled_trainer import CompiledTrainer  # loads numba
+    from cumulantnet.runtime.training.compiled_trainer import compiled_trainer  # loads numba
 
-    return CompiledTrainer(run, parameters, float(lr), checked, batches)
+    return compiled_trainer(run, parameters, float(lr), checked, batches)
 
 
 def _train(
@@ -163,7 +162,7 @@ def _train(
     steps: int,
     progress: bool,
     snapshot_every: int | None,
-    plan: Schedule | None,
+    schedule: Schedule | None,
 ) -> History:
     every = steps + 1 if snapshot_every is None else whole_number(snapshot_every, "snapshot_every")
 
@@ -182,8 +181,10 @@ def _train(
             count, start = min(chunk, steps - done, every - done % every), time.perf_counter()
             outcome = trainer.advance(count, is_last=done + count == steps)
             done += len(outcome.losses)
-            if outcome.negative_at and plan:
-                raise invalid(plan, f"training stopped at step {done}: a variance {outcome.negative_at} is negative")
+            if outcome.negative_at and schedule:
+                raise invalid(
+                    schedule, f"training stopped at step {done}: a variance {outcome.negative_at} is negative"
+                )
             if outcome.failed:
                 advice = "The model keeps its last finite weights. " if done else ""
                 advice += "Lower the learning rate, scale the inputs down, or use float64."

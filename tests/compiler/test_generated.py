@@ -16,8 +16,10 @@ import cumulantnet as cn
 from cumulantnet import generated
 from cumulantnet._base.family import polynomial_family
 from cumulantnet._base.spec import KernelSpec
+from cumulantnet._support.numba_machine import Machine, thread_limit
+from cumulantnet._support.numba_products import multiply
 from cumulantnet.cli import main
-from cumulantnet.runtime.kernels.kernels import LINEAR, load_kernel
+from cumulantnet.runtime.kernels.kernels import kernel_module
 
 SPEC = KernelSpec(polynomial_family([1, 2]), 2, 2)
 USE_A_KERNEL = (
@@ -128,8 +130,8 @@ def test_wrong_shapes_are_refused_at_the_door(backend):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_matrix_products_at_the_edges_of_their_tiles(dtype):
-    kernel, random = load_kernel(LINEAR, "numba"), np.random.default_rng(0)
-    run = kernel.Machine(np.dtype(dtype))
+    random = np.random.default_rng(0)
+    run = Machine(np.dtype(dtype))
     for _ in range(60):
         rows, depth, columns = random.choice([1, 5, 6, 7, 16, 17, 64, 65, 129, 270], 3)
         a, b = (
@@ -139,14 +141,14 @@ def test_matrix_products_at_the_edges_of_their_tiles(dtype):
             for i, j in ((rows, depth), (depth, columns))
         )
         padded = np.ones((4, rows, columns), dtype)
-        kernel.multiply(run, padded[1:3], a, b, adding=True)
+        multiply(run, padded[1:3], a, b, adding=True)
         np.testing.assert_allclose(padded[1:3], 1 + a @ b, atol=1e4 * np.finfo(dtype).eps)
         assert (padded[::3] == 1).all()
 
 
 def test_thread_limits_are_obeyed(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    assert load_kernel(LINEAR, "numba").thread_limit() == 1
+    assert thread_limit() == 1
 
 
 def test_concurrent_processes_share_the_cache(tmp_path):
@@ -162,12 +164,12 @@ def test_concurrent_processes_share_the_cache(tmp_path):
 )
 def test_a_damaged_kernel_is_written_again(damage, tmp_path, monkeypatch):
     monkeypatch.setenv("CUMULANTNET_CACHE", str(tmp_path))
-    load_kernel.__wrapped__(SPEC, "torch")
+    kernel_module.__wrapped__(SPEC, "torch")
     (path,) = tmp_path.rglob("*.py")
     whole = path.read_bytes()
     assert damage(whole) != whole
     path.write_bytes(damage(whole))
-    assert load_kernel.__wrapped__(SPEC, "torch").SLICES == ((1, "r"), (2, "rs"))
+    assert [part.indices for part in kernel_module.__wrapped__(SPEC, "torch").KERNEL.slices] == ["r", "rs"]
     assert path.read_bytes() == whole
 
 
@@ -175,14 +177,15 @@ def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
     # A file in the folder's place stops root too, which permissions would not.
     (tmp_path / "taken").touch()
     monkeypatch.setenv("CUMULANTNET_CACHE", str(tmp_path / "taken" / "cache"))
-    kernel = load_kernel.__wrapped__(KernelSpec(polynomial_family([5]), 1, 1), "numba")
+    kernel = kernel_module.__wrapped__(KernelSpec(polynomial_family([5]), 1, 1), "numba")
     (mean,) = kernel.layer(np.eye(1), np.zeros(1), [np.array([2.0])], (3.0,))
     assert mean == 96
 
 
 def test_loops_for_a_processor_without_wide_vectors(tmp_path):
     code = (
-        "import numpy as np; from cumulantnet.generated.quadratic_1_to_1_numba import HAS_AVX512, layer;"
+        "import numpy as np; from cumulantnet.generated.quadratic_1_to_1_numba import layer;"
+        "from cumulantnet._support.numba_lanes import HAS_AVX512;"
         "w, x = np.random.default_rng(0).standard_normal((2, 21, 21)); z = x @ w.T + 1;"
         "print(HAS_AVX512, np.allclose(layer(w, np.ones(21), [x], (0.5,))[0], z + z * z / 2, 1e-12, 1e-12))"
     )

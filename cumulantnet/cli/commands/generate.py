@@ -29,7 +29,7 @@ def generate(
     activation: options.Activation = "quadratic",
 ) -> None:
     """Write one layer's kernel as a self-contained Python module."""
-    from cumulantnet.codegen.compiler import module_source
+    from cumulantnet.codegen.compiler import standalone_source
     from cumulantnet.codegen.printers.named import named_function
 
     parsed, taken = parse_activation(activation), input_order or truncation
@@ -45,5 +45,5 @@ def generate(
     else:
         spec = general_spec(max(taken, 2), truncation)
         function = named_function(parsed.name, parsed.parameters, backend.value)
-    write_atomically(out, module_source(spec, backend.value, function))
+    write_atomically(out, standalone_source(spec, backend.value, function))
     typer.echo(f"Wrote {out}")

@@ -9,6 +9,8 @@ from torch import nn
 
 import cumulantnet as cn
 from cumulantnet.runtime.propagation.evaluation import Evaluation
+from cumulantnet.runtime.propagation.objectives import SquaredError
+from cumulantnet.runtime.propagation.outcomes import loss_of
 from cumulantnet.runtime.training.trainers import TorchTrainer
 
 CASES = [(cn.Quadratic(0.1), 2), (cn.Quadratic(0.1), 3), (nn.ReLU(), 2), (nn.ReLU(), cn.Truncation(3, wide=True))]
@@ -21,7 +23,7 @@ def problem(activation):
 
 def stepper(model, stats, truncation):
     def evaluate(_):
-        return Evaluation(model, stats, truncation, "auto", None, None).loss(checked=True)
+        return loss_of(Evaluation(model, stats, SquaredError(checked=True), truncation))
 
     return TorchTrainer(evaluate, list(model.parameters()), 1e-3, None)
 

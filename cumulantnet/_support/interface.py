@@ -1,0 +1,72 @@
+"""How the runtime meets a kernel. A torch module describes itself in `KERNEL`; its numba twin has the same stages."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+Shape = tuple[int, ...]
+
+
+class Cost(NamedTuple):
+    """One step of a stage. Memory is counted in entries, and the stage's inputs by their position."""
+
+    label: str
+    operations: int = 0
+    entries: int = 0  # of new arrays
+    tables: int = 0  # of index tables
+    saved: int = 0  # of torch's temporaries that autograd keeps
+    live: int = 0  # of torch's temporaries that exist at once
+    operands: tuple[tuple[int, ...], ...] = ()  # a matrix product: the inputs that each side depends on
+    in_torch: int = 0  # the operations where torch needs more
+    serves: tuple[int, ...] = ()  # an adjoint step that only the derivatives by these inputs need
+
+
+class Footprint(NamedTuple):
+    outputs: Sequence[Shape]
+    forward: Sequence[Cost] = ()
+    adjoint: Sequence[Cost] = ()
+
+
+class Stage(NamedTuple):
+    """One function of a kernel. `footprint` takes the shapes of its inputs."""
+
+    function: Callable[..., tuple[Any, ...]]
+    footprint: Callable[..., Footprint]
+
+
+class Slice(NamedTuple):
+    """Part of a cumulant of z = W x + b, such as G[r, r, s] for "rrs"."""
+
+    indices: str
+    map: Stage
+    arrange: Stage | None = None  # puts the cumulant of x in the layout that `map` takes; a whole one needs none
+
+    @property
+    def order(self) -> int:
+        return len(self.indices)
+
+
+class VertexCounts(NamedTuple):
+    powers: int
+    legs: int
+    series_powers: int  # the powers that have a summed edge
+
+
+class ActivationKernel(NamedTuple):
+    """`activate` takes the slices, then the couplings of a polynomial or the vertices of any other activation."""
+
+    slices: tuple[Slice, ...]
+    activate: Stage
+    statements: int  # the multiplications written out in `activate`; numba's compile time grows with them
+    pooled: tuple[int, ...] = ()  # input orders that a loss may average over the groups first
+    vertices: VertexCounts | None = None
+
+
+class LinearKernel(NamedTuple):
+    """Whole cumulants by rising order, the loss, and the forms in which orders 3 and 4 of wide networks travel."""
+
+    slices: tuple[Slice, ...]
+    mean_loss: Stage
+    variance_loss: Stage
+    open_factors: Stage
+    carry_factors: Stage
+    trace_slices: Stage

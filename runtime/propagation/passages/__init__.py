@@ -1,0 +1,1 @@
+"""How cumulants pass each kind of vertex."""
