@@ -1,6 +1,5 @@
 """From operands to a Program: one passage a block, and then what the objective asks for."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any, Generic
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from cumulantnet.runtime.base.modes import as_operand
+from cumulantnet.runtime.base.modes import as_operand, is_transformed
 from cumulantnet.runtime.propagation.program.program import Recipe
 from cumulantnet.runtime.statistics.changes import fingerprint, origins
 from cumulantnet.runtime.statistics.cumulants import Cumulants
@@ -65,7 +65,7 @@ class Source:
 
     def _valid_memos(self) -> list[dict[Recipe, Any]]:
         """What is still true of earlier runs: for the groups apart, and pooled with today's weights."""
-        found, memo = fingerprint(self.cumulants), self.cumulants._memo
+        found, memo = None if is_transformed() else fingerprint(self.cumulants), self.cumulants._memo
         if found is None:
             return [{}, {}]
         state = found, self.like.dtype, self.like.device, torch.is_inference_mode_enabled()

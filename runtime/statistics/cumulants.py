@@ -112,9 +112,8 @@ class Cumulants:
         state = {**self.__dict__, "_memo": {}}
         state.pop("_sealed", None)
         self._sealed.clear()
-        if not (
-            self._given or self._reduced or self._noise is not None
-        ):  # other lazy forms may be closures, which do not pickle
+        # Other lazy forms may be closures, which do not pickle.
+        if not (self._given or self._reduced or self._noise is not None):
             state["_forms"] = tuple(self._packed(order) for order in range(1, self.order + 1))
         return state
 

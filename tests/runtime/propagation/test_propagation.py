@@ -386,7 +386,7 @@ def test_a_negative_loss_is_refused_unless_allowed():
         (lambda m, x: (m[0].bias.data.fill_(torch.nan), cn.propagate(m, x)), "0.bias holds NaN"),
         (lambda m, x: (m[2].bias.data.fill_(torch.nan), cn.propagate(m, x)), "2.bias holds NaN"),
         (lambda m, x: cn.propagate(nn.Linear(2, 2, dtype=torch.cfloat), x), "real"),
-        (lambda m, x: cn.propagate(QUADRATIC, cn.Cumulants(torch.zeros(10**6)), 1), "identity .* needs"),
+        (lambda m, x: cn.propagate(QUADRATIC, cn.Cumulants(torch.zeros(10**6)), 2), "1000000 units needs"),
         (lambda m, x: torch.func.grad(lambda mu: cn.propagate(m, x, 2, "numba").mean.sum())(x.mean), "torch.func"),
         (lambda m, x: cn.Truncation(3, alpha_order=1, wide=True), "one of them"),
     ],
@@ -394,3 +394,7 @@ def test_a_negative_loss_is_refused_unless_allowed():
 def test_refusals_name_the_cause(call, cause):
     with pytest.raises(cn.CumulantNetError, match=cause):
         call(network([2, 3, 1]), gaussian(2, (2,)))
+
+
+def test_an_activation_on_the_input_forms_no_identity_matrix():
+    assert cn.propagate(QUADRATIC, cn.Cumulants(torch.full((10**6,), 2.0)), 1, "torch").mean.unique().tolist() == [4]
