@@ -1,6 +1,7 @@
 """What the stages of all activations share: the slices that terms read, and the arrays that they fill."""
 
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 
 from cumulantnet.codegen.affine import Repeats, is_full, slice_array
@@ -20,6 +21,8 @@ from cumulantnet.codegen.plan import (
     reads,
 )
 from cumulantnet.diagrams.diagram import INDICES, letters
+from cumulantnet.diagrams.formulas import Factor, Vertex
+from cumulantnet.diagrams.reduction import Atom, Summand
 
 _OUTPUT_NAMES = ("mean", "cov", "third", "fourth")
 
@@ -43,23 +46,40 @@ def nest(count: int) -> Nest:
     return (("g", GROUPS), (INDICES[:count], Axis(UNITS.size, count)))
 
 
-class Definitions:
+class Definitions(ABC):
     """Collects the steps of an activation, and notes which slices of z they demand."""
 
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self._slices: dict[Array, Repeats] = {}
+        self._entries: dict[Atom, Access] = {}
 
-    def cumulant(self, legs: Sequence[int]) -> Access:
-        """The cumulant vertex with `legs[i]` legs to output i."""
-        repeats = tuple(count for count in legs if count)
-        indices = "".join(index for index, count in zip(INDICES, legs, strict=False) if count)
+    @abstractmethod
+    def locate(self, atom: Atom) -> Access:
+        """Where the kernel holds a factor that is no cumulant."""
+
+    def lower(self, summands: Iterable[Summand], note: str = "") -> list[Product]:
+        """Each symbol becomes the entry of an array. No algebra is done here."""
+        return [Product(each.weight, tuple(map(self._entry, each.atoms)), note) for each in summands]
+
+    def _entry(self, atom: Atom) -> Access:
+        if atom not in self._entries:
+            if isinstance(atom, Factor) and not isinstance(atom, Vertex):
+                self._entries[atom] = self.cumulant("".join(atom.indices))
+            else:
+                self._entries[atom] = self.locate(atom)
+        return self._entries[atom]
+
+    def cumulant(self, legs: str) -> Access:
+        """The cumulant of z with these sorted indices, such as "rss"."""
+        indices = "".join(dict.fromkeys(legs))
+        repeats = tuple(map(legs.count, indices))
         # A slice on three or more indices is held on falling tuples, unlike the dense one that its stage gives.
         prefix = "z" if len(repeats) < 3 or is_full(repeats) else "sorted"
         array = on_units(f"{prefix}_{letters(repeats)}", len(repeats))
         self._slices[array] = repeats
         symbol = {1: "mu", 2: "S"}.get(sum(repeats), "G")
-        return entry(array, indices, f"{symbol}_{letters(tuple(legs))}")
+        return entry(array, indices, f"{symbol}_{legs}")
 
     def define(self, name: str, count: int, terms: Iterable[Product]) -> Array:
         """A new array on `count` units."""

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from fractions import Fraction
 
+from cumulantnet._base.family import GENERAL
 from cumulantnet._base.spec import KernelSpec
 from cumulantnet.codegen.activation import Definitions, entry, nest, on_units, output_name
 from cumulantnet.codegen.affine import Repeats, slice_array, slice_stages
@@ -22,8 +23,10 @@ from cumulantnet.codegen.plan import (
     assign,
     product,
 )
-from cumulantnet.diagrams.diagram import INDICES, Diagram, Term
+from cumulantnet.diagrams.diagram import INDICES, Diagram
+from cumulantnet.diagrams.formulas import Vertex
 from cumulantnet.diagrams.powers import from_powers
+from cumulantnet.diagrams.reduction import Atom, SummedEdge, summands
 from cumulantnet.diagrams.selection import Contribution, power_diagrams
 
 # The result does not depend on the shift of phi or on the scale of z, so no derivative is taken by them.
@@ -45,23 +48,21 @@ class _General(Definitions):
         self._arrays: dict[str, Array] = {}
         self.steps += [Table(SAME, "coincidence", 1), Table(APART, "coincidence", 0)]
         scales = (entry(INVERSE_STD, index) for index in "rs")
-        self._correlation = self.define("rho", 2, [product(self.cumulant((1, 1)), *scales)])
+        self._correlation = self.define("rho", 2, [product(self.cumulant("rs"), *scales)])
 
     def vertex(self, power: int, legs: int, index: str) -> Access:
         self.counts = (max(self.counts[0], power), max(self.counts[1], legs), self.counts[2])
         name = f"v{legs}_{index}" if power == 1 else f"v{legs}_power{power}_{index}"
         return VERTICES.at(f"{power - 1} {legs} g {index}", name)
 
-    def term(self, term: Term, powers: Repeats, note: str = "") -> Product:
-        if term.is_summed_edge:
-            name = f"edge{_digits(powers)}"
-            if name not in self._arrays:
-                self._arrays[name] = on_units(name, 2)
-                self.steps.append(Series(self._arrays[name], self._correlation, HERMITE, (powers[0], powers[1])))
-                self.counts = (*self.counts[:2], max(self.counts[2], *powers))
-            return product(entry(self._arrays[name], "rs"), note=note)
-        vertices = map(self.vertex, powers, term.legs, INDICES)
-        return product(*vertices, *map(self.cumulant, term.cumulants), weight=term.weight, note=note)
+    def locate(self, atom: Atom) -> Access:
+        if isinstance(atom, SummedEdge):
+            edge = on_units(f"edge{_digits(atom.powers)}", 2)
+            self.steps.append(Series(edge, self._correlation, HERMITE, atom.powers))
+            self.counts = (*self.counts[:2], max(self.counts[2], *atom.powers))
+            return entry(edge, "rs")
+        assert isinstance(atom, Vertex) and atom.legs is not None
+        return self.vertex(atom.power, atom.legs, atom.indices[-1])
 
     def is_on(self, diagram: Diagram | None, repeats: Repeats) -> bool:
         return Contribution(diagram, tuple(sorted(repeats, reverse=True))).id not in self.spec.mask
@@ -69,7 +70,7 @@ class _General(Definitions):
     def diagrams(self, powers: Repeats, masked: bool) -> list[Product]:
         """The terms of the cumulant of these powers on distinct units."""
         kept = [d for d in power_diagrams(self.spec, len(powers)) if not masked or self.is_on(d, powers)]
-        return [self.term(term, powers, diagram.id) for diagram in kept for term in diagram.terms()]
+        return [each for d in kept for term in d.terms() for each in self.lower(summands(term, GENERAL, powers), d.id)]
 
     def held(self, kind: str, counts: Repeats) -> Array:
         """The cumulant of `powers`, or the slice with these `repeats`, as an array that is computed once."""
@@ -137,10 +138,10 @@ class _General(Definitions):
             if len(diagram.cumulants) == 1:
                 gain = [product(self.vertex(1, diagram.legs[0], "r"), note=diagram.id)]
                 gains = (self.vertex(1, legs, index) for legs, index in zip(diagram.legs, "rrs", strict=True))
-                coinciding.append(product(*gains, self.cumulant((2, 1)), weight=diagram.weight))
+                coinciding.append(product(*gains, self.cumulant("rrs"), weight=diagram.weight))
                 continue
             centre, outer, inner = _star(diagram)
-            arm = [self.vertex(1, outer, "r"), self.cumulant((outer, inner)), APART.at("r s")]
+            arm = [self.vertex(1, outer, "r"), self.cumulant("r" * outer + "s" * inner), APART.at("r s")]
             spoke, hub = (
                 [product(*arm, note=diagram.id)],
                 [product(self.vertex(1, centre, "r"), weight=diagram.weight)],

@@ -1,19 +1,15 @@
 """The plan of a polynomial activation. Its diagrams are exact, also where indices coincide."""
 
-import itertools
 import re
-from collections.abc import Iterator
-from fractions import Fraction
-from math import perm, prod
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.spec import KernelSpec
 from cumulantnet.codegen.activation import Definitions, entry, output_name
 from cumulantnet.codegen.affine import slice_array, slice_stages
 from cumulantnet.codegen.passes import needed, stage
-from cumulantnet.codegen.plan import UNITS, Array, Plan, Product, product
-from cumulantnet.diagrams.diagram import INDICES, Term
-from cumulantnet.diagrams.enumeration import integer_partitions
+from cumulantnet.codegen.plan import UNITS, Access, Array, Plan, Product
+from cumulantnet.diagrams.formulas import Vertex
+from cumulantnet.diagrams.reduction import Atom, Coupling, dressed_vertex, summands
 from cumulantnet.diagrams.selection import polynomial_diagrams
 
 _MAX_TERMS = 20_000
@@ -25,13 +21,6 @@ def coupling_name(name: str) -> str:
     return name if _PLAIN_NAME.fullmatch(name) else f"coupling_{name}_"
 
 
-def _expand(choices: list[list[Product]], weight: Fraction, note: str = "") -> Iterator[Product]:
-    """Multiply out a product of sums."""
-    for chosen in itertools.product(*choices):
-        factors = tuple(factor for part in chosen for factor in part.factors)
-        yield Product(weight * prod(part.weight for part in chosen), factors, note)
-
-
 class _Polynomial(Definitions):
     def __init__(self, spec: KernelSpec) -> None:
         super().__init__()
@@ -41,24 +30,14 @@ class _Polynomial(Definitions):
         self.couplings = {name: Array(coupling_name(name), axes, True) for name in self.family.couplings}
         self._vertices: dict[int, Array] = {}
 
-    def coefficient(self, power: int, index: str) -> list[Product]:
-        where = index if self.spec.per_unit else ""
-        monomials = self.family.coefficients[power]
-        return [product(*(self.couplings[name].at(where) for name in names), weight=w) for w, names in monomials]
-
-    def vertex(self, legs: int, index: str) -> list[Product]:
-        """v_k = E[phi^(k)(z)]: each bare vertex with k free legs, and its other legs closed on its own unit."""
-        if legs == self.family.degree:
-            return list(_expand([self.coefficient(legs, index)], Fraction(perm(legs))))
-        if legs not in self._vertices:
-            terms: list[Product] = []
-            for power in (power for power in self.family.powers if power >= legs):
-                for sizes in integer_partitions(power - legs, self.spec.input_order):
-                    closed = Term(1, tuple((size,) for size in sizes))
-                    factors = [self.coefficient(power, "r"), [product(*map(self.cumulant, closed.cumulants))]]
-                    terms += _expand(factors, Fraction(perm(power), closed.symmetry))
-            self._vertices[legs] = self.define(f"v{legs}", 1, terms)
-        return [product(entry(self._vertices[legs], index))]
+    def locate(self, atom: Atom) -> Access:
+        if isinstance(atom, Coupling):
+            return self.couplings[atom.name].at(atom.unit)
+        assert isinstance(atom, Vertex) and atom.legs is not None
+        if atom.legs not in self._vertices:
+            value = dressed_vertex(self.family, atom.legs, self.spec.input_order, per_unit=self.spec.per_unit)
+            self._vertices[atom.legs] = self.define(f"v{atom.legs}", 1, self.lower(value))
+        return entry(self._vertices[atom.legs], atom.indices[-1])
 
     def output(self, order: int) -> Array:
         diagrams = polynomial_diagrams(self.spec, order)
@@ -70,11 +49,9 @@ class _Polynomial(Definitions):
             )
         terms: list[Product] = []
         for diagram in diagrams:
-            vertex = self.coefficient if diagram.form == "bare" else self.vertex
+            name = diagram.id
             for term in diagram.terms():
-                vertices = [vertex(legs, index) for legs, index in zip(term.legs, INDICES, strict=False)]
-                lines = [product(*map(self.cumulant, term.cumulants))]
-                terms += _expand([*vertices, lines], term.weight, diagram.id)
+                terms += self.lower(summands(term, self.family, per_unit=self.spec.per_unit), name)
         return self.define(output_name(order), order, terms)
 
 

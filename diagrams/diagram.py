@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -33,6 +33,11 @@ def vertex_cost(cumulant: tuple[int, ...]) -> int:
     return sum(cumulant) - (2 if all(legs % 2 == 0 for legs in cumulant) else 1)
 
 
+def symmetry_factor(counts: Mapping[tuple[int, ...], Any], factorial: Callable[[Any], Any] = factorial) -> Any:
+    """The ways to swap parallel legs and identical cumulants. With sympy's factorial, a count may be a symbol."""
+    return prod(prod(map(factorial, cumulant)) ** count * factorial(count) for cumulant, count in counts.items())
+
+
 @dataclass(frozen=True)
 class Term:
     """A diagram with labelled outputs: cumulant vertex e has `cumulants[e][i]` legs to output i."""
@@ -49,8 +54,7 @@ class Term:
     @property
     def symmetry(self) -> int:
         """The number of ways to swap parallel legs and identical cumulant vertices."""
-        parallel = prod(factorial(legs) for cumulant in self.cumulants for legs in cumulant)
-        return parallel * prod(factorial(count) for count in Counter(self.cumulants).values())
+        return int(symmetry_factor(Counter(self.cumulants)))
 
     @property
     def weight(self) -> Fraction:

@@ -1,4 +1,4 @@
-"""The index expression of a term, as sympy, as plain text and as LaTeX."""
+"""The value of a term, as sympy, as plain text and as LaTeX. `derive` prints it, and kernels are reduced from it."""
 
 import re
 from collections import Counter
@@ -10,7 +10,7 @@ from typing import Any
 import sympy
 
 from cumulantnet._base.family import Family
-from cumulantnet.diagrams.diagram import INDICES, Term
+from cumulantnet.diagrams.diagram import INDICES, Term, symmetry_factor
 
 Expr = Any  # sympy has no type annotations
 
@@ -38,6 +38,14 @@ class Factor:
 
 
 @dataclass(frozen=True)
+class Vertex(Factor):
+    """The vertex of the activation's `power`. Its `legs` are None at the end of a summed edge."""
+
+    legs: int | None
+    power: int
+
+
+@dataclass(frozen=True)
 class Formula:
     """coefficient * prod(factor^power); or, for a summed edge, the series of the last factor in powers k."""
 
@@ -50,14 +58,14 @@ class Formula:
         if not self.is_series:
             return sympy.Mul(self.coefficient, *powers)
         lines = _index(_SUMMED)
-        summand = sympy.Mul(*powers[:-1], powers[-1] ** lines) / sympy.factorial(lines)
+        summand = sympy.Mul(*powers[:-1], powers[-1] ** lines) / _edge_symmetry()
         return sympy.Sum(summand, (lines, 1, sympy.oo))
 
     def text(self) -> str:
         """With its sign in front, such as "+ 2*alpha*mu[r]*Sigma[r,s]"."""
         powers = [factor.text + (f"**{power}" if power > 1 else "") for factor, power in self.factors]
         if self.is_series:
-            return f"+ Sum({'*'.join(powers)}**k/factorial(k), (k, 1, oo))"
+            return f"+ Sum({'*'.join(powers)}**k/{_edge_symmetry()}, (k, 1, oo))"
         sign, words, _ = _printed(self.coefficient)
         return f"{sign} {'*'.join([*words, *powers]) or 1}"
 
@@ -68,7 +76,7 @@ class Formula:
             return [
                 "+",
                 r"{\sum}_{k \geq 1}",
-                r"\frac{1}{k!}",
+                sympy.latex(1 / _edge_symmetry()),
                 *powers[:-1],
                 _raised(self.factors[-1][0], "k"),
             ]
@@ -80,14 +88,18 @@ class Formula:
         return f"{sign} " + r"\,".join(pieces)
 
 
-def formula(term: Term, family: Family, repeats: tuple[int, ...] | None = None) -> Formula:
-    """The value of a term. Output i of a general diagram may carry the power `repeats[i]` of phi."""
+def formula(term: Term, family: Family, repeats: tuple[int, ...] | None = None, *, per_unit: bool = False) -> Formula:
+    """The value of a term. Output i of a general diagram may carry the power `repeats[i]` of phi.
+
+    With `per_unit`, a coupling has the index of its output.
+    """
     factors: list[Factor] = []
     if term.form != "bare":
         for index, legs, power in zip(INDICES, term.legs, repeats or (1,) * term.order, strict=False):
             factors.append(_vertex(_SUMMED if term.is_summed_edge else legs, index, power))
     factors += map(cumulant, term.factors)
-    vertices = tuple(sorted(term.legs)) if term.form == "bare" else ()
+    units = INDICES if per_unit else [""] * term.order
+    vertices = tuple(sorted(zip(term.legs, units, strict=False))) if term.form == "bare" else ()
     return Formula(_coefficient(term.weight, vertices, family), tuple(Counter(factors).items()), term.is_summed_edge)
 
 
@@ -115,15 +127,26 @@ def coupling_latex(name: str) -> str:
     return f"{stem}_{{{number}}}" if number else stem
 
 
-def polynomial_coefficient(family: Family, power: int) -> Expr:
-    """c_k, in the family's couplings."""
+def polynomial_coefficient(family: Family, power: int, unit: str = "") -> Expr:
+    """c_k, in the family's couplings, or in those of one unit."""
+
+    def coupling(name: str) -> Expr:
+        return _indexed(name, (unit,)) if unit else sympy.Symbol(name)
+
     monomials = family.coefficients[power]
-    return sympy.Add(*(sympy.Mul(sympy.Rational(factor), *map(sympy.Symbol, names)) for factor, names in monomials))
+    return sympy.Add(*(sympy.Mul(sympy.Rational(factor), *map(coupling, names)) for factor, names in monomials))
 
 
-def _vertex(legs: int | str, index: str, power: int) -> Factor:
+def _edge_symmetry() -> Expr:
+    """That of any diagram, for k covariances between two units."""
+    return symmetry_factor({(1, 1): _index(_SUMMED)}, sympy.factorial)
+
+
+@cache
+def _vertex(legs: int | str, index: str, power: int) -> Vertex:
     name, indices = ("v", (_SUMMED, index)) if legs == _SUMMED else (f"v{legs}", (index,))
-    return Factor(name + (f"_{power}" if power > 1 else ""), indices, f"{vertex_latex(legs, power)}({index})")
+    name, latex = name + (f"_{power}" if power > 1 else ""), f"{vertex_latex(legs, power)}({index})"
+    return Vertex(name, indices, latex, legs if isinstance(legs, int) else None, power)
 
 
 def _raised(factor: Factor, power: int | str) -> str:
@@ -144,8 +167,8 @@ def _indexed(name: str, indices: tuple[str, ...]) -> Expr:
 
 
 @lru_cache(maxsize=4096)
-def _coefficient(weight: Fraction, vertices: tuple[int, ...], family: Family) -> Expr:
-    return sympy.Mul(sympy.Rational(weight), *(polynomial_coefficient(family, legs) for legs in vertices))
+def _coefficient(weight: Fraction, vertices: tuple[tuple[int, str], ...], family: Family) -> Expr:
+    return sympy.Mul(sympy.Rational(weight), *(polynomial_coefficient(family, *vertex) for vertex in vertices))
 
 
 @lru_cache(maxsize=4096)

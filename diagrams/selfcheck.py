@@ -1,4 +1,4 @@
-"""The thesis's equations, typed as published, against what the enumerator derives."""
+"""The thesis's equations, typed as published, against what `derive` or a kernel makes of the diagrams."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 import sympy
 
-from cumulantnet.diagrams.diagram import INDICES, Term
+from cumulantnet.diagrams.diagram import INDICES
 from cumulantnet.diagrams.expansion import derive
 from cumulantnet.diagrams.formulas import Expr, cumulant
 
 _ALPHA = sympy.Symbol("alpha")
+# The quadratic's cumulant, multiplied out, from its order, the input's order and the highest power of alpha.
+Derivation = Callable[[int, int | None, int | None], Expr]
 
 
 @dataclass(frozen=True)
@@ -67,36 +69,41 @@ def _over_permutations(summand: Callable[[Sequence[str]], Expr], order: int) -> 
     return sympy.Add(*map(summand, itertools.permutations(INDICES[:order])))
 
 
-def _ends(term: Term) -> tuple[int, int]:
-    return term.legs.count(1), sum(len(indices) == 1 for indices in term.factors)
+def _ends(term: Expr, order: int) -> tuple[int, int]:
+    powers = term.as_powers_dict()
+    return order - powers[_ALPHA], sum(powers[_g(index)] for index in INDICES[:order])
 
 
-def checks() -> Iterator[Check]:
+def _by_derive(order: int, input_order: int | None, alpha_order: int | None) -> Expr:
+    return derive(order, input_order=input_order, alpha_order=alpha_order).expr
+
+
+def checks(derived: Derivation = _by_derive) -> Iterator[Check]:
     a, g = _ALPHA, _g
-    gaussian = {order: derive(order, input_order=2) for order in range(1, 6)}
-    for order, expansion in gaussian.items():
+    gaussian = {order: derived(order, 2, None) for order in range(1, 6)}
+    for order in gaussian:
         eq_20 = sum(_over_permutations(family, order) for _, family, _ in _FAMILIES.values())
-        yield Check("Eq. 20", f"order {order}, Gaussian input", expansion.expr, eq_20)
+        yield Check("Eq. 20", f"order {order}, Gaussian input", gaussian[order], eq_20)
 
     eq_21 = g("r") + a * g("r") ** 2 + a * g("rr")
-    yield Check("Eq. 21", "mean, any input", derive(1).expr, eq_21)
+    yield Check("Eq. 21", "mean, any input", derived(1, None, None), eq_21)
 
     eq_22 = g("rs") + 2 * a * (g("r") * g("rs") + g("s") * g("sr"))
     eq_22 += 2 * a**2 * g("rs") * g("sr") + 4 * a**2 * g("r") * g("rs") * g("s")
-    yield Check("Eq. 22", "covariance, Gaussian input", gaussian[2].expr, eq_22)
+    yield Check("Eq. 22", "covariance, Gaussian input", gaussian[2], eq_22)
 
     eq_92 = a * (g("rss") + g("srr")) + 2 * a**2 * (g("r") * g("rss") + g("s") * g("srr")) + a**2 * g("rrss")
-    yield Check("Eq. 92", "covariance, from higher cumulants", derive(2).expr - gaussian[2].expr, eq_92)
+    yield Check("Eq. 92", "covariance, from higher cumulants", derived(2, None, None) - gaussian[2], eq_92)
 
     # The thesis prints alpha in front of the products of covariances; for z ~ N(0, 1) they must give 6 alpha.
     third = g("rst") + 2 * a * (g("rs") * g("st") + g("sr") * g("rt") + g("rt") * g("ts"))
     third += 2 * a * g("rst") * (g("r") + g("s") + g("t"))
     eq_97 = {"mean": eq_21, "covariance": eq_22 + a * (g("rss") + g("srr")), "third order, corrected": third}
     for order, (subject, published) in enumerate(eq_97.items(), 1):
-        yield Check("Eq. 97", subject, derive(order, input_order=3, alpha_order=1).expr, published)
+        yield Check("Eq. 97", subject, derived(order, 3, 1), published)
 
     orders = range(2, 6)  # terms of different orders cannot cancel, so one sum compares them all
     for letter, (subject, family, ends) in _FAMILIES.items():
-        terms = [gaussian[n].term_expr(term) for n in orders for term in gaussian[n].terms if _ends(term) == ends]
+        terms = [term for n in orders for term in sympy.Add.make_args(gaussian[n]) if _ends(term, n) == ends]
         published = sum(_over_permutations(family, order) for order in orders)
         yield Check(f"Eq. 141{letter}", f"{subject}, orders 2 to 5", sympy.Add(*terms), published)
