@@ -18,7 +18,7 @@ from cumulantnet._base.errors import CumulantNetError
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A model that `train --out` saved.")]
 Source = Annotated[
     str,
-    typer.Argument(metavar="SOURCE", help="xor, hills, digits, mnist, or a CSV, TSV, npy, npz or IDX file."),
+    typer.Argument(metavar="SOURCE", help="xor, hills, digits, mnist, or a CSV, TSV, ARFF, npy, npz or IDX file."),
 ]
 DataDir = Annotated[
     Path | None,

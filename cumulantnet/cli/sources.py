@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.cli.options import NO_DATA_OPTIONS, DataOptions, DecimalMark, refuse_options
+from cumulantnet.runtime.base.class_names import positions_among
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.data.data_files import read_dataset
-from cumulantnet.runtime.data.dataset import Dataset, Reading, class_name, listing, matches
+from cumulantnet.runtime.data.dataset import SEPARATORS, Dataset, Reading, listing
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
 TASKS = ("xor", "hills", "digits", "mnist")
 # The thesis tests on 10,000 samples too, which leaves an accuracy uncertain by a quarter of a point.
 _TRAINING_SAMPLES, _TEST_SAMPLES = 10_000, 100_000
-_SEPARATOR_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " ", "pipe": "|", "none": ""}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Source:
             Dataset(test[0], classes.searchsorted(test[1]), names),
         )
 
-    def read_file(self, inputs: Sequence[str] | None = None) -> Dataset:
+    def read_file(self, inputs: Sequence[str] | None = None, classes_are_known: bool = False) -> Dataset:
         given = self.options
         reading = Reading(
             label=given.label,
@@ -88,6 +88,7 @@ class Source:
             separator=None if given.separator is None else _separator(given.separator),
             header=None if given.header is None else _header(given.header),
             encoding=given.encoding,
+            classes_are_known=classes_are_known,
         )
         dataset = read_dataset(self.name, reading)
         for text in dataset.notes:
@@ -96,9 +97,9 @@ class Source:
 
 
 def _separator(text: str) -> str:
-    mark = _SEPARATOR_NAMES.get(text.lower(), text)
+    mark = SEPARATORS.get(text.lower(), text.replace("\\t", "\t"))
     if mark and (len(mark) > 1 or mark.isalnum() or mark in '"\r\n'):
-        raise CumulantNetError(f"--separator takes one punctuation mark or one of {listing(list(_SEPARATOR_NAMES))}")
+        raise CumulantNetError(f"--separator takes one punctuation mark or one of {listing(list(SEPARATORS))}")
     return mark
 
 
@@ -172,7 +173,7 @@ def dataset_for(model: "nn.Module", source: Source) -> Dataset:
     from torch import nn
 
     input_names = getattr(model, "input_names", None)
-    dataset = source.read_task()[1] if source.is_task else source.read_file(input_names)
+    dataset = source.read_task()[1] if source.is_task else source.read_file(input_names, classes_are_known=True)
     width = dataset.samples.shape[1]
     first, shape = next(model.children(), None), getattr(model, "input_shape", None)
     needed = math.prod(shape) if shape else first.in_features if isinstance(first, nn.Linear) else width
@@ -184,32 +185,28 @@ def dataset_for(model: "nn.Module", source: Source) -> Dataset:
     return dataset
 
 
-def samples_for(model: "nn.Module", source: Source) -> tuple[NDArray[Any], NDArray[np.int64], tuple[str, ...]]:
-    """The samples of `dataset_for`, their indices into the model's classes, and the names of those."""
+def samples_for(model: "nn.Module", source: Source) -> tuple[NDArray[Any], NDArray[Any], tuple[str, ...]]:
+    """The samples of `dataset_for`, their labels, and the model's classes. Labels are indices if it names none."""
     from torch import nn
 
     refuse_options({"--target": source.options.target or None}, "is for regression, and this needs classes")
     dataset = dataset_for(model, source)
     labels = labels_of(dataset)
     layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
-    class_names = getattr(model, "class_names", None) or _unnamed_classes(dataset, layers)
-    return dataset.samples, _class_indices(dataset.class_names, class_names)[labels], tuple(class_names)
+    own_names = getattr(model, "class_names", None)
+    class_names = tuple(own_names or _unnamed_classes(dataset, layers))
+    indices = positions_among(dataset.class_names, class_names)
+    if None in indices:
+        unknown = dataset.class_names[indices.index(None)]
+        raise CumulantNetError(f"the model does not know the class {unknown!r}; it knows {listing(class_names)}")
+    return (
+        dataset.samples,
+        np.array([class_names[i] if own_names else i for i in indices if i is not None])[labels],
+        class_names,
+    )
 
 
 def _unnamed_classes(dataset: Dataset, layers: Sequence["nn.Linear"]) -> Sequence[str]:
     """A model that was saved without class names knows the data's sorted classes, or else 0, 1, ..."""
     count = max(2, layers[-1].out_features) if layers else len(dataset.class_names)
     return dataset.class_names if len(dataset.class_names) == count else [str(index) for index in range(count)]
-
-
-def _class_indices(names: Sequence[str], known: Sequence[str]) -> NDArray[np.int64]:
-    spellings = [class_name(name) for name in known]
-    indices = []
-    for name in names:
-        found = [index for index, other in enumerate(spellings) if other == name] or [
-            index for index in matches(name, spellings) if spellings[index].casefold() == name.casefold()
-        ]
-        if len(found) != 1:
-            raise CumulantNetError(f"the model does not know the class {name!r}; it knows {listing(known)}")
-        indices += found
-    return np.array(indices, dtype=np.int64)

@@ -11,6 +11,7 @@ from numpy.lib import recfunctions
 from numpy.typing import NDArray
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.data.dataset import (
     LABEL_NAMES,
     Dataset,
@@ -21,7 +22,7 @@ from cumulantnet.runtime.data.dataset import (
     loose,
     matches,
 )
-from cumulantnet.runtime.data.table_layout import Layout, choose_columns, find_column
+from cumulantnet.runtime.data.table_layout import Layout, choose_columns, find_column, first_rows
 from cumulantnet.runtime.data.table_numbers import is_number
 from cumulantnet.runtime.data.table_text import Row
 
@@ -59,7 +60,7 @@ def from_archive(arrays: Mapping[str, Array], reading: Reading) -> Dataset:
     dataset = Dataset(_samples(arrays[candidates[0]]), notes=tuple(notes))
     if reading.targets:
         return _with_targets(dataset, [(name, f"the array {name!r}", arrays[name]) for name in answers])
-    return _with_labels(dataset, arrays[answers[0]], f"the array {answers[0]!r}")
+    return _with_labels(dataset, arrays[answers[0]], f"the array {answers[0]!r}", reading)
 
 
 def _label_array(arrays: Mapping[str, Array], free: Sequence[str]) -> str:
@@ -98,26 +99,30 @@ def from_array(array: Array, reading: Reading, read_file: FileReader, labels_fil
     kept = [index for index in range(table.shape[1]) if index not in unwanted]
     if not kept:
         raise CumulantNetError("no column is left for the inputs")
-    # A slice keeps the file mapped.
-    samples = table[:, kept[0] : kept[-1] + 1] if kept[-1] - kept[0] < len(kept) else table[:, kept]
+    if kept[-1] - kept[0] < len(kept):  # a slice keeps the file mapped
+        samples = table[:, kept[0] : kept[-1] + 1]
+    else:
+        require_memory(table.nbytes, "taking out a column in the middle", "Save it as the first or last one.")
+        samples = table[:, kept]
     _check_finite(samples, kept)
     dataset = Dataset(samples, notes=tuple(notes))
     if targets:
         return _with_targets(dataset, targets)
-    return _with_labels(dataset, labels[1], labels[0]) if labels else dataset
+    return _with_labels(dataset, labels[1], labels[0], reading) if labels else dataset
 
 
 def _from_records(records: Array, reading: Reading) -> Dataset:
     names = list(records.dtype.names or ())
     if any(records.dtype[name].shape for name in names):
         return from_archive({name: records[name] for name in names}, reading)
-    head = [Row(number, [_text(cell) for cell in row]) for number, row in enumerate(records[:200].tolist(), 1)]
-    layout = Layout(None, names, head)
+    rows = (Row(number, [_text(cell) for cell in row.tolist()]) for number, row in enumerate(records, 1))
+    layout = Layout(None, names, first_rows(rows))
     columns = choose_columns(layout, reading)
     for index in columns.inputs:
         if records.dtype[index].kind not in "biuf":
             raise CumulantNetError(f"{layout.column(index)} holds no numbers; leave it out with --ignore")
     input_names = [names[index] for index in columns.inputs]
+    require_memory(8 * len(records) * len(input_names), "gathering the fields", "Save a plain array.")
     samples = _samples(recfunctions.structured_to_unstructured(records[input_names]), check=False)
     _check_finite(samples, columns.inputs)
     dataset = Dataset(samples, input_names=tuple(input_names), notes=tuple(columns.notes))
@@ -125,7 +130,7 @@ def _from_records(records: Array, reading: Reading) -> Dataset:
         return _with_targets(dataset, [(names[i], layout.column(i), records[names[i]]) for i in columns.targets])
     if columns.label is None:
         return dataset
-    return _with_labels(dataset, records[names[columns.label]], layout.column(columns.label))
+    return _with_labels(dataset, records[names[columns.label]], layout.column(columns.label), reading)
 
 
 def _samples(array: Array, check: bool = True) -> Array:
@@ -169,7 +174,7 @@ def _with_targets(dataset: Dataset, parts: Sequence[tuple[str, str, Array]]) -> 
     return dataclasses.replace(dataset, targets=np.hstack(blocks), target_names=tuple(names) if all(names) else None)
 
 
-def _with_labels(dataset: Dataset, labels: Array, origin: str) -> Dataset:
+def _with_labels(dataset: Dataset, labels: Array, origin: str, reading: Reading) -> Dataset:
     count = len(dataset.samples)
     if labels.ndim == 2 and 1 in labels.shape and labels.size == count:
         labels = labels.ravel()
@@ -177,12 +182,16 @@ def _with_labels(dataset: Dataset, labels: Array, origin: str) -> Dataset:
         labels = labels.argmax(axis=1)
     if labels.shape != (count,):
         raise CumulantNetError(f"there are {count} samples, but the labels in {origin} have the shape {labels.shape}")
+    if labels.dtype.kind not in "biufUS":
+        raise CumulantNetError(f"the labels in {origin} must be numbers or text, not {labels.dtype}")
     values, inverse = np.unique(labels, return_inverse=True)
     texts = np.array([_text(value) for value in values.tolist()], dtype=object)
     missing = np.array([is_missing(text) for text in texts])[inverse]
+    if labels.dtype.kind == "f":
+        missing |= np.isinf(labels)
     if missing.any():
         raise CumulantNetError(f"row {missing.argmax() + 1} of {origin}: the label is missing")
-    indices, class_names, notes = encode_labels(texts[inverse].tolist(), origin)
+    indices, class_names, notes = encode_labels(texts[inverse].tolist(), origin, reading)
     return dataclasses.replace(dataset, labels=indices, class_names=class_names, notes=(*dataset.notes, *notes))
 
 

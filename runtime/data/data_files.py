@@ -5,45 +5,61 @@ import dataclasses
 import functools
 import io
 import os
+import string
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet.runtime.base.memory import require_memory
+from cumulantnet.runtime.data.arff_files import is_arff, read_arff
 from cumulantnet.runtime.data.arrays import Array, from_archive, from_array
+from cumulantnet.runtime.data.content import STREAMING_ADVICE, decompressed, read_whole
 from cumulantnet.runtime.data.dataset import LABEL_NAMES, Dataset, Reading, loose
-from cumulantnet.runtime.data.idx import decompressed, is_idx, labels_beside, parse_idx
-from cumulantnet.runtime.data.table_text import open_table
-from cumulantnet.runtime.data.tables import read_table
+from cumulantnet.runtime.data.idx import is_idx, labels_beside, parse_idx
+from cumulantnet.runtime.data.table_text import TableText
+from cumulantnet.runtime.data.tables import encoding_notes, read_table
 
 _NPY, _ZIP = b"\x93NUMPY", b"PK\x03\x04"
 _FOREIGN = {
     b"\xd0\xcf\x11\xe0": "a workbook; save the sheet as CSV",
-    b"PAR1": "a Parquet file; save the table as CSV or npz",
+    b"PAR1\x15": "a Parquet file; save the table as CSV or npz",
     b"\x89HDF": "an HDF5 file; save the arrays as npz",
     **{bytes([0x80, protocol]): "a pickle, which could run code; save it as npz" for protocol in range(2, 6)},
 }
+# The header lists the fields of a structured array. This is room for 50,000 with names of 25 letters.
+_LONGEST_NPY_HEADER = 2_000_000
+# What numpy and zipfile raise for a damaged file.
+_DAMAGE = (
+    *(ValueError, EOFError, RuntimeError, OverflowError, TypeError, SyntaxError, LookupError),
+    *(tokenize.TokenError, zipfile.BadZipFile, zlib.error),
+)
 
 
 def read_dataset(path: str | os.PathLike[str], reading: Reading | None = None) -> Dataset:
-    """Read CSV, TSV, npy, npz or IDX, gzipped or not. An npy file is mapped, not loaded."""
+    """Read CSV, TSV, ARFF, npy, npz or IDX, gzipped or not. An npy file is mapped, not loaded."""
     file, reading = Path(path), reading or Reading()
     with _naming(file):
         content = _open(file)
         if isinstance(content, bytes):
-            return read_table(content, reading)
+            text = TableText.of(content, reading.encoding)
+            return read_arff(text, reading) if is_arff(text) else read_table(text, reading)
         if not any(os.path.isfile(name) for name in (reading.label or "", *reading.targets)):
             _refuse_text_options(reading)
-        read_column = functools.partial(_read_column, reading=reading)
+        notes: list[str] = []
+        read_column = functools.partial(_read_column, reading=reading, notes=notes)
         if not isinstance(content, Mapping):
-            return from_array(content, reading, read_column, labels_beside(file))
-        if len(content) == 1:
-            return from_array(next(iter(content.values())), reading, read_column, None)
-        return from_archive(content, reading)
+            dataset = from_array(content, reading, read_column, labels_beside(file))
+        elif len(content) == 1:
+            dataset = from_array(next(iter(content.values())), reading, read_column, None)
+        else:
+            dataset = from_archive(content, reading)
+        return dataclasses.replace(dataset, notes=(*dataset.notes, *notes))
 
 
 def _refuse_text_options(reading: Reading) -> None:
@@ -79,7 +95,8 @@ def _open(file: Path) -> bytes | Array | dict[str, Array]:
         start = stream.read(len(_NPY))
         if start == _NPY and file.is_file():
             return _load_numpy(file)
-        content = decompressed(start + stream.read())
+        require_memory(2 * os.fstat(stream.fileno()).st_size, "reading it", STREAMING_ADVICE)
+        content = decompressed(read_whole(stream, start))
     if content.startswith((_NPY, _ZIP)):
         return _load_numpy(io.BytesIO(content))
     if is_idx(content):
@@ -92,32 +109,49 @@ def _open(file: Path) -> bytes | Array | dict[str, Array]:
 
 def _load_numpy(source: Path | io.BytesIO) -> Array | dict[str, Array]:
     try:
-        loaded = np.load(source, mmap_mode="r" if isinstance(source, Path) else None, allow_pickle=False)
+        mode: Literal["r"] | None = "r" if isinstance(source, Path) else None
+        loaded = np.load(source, mmap_mode=mode, allow_pickle=False, max_header_size=_LONGEST_NPY_HEADER)
         if isinstance(loaded, np.ndarray):
             return loaded
         with loaded:
             if not all(name.endswith(".npy") for name in loaded.zip.namelist()):
                 raise CumulantNetError("this is a zip archive or a workbook; unpack it, or save the sheet as CSV")
+            require_memory(sum(entry.file_size for entry in loaded.zip.infolist()), "unpacking it", STREAMING_ADVICE)
             return {name: np.asarray(array) for name, array in loaded.items()}
-    except (ValueError, EOFError, RuntimeError, tokenize.TokenError, zipfile.BadZipFile, zlib.error) as error:
+    except MemoryError as error:
+        raise CumulantNetError(f"its array does not fit in memory, or the file is damaged ({error})") from error
+    except _DAMAGE as error:
+        if "max_header_size" in str(error):
+            raise CumulantNetError(
+                f"its list of fields is longer than the limit of {_LONGEST_NPY_HEADER:,} bytes; save a plain array"
+            ) from error
         if "object" in str(error).lower():
             raise CumulantNetError(
                 "it holds pickled Python objects, which could run code; save numbers, and labels as labels.astype(str)"
             ) from error
-        raise CumulantNetError(f"the file is cut off or damaged ({error})") from error
+        raise CumulantNetError(f"the file is cut off or damaged ({str(error)[:200]})") from error
 
 
-def _read_column(file: Path, reading: Reading) -> Array:
-    """A file of nothing but labels or targets."""
+def _read_column(file: Path, reading: Reading, notes: list[str]) -> Array:
+    """A file of nothing but labels or targets. What there is to say of it is added to `notes`."""
     with _naming(file):
         content = _open(file)
         if isinstance(content, Mapping):
             raise CumulantNetError("a file of labels or targets holds one array (npy or IDX), or one of them a line")
         if not isinstance(content, bytes):
             return content
+        text = TableText.of(content, reading.encoding)
         if reading.targets:
-            return read_table(content, dataclasses.replace(reading, ignore=(), inputs=None, targets=()), False).samples
-        lines = [line.strip() for line in open_table(content, reading)[0].lines()]
-        while lines and not lines[-1]:
+            table = read_table(
+                text, dataclasses.replace(reading, ignore=(), inputs=None, targets=()), guess_label=False
+            )
+            notes += [f"{file}: {note}" for note in table.notes]
+            return table.samples
+        lines = [line.strip(string.whitespace) for line in text.lines()]
+        while lines and not lines[-1].strip():
             lines.pop()
-        return np.array(lines[1:] if lines and loose(lines[0]) in LABEL_NAMES[:-1] else lines, dtype=str)
+        has_heading = bool(lines) and loose(lines[0]) in LABEL_NAMES[:-1]
+        labels = lines[int(has_heading) if reading.header is None else reading.header :]
+        notes += [f"{file}: {note}" for note in encoding_notes(text, dict.fromkeys(labels))]
+        require_memory(4 * len(labels) * max(map(len, labels), default=0), "holding its lines as labels")
+        return np.array(labels, dtype=str)

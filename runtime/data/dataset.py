@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet.runtime.base.class_names import FEW_CLASSES, class_name, look_measured, numeric_values, tidy
 
 # The names under which labels are found without being asked for, the likeliest first.
 LABEL_NAMES = ("label", "labels", "class", "classes", "target", "targets", "category", "y")
-_WHOLE_NUMBER = re.compile(r"([+-]?\d{1,30})(?:[.,]0*)?")
-_DECIMAL = re.compile(r"[+-]?\d*[.,]?\d+(?:[eE][+-]?\d{1,2})?")
+SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "space": " ", "pipe": "|", "none": ""}
 _MISSING = {"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"}
 
 
@@ -48,7 +49,7 @@ class Reading:
     """Which parts of a file are wanted, and how its text is written. What is None is worked out from the file.
 
     `inputs` are the columns of a trained model, in its order. `header` is a line of the file, or 0 if there is none.
-    An empty `separator` means one column.
+    An empty `separator` means one column. With `classes_are_known`, a model vouches that the labels are classes.
     """
 
     label: str | None = None
@@ -59,15 +60,11 @@ class Reading:
     separator: str | None = None
     header: int | None = None
     encoding: str | None = None
+    classes_are_known: bool = False
 
     def __post_init__(self) -> None:
         if self.label is not None and self.targets:
             raise CumulantNetError("give --label for classes or --target for regression, not both")
-
-
-def tidy(text: str) -> str:
-    """One spelling for text that looks the same: composed accents, single spaces, no invisible marks."""
-    return " ".join(unicodedata.normalize("NFC", re.sub("[\u200b\u2060\ufeff]", "", text)).split())
 
 
 def loose(name: str) -> str:
@@ -76,9 +73,17 @@ def loose(name: str) -> str:
 
 
 def matches(wanted: str, names: Sequence[str]) -> list[int]:
-    """The positions of `wanted` among `names`: exact matches if there are any, else loose ones."""
-    exact = [index for index, name in enumerate(names) if name == wanted]
-    return exact or [index for index, name in enumerate(names) if name and loose(name) == loose(wanted)]
+    return finder(names)(wanted)
+
+
+def finder(names: Sequence[str]) -> Callable[[str], list[int]]:
+    """Gives the positions of a name among `names`: exact matches if there are any, else loose ones."""
+    exact, similar = defaultdict(list), defaultdict(list)
+    for index, name in enumerate(names):
+        exact[name].append(index)
+        if name:
+            similar[loose(name)].append(index)
+    return lambda wanted: exact[wanted] or similar[loose(wanted)]
 
 
 def listing(names: Sequence[object], most: int = 12) -> str:
@@ -90,38 +95,37 @@ def is_missing(cell: str) -> bool:
     return cell.casefold() in _MISSING
 
 
-def class_name(label: str) -> str:
-    """Labels that spell one number, such as 1, 1.0 and 1.000e+00, name one class."""
-    text = tidy(label)
-    signed = text.replace("\u2212", "-")
-    if whole := _WHOLE_NUMBER.fullmatch(signed):
-        return str(int(whole[1]))
-    if _DECIMAL.fullmatch(signed):
-        value = float(signed.replace(",", "."))
-        if value.is_integer():
-            # Not a code such as 1E3.
-            return str(int(value)) if "." in text or "," in text else text
-        return text.replace(",", ".")
-    return text
-
-
-def encode_labels(labels: Sequence[str], origin: str) -> tuple[NDArray[np.int64], tuple[str, ...], list[str]]:
+def encode_labels(
+    labels: Sequence[str], origin: str, reading: Reading
+) -> tuple[NDArray[np.int64], tuple[str, ...], list[str]]:
     """Class indices, sorted class names and notes. Numbers sort by value."""
     name_of = {label: class_name(label) for label in dict.fromkeys(labels)}
     names = sorted(set(name_of.values()))
-    if all(_DECIMAL.fullmatch(name) for name in names):
-        names.sort(key=lambda name: float(name.replace(",", ".")))
-    if len(names) > max(20, len(labels) // 2):
-        raise CumulantNetError(
-            f"{origin} has {len(names)} different values in {len(labels)} rows, so it does not hold "
-            "class labels; name the labels with --label"
-        )
+    if values := numeric_values(names):
+        names = [name for _, name in sorted(zip(values, names, strict=True))]
+    position = {name: index for index, name in enumerate(names)}
+    indices = np.array([position[name_of[label]] for label in labels], dtype=np.int64)
+    notes = [] if reading.classes_are_known else _doubts(names, np.bincount(indices).tolist(), origin, reading)
     first_spelling: dict[str, str] = {}
-    notes = [
+    alike = [
         f"{first!r} and {name!r} look alike, and count as two classes"
         for name in names
         if (first := first_spelling.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name))
         != name
     ]
-    position = {name: index for index, name in enumerate(names)}
-    return np.array([position[name_of[label]] for label in labels], dtype=np.int64), tuple(names), notes
+    return indices, tuple(names), notes + alike
+
+
+def _doubts(names: Sequence[str], counts: Sequence[int], origin: str, reading: Reading) -> list[str]:
+    """Refuse labels that are hardly classes, and note those that may be none."""
+    values = numeric_values(names)
+    finding = f"{origin} has {len(names)} different values in {sum(counts)} rows"
+    if len(names) > max(FEW_CLASSES, sum(counts) // 2):
+        regression = ", or use --target for regression" if values else ""
+        raise CumulantNetError(f"{finding}, so it does not hold class labels; name the labels with --label{regression}")
+    if not values or not look_measured(values, counts):
+        return []
+    finding += ", which look like measurements; for regression pass --target"
+    if reading.label is None and len(names) > FEW_CLASSES and 4 * counts.count(1) > len(names):
+        raise CumulantNetError(f"{finding}, and for classes --label")
+    return [finding]

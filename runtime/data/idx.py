@@ -1,9 +1,7 @@
 """The IDX format of MNIST and its relatives."""
 
-import gzip
 import math
 import re
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet.runtime.base.memory import require_memory
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-
-
-def decompressed(content: bytes) -> bytes:
-    """The content of a gzip stream, or anything else as it is."""
-    if not content.startswith(b"\x1f\x8b"):
-        return content
-    try:
-        return gzip.decompress(content)
-    except (OSError, EOFError, zlib.error) as error:
-        raise CumulantNetError(f"the gzip file is cut off or damaged ({error})") from error
 
 
 def is_idx(content: bytes) -> bool:
@@ -43,7 +32,9 @@ def parse_idx(content: bytes) -> NDArray[Any]:
             f"and it has {len(content)}"
         )
     values = np.frombuffer(content, dtype, offset=start).reshape(shape)
-    if dtype == np.uint8 and len(shape) > 2:
+    is_image = dtype == np.uint8 and len(shape) > 2
+    require_memory(4 * values.size if is_image else values.nbytes, f"an array of the shape {shape}")
+    if is_image:
         return np.divide(values, 255, dtype=np.float32)
     return values.astype(dtype.newbyteorder("="))
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.files import cache_folder, replacing
+from cumulantnet.runtime.data.content import decompressed
 from cumulantnet.runtime.data.data_files import read_dataset
-from cumulantnet.runtime.data.idx import decompressed
 
 Labelled = tuple[NDArray[Any], NDArray[np.int64]]
 

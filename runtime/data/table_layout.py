@@ -1,16 +1,21 @@
 """Where a table's header and data start, and which of its columns hold labels and inputs."""
 
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import mode
 from typing import NamedTuple
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.data.dataset import LABEL_NAMES, Reading, is_missing, listing, loose, matches, tidy
-from cumulantnet.runtime.data.table_numbers import is_number
+from cumulantnet.runtime.base.class_names import tidy
+from cumulantnet.runtime.data.dataset import LABEL_NAMES, Reading, finder, is_missing, listing, loose
+from cumulantnet.runtime.data.table_numbers import is_number, read_number, read_numbers
 from cumulantnet.runtime.data.table_text import Row
 
+_FIRST_ROWS = 200
+# Of a wide table, fewer rows tell as much.
+_FEWEST_FIRST_ROWS, _FIRST_CELLS = 8, 100_000
 _IDENTIFIERS = {"id", "index", "row", "no", "nr", "#"}
 _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]?|#{3,}")
 
@@ -26,6 +31,10 @@ class Layout:
     def column(self, index: int) -> str:
         name = self.names[index] if index < len(self.names) else ""
         return f"column {index + 1} ({name!r})" if name else f"column {index + 1}"
+
+    @functools.cached_property
+    def find(self) -> Callable[[str], list[int]]:
+        return finder(self.names)
 
     def distinct_names(self, columns: Sequence[int]) -> tuple[str, ...] | None:
         names = tuple(self.names[index] for index in columns)
@@ -54,6 +63,18 @@ def is_comment(row: Row) -> bool:
     if not first.startswith("#") or (_SPREADSHEET_ERROR.fullmatch(first) and rest):
         return False
     return not (first[1:2].strip() and any(map(is_number, rest)))
+
+
+def first_rows(rows: Iterable[Row], header: int | None = None) -> list[Row]:
+    """Enough rows to judge the table by. Comments, and rows down to a given header, do not count."""
+    head, counted, cells = [], 0, 0
+    for row in rows:
+        head.append(row)
+        if row.number > (header or 0) and not is_comment(row):
+            counted, cells = counted + 1, cells + len(row.cells)
+        if counted == _FIRST_ROWS or (counted >= _FEWEST_FIRST_ROWS and cells >= _FIRST_CELLS):
+            break
+    return head
 
 
 def find_layout(head: Sequence[Row], reading: Reading) -> Layout:
@@ -145,9 +166,49 @@ def _is_numeric_header(data: Sequence[Row], label_names: set[str]) -> bool:
     later = {cell for row in rest for cell in row.cells}
     if any(loose(cell) in label_names - {"y"} and cell not in later for cell in first.cells):
         return True
+    if _heads_a_column_of_classes(first, rest):
+        return True
     cells = first.cells[1:] if not first.cells[0] else first.cells
     counts_up = len(cells) > 2 and cells == [str(index) for index in range(len(cells))]
     return counts_up and not all(cell.isdigit() for cell in rest[0].cells)
+
+
+def _heads_a_column_of_classes(first: Row, rest: Sequence[Row]) -> bool:
+    """A word that no later row repeats, beside rising numbers that each lie outside the range of their column."""
+    if len(rest) < _FEWEST_FIRST_ROWS - 1 or any(len(row.cells) != len(first.cells) for row in rest):
+        return False
+    numbers = []
+    for cell, column in zip(first.cells, zip(*(row.cells for row in rest), strict=True), strict=True):
+        value, values = read_number(cell, "."), read_numbers(column, ".")
+        if value is None and (cell in column or 2 * len(set(column)) > len(column)):
+            return False
+        if value is not None:
+            if values is None or min(values) <= value <= max(values):
+                return False
+            numbers.append(value)
+    return 1 < len(numbers) < len(first.cells) and numbers == sorted(set(numbers))
+
+
+def header_notes(layout: Layout) -> list[str]:
+    """What was guessed about the first row, unless it is plainly names."""
+    if layout.header is None:
+        number = layout.sample[0].number
+        return [f"row {number} is taken for a sample; if it names the columns, pass --header {number}"]
+    cells = layout.header.cells
+    if any(map(is_number, cells)):
+        doubt = "it holds numbers"
+    elif repeated := [cell for index, cell in enumerate(cells) if cell in _values_of_samples(layout, index)]:
+        doubt = f"{repeated[0]!r} is also a value in its column"
+    else:
+        return []
+    return [
+        f"row {layout.header.number} is taken for the header, although {doubt}; if it is a sample, pass --header none"
+    ]
+
+
+def _values_of_samples(layout: Layout, index: int) -> set[str]:
+    heading = layout.header and layout.header.cells
+    return {cell for row in layout.sample if row.cells != heading for cell in row.cells[index : index + 1] if cell}
 
 
 def _are_row_names(values: Sequence[str]) -> bool:
@@ -157,7 +218,7 @@ def _are_row_names(values: Sequence[str]) -> bool:
 
 def find_column(wanted: str, layout: Layout, option: str) -> int:
     """A column by its name or, failing that, by its number from 1; negative numbers count from the end."""
-    found = matches(wanted, layout.names)
+    found = layout.find(wanted)
     if len(found) > 1:
         raise CumulantNetError(
             f"{option} {wanted!r} could be {' or '.join(map(layout.column, found))}; give its number"
@@ -193,7 +254,7 @@ def choose_columns(layout: Layout, reading: Reading, guess_label: bool = True) -
     if any(layout.names) and unnamed and _are_row_names(layout.values(unnamed[0])):
         notes.append(f"{layout.column(free.pop(0))} has no heading and only names the rows; it is no input")
     inputs = _model_columns(layout, free, reading.inputs) if reading.inputs and any(layout.names) else None
-    rest = [index for index in free if inputs is None or index not in inputs]
+    rest = sorted(set(free) - set(inputs or ()))
     if guess_label and not targets and label is None and (label := _guess_label(layout, rest)) is not None:
         notes.append(f"the labels are in {layout.column(label)}")
         rest.remove(label)
@@ -205,21 +266,23 @@ def choose_columns(layout: Layout, reading: Reading, guess_label: bool = True) -
             if loose(layout.names[index]) in _IDENTIFIERS
         ]
     elif rest:
-        notes.append(f"the model does not use {', '.join(map(layout.column, rest))}")
+        more = f" and {len(rest) - 12} more" if len(rest) > 12 else ""
+        notes.append(f"the model does not use {', '.join(map(layout.column, rest[:12]))}{more}")
     if not inputs:
         raise CumulantNetError("no column is left for the inputs")
     return Columns(inputs, label, targets, notes)
 
 
 def _model_columns(layout: Layout, free: Sequence[int], inputs: Sequence[str]) -> list[int]:
-    columns = []
+    find = finder([layout.names[index] for index in free])
+    columns: dict[int, None] = {}
     for name in inputs:
-        found = [free[position] for position in matches(name, [layout.names[index] for index in free])]
+        found = [free[position] for position in find(name)]
         if len(found) != 1 or found[0] in columns:
             problem = "is there more than once" if len(found) > 1 else "is missing"
             raise CumulantNetError(f"the model's input {name!r} {problem}; the columns are {listing(layout.names)}")
-        columns += found
-    return columns
+        columns[found[0]] = None
+    return list(columns)
 
 
 def _guess_label(layout: Layout, columns: Sequence[int]) -> int | None:

@@ -22,6 +22,7 @@ from cumulantnet.runtime.estimation.group_sizes import warn_of_small_groups, wit
 from cumulantnet.runtime.estimation.power_sums import Floats
 from cumulantnet.runtime.estimation.targets import column_names, source_of
 from cumulantnet.runtime.statistics.cumulants import Subspace
+from cumulantnet.runtime.statistics.labels import warn_of_measurements
 from cumulantnet.runtime.statistics.moments import checked_order, series_bytes
 from cumulantnet.runtime.statistics.statistics import Statistics
 
@@ -108,6 +109,8 @@ def estimate(
     else:
         stats = Statistics(cumulants, groups.weights, None, groups.labels, class_names=class_names, **about)
     stats._unbiased = unbiased
+    if class_names is None and stats.counts is not None:
+        warn_of_measurements(stats.labels, stats.counts.tolist())
     if least is None:
         warn_of_small_groups(stats)
     return with_groups_of_at_least(stats, least) if least and least > 1 else stats

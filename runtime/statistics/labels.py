@@ -1,5 +1,6 @@
 """How classes are coded as a network's targets, and read back from its outputs."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,14 +9,25 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
+from cumulantnet.runtime.base.class_names import look_measured, numeric_values, positions_among
+
+# What numpy and pandas make of a missing value in an array of text.
+_MISSING_AS_TEXT = ("", "nan", "<NA>")
 
 
-def label_array(labels: Any, first_row: int = 0) -> NDArray[Any]:
-    """One number or text a row, none of them missing. `first_row` numbers the rows in messages."""
+def label_array(labels: Any, first_row: int = 0, *, any_text: bool = False) -> NDArray[Any]:
+    """One number or text a row, none of them missing. `first_row` numbers the rows in messages.
+
+    With `any_text`, as for the groups of a saved file, no text counts as missing.
+    """
+    if np.ma.is_masked(labels):
+        _refuse_missing(np.ma.getmaskarray(labels).reshape(len(np.atleast_1d(labels)), -1).any(axis=1), first_row)
     if isinstance(labels, Tensor):
         labels = labels.detach().cpu()
         labels = labels.float() if labels.dtype == torch.bfloat16 else labels
+    if isinstance(labels, list | tuple):
+        _refuse_missing([label is np.ma.masked for label in labels], first_row)
     try:
         array = np.asarray(labels)
     except ValueError as error:
@@ -29,23 +41,53 @@ def label_array(labels: Any, first_row: int = 0) -> NDArray[Any]:
             f"labels must be one number or text a row, but have the shape {array.shape}; "
             "for one-hot rows pass labels.argmax(1)"
         )
-    missing: Any = []
     if array.dtype.kind in "OT":
         values = array.tolist()
-        missing = [value is None or (isinstance(value, float) and not np.isfinite(value)) for value in values]
-        if not any(missing) and len({isinstance(value, str) for value in values}) > 1:
+        _refuse_missing([_is_missing(value) for value in values], first_row)
+        if len({isinstance(value, str) for value in values}) > 1:
             raise CumulantNetError("labels mix text with other values, so they cannot be sorted")
-        array = np.array(values)
-    elif array.dtype.kind == "f":
-        missing = ~np.isfinite(array)
-    if np.any(missing):
-        row = first_row + int(np.argmax(missing))
-        raise CumulantNetError(f"the label in row {row} (counted from 0) is missing, NaN or infinite")
+        try:
+            array = np.array(values)
+        except ValueError as error:
+            raise CumulantNetError(f"labels must be one number or text a row: {error}") from None
     if array.dtype.kind == "S":
         array = np.char.decode(array, "utf-8", "backslashreplace")
+    if array.dtype.kind == "f":
+        _refuse_missing(~np.isfinite(array), first_row)
+    elif array.dtype.kind == "U" and not any_text:
+        _refuse_missing(np.isin(np.char.strip(array), _MISSING_AS_TEXT), first_row)
     if array.dtype.kind not in "biufU" or array.ndim != 1:
         raise CumulantNetError(f"labels must be numbers or text, not {array.dtype}")
     return array
+
+
+def _is_missing(value: Any) -> bool:
+    """NaN of any type and NaT differ from themselves. pandas' NA will not say."""
+    try:
+        return value is None or value is np.ma.masked or bool(value != value)
+    except TypeError:
+        return True
+    except ValueError:  # an array, which is refused for its shape
+        return False
+
+
+def _refuse_missing(missing: Any, first_row: int) -> None:
+    if np.any(missing):
+        row = first_row + int(np.argmax(missing))
+        raise CumulantNetError(f"the label in row {row} (counted from 0) is missing, NaN or infinite")
+
+
+def warn_of_measurements(labels: NDArray[Any], rows: Sequence[float]) -> None:
+    """`labels` and `rows` are those of each group."""
+    classes, index = np.unique(labels, return_inverse=True)
+    counts = np.bincount(index, rows).round().astype(int).tolist()
+    if classes.dtype.kind in "iuf" and look_measured(classes.tolist(), counts):
+        warnings.warn(
+            f"the labels have {len(classes)} different values in {sum(counts)} rows, and look like measurements; "
+            "for regression pass them as targets=, and for classes give class_names=",
+            CumulantNetWarning,
+            stacklevel=3,
+        )
 
 
 def checked_names(names: Any, argument: str) -> tuple[str, ...] | None:
@@ -60,12 +102,25 @@ def sorted_classes(labels: Any) -> tuple[NDArray[Any], NDArray[np.intp]]:
 
 
 def model_classes(found: NDArray[Any], count: int, names: Sequence[str] | None) -> NDArray[np.intp]:
-    """Which of a model's `count` classes each sorted label means: text by name, else by order or as an index."""
-    if names is not None and len(names) != count:
-        raise CumulantNetError(f"there are {len(names)} class names for the model's {count} classes")
+    """Which of a model's `count` classes each sorted label means: by name, else by order or as an index."""
     is_text = found.dtype.kind == "U"
-    if names is not None and is_text and set(found) <= set(names):
-        return np.array([list(names).index(label) for label in found])
+    if names is not None:
+        if len(names) != count:
+            raise CumulantNetError(f"there are {len(names)} class names for the model's {count} classes")
+        labels = [str(label) for label in found]
+        positions = positions_among(labels, names)
+        if None not in positions:
+            return np.array(positions, dtype=np.intp)
+        are_indices = not is_text and np.isin(found, np.arange(count)).all()
+        # Numbers may stand for classes that are named by words.
+        if not are_indices and (is_text or numeric_values(names)):
+            problem = f"the model does not know the class {labels[positions.index(None)]!r}"
+            known = ", ".join(map(repr, names[:12])) + (" and more" if count > 12 else "")
+            if len(found) != count:
+                raise CumulantNetError(f"{problem}; it knows {known}")
+            warnings.warn(
+                f"{problem}, so the sorted labels stand for its classes, {known}", CumulantNetWarning, stacklevel=4
+            )
     if len(found) == count:
         return np.arange(count)
     if not is_text and np.isin(found, np.arange(count)).all():

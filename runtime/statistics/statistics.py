@@ -54,7 +54,7 @@ class Statistics:
         total = float(self._weights.detach().sum())
         self._sums_to_one = abs(total - 1) <= 8 * torch.finfo(self._weights.dtype).eps
         self._targets = None if targets is None and labels is not None else _checked_targets(targets, groups)
-        self._labels = _labels_of(self.targets) if labels is None else label_array(labels).copy()
+        self._labels = _labels_of(self.targets) if labels is None else label_array(labels, any_text=True).copy()
         if len(self._labels) != groups:
             raise CumulantNetError(f"there are {len(self._labels)} labels for {groups} groups")
         classes = np.unique(self._labels)

@@ -8,6 +8,7 @@ import pytest
 from idx_files import IMAGES, LABELS, idx_bytes
 
 from cumulantnet import CumulantNetError
+from cumulantnet.runtime.base import memory
 from cumulantnet.runtime.data.data_files import read_dataset
 from cumulantnet.runtime.data.dataset import Reading
 
@@ -160,3 +161,21 @@ def test_targets_in_columns_files_arrays_and_fields(tmp_path):
     np.savez("a.npz", x=SAMPLES, y=[1, 2, np.inf, 4])
     with pytest.raises(CumulantNetError, match="row 3 of the array 'y'"):
         read("a.npz", targets=["y"])
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format 2.0")
+def test_npy_with_thousands_of_fields():
+    values = np.arange(6000.0).reshape(2, 3000)
+    np.save("a.npy", np.rec.fromarrays(values.T, names=[f"wavelength_{index}" for index in range(3000)]))
+    np.testing.assert_array_equal(read("a.npy").samples, values)
+
+
+def test_what_would_not_fit_in_memory_is_refused_before_it_is_unpacked(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "available_memory", lambda: 0)
+    (tmp_path / "a.gz").write_bytes(gzip.compress(bytes(2**22), 1) * 100)
+    np.savez_compressed("a.npz", x=np.zeros((5000, 1000)), y=np.zeros(5000))
+    attributes = "".join(f"@attribute a{index} real\n" for index in range(2000))
+    (tmp_path / "a.arff").write_text(f"@relation r\n{attributes}@data\n" + "{}\n" * 10**5)
+    for name in ("a.gz", "a.npz", "a.arff"):
+        with pytest.raises(CumulantNetError, match=r"memory.* npy file"):
+            read(name)

@@ -164,6 +164,57 @@ def test_a_header_of_numbers_is_not_a_sample(read, header):
     assert "row 1 is taken for the header" in dataset.notes[0]
 
 
+def test_wavelengths_beside_the_name_of_the_classes_are_a_header(read):
+    dataset = read("400,410,420,species\n" + "0.1,0.2,0.3,oak\n0.3,0.4,0.5,elm\n" * 5)
+    assert (dataset.class_names, dataset.input_names) == (("elm", "oak"), ("400", "410", "420"))
+
+
+@pytest.mark.parametrize(
+    ("table", "note", "header", "first_sample"),
+    [
+        ("0,1\n10.5,20.5\n30.5,40.5\n", "row 1 is taken for a sample", 1, [10.5, 20.5]),
+        ("# spectra\n400,410\n1,2\n3,4\n", "row 2 is taken for a sample", 2, [1, 2]),
+        ("0,1,2\n0.5,1.5,2.5\n3.5,1.5,0.5\n", "row 1 is taken for the header", 0, [0, 1, 2]),
+    ],
+)
+def test_a_guess_about_the_first_row_is_told_and_can_be_overruled(read, table, note, header, first_sample):
+    assert note in read(table).notes[0]
+    dataset = read(table, header=header)
+    assert dataset.samples[0].tolist() == first_sample
+    assert "is taken" not in " ".join(dataset.notes)
+
+
+def test_a_faulty_first_sample_does_not_pass_for_a_header_unsaid(read):
+    assert "'oak' is also a value" in read("5 cm,oak\n6,oak\n7,elm\n").notes[0]
+
+
+@pytest.mark.parametrize(
+    ("table", "other", "name", "first_sample"),
+    [
+        ("5 120\toak\n7 130\telm\n", "\t", "tab", [5120]),
+        ("5 120\t7 130\n6 140\t8 150\n", " ", "space", [5, 120, 7, 130]),
+        ("weight\n1,5\n2,5\n", "", "none", [1.5]),
+        ("1 234,5 678\n2 345,6 789\n", " ", "space", [1, 234.5, 678]),
+    ],
+)
+def test_a_separator_that_could_be_another_is_told_and_can_be_overruled(read, table, other, name, first_sample):
+    guessed, told = read(table), read(table, separator=other)
+    assert told.samples[0].tolist() == first_sample
+    assert guessed.samples[0].tolist() == first_sample or f"--separator {name}" in " ".join(guessed.notes)
+    assert "--separator" in " ".join(guessed.notes)
+    assert "--separator" not in " ".join(told.notes)
+
+
+@pytest.mark.parametrize("form", SAME_TABLE)
+def test_a_plain_separator_gets_no_note(read, form):
+    assert "--separator" not in " ".join(read(SAME_TABLE[form], label="species").notes)
+
+
+def test_hundreds_of_lines_above_the_header(read):
+    assert read("# gain 3; offset 4\n" * 300 + CLEAN).samples.tolist() == SAMPLES
+    assert read("gain;3\n" * 300 + CLEAN, header=301).samples.tolist() == SAMPLES
+
+
 def test_a_coordinate_named_y_is_not_taken_for_labels(read):
     assert read("x,y\n0.5,1.5\n2.5,3.5\n").labels is None
     assert read("x,y\n0.5,1\n2.5,0\n").labels.tolist() == [1, 0]
@@ -176,9 +227,58 @@ def test_odd_labels_stay_apart(read):
     assert "'Aa' and 'aa' look alike" in " ".join(dataset.notes)
 
 
-def test_a_cyrillic_code_page(read):
-    text = "длина;масса;животное\n1,5;2;медведь\n2,5;3;лошадь\n3,5;1;собака\n"
-    assert read(text.encode("cp1251"), label="Животное").class_names == ("лошадь", "медведь", "собака")
+@pytest.mark.parametrize(
+    ("encoding", "classes"),
+    [
+        ("cp1251", ("да", "нет")),
+        ("cp1251", ("лошадь", "медведь", "собака")),
+        ("cp850", ("est", "está")),
+        ("cp1252", ("año", "niño")),
+        ("cp1252", ("chêne", "hêtre")),
+        ("cp1252", ("não", "sim")),
+        ("cp932", ("いいえ", "はい")),
+        ("utf-16", ("a", "é")),
+    ],
+)
+def test_an_encoding_is_found_and_the_classes_are_shown(read, encoding, classes):
+    dataset = read(lines("a,label", *(f"1,{name}" for name in classes)).encode(encoding))
+    assert dataset.class_names == classes
+    assert all(repr(name) in dataset.notes[-1] for name in classes)
+
+
+def test_an_encoding_can_be_given(read):
+    content = "a,label\n1,kočka\n2,kůň\n".encode("cp1250")
+    assert read(content, encoding="windows-1250").class_names == ("kočka", "kůň")
+    for encoding, message in [("utf-8", "no CSV, .* in utf-8"), ("klingon", "unknown"), ("hex", "unknown")]:
+        with pytest.raises(CumulantNetError, match=message):
+            read(content, encoding=encoding)
+
+
+def test_a_guessed_code_page_does_not_merge_classes(read):
+    content = "Größe,Länge,label\n1,2,Bär\xa0\n3,4,Bär\n5,6,Käfer\n".encode("cp1252")
+    with pytest.raises(CumulantNetError, match=r"one class if the file is cp1252.* --encoding"):
+        read(content)
+    assert read(content, encoding="cp1252").class_names == ("Bär", "Käfer")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_only_accent_may_come_last(read, encoding):
+    assert read(("a,label\n" + "1.25,plain\n" * 30_000 + "2,bär\n").encode(encoding)).class_names == ("bär", "plain")
+
+
+@pytest.mark.parametrize("name", ["BMI", "PAR1", "ID3", "MZ", "OTTO"])
+def test_a_first_column_may_be_named_like_a_binary_format(read, name):
+    assert read(f"{name},b\n1,2\n3,4\n").input_names == (name, "b")
+
+
+def test_measurements_are_not_taken_for_classes(read):
+    values = np.random.default_rng(0).normal(150, 60, 500).round()
+    table = lines("a,target", *(f"1,{value}" for value in values))
+    with pytest.raises(CumulantNetError, match="look like measurements; for regression pass --target"):
+        read(table)
+    assert "--target" in read(table, label="target").notes[0]
+    assert "--target" not in str(read(table, classes_are_known=True).notes)
+    assert "--target" not in str(read(lines("a,target", *(f"1,{row % 100}" for row in range(300)))).notes)
 
 
 def test_columns_are_chosen_by_name(read):
