@@ -11,7 +11,8 @@ from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
 from cumulantnet.runtime.base.checks import whole_number
-from cumulantnet.runtime.data.dataset import class_name, listing, loose
+from cumulantnet.runtime.base.class_names import class_name
+from cumulantnet.runtime.data.dataset import listing, loose
 from cumulantnet.runtime.estimation.frames import in_one_frame, permuted
 from cumulantnet.runtime.estimation.group_sizes import with_groups_a_class
 from cumulantnet.runtime.statistics.statistics import Statistics
