@@ -8,6 +8,7 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.kernels.kernels import linear_kernel
 from cumulantnet.runtime.propagation.forms.factored import FactoredThird
 from cumulantnet.runtime.propagation.forms.inputs import feed_shares
+from cumulantnet.runtime.propagation.forms.local import Sparse
 from cumulantnet.runtime.propagation.forms.state import State, Through
 from cumulantnet.runtime.propagation.forms.whole import Whole, whole_state
 from cumulantnet.runtime.propagation.program.builder import Builder
@@ -15,6 +16,9 @@ from cumulantnet.runtime.propagation.program.program import KernelStage, Slot
 from cumulantnet.runtime.propagation.schedule import Block, Schedule
 from cumulantnet.runtime.propagation.truncation import Rule
 from cumulantnet.runtime.propagation.validity import margin, nearest_valid
+
+# A diagonal or local covariance of more units is written out only if it is read.
+_WIDEST_AT_ONCE = 1024
 
 
 class Visit(NamedTuple):
@@ -96,6 +100,8 @@ def _cumulants(state: State, through: Through, order: int, project: bool, lazily
     if project and order > 1:
         slots[1] = through.builder.compute("project", nearest_valid, slots[1], shape=slots[1].shape)
     at_once = 2 if lazily or any(isinstance(form, FactoredThird) for form in state.forms) else order
+    if order > 1 and through.outputs > _WIDEST_AT_ONCE and any(isinstance(form, Sparse) for form in state.forms):
+        at_once = 1
     return CumulantSlots(slots[:at_once], slots[at_once:])
 
 

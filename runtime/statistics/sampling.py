@@ -33,7 +33,10 @@ def sample(stats: Statistics, count: int, seed: int = 0) -> tuple[Tensor, Tensor
     groups = generator.choice(len(weights), count, p=weights / weights.sum())
     drawn = subspace.cumulants if subspace else stats._whole
     samples = _floats(drawn.mean)[groups]
-    if drawn.order == 2:
+    if drawn._noise is not None:
+        std = _floats(drawn._noise)
+        samples += generator.standard_normal(samples.shape) * (std[groups] if len(std) > 1 else std)
+    elif drawn.order == 2:
         for group, cov in enumerate(drawn.cov):
             rows = np.flatnonzero(groups == group)
             samples[rows] += _gaussian_noise(cov, len(rows), generator)

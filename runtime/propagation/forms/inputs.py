@@ -11,7 +11,7 @@ from torch import Tensor
 from cumulantnet._support.interface import Shape, Slice
 from cumulantnet.runtime.base.modes import as_operand
 from cumulantnet.runtime.kernels.kernels import linear_kernel
-from cumulantnet.runtime.propagation.forms.diagonal import Diagonal
+from cumulantnet.runtime.propagation.forms.local import Diagonal
 from cumulantnet.runtime.propagation.forms.state import Form, Mapped, State, Through, diagonal, for_all_groups
 from cumulantnet.runtime.propagation.forms.supports import with_supports
 from cumulantnet.runtime.propagation.forms.whole import Whole

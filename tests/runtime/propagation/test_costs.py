@@ -13,9 +13,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import cumulantnet as cn
 
 
-def statistics(width, order, groups=2):
+def statistics(width, order, groups=2, rank=None):
     samples = torch.randn(50 * groups, width, generator=torch.Generator().manual_seed(0))
-    return cn.estimate(samples, torch.arange(len(samples)) % groups, order=order)
+    return cn.estimate(samples, torch.arange(len(samples)) % groups, order=order, rank=rank)
 
 
 def test_a_plan_prints_its_steps_and_totals():
@@ -24,13 +24,59 @@ def test_a_plan_prints_its_steps_and_totals():
     assert f"{sum(step.operations for step in plan.steps):,} operations, peak memory" in str(plan)
 
 
-def test_the_products_of_a_plan_are_those_that_torch_counts():
-    model, stats = cn.mlp([6, 20, 30, 1]), statistics(6, 4)
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        cn.loss(model, stats, backend="torch")
-        steps = cn.plan(model, stats, backend="torch").steps
-    planned = sum(step.operations for step in steps if "contract" in step.name)
-    assert planned == pytest.approx(counter.get_flop_counts()["Global"][torch.ops.aten.bmm], rel=0.02)
+def noisy_statistics():
+    return cn.Statistics(cn.noisy(torch.ones(3, 12), torch.rand(3, 12)), [1, 1, 1], torch.eye(3))
+
+
+WIDE = cn.Truncation(3, wide=True)
+FORMS = {
+    "dense": (cn.Quadratic(0.1), 2, lambda: statistics(12, 2, 3)),
+    "slices and pooling": (cn.Quadratic(0.1), 2, lambda: statistics(12, 4, 3)),
+    "packed": (cn.Quadratic(0.1), 3, lambda: statistics(12, 3, 3)),
+    "packed order 4": (cn.Quadratic(0.1), 4, lambda: statistics(12, 2, 3)),
+    "subspace": (cn.Quadratic(0.1), 2, lambda: statistics(12, 4, 3, rank=5)),
+    # Wide, since the gradient of a summed edge has a few products with vectors, which a plan counts as elementwise.
+    "factored": (nn.ReLU(), WIDE, lambda: statistics(150, 2, 3)),
+    "factored from order 3": (nn.ReLU(), WIDE, lambda: statistics(12, 3, 3)),
+    "diagonal": (cn.Quadratic(0.1), 2, noisy_statistics),
+}
+
+
+@pytest.mark.filterwarnings("ignore::cumulantnet.CumulantNetWarning")
+@pytest.mark.parametrize("gradient", [False, True])
+@pytest.mark.parametrize("depth", [1, 3])
+@pytest.mark.parametrize("form", FORMS)
+def test_the_products_of_a_plan_are_those_that_torch_counts(form, depth, gradient):
+    activation, truncation, make = FORMS[form]
+    stats = make()
+    model = cn.mlp([stats.cumulants.width, *[stats.cumulants.width + 2] * depth, 3], activation, 0)
+    runs = [
+        (stats, lambda: cn.loss(model, stats, truncation, "torch", allow_invalid=True)),
+        (
+            stats.cumulants,
+            lambda: sum(f.sum() for f in at_once(cn.propagate(model, stats.cumulants, truncation, "torch"))),
+        ),
+    ]
+    for given, run in runs:
+        # The counter's hooks make every reading of the model run it on a probe, in a plan too.
+        with torch.set_grad_enabled(gradient), FlopCounterMode(display=False) as reading:
+            steps = cn.plan(model, given, truncation, "torch").steps
+        with torch.set_grad_enabled(gradient), FlopCounterMode(display=False) as counter:
+            value = run()
+            if gradient:
+                value.backward()
+        counted = counter.get_total_flops() - reading.get_total_flops()
+        planned = sum(step.operations for step in steps if step.is_product)
+        assert planned == pytest.approx(counted, rel=0.1 if gradient else 0.02)
+
+
+def at_once(cumulants):
+    return [form for form in cumulants._forms if isinstance(form, torch.Tensor)]
+
+
+def test_a_plan_takes_a_mask():
+    model, stats = cn.mlp([2, 10, 1]), cn.tasks.xor().components
+    assert cn.plan(model, stats, 2, "torch", mask=["rs.rs"]).operations < cn.plan(model, stats, 2, "torch").operations
 
 
 def test_reused_memory_never_belongs_to_a_living_result():

@@ -1,0 +1,161 @@
+"""The covariance of an image whose units are correlated only within some distance.
+
+A band has the shape (groups, 2 ry + 1, 2 rx + 1, height, width, channels, channels). Its entry
+[g, dy, dx, y, x, a, b] is the covariance of channel a at (y + dy - ry, x + dx - rx) with channel b at (y, x),
+and zero where the first lies outside the image.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from cumulantnet._support.interface import Shape
+from cumulantnet.runtime.networks.maps import Convolution
+
+Window = tuple[slice, slice]
+ALL = slice(None)
+
+
+def radii(band: Shape) -> tuple[int, int]:
+    return band[1] // 2, band[2] // 2
+
+
+def image_shape(band: Shape) -> tuple[int, int, int]:
+    return band[5], band[3], band[4]
+
+
+def neighbours(band: Shape) -> Iterator[tuple[tuple[int, int], Window, Window]]:
+    """Each offset's place in the band, the positions that have a neighbour there, and those neighbours."""
+    (ry, rx), (_, height, width) = radii(band), image_shape(band)
+    for dy, dx in itertools.product(range(-ry, ry + 1), range(-rx, rx + 1)):
+        own = slice(max(-dy, 0), height - max(dy, 0)), slice(max(-dx, 0), width - max(dx, 0))
+        other = slice(max(dy, 0), height + min(dy, 0)), slice(max(dx, 0), width + min(dx, 0))
+        yield (dy + ry, dx + rx), own, other
+
+
+def channels_last(values: Tensor, shape: tuple[int, int, int]) -> Tensor:
+    """(count, units) -> (count, height, width, channels)."""
+    return values.reshape(-1, *shape).permute(0, 2, 3, 1)
+
+
+def from_variances(shape: tuple[int, int, int], variance: Tensor) -> Tensor:
+    return channels_last(variance, shape).diag_embed()[:, None, None]
+
+
+def variances(band: Tensor) -> Tensor:
+    ry, rx = radii(band.shape)
+    return band[:, ry, rx].diagonal(dim1=-2, dim2=-1).permute(0, 3, 1, 2).flatten(1)
+
+
+def scaled(band: Tensor, scale: Tensor) -> Tensor:
+    """Each unit times its entry of `scale`."""
+    (ry, rx), shape = radii(band.shape), image_shape(band.shape)
+    own = channels_last(scale.to(band), shape)[0]
+    other = functional.pad(own, (0, 0, rx, rx, ry, ry)).unfold(0, shape[1], 1).unfold(1, shape[2], 1)
+    return band * other.permute(0, 1, 3, 4, 2)[..., None] * own[:, :, None]
+
+
+def convolved_shape(band: Shape, step: Convolution) -> Shape:
+    channels, *sides = step.output_shape
+    settings = zip(radii(band), step.weight.shape[2:], step.stride, step.dilation, sides, strict=True)
+    ry, rx = (min((r + gap * (k - 1)) // stride, side - 1) for r, k, stride, gap, side in settings)
+    return band[0], 2 * ry + 1, 2 * rx + 1, *sides, channels, channels
+
+
+def half_shape(band: Shape, step: Convolution) -> Shape:
+    """The covariance of the inputs near each window with its outputs."""
+    (channels, *sides), (ky, kx) = step.output_shape, step.weight.shape[2:]
+    reach = band[1] + step.dilation[0] * (ky - 1), band[2] + step.dilation[1] * (kx - 1)
+    return band[0], *reach, *sides, band[5], channels
+
+
+def _reads(first: int, stride: int, count: int, size: int) -> tuple[slice, slice]:
+    """Those i below `count` for which first + stride i lies in range(size), and those places."""
+    low, high = max(0, -(first // stride)), min(count, (size - 1 - first) // stride + 1)
+    high = max(high, low)
+    return slice(low, high), slice(first + stride * low, first + stride * high, stride) if high > low else slice(0, 0)
+
+
+def taps(band: Shape, step: Convolution) -> Iterator[tuple[int, int, tuple[slice, ...], tuple[slice, ...]]]:
+    """Each tap of the filter with the part of the half that it adds to, and the part of the band that it reads."""
+    (_, *sides), (ky, kx) = step.output_shape, step.weight.shape[2:]
+    for tap in itertools.product(range(ky), range(kx)):
+        shifts = [gap * k for gap, k in zip(step.dilation, tap, strict=True)]
+        (to_y, y), (to_x, x) = (
+            _reads(shifts[i] - step.padding[i], step.stride[i], sides[i], band[3 + i]) for i in range(2)
+        )
+        offsets = (slice(shift, shift + span) for shift, span in zip(shifts, band[1:3], strict=True))
+        yield *tap, (ALL, *offsets, to_y, to_x), (ALL, ALL, ALL, y, x)
+
+
+def second_taps(band: Shape, step: Convolution) -> Iterator[tuple[int, int, tuple[slice, ...], tuple[slice, ...]]]:
+    """The same from the half to the result: a neighbour's window starts `stride` offsets further on."""
+    half, result, (ky, kx) = half_shape(band, step), convolved_shape(band, step), step.weight.shape[2:]
+    for tap in itertools.product(range(ky), range(kx)):
+        firsts = [step.dilation[i] * tap[i] + radii(band)[i] - step.stride[i] * radii(result)[i] for i in range(2)]
+        (to_y, y), (to_x, x) = (_reads(firsts[i], step.stride[i], result[1 + i], half[1 + i]) for i in range(2))
+        yield *tap, (ALL, to_y, to_x), (ALL, y, x)
+
+
+def convolved(step: Convolution, band: Tensor) -> Tensor:
+    """The filter on the band's own index, and then on its neighbour's."""
+    filters = _ungrouped(step).to(band).permute(2, 3, 1, 0).contiguous()
+    half = band.new_zeros(half_shape(band.shape, step))
+    for ky, kx, target, source in taps(band.shape, step):
+        half[target] += band[source].contiguous() @ filters[ky, kx]
+    half, result = half.mT.contiguous(), band.new_zeros(convolved_shape(band.shape, step))
+    for ky, kx, target, source in second_taps(band.shape, step):
+        result[target] += half[source].contiguous() @ filters[ky, kx]
+    inside = band.new_zeros(result.shape[1:5])
+    for place, own, _ in neighbours(result.shape):
+        inside[(*place, *own)] = 1
+    return result.mT * inside[..., None, None]
+
+
+def _ungrouped(step: Convolution) -> Tensor:
+    if step.groups == 1:
+        return step.weight
+    blocks: Tensor = step.weight.unflatten(0, (step.groups, -1))
+    choice = torch.eye(step.groups, dtype=blocks.dtype, device=blocks.device)
+    return (blocks[:, :, None] * choice[:, None, :, None, None, None]).flatten(2, 3).flatten(0, 1)
+
+
+def dense_rows(band: Tensor, first: int, last: int) -> Tensor:
+    """(groups, channels, last - first, width, units): the rows of the covariance for these lines of the image."""
+    (groups, spans), (channels, height, width) = (len(band), band.shape[1:3]), image_shape(band.shape)
+    ry, rx = radii(band.shape)
+    padded = band.new_zeros(groups, channels, last - first, width, channels, height + 2 * ry, width + 2 * rx)
+    g, b, y, x, a, down, across = padded.stride()
+    # One step along the image moves both the row and its patch of neighbours.
+    shape = (groups, *spans, last - first, width, channels, channels)
+    padded.as_strided(shape, (g, down, across, y + down, x + across, a, b), first * down).copy_(
+        band[:, :, :, first:last]
+    )
+    return padded[..., ry : ry + height, rx : rx + width].flatten(4)
+
+
+def dense(band: Tensor) -> Tensor:
+    return dense_rows(band, 0, band.shape[3]).flatten(1, 3)
+
+
+def through_rows(linear: Callable[[Tensor], Tensor], lines: int, band: Tensor) -> Tensor:
+    """The dense covariance after any linear map of rows. No more than `lines` of the image are written out at once."""
+    halves = []
+    for first in range(0, band.shape[3], lines):
+        rows = dense_rows(band, first, min(first + lines, band.shape[3]))
+        halves.append(linear(rows.flatten(0, 3)).unflatten(0, rows.shape[:4]))
+    half = (torch.cat(halves, 2) if halves[1:] else halves[0]).flatten(1, 3)
+    return linear(half.mT.flatten(0, 1)).reshape(len(band), half.shape[2], -1)
+
+
+def through_matrix(weight: Tensor, band: Tensor) -> Tensor:
+    """W S W^T."""
+    shape = image_shape(band.shape)
+    columns = weight.reshape(-1, *shape).permute(2, 3, 1, 0).contiguous()
+    half = band.new_zeros(len(band), *columns.shape)
+    for place, own, other in neighbours(band.shape):
+        half[(ALL, *own)] += band[(ALL, *place, *own)].mT @ columns[other]
+    return columns.flatten(0, 2).T @ half.flatten(1, 3)

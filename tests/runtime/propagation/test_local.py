@@ -1,0 +1,87 @@
+"""Diagonal and local covariances equal the dense ones that they stand for."""
+
+import pickle
+
+import pytest
+import torch
+from finite_oracle import assert_close, probe
+from torch import nn
+
+import cumulantnet as cn
+from cumulantnet.runtime.networks.maps import Convolution
+from cumulantnet.runtime.propagation.forms import bands
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_band_through_any_two_convolutions_is_the_dense_covariance(seed):
+    generator = torch.Generator().manual_seed(seed)
+
+    def pick(*options):
+        return tuple(options[i] for i in torch.randint(len(options), (2,), generator=generator))
+
+    shape = (4, *pick(13, 14, 15))
+    variance = torch.rand(2, 4 * shape[1] * shape[2], generator=generator).double()
+    band, cov = bands.from_variances(shape, variance), variance.diag_embed()
+    for _ in range(2):
+        groups = pick(1, 2)[0]
+        weight = torch.randn(4, 4 // groups, *pick(1, 2, 3), generator=generator).double()
+        step = Convolution(weight, shape, pick(1, 1, 2, 3), pick(0, 1, 2), pick(1, 1, 2), groups)
+        scale = torch.randn(step.outputs, generator=generator).double()
+        matrix = scale[:, None] * step(torch.eye(cov.shape[1]).double()).T
+        band, cov, shape = bands.scaled(bands.convolved(step, band), scale), matrix @ cov @ matrix.T, step.output_shape
+        assert_close([bands.dense(band), bands.variances(band)], [cov, cov.diagonal(dim1=1, dim2=2)])
+    weight = torch.randn(3, cov.shape[1], generator=generator).double()
+    found = [bands.through_matrix(weight, band), bands.through_rows(lambda rows: rows @ weight.T, 2, band)]
+    assert_close(found, [weight @ cov @ weight.T] * 2)
+
+
+def test_noisy_inputs_have_the_cumulants_that_they_describe():
+    inputs, std = torch.arange(12.0).reshape(2, 2, 3), torch.tensor([[1.0], [2.0]])
+    for x in (cn.noisy(inputs, std), pickle.loads(pickle.dumps(cn.noisy(inputs.numpy(), std.tolist())))):
+        assert_close([x.mean, x.cov], [inputs.flatten(1), torch.tensor([1.0, 1, 1, 4, 4, 4]).diag().expand(2, 6, 6)])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "std", "cause"),
+    [
+        (torch.ones(3), 1, r"inputs\[None\]"),
+        (torch.ones(2, 3), -1, "negative"),
+        (torch.ones(2, 3), [1, 2], "broadcast"),
+        (torch.ones(2, 3), float("nan"), "NaN"),
+    ],
+)
+def test_noisy_names_what_is_wrong(inputs, std, cause):
+    with pytest.raises(cn.CumulantNetError, match=cause):
+        cn.noisy(inputs, std)
+
+
+def test_a_million_noisy_inputs_need_no_dense_covariance():
+    x, model = cn.noisy(torch.zeros(1, 10**6), 2.0), nn.Sequential(cn.Quadratic(0.5), nn.Linear(10**6, 1, bias=False))
+    nn.init.constant_(model[1].weight, 1e-3)
+    out = cn.propagate(model.double(), x, backend="torch")
+    assert (out.mean.item(), out.cov.item()) == pytest.approx((2000, 4 + 2 * 0.25 * 16))
+    with pytest.raises(cn.CumulantNetError, match="dense covariance of 1000000"):
+        _ = x.cov
+
+
+MODELS = {
+    "dense": lambda: [nn.Flatten(), nn.Linear(288, 5), nn.Tanh(), nn.Linear(5, 2)],
+    "activation first": lambda: [nn.ReLU(), nn.Flatten(), nn.Linear(288, 2)],
+    "convolutions": lambda: [
+        *(nn.Conv2d(2, 3, 2), cn.Quadratic(0.3), nn.BatchNorm2d(3), nn.Conv2d(3, 2, 2, padding=1), nn.Tanh()),
+        *(nn.AvgPool2d(3), nn.Flatten(), nn.Linear(32, 2)),
+    ],
+}
+
+
+@pytest.mark.parametrize(("name", "backend"), [*((name, "torch") for name in MODELS), ("convolutions", "numba")])
+def test_noisy_inputs_give_what_their_dense_covariance_gives(name, backend):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = nn.Sequential(*MODELS[name]()).double().eval()
+        inputs, std = (torch.rand(2, 2, 12, 12).double().requires_grad_() for _ in range(2))
+    results = []
+    for x in (cn.noisy(inputs, std), cn.Cumulants(inputs.flatten(1), std.flatten(1).square().diag_embed())):
+        out = list(cn.propagate(model, x, backend=backend, input_shape=(2, 12, 12)))
+        results.append([*out, *torch.autograd.grad(probe(out), [inputs, std, *model.parameters()])])
+    assert_close(*results, 1e-4)  # the two choose the length of a summed edge apart
