@@ -2,112 +2,121 @@
 
 import dataclasses
 import time
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 
-from cumulantnet._base.activation_text import parse_activation
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.cli.options import refuse_options
-from cumulantnet.cli.scaling import Scaling, choose_scaling
 from cumulantnet.cli.sources import Source, hold_out, labels_of, note, statistics_of
-from cumulantnet.cli.training_settings import Coding, Scale, Settings
-from cumulantnet.runtime.analysis.scores import score
+from cumulantnet.cli.training_settings import Coding, Objective, Settings
+from cumulantnet.runtime.analysis.scores import regression_score, score
 from cumulantnet.runtime.data.data_files import is_safetensors
 from cumulantnet.runtime.data.dataset import Dataset
-from cumulantnet.runtime.networks.activations import Polynomial, Quadratic
-from cumulantnet.runtime.networks.models import mlp
+from cumulantnet.runtime.estimation.scaling import COLUMNS, NONE, Scaling, choose_scaling
+from cumulantnet.runtime.networks.models import mlp, named_activation
 from cumulantnet.runtime.propagation.propagation import loss
 from cumulantnet.runtime.propagation.schedule import activation_kernels, required_orders
 from cumulantnet.runtime.propagation.truncation import Truncation, TruncationLike
 from cumulantnet.runtime.statistics.cumulants import Cumulants
-from cumulantnet.runtime.statistics.labels import class_targets, sorted_classes
+from cumulantnet.runtime.statistics.labels import class_targets
+from cumulantnet.runtime.statistics.objectives import CROSS_ENTROPY
 from cumulantnet.runtime.statistics.statistics import Statistics
 from cumulantnet.runtime.storage.model_files import save_model
 from cumulantnet.runtime.storage.statistics_files import load
-from cumulantnet.runtime.training.training import fit, fit_samples
+from cumulantnet.runtime.training.closure_check import drawn_loss
+from cumulantnet.runtime.training.methods import DRAWS
+from cumulantnet.runtime.training.training import History, fit, fit_samples
 
 _TEST_SHARE = 0.2
 _BIAS_STD = 0.75
-_MODULES: dict[str, Callable[..., nn.Module]] = {
-    "relu": nn.ReLU,
-    "leaky_relu": nn.LeakyReLU,
-    "gelu": nn.GELU,
-    "silu": nn.SiLU,
-    "tanh": nn.Tanh,
-    "sigmoid": nn.Sigmoid,
-    "softplus": nn.Softplus,
-    "elu": nn.ELU,
-    "quadratic": lambda alpha=0.5: Quadratic(alpha),
-    "cubic": lambda alpha=0.5, beta=0.1: Polynomial([0, 1, alpha, beta]),
-}
+_PREDICTING_BATCHES = 8
 
 
 def run(source: Source, settings: Settings, out: Path | None) -> dict[str, object]:
     """Returns what `train --json` prints."""
     started = time.perf_counter()
-    activation, truncation = _activation(settings.activation), _truncation(settings)
-    budget, mixture = settings.budget(source.name), source.mixture()
+    activation, truncation = named_activation(settings.activation), _truncation(settings)
+    budget, mixture, objective = settings.budget(source.name), source.mixture(), settings.objective.keyword
     data, test = _read(source, settings)
     if isinstance(data, Statistics):
-        inputs, outputs = data.cumulants.width, data.targets.shape[1]
+        inputs, outputs = data.cumulants.width, data._outputs
         on = settings.coding(has_components=not _is_by_class(data))
     else:
-        inputs, outputs = data.samples.shape[1], class_targets(len(data.class_names)).shape[1]
+        inputs, outputs = data.samples.shape[1], _targets(data).shape[1]
         on = settings.coding(has_components=mixture is not None)
-    widths = [inputs, *[budget.width] * budget.depth, outputs]
+    # With a logit for each class, the largest wins, and no reader has to know where to cut a single one.
+    widths = [inputs, *[budget.width] * budget.depth, max(outputs, 2) if objective == CROSS_ENTROPY else outputs]
     # On pixels the thesis's biases outweigh the inputs, and leave many rectifiers dead or linear from the start.
     usual_bias = 0.0 if isinstance(activation, nn.ReLU | nn.LeakyReLU) and mixture is None else _BIAS_STD
     bias_std = usual_bias if settings.bias_std is None else settings.bias_std
     model = mlp(widths, activation, settings.seed, bias_std=bias_std)
     scaling = None if source.is_task else _scaling(data, settings)
+    scaled = _scaled(data, scaling)
+    shared: dict[str, Any] = {
+        "objective": objective,
+        "weight_decay": settings.weight_decay,
+        "schedule": settings.schedule.name.lower(),
+        "seed": settings.seed,
+        "backend": settings.backend.value,
+        "progress": True,
+    }
 
-    stats, predicted = None, None
-    backend = settings.backend.value
+    stats, history, predicted = None, None, None
     if on is Coding.SAMPLES:
-        assert isinstance(data, Dataset)  # `_read` refuses the other case
-        samples = scaling.samples(data.samples) if scaling else data.samples
-        targets = class_targets(len(data.class_names))[labels_of(data)]
-        fit_samples(
-            model,
-            samples,
-            targets,
-            budget.steps,
-            settings.lr,
-            batch_size=budget.batch_size,
-            seed=settings.seed,
-            backend=backend,
-            progress=True,
-        )
+        assert isinstance(scaled, Dataset)  # `_read` refuses the other case
+        rows = scaled.samples, _targets(scaled)
+        fit_samples(model, *rows, budget.steps, settings.lr, batch_size=budget.batch_size, **shared)
     else:
         # A truncation that this network cannot have is refused before a long estimation.
         activation_kernels(model, Cumulants._trusted([torch.zeros(inputs), lambda: torch.eye(inputs)]), truncation)
         is_exactly_known = mixture is not None and settings.rank is None and settings.components is None
-        stats = _statistics(mixture.components if mixture and is_exactly_known else data, on, model, settings, scaling)
-        invalid = settings.allow_invalid
-        fit(model, stats, budget.steps, settings.lr, truncation, backend, progress=True, allow_invalid=invalid)
-        with torch.no_grad():
-            predicted = loss(model, stats, truncation, backend, allow_invalid=True).item()
+        stats = _statistics(
+            mixture.components if mixture and is_exactly_known else scaled, on, model, settings, scaling
+        )
+        history = fit(
+            model,
+            stats,
+            budget.steps,
+            settings.lr,
+            truncation,
+            method=settings.method and settings.method.value,
+            batch_size=settings.batch_size,
+            spread=settings.spread,
+            allow_invalid=settings.allow_invalid,
+            check=(scaled.samples, _targets(scaled)) if isinstance(scaled, Dataset) else True,
+            **shared,
+        )
+        predicted = None if stats.joint else _predicted_loss(model, stats, history, settings)
     if scaling:
         scaling.move_into(model)
+    if stats and stats.joint and history:  # in the targets' own units
+        predicted = _predicted_loss(model, scaling.unscaled(stats) if scaling else stats, history, settings)
     if out is not None:
-        save_model(model, out, class_names=_class_names(data), input_names=data.input_names)
+        names = {"class_names": _class_names(data), "input_names": data.input_names, "target_names": data.target_names}
+        save_model(model, out, objective=objective, **names)  # type: ignore[arg-type]
 
-    on_training = score(model, data.samples, labels_of(data)) if isinstance(data, Dataset) else None
-    result = score(model, test.samples, labels_of(test)) if test else on_training
+    on_training = _figures(model, data, objective) if isinstance(data, Dataset) else {}
+    result = _figures(model, test, objective) if test else on_training
     return {
-        "accuracy": result.accuracy if result else None,
-        "loss": result.loss if result else predicted,
+        "accuracy": result.get("accuracy"),
+        "r2": result.get("r2"),
+        "loss": result.get("loss", predicted),
         "predicted_loss": predicted,
-        "training_loss": on_training.loss if on_training else None,
+        "training_loss": on_training.get("loss"),
         "best_accuracy": mixture.best_accuracy if mixture else None,
         "test_samples": len(test.samples) if test else 0,
         "on": on.value,
+        "objective": objective,
+        "method": history.method if history else None,
+        "reason": history.reason if history else None,
         "input_order": stats.cumulants.order if stats else None,
-        "classes": data.class_names,
+        "classes": None if _is_regression(data) else data.class_names,
+        "targets": data.target_names,
         "widths": widths,
         "steps": budget.steps,
         "seed": settings.seed,
@@ -116,15 +125,27 @@ def run(source: Source, settings: Settings, out: Path | None) -> dict[str, objec
     }
 
 
-def _activation(text: str) -> nn.Module:
-    parsed = parse_activation(text)
-    if parsed.name in _MODULES:
-        return _MODULES[parsed.name](*parsed.parameters)
-    if not parsed.family.is_polynomial:
-        raise CumulantNetError(f"--activation {text} is no particular function; name one, such as relu")
-    coefficients = parsed.numeric_coefficients()
-    is_quadratic = len(coefficients) == 3 and coefficients[:2] == (0, 1)
-    return Quadratic(coefficients[2]) if is_quadratic else Polynomial(coefficients)
+def _is_regression(data: Dataset | Statistics) -> bool:
+    return (data.joint if isinstance(data, Statistics) else data.targets) is not None
+
+
+def _targets(data: Dataset) -> NDArray[np.float64]:
+    return class_targets(len(data.class_names)).numpy()[labels_of(data)] if data.targets is None else data.targets
+
+
+def _figures(model: nn.Module, data: Dataset, objective: str) -> dict[str, Any]:
+    if data.targets is None:
+        return score(model, data.samples, labels_of(data), objective)._asdict()
+    return regression_score(model, data.samples, data.targets)._asdict()
+
+
+@torch.no_grad()
+def _predicted_loss(model: nn.Module, stats: Statistics, history: History, settings: Settings) -> float:
+    objective = settings.objective.keyword
+    if history.method == DRAWS:
+        return drawn_loss(model, stats, objective, batches=_PREDICTING_BATCHES)
+    backend = "torch" if stats.joint else settings.backend.value  # one evaluation in float64 is not worth compiling
+    return loss(model, stats, _truncation(settings), backend, objective=objective, allow_invalid=True).item()
 
 
 def _truncation(settings: Settings) -> TruncationLike:
@@ -156,17 +177,31 @@ def _read(source: Source, settings: Settings) -> tuple[Dataset | Statistics, Dat
         data, test = hold_out(source.read_file(), share, settings.seed)
         if share and test is None:
             note("there are too few samples to hold any out")
-    if len(data.class_names) < 2:
+    if _is_regression(data):
+        if settings.objective is Objective.CROSS_ENTROPY:
+            raise CumulantNetError("--objective cross-entropy is for classes, and this is a regression")
+    elif len(data.class_names) < 2:
         raise CumulantNetError(f"training needs two classes or more, and {source.name} has only one")
     return data, test
 
 
 def _scaling(data: Dataset | Statistics, settings: Settings) -> Scaling | None:
-    scaling = choose_scaling(data if isinstance(data, Statistics) else data.samples, settings.scale)
-    if scaling and settings.scale is None:
-        how = "column by column" if scaling.kind is Scale.COLUMNS else "by one common factor"
+    if isinstance(data, Statistics):
+        scaling = choose_scaling(data, settings.scale)
+    else:
+        scaling = choose_scaling(data.samples, settings.scale, data.targets)
+    if scaling and settings.scale is None and scaling.kind != NONE:
+        how = "column by column" if scaling.kind == COLUMNS else "by one common factor"
         note(f"the inputs are centred and scaled {how} for training; the model takes them unscaled")
     return scaling
+
+
+def _scaled(data: Dataset | Statistics, scaling: Scaling | None) -> Dataset | Statistics:
+    """Samples are scaled before estimation, so that directions and mixtures do not depend on their units."""
+    if scaling is None or isinstance(data, Statistics):
+        return data
+    targets = None if data.targets is None else scaling.targets(data.targets)
+    return dataclasses.replace(data, samples=scaling.samples(data.samples), targets=targets)
 
 
 def _statistics(
@@ -181,9 +216,7 @@ def _statistics(
     else:
         if on is Coding.COMPONENTS and settings.components is None:
             raise CumulantNetError("--on components needs --components C, the number of Gaussians a class")
-        # Scaling comes first, so that principal directions and mixtures do not depend on the units.
-        scaled = dataclasses.replace(data, samples=scaling.samples(data.samples)) if scaling else data
-        stats = statistics_of(scaled, order or 2, settings.rank, settings.components or 1, settings.seed)
+        stats = statistics_of(data, order or 2, settings.rank, settings.components or 1, settings.seed)
     if stats.cumulants.order <= 2 and settings.truncation in (None, "1", "2"):
         reason = "needs an --input-order or --truncation above 2"
         refuse_options({"--alpha-order": settings.alpha_order}, reason)
@@ -209,8 +242,5 @@ def _regrouped(stats: Statistics, on: Coding, order: int) -> Statistics:
 
 def _class_names(data: Dataset | Statistics) -> tuple[str, ...] | None:
     """None for statistics with targets of their own, whose outputs do not stand for the sorted classes."""
-    if isinstance(data, Statistics):
-        usual = class_targets(len(data.class_names))[sorted_classes(data.labels)[1]]
-        if not np.array_equal(usual.numpy(), data.targets.numpy()):
-            return None
-    return data.class_names
+    has_own_targets = isinstance(data, Statistics) and data._own_targets is not None
+    return None if has_own_targets or _is_regression(data) else data.class_names

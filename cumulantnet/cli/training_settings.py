@@ -16,6 +16,28 @@ class Coding(enum.StrEnum):
     COMPONENTS = "components"
 
 
+class Objective(enum.StrEnum):
+    SQUARED_ERROR = "squared-error"
+    CROSS_ENTROPY = "cross-entropy"
+
+    @property
+    def keyword(self) -> str:
+        """As Python spells it."""
+        return self.name.lower()
+
+
+class Method(enum.StrEnum):
+    AUTO = "auto"
+    DIAGRAMS = "diagrams"
+    DRAWS = "draws"
+
+
+class RateSchedule(enum.StrEnum):
+    CONSTANT = "constant"
+    COSINE = "cosine"
+    ONE_CYCLE = "one-cycle"
+
+
 class Backend(enum.StrEnum):
     AUTO = "auto"
     TORCH = "torch"
@@ -48,6 +70,9 @@ class Settings:
     """None stands for an option that was not given."""
 
     on: Coding | None
+    objective: Objective
+    method: Method | None
+    spread: float | None
     input_order: int | None
     rank: int | None
     components: int | None
@@ -61,6 +86,8 @@ class Settings:
     bias_std: float | None
     steps: int | None
     lr: float
+    weight_decay: float
+    schedule: RateSchedule
     batch_size: int | None
     seed: int
     backend: Backend
@@ -70,24 +97,30 @@ class Settings:
     def __post_init__(self) -> None:
         if not 0 < self.lr < math.inf:
             raise CumulantNetError(f"--lr must be a positive number, not {self.lr}")
-        if self.bias_std is not None and not 0 <= self.bias_std < math.inf:
-            raise CumulantNetError(f"--bias-std must be a number that is not negative, not {self.bias_std}")
+        sizes = {"--bias-std": self.bias_std, "--weight-decay": self.weight_decay, "--spread": self.spread}
+        for option, size in sizes.items():
+            if size is not None and not 0 <= size < math.inf:
+                raise CumulantNetError(f"{option} must be a number that is not negative, not {size}")
         if self.test_share is not None and not 0 <= self.test_share < 1:
             raise CumulantNetError(f"--test-share must be at least 0 and below 1, not {self.test_share}")
         if self.truncation is not None and not re.fullmatch("exact|[1-9][0-9]{0,3}", self.truncation):
             raise CumulantNetError(f"--truncation must be an order, such as 2, or 'exact', not {self.truncation!r}")
         cuts = {"--alpha-order": self.alpha_order, "--wide": self.wide}
+        of_diagrams = {"--truncation": self.truncation, "--allow-invalid": self.allow_invalid, **cuts}
         if self.on is Coding.SAMPLES:
             statistical = {
                 "--input-order": self.input_order,
                 "--rank": self.rank,
                 "--components": self.components,
-                "--truncation": self.truncation,
-                "--allow-invalid": self.allow_invalid,
+                "--method": self.method,
+                "--spread": self.spread,
             }
-            refuse_options(statistical | cuts, "has no effect with --on samples")
+            refuse_options(statistical | of_diagrams, "has no effect with --on samples")
+        elif self.method is Method.DRAWS:
+            refuse_options(of_diagrams, "has no effect with --method draws")
         else:
-            refuse_options({"--batch-size": self.batch_size}, "needs --on samples")
+            refuse_options({"--batch-size": self.batch_size}, "needs --on samples or --method draws")
+            refuse_options({"--spread": self.spread}, "needs --method draws")
         if self.on is Coding.CLASSES and self.components != 1:
             refuse_options({"--components": self.components}, "contradicts --on classes; use --on components")
         if self.is_exact:

@@ -17,6 +17,7 @@ from cumulantnet.runtime.propagation.objectives import Objective, Results
 from cumulantnet.runtime.propagation.operands import Operands, checked_like
 from cumulantnet.runtime.propagation.program.costs import Plan, plan_of
 from cumulantnet.runtime.propagation.program.running import Values, fed, run
+from cumulantnet.runtime.propagation.regression import carrying_targets, of_differences, target_variance
 from cumulantnet.runtime.propagation.schedule import Mask
 from cumulantnet.runtime.propagation.source import Source
 from cumulantnet.runtime.propagation.truncation import TruncationLike, as_rule
@@ -42,19 +43,23 @@ class Evaluation(Generic[Results]):
         self.objective, self.rule, self.mask = objective, as_rule(truncation), mask
         cumulants = given.cumulants if isinstance(given, Statistics) else given
         self._model, self._shape = model, shape_of_samples(model, cumulants, input_shape)
+        self._inputs, self._targets, self.target_variance = cumulants.width, 0, 0.0
+        if isinstance(given, Statistics) and given.joint:
+            self._targets, self.target_variance, given = given._outputs, target_variance(given), of_differences(given)
         network: Sequence[Any] = read_network(model, cumulants.width, self._shape)
         self.like = checked_like(network[::2], cumulants.mean)
         self._lower(network, Source(given, self.like))
         self.backend = chosen_backend(backend, self.lowered.schedule, self.lowered.program, self.like, repeats)
 
     def _lower(self, network: Sequence[Any], source: Source) -> None:
+        if self._targets:
+            network = carrying_targets(network, self._inputs, self._targets, self.like)
         self.operands = Operands(network[::2], network[1::2], source)
         self.lowered = lowered(self.operands, self.rule, self.mask, self.objective)
 
     def refresh(self) -> None:
         """Take the model's weights as they are now. What was prepared from the input stays."""
-        source = self.operands.source
-        self._lower(read_network(self._model, source.width, self._shape), source)
+        self._lower(read_network(self._model, self._inputs, self._shape), self.operands.source)
 
     @property
     def plan(self) -> Plan:

@@ -30,7 +30,7 @@ def loss_of(evaluation: Evaluation[LossSlots]) -> Loss:
     value, *variance = (values[term.index] for term in slots.terms)
     margins = {check.place: values[check.margin.index] for check in slots.checks}
     if variance and slots.checks:
-        scale = value + source.shares @ source.targets.square().sum(1)
+        scale = value + source.shares @ source.targets.square().sum(1) + evaluation.target_variance
         margins[slots.output_place] = (variance[0] + tolerance(value.dtype) * scale).detach()
     return Loss(sum(variance, value), margins)
 

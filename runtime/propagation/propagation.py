@@ -10,14 +10,16 @@ from torch import Tensor, nn
 
 from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
 from cumulantnet.runtime.base.modes import is_functorch_active, without_autocast
+from cumulantnet.runtime.propagation.cross_entropy import loss_objective
 from cumulantnet.runtime.propagation.evaluation import Evaluation, require_finite_parameters
-from cumulantnet.runtime.propagation.objectives import EveryLayer, Objective, Output, SquaredError
+from cumulantnet.runtime.propagation.objectives import EveryLayer, Objective, Output
 from cumulantnet.runtime.propagation.outcomes import cumulants_of, loss_of
 from cumulantnet.runtime.propagation.program.costs import Plan
 from cumulantnet.runtime.propagation.schedule import Mask
 from cumulantnet.runtime.propagation.truncation import TruncationLike
 from cumulantnet.runtime.propagation.validity import cause, invalid, is_indefinite
 from cumulantnet.runtime.statistics.cumulants import Cumulants
+from cumulantnet.runtime.statistics.objectives import SQUARED_ERROR
 from cumulantnet.runtime.statistics.statistics import Statistics
 
 
@@ -112,17 +114,20 @@ def loss(
     truncation: TruncationLike = 2,
     backend: str = "auto",
     *,
+    objective: str = SQUARED_ERROR,
     input_shape: Sequence[int] | None = None,
     mask: Mask = None,
     allow_invalid: bool = False,
 ) -> Tensor:
-    """The expected squared error of Eq. 55: a scalar for any torch optimiser.
+    """The expected squared error of Eq. 55, or the "cross_entropy" of Gaussian logits: a scalar for any optimiser.
 
     On the CPU, a negative loss raises `ValidityError` and a negative variance warns, unless `allow_invalid`.
     On other devices nothing is checked, since that would wait for the device at every step.
     """
-    objective = SquaredError(checked=not allow_invalid)
-    run = Evaluation(model, _expect(stats, Statistics), objective, truncation, backend, input_shape, mask)
+    _expect(stats, Statistics)
+    run = Evaluation(
+        model, stats, loss_objective(objective, stats, not allow_invalid), truncation, backend, input_shape, mask
+    )
     result = loss_of(run)
     if not run.like.is_cpu or is_functorch_active():
         return result.value
@@ -146,6 +151,7 @@ def plan(
     truncation: TruncationLike = 2,
     backend: str = "auto",
     *,
+    objective: str = SQUARED_ERROR,
     input_shape: Sequence[int] | None = None,
     mask: Mask = None,
     project: bool = False,
@@ -157,5 +163,7 @@ def plan(
     """
     if not isinstance(given, Cumulants | Statistics):
         raise CumulantNetError(f"expected Cumulants or Statistics, not {type(given).__name__}")
-    objective: Objective[Any] = SquaredError(not allow_invalid) if isinstance(given, Statistics) else Output(project)
-    return Evaluation(model, given, objective, truncation, backend, input_shape, mask).plan
+    demand: Objective[Any] = Output(project)
+    if isinstance(given, Statistics):
+        demand = loss_objective(objective, given, not allow_invalid)
+    return Evaluation(model, given, demand, truncation, backend, input_shape, mask).plan

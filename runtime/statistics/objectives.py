@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet.runtime.statistics.statistics import Statistics
 
 SQUARED_ERROR, CROSS_ENTROPY = "squared_error", "cross_entropy"
 OBJECTIVES = (SQUARED_ERROR, CROSS_ENTROPY)
@@ -21,6 +22,14 @@ def checked_objective(objective: Any) -> str:
     if not isinstance(objective, str) or objective not in OBJECTIVES:
         raise CumulantNetError(f'objective must be "{SQUARED_ERROR}" or "{CROSS_ENTROPY}", not {objective!r}')
     return objective
+
+
+def require_objective_of(stats: Statistics, objective: Any) -> None:
+    if checked_objective(objective) == CROSS_ENTROPY:
+        if stats.joint:
+            raise CumulantNetError("cross-entropy is for classes, and these are the statistics of a regression")
+        if (targets := stats._own_targets) is not None:
+            require_probabilities(targets)
 
 
 def require_probabilities(targets: Tensor) -> None:
@@ -85,6 +94,14 @@ def gaussian_cross_entropy(
     return torch.where(failed == 0, value, torch.nan)
 
 
+def point_count(groups: int, width: int, is_training: bool) -> int:
+    """For each group, in `width` differences of logits."""
+    if width <= 1:
+        return _NODES
+    room = (_LOGITS_A_STEP if is_training else _LOGITS_AT_ONCE) // (groups * width)
+    return min(_MOST_POINTS, 1 << max(room, _LEAST_POINTS).bit_length() - 1)
+
+
 def _as_probabilities(targets: Tensor) -> Tensor:
     return torch.cat([1 - targets, targets], 1) if targets.shape[1] == 1 else targets
 
@@ -95,8 +112,7 @@ def _rule(groups: int, width: int, fresh: torch.Generator | None) -> tuple[Tenso
     if width == 1:
         nodes = torch.linspace(-_REACH, _REACH, _NODES, dtype=torch.float64, device="cpu")
         return nodes[:, None], (-nodes.square() / 2).softmax(0)
-    room = (_LOGITS_AT_ONCE if fresh is None else _LOGITS_A_STEP) // (groups * width)
-    count = min(_MOST_POINTS, 1 << max(room, _LEAST_POINTS).bit_length() - 1)
+    count = point_count(groups, width, fresh is not None)
     if fresh is None or count == _MOST_POINTS:
         half = _sobol(count // 2, width)
     else:

@@ -20,8 +20,9 @@ from cumulantnet.runtime.propagation.operands import Operands
 from cumulantnet.runtime.propagation.program.program import Call, KernelStage, Program, Recipe, Slot
 from cumulantnet.runtime.propagation.program.running import fed, outputs_of
 from cumulantnet.runtime.propagation.validity import tolerance
+from cumulantnet.runtime.training.batches import Batches
 from cumulantnet.runtime.training.trainer_loop import DIVERGED, FINE, Array, train
-from cumulantnet.runtime.training.trainers import Batches, Outcome
+from cumulantnet.runtime.training.trainers import Outcome
 
 _ALIGNMENT = 16
 

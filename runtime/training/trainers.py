@@ -1,6 +1,6 @@
-"""Steps of Adam in torch, on any device, and what all trainers share."""
+"""Steps of any torch optimiser, on any device, and what all trainers share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.propagation.outcomes import Loss
+from cumulantnet.runtime.training.descent import Descent
 
 
 @dataclass(frozen=True)
@@ -26,62 +27,68 @@ class Trainer(Protocol):
     def advance(self, steps: int, is_last: bool) -> Outcome: ...
 
 
-class Batches:
-    """Shuffled epochs, one after another, so that every batch is full."""
-
-    def __init__(self, samples: Tensor, targets: Tensor, size: int, seed: int) -> None:
-        self.samples, self.targets, self.size = samples, targets, min(size, len(samples))
-        self._random, self._waiting = np.random.default_rng(seed), np.empty(0, np.int64)
-
-    def rows(self, steps: int) -> NDArray[np.int64]:
-        count = steps * self.size
-        epochs = -(-max(count - len(self._waiting), 0) // len(self.samples))
-        if epochs:
-            self._waiting = np.concatenate(
-                [self._waiting, *(self._random.permutation(len(self.samples)) for _ in range(epochs))]
-            )
-        taken, self._waiting = self._waiting[:count], self._waiting[count:]
-        return taken.reshape(steps, self.size)
-
-
 class TorchTrainer:
-    """No step waits for the device: failures are noted there, and read once a chunk."""
+    """No step waits for the device: failures are noted there, and read once a chunk.
+
+    `batches(n)` gives what `evaluate` takes in each of the next n steps.
+    """
 
     def __init__(
-        self, evaluate: Callable[[Any], Loss], parameters: list[Tensor], lr: float, batches: Batches | None
+        self,
+        evaluate: Callable[[Any], Loss],
+        parameters: list[Tensor],
+        descent: Descent,
+        batches: Callable[[int], Iterable[Any]] = range,
     ) -> None:
-        self._evaluate, self._parameters, self._batches = evaluate, parameters, batches
-        # The fused kernel ignores strides.
-        fused = all((p.is_cpu or p.is_cuda) and p.is_contiguous() for p in parameters)
-        self._optimiser = torch.optim.Adam(parameters, float(lr), fused=fused)
+        self._evaluate, self._parameters, self._batches, self._descent = evaluate, parameters, batches, descent
+        self._optimiser, self._done = descent.start(parameters), 0
         self._last_good = [parameter.detach().clone() for parameter in parameters]
         self._healthy = torch.ones((), dtype=torch.bool, device=parameters[0].device)
 
-    def step(self, rows: Tensor | None, update: bool) -> tuple[Loss, Tensor]:
+    def step(self, batch: Any, update: bool) -> tuple[Loss, Tensor]:
         """The loss before the step, and for the loss and each margin whether it was good."""
-        self._optimiser.zero_grad()
         with torch.set_grad_enabled(update):
-            result = self._evaluate(rows)
+            result = self._evaluate(batch)
         value = result.value.detach()
         verdicts = torch.stack([value.isfinite(), *(~(margin < 0) for margin in result.margins.values())])
         self._healthy = self._healthy & verdicts.all()
-        for parameter, good in zip(self._parameters, self._last_good, strict=True):
-            torch.where(self._healthy, parameter.detach(), good, out=good)
-        if update and (not value.is_cpu or self._healthy):
-            if not result.value.requires_grad:
-                raise CumulantNetError("the loss depends on no parameter that requires a gradient")
-            result.value.backward(inputs=self._parameters)
-            self._optimiser.step()
-            self._optimiser.zero_grad()
+        if not value.is_cpu or self._healthy:
+            for parameter, good in zip(self._parameters, self._last_good, strict=True):
+                good.copy_(parameter.detach() if value.is_cpu else torch.where(self._healthy, parameter.detach(), good))
+            if update:
+                self._update(batch, [result.value])
         return Loss(value, result.margins), verdicts
 
+    def _update(self, batch: Any, evaluated: list[Tensor]) -> None:
+        def closure() -> Any:  # L-BFGS calls it more than once
+            value = evaluated.pop() if evaluated else self._evaluate(batch).value
+            if not value.requires_grad:
+                raise CumulantNetError("the loss depends on no parameter that requires a gradient")
+            self._forget_gradients()
+            value.backward(inputs=self._parameters)
+            return value.detach()
+
+        groups, factor = self._optimiser.param_groups, self._descent.factor(self._done)
+        rates = [group["lr"] for group in groups]
+        try:
+            for group, rate in zip(groups, rates, strict=True):
+                group["lr"] = rate if rate is None else rate * factor
+            self._optimiser.step(closure)
+        finally:  # the optimiser may be the user's
+            for group, rate in zip(groups, rates, strict=True):
+                group["lr"] = rate
+        self._forget_gradients()
+        self._done += 1
+
+    def _forget_gradients(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
     def advance(self, steps: int, is_last: bool) -> Outcome:
-        count, device = steps + is_last, self._healthy.device
-        rows = torch.from_numpy(self._batches.rows(count)).to(device) if self._batches else [None] * count
         taken = []
-        for step in range(count):
-            taken.append(self.step(rows[step], step < steps))
-            if device.type == "cpu" and not taken[-1][1].all():
+        for step, batch in enumerate(self._batches(steps + is_last)):
+            taken.append(self.step(batch, step < steps))
+            if self._healthy.is_cpu and not self._healthy:
                 break
         losses = torch.stack([result.value for result, _ in taken]).cpu().double().numpy()
         verdicts = torch.stack([verdict for _, verdict in taken]).cpu().numpy()

@@ -1,44 +1,57 @@
-"""`fit` and `fit_samples`: Adam on statistics or on samples, in place."""
+"""`fit` and `fit_samples`: training on statistics or on samples, in place."""
 
 import contextlib
-import math
-import numbers
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
-from cumulantnet._base.errors import CumulantNetError, DivergenceError
-from cumulantnet.runtime.base.checks import finite_tensor, whole_number
-from cumulantnet.runtime.base.memory import require_memory
+from cumulantnet._base.errors import CumulantNetError
+from cumulantnet.runtime.base.checks import whole_number
 from cumulantnet.runtime.base.modes import without_autocast
 from cumulantnet.runtime.kernels.backends import NUMBA, check_backend
+from cumulantnet.runtime.networks.models import private_generator
+from cumulantnet.runtime.propagation.cross_entropy import loss_objective
 from cumulantnet.runtime.propagation.evaluation import Evaluation, require_finite_parameters
 from cumulantnet.runtime.propagation.objectives import LossSlots, SquaredError
 from cumulantnet.runtime.propagation.outcomes import Loss, loss_of
-from cumulantnet.runtime.propagation.schedule import Mask, Schedule
-from cumulantnet.runtime.propagation.truncation import TruncationLike
-from cumulantnet.runtime.propagation.validity import invalid
+from cumulantnet.runtime.propagation.schedule import Mask
+from cumulantnet.runtime.propagation.truncation import TruncationLike, as_rule
 from cumulantnet.runtime.statistics.cumulants import Cumulants
+from cumulantnet.runtime.statistics.objectives import (
+    CROSS_ENTROPY,
+    SQUARED_ERROR,
+    checked_objective,
+    require_objective_of,
+)
 from cumulantnet.runtime.statistics.statistics import Statistics
-from cumulantnet.runtime.training.trainers import Batches, TorchTrainer, Trainer
+from cumulantnet.runtime.training.batches import Batches, DrawnBatches, checked_batch
+from cumulantnet.runtime.training.closure_check import check_closure, samples_to_check
+from cumulantnet.runtime.training.descent import Descent, OptimiserLike, ScheduleLike, size_of
+from cumulantnet.runtime.training.loop import run_steps
+from cumulantnet.runtime.training.methods import DIAGRAMS, DRAWS, SAMPLES, chosen_method
+from cumulantnet.runtime.training.trainers import TorchTrainer, Trainer
 
-# Python sees Ctrl-C and draws progress between chunks.
-_CHUNK_SECONDS = 0.05
+_DRAWS_A_BATCH = 128
 # Above this many operations a step, Python's overhead is small, and threads and skipped inputs gain more.
 _COMPILED_OPERATIONS = 3e8
 
 
 @dataclass(frozen=True)
 class History:
-    """`loss` holds the loss before each step. `parameters` holds a flat row for each snapshot, from the start."""
+    """`loss` holds the loss before each step. `parameters` holds a flat row for each snapshot, from the start.
+
+    `method` is "diagrams", "draws" or "samples", and `reason` says why.
+    """
 
     loss: NDArray[np.float64]
     parameters: NDArray[np.floating] | None = None
+    method: str | None = None
+    reason: str | None = None
 
 
 @without_autocast
@@ -52,31 +65,68 @@ def fit(
     backend: str = "auto",
     progress: bool = False,
     *,
+    objective: str = SQUARED_ERROR,
+    method: str | None = None,
+    weight_decay: float = 0.0,
+    schedule: ScheduleLike = "constant",
+    optimiser: OptimiserLike = None,
+    batch_size: int | None = None,
+    spread: float | None = None,
+    seed: int = 0,
+    check: bool | tuple[Any, Any] = True,
     input_shape: Sequence[int] | None = None,
     mask: Mask = None,
     allow_invalid: bool = False,
     snapshot_every: int | None = None,
 ) -> History:
-    """Minimise `loss(model, stats)` with Adam.
+    """Minimise the expected `objective` on the statistics, with Adam or another `optimiser`.
 
+    `method="diagrams"` follows `loss`. `"draws"` takes fresh batches of `batch_size` rows from the groups, widened
+    by `spread`. `"auto"` takes the diagrams where they are exact or the statistics hold higher orders; it is the
+    default, except for the squared error of classes.
+
+    After diagrams, a loss that draws do not bear out warns. `check=(samples, targets)` asks those instead.
     A negative variance raises `ValidityError`, unless `allow_invalid`; a loss that is not finite raises
     `DivergenceError`. Either way the model keeps its last good weights.
     """
-    parameters, steps = _trainable(model, lr), whole_number(steps, "steps", least=0)
+    parameters, steps = _trainable(model), whole_number(steps, "steps", least=0)
+    descent, seed = Descent(steps, lr, weight_decay, schedule, optimiser), whole_number(seed, "seed", least=0)
     if not isinstance(stats, Statistics):
         raise CumulantNetError(f"expected Statistics, not {type(stats).__name__}")
+    check_backend(backend)
+    require_objective_of(stats, objective)
+    samples = samples_to_check(check, parameters[0], objective)
+    given = {
+        DIAGRAMS: {"truncation": as_rule(truncation) != as_rule(2), "mask": mask is not None},
+        DRAWS: {"batch_size": batch_size is not None, "spread": spread is not None},
+    }
+    method, reason = chosen_method(method, model, stats, objective, input_shape, given)
+    watch = parameters, steps, progress, snapshot_every, method
+    if method == DRAWS:
+        size = _DRAWS_A_BATCH if batch_size is None else whole_number(batch_size, "batch_size")
+        draws = DrawnBatches(model, stats, input_shape, size, seed, 1 if spread is None else size_of(spread, "spread"))
+        trainer = _on_batches(model, objective, parameters, descent, draws)
+        return History(*run_steps(lambda: trainer, *watch), method, reason)
+
+    fresh = private_generator(seed % 2**64) if objective == CROSS_ENTROPY else None
+    demand = loss_objective(objective, stats, not allow_invalid, fresh)
     with torch.enable_grad():
-        run = Evaluation(model, stats, SquaredError(not allow_invalid), truncation, backend, input_shape, mask, steps)
+        run = Evaluation(model, stats, demand, truncation, backend, input_shape, mask, steps)
     run.require_memory()
 
-    def evaluate(_: None) -> Loss:
+    def evaluate(_: object) -> Loss:
         run.refresh()
         return loss_of(run)
 
     def make_trainer() -> Trainer:
-        return _compiled(run, parameters, lr, not allow_invalid, None) or TorchTrainer(evaluate, parameters, lr, None)
+        can_compile = objective == SQUARED_ERROR and not stats.joint and descent.is_plain_adam
+        compiled = _compiled(run, parameters, lr, not allow_invalid, None) if can_compile else None
+        return compiled or TorchTrainer(evaluate, parameters, descent)
 
-    return _train(make_trainer, parameters, steps, progress, snapshot_every, run.lowered.schedule)
+    history = History(*run_steps(make_trainer, *watch, run.lowered.schedule), method, reason)
+    if check and mask is None and not allow_invalid:  # those two are for studying a failure
+        check_closure(model, stats, run, objective, history.loss, samples, input_shape)
+    return history
 
 
 @torch.inference_mode(False)
@@ -87,52 +137,45 @@ def fit_samples(
     steps: int = 2000,
     lr: float = 1e-3,
     *,
+    objective: str = SQUARED_ERROR,
+    weight_decay: float = 0.0,
+    schedule: ScheduleLike = "constant",
+    optimiser: OptimiserLike = None,
     batch_size: int = 10,
     seed: int = 0,
     backend: str = "auto",
     progress: bool = False,
     snapshot_every: int | None = None,
 ) -> History:
-    """Minimise the mean squared error on shuffled batches (Eq. 40) with Adam. `targets` is (count, outputs)."""
-    parameters, steps = _trainable(model, lr), whole_number(steps, "steps", least=0)
+    """As `fit`, on shuffled batches (Eq. 40). `targets` is (count, outputs), or for cross-entropy class indices."""
+    parameters, steps = _trainable(model), whole_number(steps, "steps", least=0)
+    descent = Descent(steps, lr, weight_decay, schedule, optimiser)
     check_backend(backend)
-    x, t = (
-        finite_tensor(data, name).detach().to(parameters[0])
-        for data, name in ((samples, "samples"), (targets, "targets"))
-    )
-    if x.ndim < 2 or t.ndim not in (1, 2) or len(x) != len(t) or not x.numel():
-        shapes = f"{tuple(x.shape)} and {tuple(t.shape)}"
-        raise CumulantNetError(f"expected samples (count, ...) and targets (count, outputs), not {shapes}")
-    t = t.reshape(len(t), -1)
+    x, t = checked_batch(samples, targets, parameters[0], checked_objective(objective))
     batches = Batches(x, t, whole_number(batch_size, "batch_size"), whole_number(seed, "seed", least=0))
 
-    def evaluate(rows: Tensor) -> Loss:
-        try:
-            outputs = model(x[rows]).reshape(len(rows), -1)
-        except (RuntimeError, ValueError) as error:
-            raise CumulantNetError(f"the model cannot take samples of shape {tuple(x.shape[1:])}: {error}") from error
-        if outputs.shape[1] != t.shape[1]:
-            raise CumulantNetError(f"the model has {outputs.shape[1]} outputs, but the targets have {t.shape[1]}")
-        return Loss((outputs - t[rows]).square().sum() / len(rows), {})
-
     def make_trainer() -> Trainer:
-        if backend != "torch" and x.ndim == 2 and x.is_cpu:
+        if backend != "torch" and x.ndim == 2 and x.is_cpu and objective == SQUARED_ERROR and descent.is_plain_adam:
             # A batch is a set of groups with no spread. A model that cannot be read is still trained, by torch.
             batch = Statistics(Cumulants(x[: batches.size]), x.new_ones(batches.size), t[: batches.size])
             with contextlib.suppress(CumulantNetError), torch.enable_grad():
                 run = Evaluation(model, batch, SquaredError(checked=False), 1, backend, repeats=steps)
                 if compiled := _compiled(run, parameters, lr, False, batches):
                     return compiled
-        return TorchTrainer(evaluate, parameters, lr, batches)
+        return _on_batches(model, objective, parameters, descent, batches)
 
-    return _train(make_trainer, parameters, steps, progress, snapshot_every, None)
+    return History(*run_steps(make_trainer, parameters, steps, progress, snapshot_every, SAMPLES), SAMPLES)
 
 
-def _trainable(model: nn.Module, lr: float) -> list[Tensor]:
+def _on_batches(
+    model: nn.Module, objective: str, parameters: list[Tensor], descent: Descent, batches: Batches | DrawnBatches
+) -> Trainer:
+    return TorchTrainer(lambda batch: Loss(batch.loss(model, objective), {}), parameters, descent, batches)
+
+
+def _trainable(model: nn.Module) -> list[Tensor]:
     if not isinstance(model, nn.Module):
         raise CumulantNetError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    if isinstance(lr, bool) or not isinstance(lr, numbers.Real) or not 0 <= lr < math.inf:
-        raise CumulantNetError(f"lr must be a finite number that is not negative, not {lr!r}")
     require_finite_parameters(model)
     parameters: list[Tensor] = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not parameters:
@@ -154,64 +197,3 @@ def _compiled(
     from cumulantnet.runtime.training.compiled_trainer import compiled_trainer  # loads numba
 
     return compiled_trainer(run, parameters, float(lr), checked, batches)
-
-
-def _train(
-    make_trainer: Callable[[], Trainer],
-    parameters: list[Tensor],
-    steps: int,
-    progress: bool,
-    snapshot_every: int | None,
-    schedule: Schedule | None,
-) -> History:
-    every = steps + 1 if snapshot_every is None else whole_number(snapshot_every, "snapshot_every")
-
-    def snapshot() -> NDArray[np.floating]:
-        flat = torch.cat([parameter.detach().flatten() for parameter in parameters])
-        return flat.to("cpu", torch.promote_types(flat.dtype, torch.float32)).numpy()
-
-    losses, snapshots = [np.empty(0)], [snapshot()] if snapshot_every else []
-    if snapshots:
-        taken = steps // every + 1
-        require_memory(2 * taken * snapshots[0].nbytes, f"keeping {taken:,} snapshots", "Raise snapshot_every.")
-    done, chunk = 0, 1
-    with _progress_bar(steps, progress) as show:
-        trainer = make_trainer()
-        while done < steps:
-            count, start = min(chunk, steps - done, every - done % every), time.perf_counter()
-            outcome = trainer.advance(count, is_last=done + count == steps)
-            done += len(outcome.losses)
-            if outcome.negative_at and schedule:
-                raise invalid(
-                    schedule, f"training stopped at step {done}: a variance {outcome.negative_at} is negative"
-                )
-            if outcome.failed:
-                advice = "The model keeps its last finite weights. " if done else ""
-                advice += "Lower the learning rate, scale the inputs down, or use float64."
-                raise DivergenceError(f"the loss is not finite at step {done}. {advice}")
-            losses.append(outcome.losses)
-            if done % every == 0:
-                snapshots.append(snapshot())
-            show(done, outcome.losses[-1])
-            chunk = max(1, int(count * _CHUNK_SECONDS / max(time.perf_counter() - start, 1e-6)))
-    return History(np.concatenate(losses), np.stack(snapshots) if snapshots else None)
-
-
-@contextlib.contextmanager
-def _progress_bar(steps: int, visible: bool) -> Iterator[Callable[[int, float], None]]:
-    if not visible:
-        yield lambda *_: None
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-
-    columns = (
-        "training",
-        BarColumn(),
-        MofNCompleteColumn(),
-        "{task.description}",
-        TimeRemainingColumn(elapsed_when_finished=True),
-    )
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
-        task = bar.add_task("compiling", total=steps)
-        yield lambda done, value: bar.update(task, completed=done, description=f"loss {value:.4g}")

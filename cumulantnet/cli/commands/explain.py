@@ -5,7 +5,9 @@ from typing import Annotated
 
 import typer
 
+from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.cli import options
+from cumulantnet.cli.training_settings import Objective
 
 
 @options.reads_data
@@ -26,6 +28,7 @@ def explain(
     truncation: Annotated[
         int, typer.Option("--truncation", min=2, max=4, metavar="N", help="The order carried between layers.")
     ] = 2,
+    objective: Annotated[Objective | None, typer.Option(help="The loss to judge by. Default: the model's own.")] = None,
     seed: options.Seed = 0,
 ) -> None:
     """Show which statistics and diagrams a saved model uses. The report is one HTML file."""
@@ -36,6 +39,8 @@ def explain(
     from cumulantnet.runtime.storage.model_files import load_model
 
     network = load_model(model)
+    if getattr(network, "target_names", None):
+        raise CumulantNetError(f"an explanation compares classes, and {model} predicts numbers")
     samples, labels, class_names = samples_for(network, Source(source, data_options))
     result = explanation.explain(
         network,
@@ -47,6 +52,7 @@ def explain(
         truncation=truncation,
         class_names=class_names,
         seed=seed,
+        objective=objective.keyword if objective else None,
     )
     result.save(out)
     typer.echo(f"{result.summary}\nWrote {out}")

@@ -8,7 +8,7 @@ import typer
 
 from cumulantnet._base.errors import DivergenceError
 from cumulantnet.cli import options
-from cumulantnet.cli.training_settings import Backend, Coding, Scale, Settings
+from cumulantnet.cli.training_settings import Backend, Coding, Method, Objective, RateSchedule, Scale, Settings
 
 
 @options.reads_data
@@ -20,6 +20,11 @@ def train(
     on: Annotated[
         Coding | None,
         typer.Option(help="What the network sees. Default: components where there are any, else classes."),
+    ] = None,
+    objective: Annotated[Objective, typer.Option(help="The loss to minimise.")] = Objective.SQUARED_ERROR,
+    method: Annotated[
+        Method | None,
+        typer.Option(help="How the loss is found. Default: diagrams for the squared error of classes, else auto."),
     ] = None,
     input_order: options.InputOrder = None,
     rank: options.Rank = None,
@@ -48,8 +53,13 @@ def train(
         int | None, typer.Option(min=1, metavar="S", help="Steps of Adam. Default: 2000; mnist 1200.")
     ] = None,
     lr: Annotated[float, typer.Option(metavar="X", help="Adam's learning rate.")] = 1e-3,
+    weight_decay: Annotated[float, typer.Option(metavar="X", help="Decoupled weight decay, as in AdamW.")] = 0.0,
+    schedule: Annotated[RateSchedule, typer.Option(help="The course of the learning rate.")] = RateSchedule.CONSTANT,
     batch_size: Annotated[
-        int | None, typer.Option(min=1, metavar="B", help="With --on samples. Default: 10; mnist 100.")
+        int | None, typer.Option(min=1, metavar="B", help="Samples: 10 by default, mnist 100. Draws: 128.")
+    ] = None,
+    spread: Annotated[
+        float | None, typer.Option(metavar="X", help="With --method draws: widen every group by this factor.")
     ] = None,
     seed: options.Seed = 0,
     backend: Annotated[Backend, typer.Option(help="The kernels to run.")] = Backend.AUTO,
@@ -67,6 +77,9 @@ def train(
     """Train a network on statistics or on samples. The statistics are those of classes or of mixture components."""
     settings = Settings(
         on=on,
+        objective=objective,
+        method=method,
+        spread=spread,
         input_order=input_order,
         rank=rank,
         components=components,
@@ -80,6 +93,8 @@ def train(
         bias_std=bias_std,
         steps=steps,
         lr=lr,
+        weight_decay=weight_decay,
+        schedule=schedule,
         batch_size=batch_size,
         seed=seed,
         backend=backend,
@@ -108,10 +123,13 @@ def train(
 def _print(summary: Mapping[str, Any]) -> None:
     widths = "-".join(map(str, summary["widths"]))
     order = f" to order {summary['input_order']}" if summary["on"] == Coding.CLASSES else ""
+    on = "inputs and targets" if summary["on"] == Coding.CLASSES and not summary["classes"] else summary["on"]
     typer.echo(
-        f"Trained a {widths} network on {summary['on']}{order}: "
-        f"{summary['steps']:,} steps, {summary['seconds']:.1f} s in all"
+        f"Trained a {widths} network on {on}{order}: {summary['steps']:,} steps, {summary['seconds']:.1f} s in all"
     )
+    if summary["method"]:
+        loss = "cross-entropy" if summary["objective"] == Objective.CROSS_ENTROPY.keyword else "squared error"
+        typer.echo(f"  The {loss} came from {summary['method']}, {summary['reason']}.")
     tested = summary["test_samples"]
     where = f"{tested:,} held-out samples" if tested else "the training samples"
     lines = [
@@ -119,12 +137,13 @@ def _print(summary: Mapping[str, Any]) -> None:
         ("training_loss", "Loss on the training samples", ".4g"),
         *([("loss", f"Loss on {where}", ".4g")] if tested else []),
         ("accuracy", f"Accuracy on {where}", ".2%"),
+        ("r2", f"R^2 on {where}", ".4f"),
         ("best_accuracy", "Best possible accuracy", ".2%"),
     ]
     for key, title, style in lines:
         if summary[key] is not None:
             typer.echo(f"  {title:<38}{summary[key]:{style}}")
-    if summary["accuracy"] is None:
-        typer.echo("Statistics hold no samples to test on; `evaluate MODEL SOURCE` measures the accuracy.")
+    if summary["training_loss"] is None:
+        typer.echo("Statistics hold no samples to test on; `evaluate MODEL SOURCE` measures the model.")
     if summary["out"]:
         typer.echo(f"Wrote {summary['out']}")

@@ -11,6 +11,7 @@ import cumulantnet as cn
 from cumulantnet.runtime.propagation.evaluation import Evaluation
 from cumulantnet.runtime.propagation.objectives import SquaredError
 from cumulantnet.runtime.propagation.outcomes import loss_of
+from cumulantnet.runtime.training.descent import Descent
 from cumulantnet.runtime.training.trainers import TorchTrainer
 
 CASES = [(cn.Quadratic(0.1), 2), (cn.Quadratic(0.1), 3), (nn.ReLU(), 2), (nn.ReLU(), cn.Truncation(3, wide=True))]
@@ -25,7 +26,7 @@ def stepper(model, stats, truncation):
     def evaluate(_):
         return loss_of(Evaluation(model, stats, SquaredError(checked=True), truncation))
 
-    return TorchTrainer(evaluate, list(model.parameters()), 1e-3, None)
+    return TorchTrainer(evaluate, list(model.parameters()), Descent(5, 1e-3, 0.0, "constant", None))
 
 
 @pytest.mark.parametrize(("activation", "truncation"), CASES)

@@ -1,0 +1,83 @@
+"""Runs a trainer in chunks of steps, and reports its progress and its failures."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cumulantnet._base.errors import DivergenceError
+from cumulantnet.runtime.base.checks import whole_number
+from cumulantnet.runtime.base.memory import require_memory
+from cumulantnet.runtime.propagation.schedule import Schedule
+from cumulantnet.runtime.propagation.validity import invalid
+from cumulantnet.runtime.training.trainers import Trainer
+
+# Python sees Ctrl-C and draws progress between chunks.
+_CHUNK_SECONDS = 0.05
+
+
+def run_steps(
+    make_trainer: Callable[[], Trainer],
+    parameters: list[Tensor],
+    steps: int,
+    progress: bool,
+    snapshot_every: int | None,
+    method: str,
+    schedule: Schedule | None = None,
+) -> tuple[NDArray[np.float64], NDArray[np.floating] | None]:
+    """The loss before each step, and the snapshots."""
+    every = steps + 1 if snapshot_every is None else whole_number(snapshot_every, "snapshot_every")
+
+    def snapshot() -> NDArray[np.floating]:
+        flat = torch.cat([parameter.detach().flatten() for parameter in parameters])
+        return flat.to("cpu", torch.promote_types(flat.dtype, torch.float32)).numpy()
+
+    losses, snapshots = [np.empty(0)], [snapshot()] if snapshot_every else []
+    if snapshots:
+        taken = steps // every + 1
+        require_memory(2 * taken * snapshots[0].nbytes, f"keeping {taken:,} snapshots", "Raise snapshot_every.")
+    done, chunk = 0, 1
+    with _progress_bar(steps, progress, method) as show:
+        trainer = make_trainer()
+        while done < steps:
+            count, start = min(chunk, steps - done, every - done % every), time.perf_counter()
+            outcome = trainer.advance(count, is_last=done + count == steps)
+            done += len(outcome.losses)
+            if outcome.negative_at and schedule:
+                raise invalid(
+                    schedule, f"training stopped at step {done}: a variance {outcome.negative_at} is negative"
+                )
+            if outcome.failed:
+                advice = "The model keeps its last finite weights. " if done else ""
+                advice += "Lower the learning rate, scale the inputs down, or use float64."
+                raise DivergenceError(f"the loss is not finite at step {done}. {advice}")
+            losses.append(outcome.losses)
+            if done % every == 0:
+                snapshots.append(snapshot())
+            show(done, outcome.losses[-1])
+            chunk = max(1, int(count * _CHUNK_SECONDS / max(time.perf_counter() - start, 1e-6)))
+    return np.concatenate(losses), np.stack(snapshots) if snapshots else None
+
+
+@contextlib.contextmanager
+def _progress_bar(steps: int, visible: bool, method: str) -> Iterator[Callable[[int, float], None]]:
+    if not visible:
+        yield lambda *_: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+    columns = (
+        f"training on {method}",
+        BarColumn(),
+        MofNCompleteColumn(),
+        "{task.description}",
+        TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+        task = bar.add_task("compiling" if method == "diagrams" else "", total=steps)
+        yield lambda done, value: bar.update(task, completed=done, description=f"loss {value:.4g}")
