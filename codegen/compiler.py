@@ -54,7 +54,7 @@ def standalone_source(spec: KernelSpec, backend: str, function: str | None = Non
 
 def _definitions(spec: KernelSpec, backend: str, function: str | None) -> list[list[str]]:
     plan, printer = make_plan(spec), {"torch": torch_printer, "numba": numba_printer}[backend]
-    has_layer = spec.family is not None and not (spec.trace or spec.factored or spec.per_unit)
+    has_layer = spec.family is not None and not spec.variant
     entry_points = printer.entry_points(plan, _layer_summary(spec, function), function) if has_layer else []
     return [*entry_points, *printer.definitions(plan)]
 

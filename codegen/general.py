@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 
 from cumulantnet._base.family import GENERAL
-from cumulantnet._base.spec import KernelSpec
+from cumulantnet._base.spec import Fourth, KernelSpec
 from cumulantnet.codegen.activation import Definitions, entry, nest, on_units, output_name
 from cumulantnet.codegen.affine import Repeats, slice_array, slice_stages
 from cumulantnet.codegen.passes import needed, stage
@@ -173,7 +173,7 @@ def _star(diagram: Diagram) -> tuple[int, int, int]:
 def _outputs(builder: _General) -> Iterator[Array]:
     for order in range(1, builder.spec.order + 1):
         yield from builder.factors() if builder.spec.factored and order == 3 else [builder.output(order)]
-    if builder.spec.trace:
+    if builder.spec.fourth is Fourth.TRACE:
         yield from builder.traces()
 
 

@@ -3,7 +3,7 @@
 import re
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet._base.spec import KernelSpec
+from cumulantnet._base.spec import Couplings, KernelSpec
 from cumulantnet.codegen.activation import Definitions, entry, output_name
 from cumulantnet.codegen.affine import slice_array, slice_stages
 from cumulantnet.codegen.passes import needed, stage
@@ -26,7 +26,8 @@ class _Polynomial(Definitions):
         super().__init__()
         assert spec.family is not None
         self.spec, self.family = spec, spec.family
-        axes = (UNITS,) if spec.per_unit else ()
+        self.per_unit = spec.couplings is Couplings.PER_UNIT
+        axes = (UNITS,) if self.per_unit else ()
         self.couplings = {name: Array(coupling_name(name), axes, True) for name in self.family.couplings}
         self._vertices: dict[int, Array] = {}
 
@@ -35,7 +36,7 @@ class _Polynomial(Definitions):
             return self.couplings[atom.name].at(atom.unit)
         assert isinstance(atom, Vertex) and atom.legs is not None
         if atom.legs not in self._vertices:
-            value = dressed_vertex(self.family, atom.legs, self.spec.input_order, per_unit=self.spec.per_unit)
+            value = dressed_vertex(self.family, atom.legs, self.spec.input_order, per_unit=self.per_unit)
             self._vertices[atom.legs] = self.define(f"v{atom.legs}", 1, self.lower(value))
         return entry(self._vertices[atom.legs], atom.indices[-1])
 
@@ -51,7 +52,7 @@ class _Polynomial(Definitions):
         for diagram in diagrams:
             name = diagram.id
             for term in diagram.terms():
-                terms += self.lower(summands(term, self.family, per_unit=self.spec.per_unit), name)
+                terms += self.lower(summands(term, self.family, per_unit=self.per_unit), name)
         return self.define(output_name(order), order, terms)
 
 

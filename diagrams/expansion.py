@@ -17,7 +17,7 @@ import sympy
 from cumulantnet._base.activation_text import ParsedActivation, parse_activation
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.family import Family
-from cumulantnet._base.spec import KernelSpec
+from cumulantnet._base.spec import Budget, KernelSpec
 from cumulantnet.diagrams.diagram import INDICES, Diagram, Term
 from cumulantnet.diagrams.drawings.drawable import Drawable
 from cumulantnet.diagrams.drawings.sketch import Heading, Summand
@@ -67,7 +67,7 @@ def derive(
         if alpha_order is not None:
             raise CumulantNetError(f"{activation} has no alpha to count; bound its diagrams with a budget")
         if budget is None:
-            budget = order - 1 if order > 2 else min(max(input_order or 2, 2) - 1, _MAX_BUDGET)
+            budget = min(Budget.least(input_order or 2, order).on(order), _MAX_BUDGET)
         diagrams = general_diagrams(order, budget, input_order)
     elif budget is not None and dressed:
         raise CumulantNetError("a budget selects the bare diagrams of a polynomial, so they cannot be dressed")

@@ -38,7 +38,7 @@ def polynomial_diagrams(spec: KernelSpec, order: int) -> list[Diagram]:
 def power_diagrams(spec: KernelSpec, units: int) -> tuple[Diagram, ...]:
     """The diagrams of a general activation on this many distinct units."""
     assert spec.budget is not None
-    return general_diagrams(units, spec.budget if units <= 2 else spec.order - 1, spec.input_order)
+    return general_diagrams(units, spec.budget.on(units), spec.input_order)
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,44 @@
 
 import hashlib
 from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
 
 from cumulantnet._base.family import GENERAL, QUADRATIC, Family
+
+
+class Third(Enum):
+    """How a kernel gives order 3. Here and below, a value is a word of the module's name."""
+
+    WHOLE = ""
+    FACTORS = "factored"
+
+
+class Fourth(Enum):
+    """How a kernel gives order 4: whole, if its order reaches that far, or only the trace, beside order 3."""
+
+    WHOLE = ""
+    TRACE = "trace"
+
+
+class Couplings(Enum):
+    SHARED = ""
+    PER_UNIT = "per_unit"
+
+
+class Budget(NamedTuple):
+    """The largest cost of a diagram of a general activation. Those on one or two units take only width^2 work."""
+
+    pairs: int
+    larger: int
+
+    @classmethod
+    def least(cls, input_order: int, order: int) -> "Budget":
+        """The one that lets every order through: a cumulant of order n costs at most n - 1."""
+        return cls(max(input_order, order, 2) - 1, order - 1)
+
+    def on(self, units: int) -> int:
+        return self.pairs if units <= 2 else self.larger
 
 
 @dataclass(frozen=True)
@@ -14,11 +50,20 @@ class KernelSpec:
     input_order: int
     order: int
     alpha_order: int | None = None
-    budget: int | None = None  # general activations: the largest cost of a diagram on one or two units
-    trace: bool = False  # also give the full trace of order 4
-    factored: bool = False  # give order 3 as factors
-    per_unit: bool = False  # each unit has its own couplings
+    budget: Budget | None = None  # of a general activation
+    third: Third = Third.WHOLE
+    fourth: Fourth = Fourth.WHOLE
+    couplings: Couplings = Couplings.SHARED
     mask: tuple[str, ...] = ()  # ids of the diagrams that are switched off
+
+    @property
+    def factored(self) -> bool:
+        return self.third is Third.FACTORS
+
+    @property
+    def variant(self) -> list[str]:
+        """What sets it apart from a plain layer, which takes shared couplings and gives whole cumulants."""
+        return [choice.value for choice in (self.fourth, self.third, self.couplings) if choice.value]
 
     @property
     def name(self) -> str:
@@ -28,8 +73,10 @@ class KernelSpec:
         words = [self.family.name if self.family.name.isidentifier() else "polynomial"]
         words += [str(self.input_order), "to", str(self.order)]
         words += [f"alpha{self.alpha_order}"] if self.alpha_order is not None else []
-        words += [f"budget{self.budget}"] if self.budget is not None else []
-        words += [flag for flag in ("trace", "factored", "per_unit") if getattr(self, flag)]
+        if self.budget is not None:
+            is_usual = self.budget.larger == Budget.least(self.input_order, self.order).larger
+            words += [f"budget{self.budget.pairs}", *([] if is_usual else [f"and{self.budget.larger}"])]
+        words += self.variant
         if self.mask or self.family not in (QUADRATIC, GENERAL):
             words.append(hashlib.sha256(repr((self.family, self.mask)).encode()).hexdigest()[:12])
         return "_".join(words)
@@ -39,6 +86,13 @@ def linear_spec(order: int) -> KernelSpec:
     return KernelSpec(None, order, order)
 
 
-def general_spec(input_order: int, order: int, mask: tuple[str, ...] = ()) -> KernelSpec:
-    """The kernel of any activation, with the least budget that lets every order through."""
-    return KernelSpec(GENERAL, input_order, order, budget=max(input_order, order, 2) - 1, mask=mask)
+def general_spec(
+    input_order: int, order: int, budget: int | None = None, third: Third = Third.WHOLE, fourth: Fourth = Fourth.WHOLE
+) -> KernelSpec:
+    """The kernel of any activation, with the least budget unless one is given."""
+    chosen = least = Budget.least(input_order, order)
+    if budget is not None:
+        # Only the leading diagrams on three units are stars, which factors can hold.
+        larger = min(budget, least.larger) if third is Third.FACTORS else budget
+        chosen = Budget(budget, larger if order > 2 else least.larger)
+    return KernelSpec(GENERAL, input_order, order, budget=chosen, third=third, fourth=fourth)

@@ -10,7 +10,7 @@ from torch import nn
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.family import GENERAL, QUADRATIC, Family, polynomial_family
-from cumulantnet._base.spec import KernelSpec, general_spec
+from cumulantnet._base.spec import Couplings, Fourth, KernelSpec, Third, general_spec
 from cumulantnet.runtime.kernels.kernels import check_mask
 from cumulantnet.runtime.networks.network import Activation, read_network
 from cumulantnet.runtime.propagation.truncation import Exact, Rule, TruncationLike, as_rule
@@ -103,12 +103,14 @@ def _blocks(vertices: Sequence[Any], held: int, rule: Rule, last_order: int) -> 
         held, spec = min(held, order * degree) if degree else held, None
         if is_general[position]:
             # The trace of order 4 is as large as the leading terms of order 3, and costs as little.
-            held = 4 if blocks and blocks[-1].spec and blocks[-1].spec.trace else held
-            gives_trace = order == 3 and any(is_general[position + 1 :][:1])
-            spec = replace(general_spec(max(held, 2), order), trace=gives_trace, factored=order == 3 and rule.wide)
+            held = 4 if blocks and blocks[-1].spec and blocks[-1].spec.fourth is Fourth.TRACE else held
+            third = Third.FACTORS if order == 3 and rule.wide else Third.WHOLE
+            fourth = Fourth.TRACE if order == 3 and any(is_general[position + 1 :][:1]) else Fourth.WHOLE
+            spec = general_spec(max(held, 2), order, third=third, fourth=fourth)
         elif isinstance(vertex, Activation):
             alpha_order = rule.alpha_order if max(held, order) > 2 else None
-            spec = KernelSpec(_family(vertex, rule), held, order, alpha_order, per_unit=vertex.kept > 0)
+            couplings = Couplings.PER_UNIT if vertex.kept else Couplings.SHARED
+            spec = KernelSpec(_family(vertex, rule), held, order, alpha_order, couplings=couplings)
         blocks.append(Block(position, vertex, held, order, spec))
         held = order
     return blocks

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cumulantnet._base.spec import Fourth
 from cumulantnet._support.interface import Cost, Footprint, Shape, VertexCounts
 from cumulantnet.runtime.kernels.backends import Backend
 from cumulantnet.runtime.kernels.kernels import activation_kernel
@@ -56,7 +57,7 @@ def pass_activation(block: Block, state: State, through: Through) -> Passed:
         constants = _couplings(builder, block, through.outputs)
     outputs = list(builder.stage(kernel.activate, *slices, *constants))
     higher: list[Form] = []
-    if spec.trace:
+    if spec.fourth is Fourth.TRACE:
         *outputs, trace, pairings = outputs
         higher = [TracedFourth(builder.compute("level", _level, trace, pairings, shape=trace.shape))]
     if spec.factored:
