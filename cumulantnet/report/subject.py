@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.estimation.chunks import Source
-from cumulantnet.runtime.networks.network import Activation, Affine, read_network, sample_shape
+from cumulantnet.runtime.networks.network import Affine, Operation, read_network, sample_shape
 from cumulantnet.runtime.statistics.labels import (
     checked_names,
     class_targets,
@@ -41,7 +41,7 @@ class Subject:
 
     model: nn.Module  # a float64 copy in eval mode
     input_shape: tuple[int, ...]
-    operations: list[Affine | Activation]
+    operations: list[Operation]
     samples: Array  # (count, inputs)
     classes: NDArray[np.intp]  # (count,)
     class_names: tuple[str, ...]
@@ -108,10 +108,10 @@ class Subject:
         return _states(self.operations, torch.from_numpy(self.samples[self.classes == index]))
 
 
-def _states(operations: Sequence[Affine | Activation], state: Tensor) -> Iterator[Tensor]:
-    for operation in operations:
+def _states(operations: Sequence[Operation], state: Tensor) -> Iterator[Tensor]:
+    for position, operation in enumerate(operations):
         state = operation(state)
-        if isinstance(operation, Affine):
+        if position % 2 == 0:
             if not state.abs().max() < _LARGEST:
                 raise CumulantNetError(f"the network's values overflow or are NaN after {operation.name}")
             yield state

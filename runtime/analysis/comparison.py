@@ -13,7 +13,7 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.analysis.sample_moments import SampleMoments
 from cumulantnet.runtime.base.checks import finite_tensor, whole_number
 from cumulantnet.runtime.estimation.estimation import estimate
-from cumulantnet.runtime.networks.network import Activation, Affine, read_network
+from cumulantnet.runtime.networks.network import Operation, read_network
 from cumulantnet.runtime.propagation.propagation import propagate_layers
 from cumulantnet.runtime.propagation.truncation import TruncationLike
 from cumulantnet.runtime.statistics.cumulants import Cumulants
@@ -183,7 +183,7 @@ def _slices(samples: Any, width: int) -> Iterator[Tensor]:
 
 
 def _push(
-    operations: list[Affine | Activation],
+    operations: list[Operation],
     batches: Iterator[Tensor],
     moments: list[SampleMoments],
     device: torch.device,
@@ -192,9 +192,9 @@ def _push(
     for batch in batches:
         for chunk in batch.split(step):
             state, layers = chunk.to(device, torch.float64), iter(moments)
-            for operation in operations:
+            for position, operation in enumerate(operations):
                 state = operation(state)
-                if isinstance(operation, Activation) or operation is operations[-1]:
+                if position % 2 or operation is operations[-1]:
                     layer = next(layers)
                     layer.add(state[:, : layer.width])
 

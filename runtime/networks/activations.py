@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fractions import Fraction
@@ -42,6 +43,19 @@ def _horner(coefficients: tuple[float, ...], z: Tensor) -> Tensor:
     return result
 
 
+class _Listener(threading.local):
+    """While a thread records a model, this runs the modules below, so that each is one step and not its arithmetic."""
+
+    run: Callable[[nn.Module, Callable[[Tensor], Tensor], Tensor], Tensor] | None = None
+
+
+listener = _Listener()
+
+
+def _one_step(module: nn.Module, formula: Callable[[Tensor], Tensor], z: Tensor) -> Tensor:
+    return listener.run(module, formula, z) if listener.run else formula(z)
+
+
 class Quadratic(nn.Module):
     """The activation z + alpha z^2."""
 
@@ -50,6 +64,11 @@ class Quadratic(nn.Module):
         self.alpha = finite_number(alpha, "alpha")
 
     def forward(self, z: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return _one_step(self, self._formula, z)
+        return self._formula(z)
+
+    def _formula(self, z: Tensor) -> Tensor:
         return z + self.alpha * z * z
 
     def extra_repr(self) -> str:
@@ -68,7 +87,7 @@ class Polynomial(nn.Module):
         self.coefficients = numbers[: degree + 1]
 
     def forward(self, z: Tensor) -> Tensor:
-        return _horner(self.coefficients, z)
+        return _one_step(self, functools.partial(_horner, self.coefficients), z)
 
     def extra_repr(self) -> str:
         return str(list(self.coefficients))
@@ -88,7 +107,7 @@ class Elementwise(nn.Module):
         self._require_elementwise()
 
     def forward(self, z: Tensor) -> Tensor:
-        return self.function(z)
+        return _one_step(self, self.function, z)
 
     def extra_repr(self) -> str:
         name = getattr(self.function, "__name__", type(self.function).__name__)

@@ -67,7 +67,7 @@ class Rearrangement:
         return self.outputs
 
     def __call__(self, rows: Tensor) -> Tensor:
-        rows = rows if self.sources is None else rows[:, self.sources]
+        rows = rows if self.sources is None else rows[:, self.sources.to(rows.device)]
         return rows if self.scale is None else rows * self.scale.to(rows)
 
 
@@ -78,6 +78,16 @@ class RowMap:
     function: Callable[[Tensor], Tensor]
     outputs: int
     operations: int
+    matrix: Tensor | None = None  # where the function applies it to each run of consecutive inputs
+
+    @classmethod
+    def of_matrix(cls, matrix: Tensor, runs: int = 1) -> "RowMap":
+        outputs, inputs = matrix.shape
+
+        def multiply(rows: Tensor) -> Tensor:
+            return (rows.reshape(len(rows) * runs, inputs) @ matrix.to(rows).T).view(len(rows), runs * outputs)
+
+        return cls(multiply, runs * outputs, 2 * runs * matrix.numel(), matrix)
 
     def __call__(self, rows: Tensor) -> Tensor:
         return self.function(rows)

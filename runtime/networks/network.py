@@ -1,33 +1,66 @@
-"""Read a torch model as affine maps and activations in turn."""
+"""Read a torch model as linear maps and vertices in turn: model -> tape -> graph -> operations."""
 
 import math
 from collections.abc import Sequence
 from numbers import Integral
 
-import torch
 from torch import nn
-from torch.nn.modules import module as torch_module
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.networks.graphs import read_custom
-from cumulantnet.runtime.networks.layers import has_hooks, keeps_forward, layer_name, read_layer, reader_of
+from cumulantnet.runtime.networks.graph import ancestry
+from cumulantnet.runtime.networks.layers import read_stack
+from cumulantnet.runtime.networks.liveness import Layout, layout_of
+from cumulantnet.runtime.networks.lowering import lower
 from cumulantnet.runtime.networks.maps import Affine
-from cumulantnet.runtime.networks.models import private_generator
-from cumulantnet.runtime.networks.operations import Activation, Chain, Value
+from cumulantnet.runtime.networks.operations import Activation, Operation
+from cumulantnet.runtime.networks.recording.checking import check
+from cumulantnet.runtime.networks.recording.recorder import record
+from cumulantnet.runtime.networks.recording.replay import replay
+from cumulantnet.runtime.networks.recording.tape import Tape
 
-__all__ = ["Activation", "Affine", "read_network", "sample_shape"]
+__all__ = ["Activation", "Affine", "Operation", "Reader", "read_network", "sample_shape"]
 
 
-def read_network(model: nn.Module, width: int, input_shape: Sequence[int] | None = None) -> list[Affine | Activation]:
-    """The model on flattened samples of `width` features: Affine, Activation, ..., Affine.
+def read_network(model: nn.Module, width: int, input_shape: Sequence[int] | None = None) -> list[Operation]:
+    """The model on flattened samples of `width` features: a linear map, a vertex, ..., a linear map.
 
     Weights and biases are differentiable functions of the model's parameters as they are now.
     """
-    shape = sample_shape(model, width, input_shape)
-    chain = _read(model, shape)
-    if chain.hooked or torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
-        chain = _read_hooked(model, shape, chain)
-    return chain.operations
+    return Reader(model, width, input_shape)()
+
+
+class Reader:
+    """`read_network` for a model of which only the parameters' values change: it is recorded at the first call."""
+
+    def __init__(self, model: nn.Module, width: int, input_shape: Sequence[int] | None = None) -> None:
+        self._model, self._width, self._shape = model, width, sample_shape(model, width, input_shape)
+        self._recording: _Recording | None = None
+
+    def __call__(self) -> list[Operation]:
+        if self._recording is not None and not self._recording.tape.reads_constants:
+            return self._recording.operations()
+        if (operations := read_stack(self._model, self._shape, self._width)) is not None:
+            return operations
+        recording = _Recording(record(self._model, self._shape))
+        operations = recording.operations()
+        if recording.tape.is_random:
+            steady = _Recording(record(self._model, self._shape, fixes_draws=True))
+            check(self._model, steady.tape, steady.operations())
+        else:
+            check(self._model, recording.tape, operations)
+        self._recording = recording
+        return operations
+
+
+class _Recording:
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+        self._layout: Layout | None = None
+
+    def operations(self) -> list[Operation]:
+        nodes = ancestry([replay(self.tape).node])
+        self._layout = self._layout or layout_of(nodes)
+        return lower(nodes, self._layout, math.prod(self.tape.shape), self.tape.like)
 
 
 def sample_shape(model: nn.Module, width: int, input_shape: Sequence[int] | None) -> tuple[int, ...]:
@@ -51,41 +84,3 @@ def checked_shape(input_shape: Sequence[int]) -> tuple[int, ...]:
             f"input_shape must be the positive sizes of one sample, such as (1, 28, 28), not {input_shape!r}"
         )
     return tuple(map(int, sizes))
-
-
-def _read(model: nn.Module, shape: tuple[int, ...]) -> Chain:
-    chain = Chain(model, math.prod(shape))
-    output = _read_module(chain, Value(Affine(None, None, "input"), shape), model, "")
-    chain.operations.append(output.map)
-    return chain
-
-
-def _read_module(chain: Chain, value: Value, module: nn.Module, path: str) -> Value:
-    if has_hooks(module):
-        chain.hooked.append(layer_name(path, module))
-    reader = reader_of(module)
-    if reader is not None:
-        return read_layer(reader, chain, value, module, layer_name(path, module))
-    if not isinstance(module, nn.Sequential) or not keeps_forward(module, nn.Sequential):
-        return read_custom(chain, value, module, path)
-    for key, child in zip(module._modules, module, strict=True):
-        value = _read_module(chain, value, child, f"{path}.{key}" if path else key)
-    return value
-
-
-def _read_hooked(model: nn.Module, shape: tuple[int, ...], chain: Chain) -> Chain:
-    """Hooks cannot be read, so run them once on a probe, and refuse if they show in the result."""
-    noise = torch.randn(8, *shape, generator=private_generator(0), device="cpu").reshape(8, -1)
-    probe = (noise * torch.logspace(-1, 3, 8, device="cpu")[:, None]).to(chain.like)
-    expected = model(probe.reshape(8, *shape).clone())
-    chain = _read(model, shape)  # pruning and weight normalisation recompute their weights in a hook
-    with torch.no_grad():
-        for operation in chain.operations:
-            probe = operation(probe)
-        if isinstance(expected, torch.Tensor) and expected.numel() == probe.numel():
-            # Rows that overflow compare as equal.
-            error = (expected.reshape(probe.shape) - probe).abs().amax(1)
-            if not (error > 1000 * torch.finfo(probe.dtype).eps * probe.abs().amax(1).clamp(min=1e-3)).any():
-                return chain
-    owners = ", ".join(dict.fromkeys(chain.hooked)) or "all modules"
-    raise CumulantNetError(f"cannot propagate through the hooks on {owners}: they change the result")

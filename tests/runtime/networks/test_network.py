@@ -2,6 +2,7 @@
 
 import gc
 import math
+import random
 import types
 import weakref
 
@@ -107,7 +108,7 @@ FORWARDS = {
 
 
 @pytest.mark.parametrize("forward", FORWARDS.values(), ids=FORWARDS)
-def test_traced_modules(forward):
+def test_custom_modules(forward):
     assert_faithful(custom(forward), (4,))
     assert_faithful(randomised(nn.Sequential(nn.Linear(3, 4), nn.Tanh(), custom(forward))), (3,))
 
@@ -136,7 +137,7 @@ def test_a_subclass_is_read_by_its_own_forward():
     assert_faithful(randomised(Doubled(3, 2)), (3,))
 
 
-def test_a_cached_trace_follows_the_model():
+def test_each_reading_follows_the_model():
     def forward(self, x):
         self.last = self.act(self.a(x))
         return self.last * self.scale * self.options.scale + self.gain * 2
@@ -158,20 +159,13 @@ def test_a_cached_trace_follows_the_model():
         del model.last
 
 
-def test_tracing_keeps_no_model_alive():
+def test_reading_keeps_no_model_alive():
     model = randomised(ResidualNet())
     read_network(model, 16, (1, 4, 4))
     reference = weakref.ref(model)
     del model
     gc.collect()
     assert reference() is None
-
-
-def test_training_mode_is_seen_after_a_trace():
-    model = custom(FORWARDS["functional"])
-    read_network(model, 4)
-    with pytest.raises(cn.CumulantNetError, match=r"dropout in the model.*model\.eval"):
-        read_network(model.train(), 4)
 
 
 def test_hooks_that_observe_or_prune_are_accepted():
@@ -185,52 +179,49 @@ def test_hooks_that_observe_or_prune_are_accepted():
 
 
 @pytest.mark.parametrize(
-    ("attach", "named"),
+    "attach",
     [
-        (lambda model: model[0].register_forward_hook(lambda m, i, out: out * 1.01), r"0 \(Linear"),
-        (
-            lambda model: model[1].a.register_forward_pre_hook(lambda m, i: i[0].clamp(max=30)),
-            r"1\.a \(Linear",
-        ),
-        (lambda model: model.register_forward_hook(lambda m, i, out: out[:, :1]), "the model"),
-        (
-            lambda model: nn.modules.module.register_module_forward_hook(lambda m, i, out: out + 1),
-            "all modules",
-        ),
+        lambda model: model[0].register_forward_hook(lambda m, i, out: out * 1.01),
+        lambda model: model[1].a.register_forward_pre_hook(lambda m, i: i[0].relu()),
+        lambda model: model.register_forward_hook(lambda m, i, out: out[:, :1]),
+        lambda model: nn.modules.module.register_module_forward_hook(lambda m, i, out: out + 1),
     ],
 )
-def test_hooks_that_change_the_result_are_refused(attach, named):
+def test_hooks_that_change_the_result_are_followed(attach):
     model = randomised(nn.Sequential(nn.Linear(4, 4), custom(FORWARDS["residual"])))
-    with attach(model), pytest.raises(cn.CumulantNetError, match=f"hooks on .*{named}"):
-        read_network(model, 4)
+    with attach(model):
+        assert_faithful(model, (4,))
 
 
 @pytest.mark.parametrize(
     ("layer", "message"),
     [
-        (nn.MaxPool1d(2), r"layer 1 \(MaxPool1d\): it is not supported"),
-        (nn.Sequential(nn.Identity(), nn.Softmax(1)), r"layer 1\.1 \(Softmax\)"),
-        (nn.Dropout(), r"layer 1 \(Dropout\).*model\.eval"),
         (nn.BatchNorm1d(4), r"layer 1 \(BatchNorm1d\).*model\.eval"),
         (nn.BatchNorm1d(4, track_running_stats=False).eval(), "no running statistics"),
-        (nn.BatchNorm1d(5).eval(), "takes 5 channels"),
+        (nn.BatchNorm1d(5).eval(), r"layer 1 \(BatchNorm1d\).*shape \(4,\)"),
         (nn.Linear(5, 2), r"layer 1 \(Linear\): it takes 5 features.*\(4,\)"),
+        (nn.Sequential(nn.Unflatten(1, (2, 2)), nn.Linear(4, 2)), r"layer 1\.1 \(Linear\).*Flatten missing"),
         (nn.Conv1d(1, 1, 2), "input_shape"),
         (nn.AvgPool2d(2), "input_shape"),
         (nn.Sequential(nn.Unflatten(1, (1, 4)), nn.Conv1d(2, 1, 2)), r"layer 1\.1 \(Conv1d\).*\(1, 4\)"),
-        (nn.Unflatten(1, (3, 3)), "does not fit"),
-        (nn.Flatten(0), "batch axis"),
+        (nn.Unflatten(1, (3, 3)), r"layer 1 \(Unflatten\)"),
         (nn.LeakyReLU(math.nan), "finite"),
-        (Custom(lambda self, x: x * x.sigmoid()), r"mul in layer 1 \(Custom\): it is not linear"),
-        (Custom(lambda self, x: 1 / x), "not linear"),
-        (Custom(lambda self, x: torch.sin(x)), "sin in layer 1.*Elementwise"),
-        (Custom(lambda self, x: x if x.sum() > 0 else -x), "cannot trace"),
-        (Custom(lambda self, x: x - x.mean(0)), "batch axis"),
+        (nn.LazyLinear(2), "lazy"),
+        (nn.RReLU(), r"layer 1 \(RReLU\).*model\.eval"),
+        (Custom(lambda self, x: x.sort(1)[0]), r"(?s)sort in layer 1 \(Custom\).*aten\.sort.*line \d+: .*x\.sort"),
+        (Custom(lambda self, x: x if x.sum() > 0 else -x), r"(?s)bool in layer 1.*control flow.*line \d+: .*x\.sum"),
+        (Custom(lambda self, x: x * x.tolist()[0][0]), "tolist in layer 1"),
+        (Custom(lambda self, x: torch.from_numpy(x.detach().numpy())), "numpy in layer 1"),
+        (Custom(lambda self, x: x[:, torch.randperm(4)]), "random numbers from randperm"),
+        (Custom(lambda self, x: x * x.max(1, keepdim=True).indices), "result 1 of max"),
+        (Custom(lambda self, x: x.long() * 1.0), "rounds"),
+        (Custom(lambda self, x: x - x.mean(0)), "mixes the samples"),
+        (Custom(lambda self, x: x.cumsum(0)), "mixes the samples"),
         (Custom(lambda self, x: x / x.size(0)), "size of the batch"),
-        (Custom(lambda self, x: x.view(-1, 2)), "batch axis"),
-        (Custom(lambda self, x: x + x.mean(1, keepdim=True)), "shapes .* differ"),
-        (Custom(lambda self, x: x * self.a.weight), "does not fit"),
-        (Custom(lambda self, x: x + self.a.weight), "does not fit"),
+        (Custom(lambda self, x: x + random.random()), "random numbers outside torch"),
+        (Custom(lambda self, x: x.T), "mixes the samples"),
+        (Custom(lambda self, x: x.sum()), "one output for each sample"),
+        (Custom(lambda self, x: x * self.a.weight), "layer 1"),
         (Custom(lambda self, x: (x, x)), "one tensor"),
     ],
 )
@@ -243,8 +234,3 @@ def test_refusals_name_the_layer(layer, message):
 def test_bad_input_shapes(shape):
     with pytest.raises(cn.CumulantNetError, match="input_shape"):
         read_network(nn.Flatten(), 4, shape)
-
-
-def test_a_matrix_that_cannot_fit_is_refused():
-    with pytest.raises(cn.CumulantNetError, match=r"layer 0 \(Conv2d\).*dense matrix"):
-        read_network(nn.Sequential(nn.Conv2d(3, 8, 3)), 3 * 1024**2, (3, 1024, 1024))

@@ -1,0 +1,1 @@
+"""Running a model on a probe, and turning the ATen operations that it made into a graph."""
