@@ -1,6 +1,5 @@
-"""What is installed, and what imports what."""
+"""What is installed, and what is loaded when."""
 
-import ast
 import importlib.metadata
 import re
 import shutil
@@ -11,40 +10,9 @@ import zipfile
 
 import pytest
 from places import ROOT
+from source_tree import MOVED, imports, modules, source_files
 
-MOVED = ("codegen", "diagrams", "generated", "runtime")
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-
-
-def source_files(folder):
-    """Without the links that lead the type checker to the moved folders."""
-    paths = (ROOT / folder).rglob("*")
-    return [path for path in paths if path.is_file() and "__pycache__" not in path.parts and not is_linked(path)]
-
-
-def is_linked(path):
-    return any(parent.is_symlink() for parent in path.parents if parent.is_relative_to(ROOT) and parent != ROOT)
-
-
-def imports(path):
-    names = set()
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            names.update(alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{path} has a relative import"
-            names.update(f"{node.module}.{alias.name}" for alias in node.names)
-    return names
-
-
-def modules(folder):
-    return [path for path in source_files(folder) if path.suffix == ".py"]
-
-
-def parts_imported(path):
-    """The parts of the package that a module imports, leaving out the leaves that all may use."""
-    parts = {name.split(".")[1] for name in imports(path) if name.startswith("cumulantnet.")}
-    return {part for part in parts if not part.startswith("_")}
 
 
 def loaded_by(code):
@@ -81,30 +49,6 @@ def test_every_imported_library_is_declared_and_pinned():
         assert declared & set(map(canonical, homes[library])), f"pyproject.toml lacks {library}"
     pins = [line for line in (ROOT / "constraints.txt").read_text().splitlines() if not line.startswith("#")]
     assert declared <= set(map(canonical, pins))
-
-
-@pytest.mark.parametrize(
-    ("folder", "allowed"),
-    [
-        ("diagrams", {"diagrams"}),
-        ("codegen", {"codegen", "diagrams", "generated"}),
-        ("runtime", {"runtime", "generated", "codegen"}),
-    ],
-)
-def test_imports_run_one_way(folder, allowed):
-    for path in modules(folder):
-        assert parts_imported(path) <= allowed, path
-
-
-def test_the_runtime_has_one_door_to_the_compiler():
-    assert len([path for path in modules("runtime") if "codegen" in parts_imported(path)]) <= 1
-
-
-def test_generated_kernels_import_nothing_of_the_package():
-    kernels = [path for path in modules("generated") if path.name != "__init__.py"]
-    assert kernels
-    for path in kernels:
-        assert not any(name.startswith("cumulantnet") for name in imports(path)), path
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["derive", "--order", "2"]])

@@ -33,9 +33,15 @@ class Diagonal:
             work = 2 * count * m * n
             found = builder.compute("map variance", _variances, weight, self.variance, shape=(count, m), products=work)
         else:
-            shape, work = (count, m, m), 2 * count * m * m * n
             found = builder.compute(
-                "map variance", _covariance, weight, self.variance, shape=shape, products=work, scratch=count * m * n
+                "map variance",
+                _covariance,
+                weight,
+                self.variance,
+                shape=(count, m, m),
+                products=2 * count * m * m * n,
+                scratch=count * m * n,
+                sides=((0, 1), (0,)),
             )
         return for_all_groups(builder, found, self.groups)
 

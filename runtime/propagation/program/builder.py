@@ -71,19 +71,21 @@ class Builder:
         operations: int = 0,
         products: int = 0,
         scratch: int = 0,
+        sides: tuple[tuple[int, ...], ...] | None = None,
         keep: bool = False,
         tracked: bool = False,
     ) -> tuple[Slot, ...]:
         """Call a torch function. `products` are its operations in matrix products, and `operations` the others.
 
-        `scratch` counts the entries of its temporaries.
+        `scratch` counts the entries of its temporaries. `sides` lists the inputs that each side of the products depends
+        on: by default the first on one side, and the others opposite.
         """
         forward = [Cost("elementwise", operations, sum(map(math.prod, shapes)) + scratch)]
         if products:
-            sides = ((0,), tuple(range(1, len(inputs))))
+            sides = sides or (tuple(range(len(inputs))[:1]), tuple(range(1, len(inputs))))
             forward.append(Cost("contract", products, operands=sides))
         adjoint = [Cost("", entries=sum(math.prod(slot.shape) for slot in inputs if slot.tracked) + scratch)]
-        routine = TorchFunction(name, function, Footprint(shapes, forward, adjoint))
+        routine = TorchFunction(name, function, Footprint(shapes, forward, adjoint), tracked)
         return self.run(routine, *inputs, keep=keep, tracked=tracked)
 
     def compute(self, name: str, function: Callable[..., Any], *inputs: Slot, shape: Shape, **options: Any) -> Slot:

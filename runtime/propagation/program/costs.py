@@ -68,10 +68,10 @@ def _adjoint(call: Call) -> list[Cost]:
 
 def _autograd(call: Call, backend: Backend) -> Iterator[Cost]:
     """torch repeats a product once for each side that is tracked, and any other step about twice."""
-    has_own_parameters = isinstance(call.routine, TorchFunction) and len(call.inputs) < 2
+    is_trained = isinstance(call.routine, TorchFunction) and call.routine.is_trained
     for cost in reversed(_forward(call, backend) if call.outputs[0].tracked else []):
-        sides = [any(call.inputs[i].tracked for i in side if i < len(call.inputs)) for side in cost.operands]
-        repeats = sum(sides) + has_own_parameters if sides else 2
+        sides = [any(call.inputs[i].tracked for i in side) for side in cost.operands]
+        repeats = min(sum(sides) + is_trained, 2) if sides else 2
         yield cost._replace(label=f"{cost.label}, backward", operations=repeats * cost.operations)
 
 

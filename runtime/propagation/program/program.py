@@ -62,6 +62,7 @@ class TorchFunction:
     name: str
     function: Callable[..., Any]
     declared: Footprint
+    is_trained: bool  # it holds parameters of its own
 
     def footprint(self, *shapes: Shape) -> Footprint:
         return self.declared
