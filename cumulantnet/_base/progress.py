@@ -36,7 +36,8 @@ def progress(description: str, total: float | None = None, *, shown: bool = True
     """A terminal gets a bar, which vanishes at the end. Of nested tasks the outermost is shown."""
     task = Task(description, total)
     is_terminal = sys.stderr is not None and sys.stderr.isatty()
-    if not (shown and (is_terminal or _logs_are_wanted.get()) and _display.acquire(blocking=False)):
+    is_wanted = shown and (is_terminal or _logs_are_wanted.get()) and not _is_worker()
+    if not (is_wanted and _display.acquire(blocking=False)):
         yield task
         return
     watcher = threading.Thread(target=_draw_bar if is_terminal else _write_lines, args=(task,), daemon=True)
@@ -65,6 +66,11 @@ def logging_progress() -> Iterator[None]:
         yield
     finally:
         _logs_are_wanted.reset(token)
+
+
+def _is_worker() -> bool:
+    """The workers of a pool would draw over each other."""
+    return "multiprocessing" in sys.modules and sys.modules["multiprocessing"].parent_process() is not None
 
 
 def _draw_bar(task: Task) -> None:

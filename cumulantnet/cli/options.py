@@ -14,6 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.files import status_of
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A model that `train --out` saved.")]
 Source = Annotated[
@@ -125,6 +126,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and no
 
 def check_output(path: Path, *inputs: str | Path | None) -> None:
     """Refuse, before a long run, an output file that cannot be written or that is one of the inputs."""
+    status_of(path)  # refuses a loop of links
     if path.is_dir():
         raise CumulantNetError(f"--out {path} is a folder; name a file")
     if path.exists() and not path.is_file():

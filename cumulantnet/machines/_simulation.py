@@ -1,5 +1,6 @@
 """Train tree machines on random patterns and measure the correlations of their hidden units (Eq. 1)."""
 
+import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.limits import require_at_most
+from cumulantnet._base.progress import Task, progress
 from cumulantnet.machines._checks import non_negative, whole
 from cumulantnet.machines._decoders import (
     Decoder,
@@ -22,6 +25,9 @@ from cumulantnet.machines._sobol import Floats, mean_and_error
 
 # Large steps early leave poor minima, and small steps late can settle. No fixed margin tried stored as much.
 _FIRST_MARGIN, _LAST_MARGIN = 1.0, 0.02
+# Each epoch reads every input of every pattern, and there are thousands of epochs.
+_MOST_PATTERN_BITS = 2_000_000_000
+_MOST_RUNS, _MOST_EPOCHS, _MOST_LOADS = 100_000, 1_000_000_000, 10_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,18 +71,25 @@ def simulate(
     from cumulantnet.runtime.base.memory import require_memory
 
     units, outputs = checked_units(decoder, units), asked_outputs(decoder, output)
-    inputs = whole(inputs_per_unit, "inputs_per_unit", 2)
-    runs, epochs, seed = whole(runs, "runs"), whole(epochs, "epochs"), whole(seed, "seed", 0)
+    inputs = whole(inputs_per_unit, "inputs_per_unit", 2, _MOST_PATTERN_BITS)
+    require_at_most(units * inputs, _MOST_PATTERN_BITS, "units times inputs_per_unit")
+    runs, epochs = whole(runs, "runs", most=_MOST_RUNS), whole(epochs, "epochs", most=_MOST_EPOCHS)
+    seed = whole(seed, "seed", 0)
     counts = _pattern_counts(loads, units * inputs)
+    advice = "lower the load, the units or inputs_per_unit"
+    size = "the size of the patterns, load times (units times inputs_per_unit) squared,"
+    require_at_most(max(counts) * units * inputs, _MOST_PATTERN_BITS, size, advice)
     nbytes = max(counts) * units * (inputs + 32) + 16 * units * inputs
-    require_memory(nbytes, f"{max(counts)} patterns", "lower the load, the units or inputs_per_unit")
+    require_memory(nbytes, f"{max(counts)} patterns", advice)
     table = output_by_count(decoder, units) if isinstance(decoder, str) else truth_table(decoder, units, outputs)
     task = _Task(units, inputs, table, isinstance(decoder, str), outputs, epochs)
 
     # A run's stream depends on its own load only, so adding a load changes no other result.
-    results = [
-        [_run(task, count, np.random.default_rng([seed, count, run])) for count in counts] for run in range(runs)
-    ]
+    with progress("Training machines", runs * epochs * sum(counts)) as shown:
+        results = [
+            [_run(task, count, np.random.default_rng([seed, count, run]), shown) for count in counts]
+            for run in range(runs)
+        ]
     measured = np.array([[values for values, _ in row] for row in results])
     wrong = np.array([[fraction for _, fraction in row] for row in results])
     mean, error = mean_and_error(measured) if runs > 1 else (measured[0], np.full_like(measured[0], np.nan))
@@ -84,7 +97,10 @@ def simulate(
 
 
 def _pattern_counts(loads: Any, couplings: int) -> list[int]:
-    listed = list(loads) if np.iterable(loads) and not isinstance(loads, str) else [loads]
+    is_list = np.iterable(loads) and not isinstance(loads, str)
+    listed = list(itertools.islice(loads, _MOST_LOADS + 1)) if is_list else [loads]
+    if len(listed) > _MOST_LOADS:
+        raise CumulantNetError(f"the number of loads is above the limit of {_MOST_LOADS:,}")
     if not listed:
         raise CumulantNetError("give at least one load")
     counts = []
@@ -96,7 +112,7 @@ def _pattern_counts(loads: Any, couplings: int) -> list[int]:
     return counts
 
 
-def _run(task: _Task, count: int, generator: np.random.Generator) -> tuple[Floats, float]:
+def _run(task: _Task, count: int, generator: np.random.Generator, shown: Task) -> tuple[Floats, float]:
     """One machine's correlations, and the fraction of its patterns that are wrong."""
     from cumulantnet.machines._learning import train_epoch
 
@@ -110,7 +126,9 @@ def _run(task: _Task, count: int, generator: np.random.Generator) -> tuple[Float
         margin = _FIRST_MARGIN * (_LAST_MARGIN / _FIRST_MARGIN) ** (epoch / task.epochs)
         order = generator.permutation(count)
         if not train_epoch(couplings, patterns, targets, order, task.decoder, task.by_count, margin):
+            shown.advance(count * (task.epochs - epoch))
             break
+        shown.advance(count)
 
     negative = np.einsum("pki,ki->pk", patterns, couplings) < 0
     if task.by_count:

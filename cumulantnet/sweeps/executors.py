@@ -7,13 +7,15 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Executor, ProcessPoolExecutor
-
-from threadpoolctl import threadpool_limits
+from concurrent.futures import CancelledError, Executor, ProcessPoolExecutor
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.limits import require_at_most
+from cumulantnet._base.workers import use_one_thread
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_MOST_WORKERS = 1024
+_QUEUED_RUNS = 10_000
 
 
 def open_executor(
@@ -28,7 +30,24 @@ def open_executor(
         return _dask_executor(scheduler)
     if workers is not None and not (isinstance(workers, int) and workers >= 1):
         raise CumulantNetError(f"workers must be a whole number of at least 1, not {workers!r}")
+    require_at_most(workers or 1, _MOST_WORKERS, "workers", "for more, use a Dask cluster")
     return _local_pool(workers or _usable_cores())
+
+
+def is_dask(executor: Executor) -> bool:
+    """Its futures do not tell whether they run, and cancelling one throws its work away."""
+    return "distributed" in sys.modules and isinstance(executor, sys.modules["distributed"].cfexecutor.ClientExecutor)
+
+
+def room_in(executor: Executor) -> int:
+    """How many runs to hand over at a time. Dask gets few more than it can start, as none can be taken back."""
+    if not is_dask(executor):
+        return _QUEUED_RUNS
+    try:
+        threads: int = sum(vars(executor)["_client"].nthreads().values())
+    except (OSError, RuntimeError, AttributeError, CancelledError):
+        return 1  # the cluster is gone, which the next run will report
+    return 2 * max(threads, 1)
 
 
 def _usable_cores() -> int:
@@ -48,10 +67,7 @@ def _local_pool(workers: int) -> Iterator[Executor]:
 def _prepare_worker() -> None:
     """One thread a worker: sums then add up in one order, however many workers there are."""
     os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"))
-    # The main script is imported before this runs, and may have loaded these already.
-    threadpool_limits(1)
-    if "torch" in sys.modules:
-        sys.modules["torch"].set_num_threads(1)
+    use_one_thread()  # the main script is imported before this runs, and may have loaded libraries already
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends a worker at once, with no traceback
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 

@@ -21,7 +21,7 @@ def plain(value: Any, what: str) -> Any:
 
     try:
         return json.loads(json.dumps(value, default=as_list))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise CumulantNetError(f"{what} may hold only numbers, text, arrays, lists and dicts: {error}") from error
 
 

@@ -1,21 +1,23 @@
 """Run a function over settings and seeds, on any executor, and keep every finished run."""
 
+import contextlib
 import inspect
 import itertools
 import math
 import operator
 import os
 import pickle
+import queue
+import time
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import BrokenExecutor, Executor, Future, as_completed, wait
-from typing import Any
+from concurrent.futures import Executor, Future
+from typing import Any, TypeVar
 
-from rich.console import Console
-from rich.markup import escape
-from rich.progress import MofNCompleteColumn, Progress
-
+from cumulantnet._base import progress as display
 from cumulantnet._base.errors import CumulantNetError, DivergenceError, ValidityError
-from cumulantnet.sweeps.executors import open_executor
+from cumulantnet._base.limits import require_at_most
+from cumulantnet._base.workers import ExecutorError, result_of, submit
+from cumulantnet.sweeps.executors import is_dask, open_executor, room_in
 from cumulantnet.sweeps.results import Run, Sweep, plain
 from cumulantnet.sweeps.store import RunStore
 
@@ -23,6 +25,9 @@ __all__ = ["sweep"]
 
 Experiment = Callable[..., Mapping[str, Any]]
 Settings = Mapping[str, Any]
+Item = TypeVar("Item")
+
+_MOST_RUNS = 1_000_000
 
 
 def sweep(
@@ -45,7 +50,9 @@ def sweep(
     A run has diverged if it raises `DivergenceError` or `ValidityError`, returns a number that is not finite,
     or gives a reason under the key "diverged". Any other error stops the sweep.
     """
-    jobs = list(itertools.product(_settings_list(function, settings), _seed_list(seeds)))
+    all_settings, all_seeds = _settings_list(function, settings), _seed_list(seeds)
+    require_at_most(len(all_settings) * len(all_seeds), _MOST_RUNS, "the number of settings times seeds")
+    jobs = list(itertools.product(all_settings, all_seeds))
     opening = open_executor(executor, workers, scheduler)
     stored = None if store is None else RunStore(store, function)
     runs = {index: run for index, job in enumerate(jobs) if stored and (run := stored.find(*job))}
@@ -54,44 +61,57 @@ def sweep(
     if executor is None and scheduler is None:
         _require_importable(function)
 
-    pending: dict[Future[Run], int] = {}
+    name = getattr(function, "__name__", "sweep")
+    with opening as pool, display.progress(name, len(jobs), shown=progress) as task:
 
-    def keep(future: Future[Run]) -> None:
-        run = runs[pending[future]] = future.result()
-        if stored:
-            stored.add(run)
-        del pending[future]
+        def keep(index: int, run: Run) -> None:
+            runs[index] = run
+            if stored:
+                stored.add(run)
+            task.done = len(runs)
 
-    with opening as pool, _progress_bar(progress) as bar:
-        name = escape(getattr(function, "__name__", "sweep"))
-        task = bar.add_task(name, total=len(jobs), completed=len(runs))
         try:
-            for index, job in enumerate(jobs):
-                if index not in runs:
-                    pending[pool.submit(_attempt, function, *job)] = index
-            for future in as_completed(pending):
-                keep(future)
-                bar.advance(task)
-        except BrokenExecutor as error:
-            raise CumulantNetError(
-                "a worker died: it ran out of memory, was killed, or could not import the function "
-                '(a script needs `if __name__ == "__main__":`)' + ("; the finished runs are stored" if stored else "")
-            ) from error
-        except Exception:
-            # Runs under way are worth keeping. Ctrl-C does not wait for them.
-            wait([future for future in pending if not future.cancel()])
-            raise
-        finally:
-            for future in [future for future in pending if not future.cancel()]:
-                if future.done() and future.exception() is None:
-                    keep(future)
+            _run_all(pool, function, {index: job for index, job in enumerate(jobs) if index not in runs}, keep)
+        except ExecutorError as error:
+            raise CumulantNetError(f"{error}{'; the finished runs are stored' if stored else ''}") from error.__cause__
     return Sweep(tuple(runs[index] for index in range(len(jobs))))
 
 
-def _progress_bar(shown: bool) -> Progress:
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    return Progress(*columns, console=console, transient=True, disable=not (shown and console.is_terminal))
+def _run_all(
+    pool: Executor, function: Experiment, jobs: Mapping[int, tuple[Settings, int]], keep: Callable[[int, Run], None]
+) -> None:
+    """After a failure no run starts, and those under way are waited for and kept. Ctrl-C does not wait."""
+    waiting = iter(jobs.items())
+    pending: dict[Future[Run], int] = {}
+    ended: queue.SimpleQueue[Future[Run]] = queue.SimpleQueue()
+    failure: Exception | None = None
+    room, asked = 0, -math.inf
+    try:
+        while True:
+            try:
+                if failure is None:
+                    if time.monotonic() > asked + 1:  # a cluster may grow
+                        room, asked = room_in(pool), time.monotonic()
+                    for index, job in itertools.islice(waiting, max(0, room - len(pending))):
+                        future = submit(pool, _attempt, function, *job)
+                        pending[future] = index
+                        future.add_done_callback(ended.put)
+                if not pending:
+                    break
+                with contextlib.suppress(queue.Empty):
+                    future = ended.get(timeout=1)
+                    keep(pending.pop(future), result_of(future))
+            except Exception as error:
+                if failure is None and not is_dask(pool):
+                    for future in pending:
+                        future.cancel()
+                failure = failure or error
+    finally:
+        for future, index in pending.items():
+            if not future.cancel() and future.done() and future.exception() is None:
+                keep(index, future.result())
+    if failure:
+        raise failure
 
 
 def _attempt(function: Experiment, settings: Settings, seed: int) -> Run:
@@ -121,25 +141,47 @@ def _settings_list(function: Experiment, settings: Iterable[Settings] | Mapping[
         for name, values in settings.items():
             if isinstance(values, str) or not isinstance(values, Iterable):
                 raise CumulantNetError(f"the setting {name!r} needs a list of values, such as [{values!r}]")
-        listed = [dict(zip(settings, values, strict=True)) for values in itertools.product(*settings.values())]
+        choices = [_listed(values, f"values of the setting {name!r}") for name, values in settings.items()]
+        require_at_most(math.prod(map(len, choices)), _MOST_RUNS, "the number of combinations of settings")
+        listed: list[Any] = [dict(zip(settings, values, strict=True)) for values in itertools.product(*choices)]
+    elif isinstance(settings, Iterable):
+        listed = _listed(settings, "settings")
     else:
-        listed = list(settings)  # type: ignore[arg-type]
+        raise CumulantNetError(f"settings must be a list of dicts or a dict of lists, not {settings!r}")
     checked: list[Settings] = plain(listed, "settings")
     if not checked:
         raise CumulantNetError("there are no settings to run; pass [{}] to vary only the seed")
-    for position, setting in enumerate(checked):
+    if not callable(function):
+        raise CumulantNetError(f"a sweep needs a function, not {function!r}")
+    signature, seen = inspect.signature(function), set()
+    for setting in checked:
         try:
-            inspect.signature(function).bind(seed=0, **setting)
+            signature.bind(seed=0, **setting)
         except TypeError as error:
             raise CumulantNetError(f"cannot call the function with a seed and {setting}: {error}") from error
-        if setting in checked[:position]:
+        if (key := _hashable(setting)) in seen:
             raise CumulantNetError(f"the setting {setting} is listed twice")
+        seen.add(key)
     return checked
+
+
+def _hashable(value: Any) -> Any:
+    """Equal for equal values, such as 1 and 1.0, or dicts in another order."""
+    if isinstance(value, dict):
+        return frozenset((name, _hashable(item)) for name, item in value.items())
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value
+
+
+def _listed(items: Iterable[Item], what: str) -> list[Item]:
+    listed = list(itertools.islice(items, _MOST_RUNS + 1))  # an iterator may have no end
+    if len(listed) > _MOST_RUNS:
+        raise CumulantNetError(f"the number of {what} is above the limit of {_MOST_RUNS:,}")
+    return listed
 
 
 def _seed_list(seeds: int | Iterable[int]) -> list[int]:
     try:
-        listed = [operator.index(seed) for seed in (seeds if isinstance(seeds, Iterable) else range(seeds))]
+        listed = list(map(operator.index, _listed(seeds if isinstance(seeds, Iterable) else range(seeds), "seeds")))
     except TypeError as error:
         raise CumulantNetError(f"seeds must be a count or whole numbers: {error}") from error
     if not listed or len(set(listed)) < len(listed):

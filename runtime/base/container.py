@@ -44,9 +44,17 @@ def write_container(
     metadata = {"format": _PREFIX + kind, "format_version": str(version), "header": json.dumps(dict(header))}
     metadata["sha256"] = _checksum(metadata, copies)
     with replacing(path) as scratch, scratch.open("wb") as file:
-        file.write(safetensors.torch.save(copies, metadata))
+        file.writelines(_in_one_order(safetensors.torch.save(copies, metadata)))
         file.flush()
         os.fsync(file.fileno())
+
+
+def _in_one_order(content: bytes) -> tuple[bytes, bytes, memoryview]:
+    """The header's length, the header and the tensors. safetensors orders the metadata anew at each call."""
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = json.dumps(json.loads(content[8:end]), sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode()
+    header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little"), header, memoryview(content)[end:]
 
 
 def read_container(path: FilePath, kind: str, newest_version: int) -> Container:

@@ -13,6 +13,7 @@ from scipy.linalg import block_diag
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.limits import require_at_most
 from cumulantnet._base.progress import tracked
+from cumulantnet._base.workers import result_of, submit
 from cumulantnet.runtime.base.checks import whole_number
 from cumulantnet.runtime.base.memory import available_memory, require_memory
 from cumulantnet.runtime.estimation.accumulator import Accumulator, footprint, require_room, require_unbiased_order
@@ -206,11 +207,11 @@ def _in_order(
     pending: collections.deque[Future[Result]] = collections.deque()
     try:
         for task in tasks:
-            pending.append(executor.submit(function, task))
+            pending.append(submit(executor, function, task))
             if len(pending) >= most_pending:
-                yield pending.popleft().result()
+                yield result_of(pending.popleft())
         while pending:
-            yield pending.popleft().result()
+            yield result_of(pending.popleft())
     finally:
         for future in pending:
             future.cancel()

@@ -1,11 +1,15 @@
 import functools
 import json
 import os
+import subprocess
+import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from sweep_functions import draw, dying, fragile, logged, threads
+from sweep_functions import draw, dying, fatal, fragile, logged, slow_beside_a_failure, threads
 
 from cumulantnet import CumulantNetError, sweep
 
@@ -114,22 +118,83 @@ def test_a_killed_local_worker_is_reported_and_nothing_is_lost(tmp_path):
     assert start().values("value").tolist() == normals(8).tolist()
 
 
-def test_dask_finishes_with_a_worker_killed_midway(tmp_path):
+@pytest.fixture
+def cluster(tmp_path):
+    """Makes a Dask cluster on this machine's loopback."""
     distributed = pytest.importorskip("distributed")
-    loopback = {
-        "host": "127.0.0.1",
-        "dashboard_address": "127.0.0.1:0",
-        "scheduler_kwargs": {"dashboard": False},
-    }
+    return functools.partial(
+        distributed.LocalCluster,
+        local_directory=tmp_path,
+        host="127.0.0.1",
+        protocol="tcp://",
+        dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False, "allowed_failures": 1},
+    )
+
+
+def test_dask_finishes_with_a_worker_killed_midway_and_reports_one_that_always_dies(cluster, tmp_path):
     with (
         # The scheduler may ask the dead worker for a result, and would wait 30 s for it.
         pytest.importorskip("dask.config").set({"distributed.comm.timeouts.connect": "8s"}),
-        distributed.LocalCluster(n_workers=2, threads_per_worker=1, local_directory=tmp_path, **loopback) as cluster,
+        cluster(n_workers=2, threads_per_worker=1) as workers,
     ):
         settings = [{"folder": str(tmp_path)}]
-        results = sweep(dying, settings, 20, store=tmp_path / "runs", scheduler=cluster.scheduler_address)
+        results = sweep(dying, settings, 20, store=tmp_path / "runs", scheduler=workers.scheduler_address)
+        with pytest.raises(CumulantNetError, match="a worker died"):
+            sweep(fatal, [{}], 1, scheduler=workers.scheduler_address)
     assert (tmp_path / "killed").exists()
     assert results.values("value").tolist() == normals(20).tolist()
+
+
+def test_on_dask_a_failure_keeps_the_runs_under_way_and_starts_few_more(cluster, tmp_path):
+    settings = [{"folder": str(tmp_path)}]
+    with (
+        cluster(n_workers=1, threads_per_worker=2, processes=False) as workers,
+        workers.get_client() as client,
+        pytest.raises(RuntimeError, match="stopped"),
+    ):
+        sweep(slow_beside_a_failure, settings, 50, store=tmp_path / "runs", executor=client.get_executor())
+    stored = {json.loads(line)["seed"] for line in next((tmp_path / "runs").iterdir()).read_text().split("\n")[1:]}
+    assert 1 in stored and len(stored) < 10
+    assert stored | {0} == {int(path.name.removeprefix("started-")) for path in tmp_path.glob("started-*")}
+
+
+def test_a_closed_dask_cluster_is_reported(cluster, tmp_path):
+    with cluster(n_workers=0, processes=False) as workers:
+        client = workers.get_client()
+        executor = client.get_executor()
+
+        def close_once_there_is_work():
+            while not workers.scheduler.tasks:
+                time.sleep(0.01)
+            client.close()
+
+        threading.Thread(target=close_once_there_is_work, daemon=True).start()
+        for _ in ("closed midway", "closed before"):
+            with pytest.raises(CumulantNetError, match=r"cluster .* the finished runs are stored"):
+                sweep(draw, [{}], 3, store=tmp_path / "runs", executor=executor)
+
+
+FORKING = """
+import multiprocessing, concurrent.futures, numpy as np, torch, cumulantnet as cn
+
+def product(seed):
+    return {"sum": (torch.ones(300, 300) @ torch.ones(300, 300)).sqrt().round().sum().item()}
+
+torch.set_num_threads(2)
+samples = np.random.default_rng(0).normal(size=(3000, 4))
+expected = product(0)["sum"]
+mixture = cn.estimate(samples, components=2)
+with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+    assert cn.sweep(product, [{}], 1, executor=pool).values("sum") == expected
+with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+    assert torch.allclose(cn.estimate(samples, components=2, executor=pool).cumulants.mean, mixture.cumulants.mean)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there do pools fork by default")
+def test_a_forking_pool_works_after_the_parent_has_run_threads():
+    subprocess.run([sys.executable, "-c", FORKING], env=os.environ | {"OMP_NUM_THREADS": "2"}, timeout=300, check=True)
 
 
 @pytest.mark.parametrize(
@@ -140,6 +205,7 @@ def test_dask_finishes_with_a_worker_killed_midway(tmp_path):
         ((draw, [{}], 1.5), {}, "whole numbers"),
         ((draw, [], 1), {}, "no settings"),
         ((draw, [{}, {}], 1), {}, "listed twice"),
+        ((draw, [{"scale": 1}, {"scale": 1.0}], 1), {}, "listed twice"),
         ((draw, {"scale": 2}, 1), {}, "list of values"),
         ((draw, [{"size": 2}], 1), {}, "size"),
         ((draw, [{"scale": object()}], 1), {}, "only numbers"),

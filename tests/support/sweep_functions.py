@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import numpy as np
@@ -39,3 +40,18 @@ def fragile(seed):
 
 def threads(seed):
     return {"threads": os.environ["OMP_NUM_THREADS"], "process": os.getpid()}
+
+
+def slow_beside_a_failure(seed, folder):
+    """Seed 0 fails while seed 1 is under way."""
+    Path(folder, f"started-{seed}").touch()
+    while not Path(folder, "started-1").exists():
+        time.sleep(0.01)
+    if seed == 0:
+        raise RuntimeError("stopped")
+    time.sleep(0.3)
+    return draw(seed)
+
+
+def fatal(seed):
+    os.kill(os.getpid(), signal.SIGKILL)

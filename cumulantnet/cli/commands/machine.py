@@ -8,10 +8,13 @@ from typing import Annotated, Any
 import typer
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.progress import progress, tracked
 from cumulantnet.cli import options
 
 _OUTPUTS: dict[str, Any] = {"+1": 1, "1": 1, "-1": -1, "both": "both"}
 _LONGEST_DENOMINATOR = 10**20
+_PIECE_DIGITS = 2000
+_PIECE = 10**_PIECE_DIGITS
 
 
 def machine(
@@ -43,9 +46,10 @@ def machine(
     if output is not None and output not in _OUTPUTS:
         raise CumulantNetError(f"--output must be +1, -1 or both, not {output!r}")
     name, asked = name.lower(), _OUTPUTS[output] if output else None
-    exact = machines.correlations(name, units, output=asked)
-    outputs = asked_outputs(name, asked)
     trained = _simulations(name, units, simulate, asked, seed) if simulate else []
+    with progress("Working out the fractions"):
+        exact = machines.correlations(name, units, output=asked)
+    outputs = asked_outputs(name, asked)
     if json:
         options.print_json(
             {
@@ -53,7 +57,7 @@ def machine(
                 "units": units,
                 "outputs": outputs,
                 "correlations": [float(value) for value in exact],
-                "fractions": [_fraction(value) for value in exact],
+                "fractions": [_fraction(value) for value in tracked(exact, "Writing the fractions")],
                 "simulations": trained,
             }
         )
@@ -85,14 +89,25 @@ def _simulations(name: str, units: int, loads: list[float], output: Any, seed: i
 
 
 def _fraction(value: Fraction) -> str:
-    """Through Decimal, because Python refuses to print an integer of more than 4300 digits."""
-    numerator, denominator = (str(Decimal(part)) for part in value.as_integer_ratio())
-    return numerator if denominator == "1" else f"{numerator}/{denominator}"
+    return _digits(value.numerator) + ("" if value.denominator == 1 else f"/{_digits(value.denominator)}")
+
+
+def _digits(number: int) -> str:
+    """In pieces, because Python refuses to print an integer of more than 4300 digits."""
+    if abs(number) < _PIECE:
+        return str(number)
+    high, low = divmod(abs(number), _PIECE)
+    return f"{'-' * (number < 0)}{_digits(high)}{low:0{_PIECE_DIGITS}}"
+
+
+def _decimal(value: Fraction) -> Decimal:
+    """Holds what underflows a float. Only the leading bits are converted, since all would take quadratic time."""
+    top, bottom = (max(0, part.bit_length() - 128) for part in value.as_integer_ratio())
+    return Decimal(value.numerator >> top) / (value.denominator >> bottom) * Decimal(2) ** (top - bottom)
 
 
 def _print_exact(exact: Sequence[Fraction]) -> None:
-    # Decimals hold what underflows a float.
-    columns = {"c_n": [f"{Decimal(value.numerator) / value.denominator:.8g}" for value in exact]}
+    columns = {"c_n": [f"{_decimal(value):.8g}" for value in exact]}
     if max(value.denominator for value in exact) < _LONGEST_DENOMINATOR:
         _print_table(columns | {"exact": [_fraction(value) for value in exact]})
     else:
