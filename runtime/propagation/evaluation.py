@@ -10,7 +10,7 @@ from torch import nn
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.memory import format_bytes, require_memory
 from cumulantnet.runtime.kernels.backends import check_backend
-from cumulantnet.runtime.networks.network import read_network, sample_shape
+from cumulantnet.runtime.networks.network import Reader, sample_shape
 from cumulantnet.runtime.propagation.choice import chosen_backend
 from cumulantnet.runtime.propagation.lowering import lowered
 from cumulantnet.runtime.propagation.objectives import Objective, Results
@@ -42,11 +42,12 @@ class Evaluation(Generic[Results]):
         check_backend(backend)
         self.objective, self.rule, self.mask = objective, as_rule(truncation), mask
         cumulants = given.cumulants if isinstance(given, Statistics) else given
-        self._model, self._shape = model, shape_of_samples(model, cumulants, input_shape)
+        shape = shape_of_samples(model, cumulants, input_shape)
         self._inputs, self._targets, self.target_variance = cumulants.width, 0, 0.0
         if isinstance(given, Statistics) and given.joint:
             self._targets, self.target_variance, given = given._outputs, target_variance(given), of_differences(given)
-        network: Sequence[Any] = read_network(model, cumulants.width, self._shape)
+        self._read = Reader(model, cumulants.width, shape)
+        network: Sequence[Any] = self._read()
         self.like = checked_like(network[::2], cumulants.mean)
         self._lower(network, Source(given, self.like))
         self.backend = chosen_backend(backend, self.lowered.schedule, self.lowered.program, self.like, repeats)
@@ -59,7 +60,7 @@ class Evaluation(Generic[Results]):
 
     def refresh(self) -> None:
         """Take the model's weights as they are now. What was prepared from the input stays."""
-        self._lower(read_network(self._model, self._inputs, self._shape), self.operands.source)
+        self._lower(self._read(), self.operands.source)
 
     @property
     def plan(self) -> Plan:
