@@ -70,6 +70,8 @@ def compiled_trainer(
     run: Evaluation[LossSlots], parameters: list[Tensor], lr: float, checked: bool, batches: Batches | None
 ) -> "CompiledTrainer | None":
     """None unless each weight is a parameter itself, and each call that changes between steps is a kernel's stage."""
+    if any(parameter._backward_hooks or parameter._post_accumulate_grad_hooks for parameter in parameters):
+        return None  # only autograd runs them
     if not run.lowered.schedule.blocks or run.operands.outline() is None:
         return None
     # At these sizes pooling saves nothing, and it would hide a group's negative variance.
