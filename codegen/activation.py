@@ -3,8 +3,12 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
+from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.spec import KernelSpec
 from cumulantnet.codegen.affine import Repeats, is_full, slice_array
+from cumulantnet.codegen.passes import needed, stage, without_copies
 from cumulantnet.codegen.plan import (
     GROUPS,
     UNITS,
@@ -14,21 +18,41 @@ from cumulantnet.codegen.plan import (
     Gather,
     Nest,
     Product,
+    Stage,
     Step,
     assign,
     cumulant_axes,
     layout,
     reads,
 )
-from cumulantnet.diagrams.diagram import INDICES, letters
-from cumulantnet.diagrams.formulas import Factor, Vertex
+from cumulantnet.diagrams.diagram import INDICES, Diagram, letters
+from cumulantnet.diagrams.formulas import Factor, Vertex, cumulant_names
 from cumulantnet.diagrams.reduction import Atom, Summand
 
+_MOST_TERMS = 20_000
 _OUTPUT_NAMES = ("mean", "cov", "third", "fourth")
 
 
 def output_name(order: int) -> str:
     return _OUTPUT_NAMES[order - 1] if order <= len(_OUTPUT_NAMES) else f"order{order}"
+
+
+def require_few_terms(diagrams: Iterable[Diagram], spec: KernelSpec, order: int) -> None:
+    count = sum(diagram.multiplicity for diagram in diagrams)
+    if count > _MOST_TERMS:
+        raise CumulantNetError(
+            f"order {order} from input order {spec.input_order} has {count:,} terms, and a kernel can hold "
+            f"{_MOST_TERMS:,}; lower the order, the input order or the {'budget' if spec.budget else 'power of alpha'}"
+        )
+
+
+def _slice_name(repeats: Repeats) -> str:
+    """The symbol of `derive`, with the indices unless it is the whole cumulant."""
+    return cumulant_names(sum(repeats))[0] + ("" if is_full(repeats) else f"_{letters(repeats)}")
+
+
+def _given(repeats: Repeats) -> Array:
+    return replace(slice_array(repeats), name=_slice_name(repeats))
 
 
 def on_units(name: str, count: int) -> Array:
@@ -75,8 +99,8 @@ class Definitions(ABC):
         indices = "".join(dict.fromkeys(legs))
         repeats = tuple(map(legs.count, indices))
         # A slice on three or more indices is held on falling tuples, unlike the dense one that its stage gives.
-        prefix = "z" if len(repeats) < 3 or is_full(repeats) else "sorted"
-        array = on_units(f"{prefix}_{letters(repeats)}", len(repeats))
+        suffix = "" if len(repeats) < 3 or is_full(repeats) else "_sorted"
+        array = on_units(_slice_name(repeats) + suffix, len(repeats))
         self._slices[array] = repeats
         symbol = {1: "mu", 2: "S"}.get(sum(repeats), "G")
         return entry(array, indices, f"{symbol}_{legs}")
@@ -87,7 +111,15 @@ class Definitions(ABC):
         self.steps.append(assign(nest(count), entry(array, INDICES[:count]), *terms))
         return array
 
-    def demand(self, steps: Sequence[Step], always: Iterable[Repeats]) -> tuple[list[Repeats], list[Step]]:
+    def activate(
+        self, summary: str, always: Iterable[Repeats], constants: Iterable[Array], outputs: Sequence[Array]
+    ) -> tuple[Stage, tuple[Repeats, ...]]:
+        """The finished stage, and the slices that it takes before its `constants`."""
+        steps = without_copies(needed(self.steps, outputs), outputs)
+        slices, copies = self._demand(steps, always)
+        return stage("activate", summary, [*map(_given, slices), *constants], outputs, copies + steps), tuple(slices)
+
+    def _demand(self, steps: Sequence[Step], always: Iterable[Repeats]) -> tuple[list[Repeats], list[Step]]:
         """The slices that the affine map must give, and the steps that copy the others out of them."""
         read = {array for step in steps for array in reads(step)}
         used = {array: repeats for array, repeats in self._slices.items() if array in read}
@@ -97,11 +129,9 @@ class Definitions(ABC):
         copies: list[Step] = []
         for array, repeats in used.items():
             source, indices = next((b, indices) for b in given if (indices := _merging(b, repeats)))
-            if slice_array(source) != array:
+            if _given(source) != array:
                 source_layout = layout(indices) if is_full(source) else " ".join(indices)
-                copies.append(
-                    Gather(array, slice_array(source), UNITS, (layout(INDICES[: len(repeats)]), source_layout))
-                )
+                copies.append(Gather(array, _given(source), UNITS, (layout(INDICES[: len(repeats)]), source_layout)))
         return given, copies
 
 

@@ -3,7 +3,7 @@
 import string
 from dataclasses import replace
 
-from cumulantnet.codegen.passes import reverse, stage
+from cumulantnet.codegen.passes import by_symmetry, reverse, stage
 from cumulantnet.codegen.plan import (
     GROUPS,
     INPUTS,
@@ -108,18 +108,17 @@ def _chain(repeats: Repeats) -> Stage:
 
 
 def _symmetric_derivative(last: Contract) -> list[Step]:
-    """All axes of a symmetric tensor give the same derivative, so the last one serves: W S is not computed again."""
     d_z, indices = last.target.array.cotangent, last.target.indices[1:]
     both = replace(d_z, name="symmetrised")
     steps: list[Step] = []
     for index in reversed(indices):
         swapped = [{index: indices[-1], indices[-1]: index}.get(other, other) for other in indices]
         steps.append(Gather(both, d_z, UNITS, (" ".join(indices), " ".join(swapped)), adding=bool(steps)))
-    return [*steps, Contract(last.left.cotangent, replace(last.target, array=both), last.right, adding=True)]
+    return [*steps, by_symmetry(last, last.left.array, both)]
 
 
-def _packed_steps(source: Array, target: Array, order: int, transposed: bool) -> tuple[list[Step], Array]:
-    """Map a packed tensor, never making an entry twice. Also gives it with all but one index mapped."""
+def _packed_steps(source: Array, target: Array, order: int, transposed: bool) -> tuple[list[Step], Contract]:
+    """Map a packed tensor, never making an entry twice. Also gives the step that maps its last index."""
     old, new = (UNITS, INPUTS) if transposed else (INPUTS, UNITS)
     prefix, word = "back" if transposed else "partial", INDICES[:order]
     steps: list[Step] = []
@@ -128,21 +127,20 @@ def _packed_steps(source: Array, target: Array, order: int, transposed: bool) ->
         steps.append(Descend(partial, WEIGHT, source, mapped - 1, order - mapped + 1, transposed))
         source = partial
     whole = Array(f"{prefix}{order}", (*source.axes[:2], new))
-    steps.append(Contract(whole.at("g p t"), source.at("g p i"), WEIGHT.at("i t" if transposed else "t i")))
-    steps.append(Gather(target, whole, new, (word, f"{word[:-1]} {word[-1]}")))
-    return steps, source
+    last = Contract(whole.at("g p t"), source.at("g p i"), WEIGHT.at("i t" if transposed else "t i"))
+    return [*steps, last, Gather(target, whole, new, (word, f"{word[:-1]} {word[-1]}"))], last
 
 
 def _packed_map(order: int) -> Stage:
     x, z, word = Array("x", cumulant_axes(INPUTS, order)), slice_array((1,) * order), INDICES[:order]
-    steps, almost = _packed_steps(x, z, order, transposed=False)
+    steps, last = _packed_steps(x, z, order, transposed=False)
 
     # A packed cotangent is that of all orderings of its tuple together; `entries` shares it out among them.
     entries, mapped_back = replace(z, name="entries"), replace(x, name="mapped_back")
-    spread = Array("spread", (*almost.axes[:2], UNITS))
+    spread = replace(last.target.array, name="spread")
     weighted = replace(spread, name="weighted")
     shares, rows, columns = (
-        Array(name, (a.axes[1],), True) for name, a in (("shares", z), ("rows", almost), ("columns", x))
+        Array(name, (a.axes[1],), True) for name, a in (("shares", z), ("rows", spread), ("columns", x))
     )
 
     def nest(array: Array) -> Nest:
@@ -154,7 +152,7 @@ def _packed_map(order: int) -> Stage:
         Table(rows, "orderings", 1),
         Gather(spread, entries, UNITS, (f"{word[:-1]} {word[-1]}", word)),
         assign(nest(spread), weighted.at("g p t"), product(rows.at("p"), spread.at("g p t"), weight=order)),
-        Contract(WEIGHT.cotangent.at("t i"), weighted.at("g p t"), almost.at("g p i"), adding=True),
+        by_symmetry(last, WEIGHT, weighted),
         *_packed_steps(entries, mapped_back, order, transposed=True)[0],
         Table(columns, "orderings", 1),
         assign(nest(x), x.cotangent.at("g p"), product(columns.at("p"), mapped_back.at("g p")), adding=True),

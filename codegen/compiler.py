@@ -65,8 +65,9 @@ def _formula(spec: KernelSpec) -> str:
     for power, coefficient in enumerate(spec.family.coefficients):
         variable = [] if power == 0 else ["z"] if power == 1 else [f"z^{power}"]
         for number, couplings in coefficient:
-            terms.append(" ".join([*([str(number)] if number != 1 else []), *couplings, *variable]) or "1")
-    return " + ".join(terms)
+            words = [*([str(abs(number))] if abs(number) != 1 else []), *couplings, *variable]
+            terms += ["-" if number < 0 else "+", " ".join(words) or "1"]
+    return " ".join(terms).removeprefix("+ ")
 
 
 def _header(spec: KernelSpec, backend: str) -> list[str]:

@@ -54,7 +54,7 @@ def multiplications(loop: Loop) -> int:
 def _partial_products(term: Product, loop: Loop) -> int:
     """How many products on the way to this term span the whole nest."""
     factors = loop.ordered_factors(term)
-    shortest = 2 if term.weight == 1 else 1  # a factor on its own is no new tensor
+    shortest = 2 if abs(term.weight) == 1 else 1  # a factor on its own is no new tensor
     return sum(loop.is_spanned_by(factors[:length]) for length in range(shortest, len(factors)))
 
 

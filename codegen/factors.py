@@ -5,8 +5,6 @@ sum_k hub[k] <spoke[:, k], unit[:, k]> + <unit[:, k], rest[:, k]>, where `unit` 
 acts on each of the three matrices alone, so no step costs more than width^3.
 """
 
-from collections import Counter
-
 from cumulantnet.codegen.affine import WEIGHT, slice_array
 from cumulantnet.codegen.passes import stage
 from cumulantnet.codegen.plan import (
@@ -17,11 +15,14 @@ from cumulantnet.codegen.plan import (
     Axis,
     Contract,
     Gather,
+    Product,
     Stage,
     Step,
     assign,
     product,
 )
+from cumulantnet.diagrams.powers import pairings
+from cumulantnet.diagrams.stars import placements
 
 _FACTORS = ("unit", "spoke", "rest")
 
@@ -32,20 +33,25 @@ def factor_stages() -> list[Stage]:
 
 def _slice(rank: Axis) -> tuple[list[Array], Array, list[Step]]:
     """The mapped factors and G[r, r, s], the hub, and the steps that give the latter from the former."""
-    unit, spoke, rest = mapped = [Array(f"mapped_{name}", (GROUPS, UNITS, rank)) for name in _FACTORS]
+    mapped = {name: Array(f"mapped_{name}", (GROUPS, UNITS, rank)) for name in _FACTORS}
     hub, z = Array("hub", (GROUPS, rank)), slice_array((2, 1))
-    u, a, c, h = unit.at("g r k"), spoke.at("g r k"), rest.at("g r k"), hub.at("g k")
-    # <a, c>[r, r, s] = a[r]^2 c[s] + 2 a[r] c[r] a[s], collected by the factor that carries s.
-    partners = ([product(h, a, a), product(u, c, weight=2)], [product(h, a, u, weight=2)], [product(u, u)])
+    # One factor of each term carries s. The product of the others is its partner.
+    partners: dict[str, list[Product]] = {name: [] for name in _FACTORS}
+    for weights, arm, middle in (([hub.at("g k")], "spoke", "unit"), ([], "unit", "rest")):
+        for (at_middle, at_arms), count in placements("rrs").items():
+            placed = [(middle, at_middle), *((arm, index) for index in at_arms)]
+            others = (mapped[name].at("g r k") for name, index in placed if index == "r")
+            (carrier,) = (name for name, index in placed if index == "s")
+            partners[carrier].append(product(*weights, *others, weight=count))
     nest = (("g", GROUPS), ("r", UNITS), ("k", rank))
     steps: list[Step] = []
-    for name, factor, terms in zip(_FACTORS, mapped, partners, strict=True):
+    for name, factor in mapped.items():
         partner = Array(f"with_{name}", factor.axes).at("g r k")
         steps += [
-            assign(nest, partner, *terms),
+            assign(nest, partner, *partners[name]),
             Contract(z.at("g r s"), partner, factor.at("g s k"), bool(steps)),
         ]
-    return [*mapped, z], hub, steps
+    return [*mapped.values(), z], hub, steps
 
 
 def _open() -> Stage:
@@ -80,8 +86,7 @@ def _trace() -> Stage:
     steps: list[Step] = [Gather(variance, cov, UNITS, ("r", "r r"))]
     outputs = [slice_array((2, 2)), slice_array((3, 1))]
     for z, indices in zip(outputs, ("rrss", "rrrs"), strict=True):
-        pairings = [(indices[0] + indices[i], indices[1:i] + indices[i + 1 :]) for i in range(1, 4)]
-        terms = [product(level.at("g"), lines[a], lines[b], weight=n) for (a, b), n in Counter(pairings).items()]
+        terms = [product(level.at("g"), lines[a], lines[b], weight=n) for (a, b), n in pairings(indices).items()]
         steps.append(assign((("g", GROUPS), ("r", UNITS), ("s", UNITS)), z.at("g r s"), *terms))
     summary = "G[r, r, s, s] and G[r, r, r, s] where order 4 is `level` times the three pairings of the covariance."
     return stage("trace_slices", summary, [cov, level], outputs, steps)

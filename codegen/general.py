@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from fractions import Fraction
 
 from cumulantnet._base.family import GENERAL
 from cumulantnet._base.spec import Fourth, KernelSpec
-from cumulantnet.codegen.activation import Definitions, entry, nest, on_units, output_name
-from cumulantnet.codegen.affine import Repeats, slice_array, slice_stages
-from cumulantnet.codegen.passes import needed, stage
+from cumulantnet.codegen.activation import Definitions, entry, nest, on_units, output_name, require_few_terms
+from cumulantnet.codegen.affine import Repeats, slice_stages
 from cumulantnet.codegen.plan import (
     GROUPS,
     UNITS,
@@ -23,17 +23,22 @@ from cumulantnet.codegen.plan import (
     assign,
     product,
 )
-from cumulantnet.diagrams.diagram import INDICES, Diagram
-from cumulantnet.diagrams.formulas import Vertex
-from cumulantnet.diagrams.powers import from_powers
-from cumulantnet.diagrams.reduction import Atom, SummedEdge, summands
+from cumulantnet.diagrams.diagram import INDICES, Diagram, Term
+from cumulantnet.diagrams.formulas import Factor, Vertex
+from cumulantnet.diagrams.powers import from_powers, pairings
+from cumulantnet.diagrams.reduction import Atom, Summand, SummedEdge, summands
 from cumulantnet.diagrams.selection import Contribution, power_diagrams
+from cumulantnet.diagrams.stars import centre, placements
 
 # The result does not depend on the shift of phi or on the scale of z, so no derivative is taken by them.
 SHIFT, INVERSE_STD = (Array(name, (GROUPS, UNITS), constant=True) for name in ("shift", "inverse_std"))
 VERTICES = Array("vertices", (Axis("powers"), Axis("legs"), GROUPS, UNITS))
 HERMITE = Array("hermite", (Axis("series_powers"), GROUPS, Axis("terms"), UNITS))
 SAME, APART = Array("same", (UNITS, UNITS), True), Array("apart", (UNITS, UNITS), True)
+
+
+def _id(diagram: Diagram | None, repeats: Repeats) -> str:
+    return Contribution(diagram, tuple(sorted(repeats, reverse=True))).id
 
 
 def _digits(counts: Repeats) -> str:
@@ -50,11 +55,6 @@ class _General(Definitions):
         scales = (entry(INVERSE_STD, index) for index in "rs")
         self._correlation = self.define("rho", 2, [product(self.cumulant("rs"), *scales)])
 
-    def vertex(self, power: int, legs: int, index: str) -> Access:
-        self.counts = (max(self.counts[0], power), max(self.counts[1], legs), self.counts[2])
-        name = f"v{legs}_{index}" if power == 1 else f"v{legs}_power{power}_{index}"
-        return VERTICES.at(f"{power - 1} {legs} g {index}", name)
-
     def locate(self, atom: Atom) -> Access:
         if isinstance(atom, SummedEdge):
             edge = on_units(f"edge{_digits(atom.powers)}", 2)
@@ -62,15 +62,23 @@ class _General(Definitions):
             self.counts = (*self.counts[:2], max(self.counts[2], *atom.powers))
             return entry(edge, "rs")
         assert isinstance(atom, Vertex) and atom.legs is not None
-        return self.vertex(atom.power, atom.legs, atom.indices[-1])
+        power, legs, index = atom.power, atom.legs, atom.indices[-1]
+        self.counts = (max(self.counts[0], power), max(self.counts[1], legs), self.counts[2])
+        name = f"v{legs}_{index}" if power == 1 else f"v{legs}_power{power}_{index}"
+        return VERTICES.at(f"{power - 1} {legs} g {index}", name)
 
-    def is_on(self, diagram: Diagram | None, repeats: Repeats) -> bool:
-        return Contribution(diagram, tuple(sorted(repeats, reverse=True))).id not in self.spec.mask
+    def kept(self, repeats: Repeats, masked: bool = True) -> list[Diagram]:
+        diagrams = power_diagrams(self.spec, len(repeats))
+        require_few_terms(diagrams, self.spec, sum(repeats))
+        return [diagram for diagram in diagrams if not masked or _id(diagram, repeats) not in self.spec.mask]
 
     def diagrams(self, powers: Repeats, masked: bool) -> list[Product]:
         """The terms of the cumulant of these powers on distinct units."""
-        kept = [d for d in power_diagrams(self.spec, len(powers)) if not masked or self.is_on(d, powers)]
-        return [each for d in kept for term in d.terms() for each in self.lower(summands(term, GENERAL, powers), d.id)]
+        terms = []
+        for diagram in self.kept(powers, masked):
+            found = (summand for term in diagram.terms() for summand in summands(term, GENERAL, powers))
+            terms += self.lower(found, _id(diagram, powers))
+        return terms
 
     def held(self, kind: str, counts: Repeats) -> Array:
         """The cumulant of `powers`, or the slice with these `repeats`, as an array that is computed once."""
@@ -91,33 +99,41 @@ class _General(Definitions):
 
     def slice(self, repeats: Repeats) -> list[Product]:
         """The cumulant of phi(z) on distinct units, each repeated. A mask cuts its own diagrams only."""
-        terms = self.diagrams(repeats, masked=True) if self.spec.mask else [product(self.of_powers(repeats))]
-        if self.is_on(None, repeats):
-            terms += [product(*map(self.of_powers, parts), weight=c) for c, parts in from_powers(repeats)[1:]]
+        note = _id(None, repeats)
+        lower = () if note in self.spec.mask else from_powers(repeats)[1:]
+        rest = [product(*map(self.of_powers, parts), weight=weight, note=note) for weight, parts in lower]
+        return rest + (self.diagrams(repeats, masked=True) if self.spec.mask else [product(self.of_powers(repeats))])
+
+    def on_any_units(self, repeats: Repeats) -> list[Product]:
+        """A slice whose sorted indices may coincide: each pattern of equal neighbours takes its own."""
+        terms = []
+        for ties in itertools.product((False, True), repeat=len(repeats) - 1):
+            starts = [0, *(i + 1 for i, tie in enumerate(ties) if not tie)]
+            merged = tuple(sum(repeats[start:end]) for start, end in itertools.pairwise([*starts, len(repeats)]))
+            pairs = zip(ties, itertools.pairwise(INDICES), strict=False)
+            where = [(SAME if tie else APART).at(f"{a} {b}") for tie, (a, b) in pairs]
+            kind = "powers" if max(merged) == 1 and not self.spec.mask else "repeats"
+            terms.append(product(*where, entry(self.held(kind, merged), "".join(INDICES[i] for i in starts))))
         return terms
 
     def output(self, order: int) -> Array:
-        """Each pattern of equal neighbours among the sorted indices takes its own slice."""
-        if order == 1:
-            shift = [product(entry(SHIFT, "r"))] if self.is_on(Diagram(1, (), "general"), (1,)) else []
-            return self.define(output_name(1), 1, shift + self.slice((1,)))
-        terms = []
-        for ties in itertools.product((False, True), repeat=order - 1):
-            starts = [0, *(i + 1 for i, tie in enumerate(ties) if not tie)]
-            repeats = tuple(end - start for start, end in itertools.pairwise([*starts, order]))
-            pairs = zip(ties, itertools.pairwise(INDICES), strict=False)
-            where = [(SAME if tie else APART).at(f"{a} {b}") for tie, (a, b) in pairs]
-            kind = "powers" if max(repeats) == 1 and not self.spec.mask else "repeats"
-            terms.append(product(*where, entry(self.held(kind, repeats), "".join(INDICES[i] for i in starts))))
-        return self.define(output_name(order), order, terms)
+        if order > 1:
+            return self.define(output_name(order), order, self.on_any_units((1,) * order))
+        # The vertices are those of phi - shift, so the shift belongs to the diagram that is a vertex alone.
+        shift = [product(entry(SHIFT, "r"), note=diagram.id) for diagram in self.kept((1,)) if not diagram.cumulants]
+        return self.define(output_name(1), 1, shift + self.slice((1,)))
 
     def traces(self) -> list[Array]:
-        """The sum of G[r, r, s, s] over r and s, and the same sum of the three pairings of the covariance."""
-        pairs, single = entry(self.held("repeats", (2, 2)), "rs"), entry(self.held("repeats", (4,)), "s")
-        cov, variance = entry(on_units(output_name(2), 2), "rs"), self.held("repeats", (2,))
+        """The sum of G[r, r, s, s] over r and s, and the same sum of the pairings of the covariance."""
+
+        def covariance(pair: str) -> Access:
+            if pair[0] == pair[1]:
+                return entry(self.held("repeats", (2,)), pair[0])
+            return entry(on_units(output_name(2), 2), pair)
+
         sums = {
-            "trace": [product(APART.at("r s"), pairs), product(SAME.at("r s"), single)],
-            "pairings": [product(entry(variance, "r"), entry(variance, "s")), product(cov, cov, weight=2)],
+            "trace": self.on_any_units((2, 2)),
+            "pairings": [product(*map(covariance, pairs), weight=n) for pairs, n in pairings("rrss").items()],
         }
         totals = [Array(name, (GROUPS,)) for name in sums]
         self.steps += [assign(nest(2), total.at("g"), *sums[total.name], adding=True) for total in totals]
@@ -130,44 +146,40 @@ class _General(Definitions):
         that cumulant. One whose centre is an output is a sum, over that output, of outer products of its arms.
         The factors also have values where indices coincide, and `repeated` puts those right.
         """
-        gain: list[Product] = []
-        spoke: list[Product] = []
-        hub: list[Product] = []
-        coinciding: list[Product] = []
-        for diagram in (d for d in power_diagrams(self.spec, 3) if self.is_on(d, (1, 1, 1))):
+        gain, spoke, hub = on_units("gain", 1), on_units("spoke", 2), on_units("hub", 1)
+        parts: dict[Array, list[Product]] = {gain: [], spoke: [], hub: []}
+        coinciding: list[Product] = []  # what the factors give for G[r, r, s]
+        for diagram in self.kept((1, 1, 1)):
+            note = diagram.id
             if len(diagram.cumulants) == 1:
-                gain = [product(self.vertex(1, diagram.legs[0], "r"), note=diagram.id)]
-                gains = (self.vertex(1, legs, index) for legs, index in zip(diagram.legs, "rrs", strict=True))
-                coinciding.append(product(*gains, self.cumulant("rrs"), weight=diagram.weight))
+                parts[gain] += self.part(diagram, "r", note)
+                gains = (entry(gain, index) for index in "rrs")
+                coinciding.append(product(*gains, self.cumulant("rrs"), weight=diagram.weight, note=note))
                 continue
-            centre, outer, inner = _star(diagram)
-            arm = [self.vertex(1, outer, "r"), self.cumulant("r" * outer + "s" * inner), APART.at("r s")]
-            spoke, hub = (
-                [product(*arm, note=diagram.id)],
-                [product(self.vertex(1, centre, "r"), weight=diagram.weight)],
-            )
-            arm_entry = entry(on_units("spoke", 2), "rs")
-            coinciding.append(product(arm_entry, arm_entry, entry(on_units("hub", 1), "s")))
-        parts = [self.define("gain", 1, gain), self.define("spoke", 2, spoke), self.define("hub", 1, hub)]
+            around = {INDICES[centre(term)]: term for term in diagram.terms()}
+            (arm,) = self.part(around["s"], "rs", note)
+            parts[spoke].append(product(*arm.factors, APART.at("r s"), note=note))
+            parts[hub] += [replace(each, weight=diagram.weight) for each in self.part(around["r"], "r", note)]
+            for (middle, arms), count in placements("rrs").items():
+                if middle not in arms:  # no spoke joins a unit to itself
+                    spokes = (entry(spoke, index + middle) for index in arms)
+                    coinciding.append(product(*spokes, entry(hub, middle), weight=count, note=note))
+        for array, terms in parts.items():
+            self.define(array.name, len(array.axes) - 1, terms)
         wrong = entry(self.define("coinciding", 2, coinciding), "rs")
-        apart, same, third = APART.at("r s"), SAME.at("r s"), Fraction(1, 3)
-        terms = [
-            product(apart, entry(self.held("repeats", (2, 1)), "rs")),
-            product(apart, wrong, weight=-1),
-            # On the diagonal the three places of a factor coincide.
-            product(same, entry(self.held("repeats", (3,)), "s"), weight=third),
-            product(same, wrong, weight=-third),
-        ]
-        return [*parts[:2], self.define("repeated", 2, terms), parts[2]]
+        terms = []
+        for where, indices, repeats in ((APART, "rrs", (2, 1)), (SAME, "rrr", (3,))):
+            # <unit, rest> has a value wherever both arms lie on one unit.
+            share = Fraction(1, sum(n for (_, arms), n in placements(indices).items() if arms == "rr"))
+            right = entry(self.held("repeats", repeats), INDICES[: len(repeats)])
+            terms += [product(where.at("r s"), right, weight=share), product(where.at("r s"), wrong, weight=-share)]
+        return [gain, spoke, self.define("repeated", 2, terms), hub]
 
-
-def _star(diagram: Diagram) -> tuple[int, int, int]:
-    """The legs at the central output, and those of one arm at its outer and its inner end."""
-    centre = next(i for i in range(diagram.order) if all(row[i] for row in diagram.cumulants))
-    arms = {(sum(row) - row[centre], row[centre]) for row in diagram.cumulants}
-    if len(arms) > 1 or len(diagram.cumulants) != diagram.order - 1:
-        raise NotImplementedError(f"{diagram.id} is no star of equal arms")
-    return diagram.legs[centre], *arms.pop()
+    def part(self, term: Term, indices: str, note: str) -> list[Product]:
+        """The factors of a term that have the index r, and none but these."""
+        (whole,) = summands(term, GENERAL)
+        own = [a for a in whole.atoms if isinstance(a, Factor) and "r" in a.indices and set(a.indices) <= set(indices)]
+        return self.lower([Summand(Fraction(1), tuple(own))], note)
 
 
 def _outputs(builder: _General) -> Iterator[Array]:
@@ -180,10 +192,7 @@ def _outputs(builder: _General) -> Iterator[Array]:
 def general_plan(spec: KernelSpec) -> Plan:
     builder = _General(spec)
     outputs = list(_outputs(builder))
-    steps = needed(builder.steps, outputs)
-    slices, copies = builder.demand(steps, always=[(1,), (1, 1)])
-    inputs = [*map(slice_array, slices), SHIFT, VERTICES, HERMITE, INVERSE_STD]
     summary = "The cumulants of phi(z). `powers21` is the cumulant of phi^2 and phi, and `repeats21` is G[r, r, s]."
-    activate = stage("activate", summary, inputs, outputs, copies + steps)
+    activate, slices = builder.activate(summary, [(1,), (1, 1)], [SHIFT, VERTICES, HERMITE, INVERSE_STD], outputs)
     stages = (activate, *(made for repeats in slices for made in slice_stages(repeats)))
-    return Plan(spec, stages, tuple(slices), vertices=builder.counts)
+    return Plan(spec, stages, slices, vertices=builder.counts)

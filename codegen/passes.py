@@ -1,4 +1,4 @@
-"""Passes over steps: adjoints, removal of dead steps, and loop fusion."""
+"""Passes over steps: removal of copies and dead steps, adjoints, and loop fusion."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -55,9 +55,61 @@ def needed(steps: Sequence[Step], results: Iterable[Array]) -> list[Step]:
     return kept[::-1]
 
 
+def without_copies(steps: Sequence[Step], results: Iterable[Array]) -> list[Step]:
+    """Where an array only repeats another, read that one. A term that does so takes over the copy's note."""
+    writers = Counter(array for step in steps for array in writes(step))
+    kept = {*results, *(array for step in steps if not isinstance(step, Loop | Gather) for array in reads(step))}
+    gathered = {step.source for step in steps if isinstance(step, Gather)}
+    copies: dict[Array, Assign] = {}
+
+    def source(access: Access) -> Access:
+        copy = copies.get(access.array)
+        return copy.terms[0].factors[0].relabelled(copy.target.letters, access.letters) if copy else access
+
+    def redirected(term: Product) -> Product:
+        notes = [copies[factor.array].terms[0].note for factor in term.factors if factor.array in copies]
+        return Product(term.weight, tuple(map(source, term.factors)), term.note or notes[0]) if notes else term
+
+    def can_go(assign: Assign) -> bool:
+        target = assign.target
+        if assign.adding or len(assign.terms) != 1 or not assign.terms[0].is_copy or target.array in kept:
+            return False
+        (origin,) = assign.terms[0].factors
+        is_alike = origin.indices == target.indices if target.array in gathered else origin.letters == target.letters
+        return is_alike and writers[target.array] == 1 and writers[origin.array] <= 1
+
+    left: list[Step] = []
+    for step in steps:
+        if isinstance(step, Gather) and step.source in copies:
+            step = replace(step, source=copies[step.source].terms[0].factors[0].array)
+        elif isinstance(step, Loop):
+            step = Loop(step.nest, tuple(replace(a, terms=tuple(map(redirected, a.terms))) for a in step.assigns))
+            if len(step.assigns) == 1 and can_go(step.assigns[0]):
+                copies[step.assigns[0].target.array] = step.assigns[0]
+                continue
+        left.append(step)
+    return left
+
+
 def reverse(steps: Sequence[Step]) -> list[Step]:
     """The steps that add to the cotangents of what `steps` read."""
     return [back for step in reversed(steps) for back in _adjoint(step)]
+
+
+def by_symmetry(last: Contract, factor: Array, cotangent: Array) -> Step:
+    """The derivative by a factor that acts alike on each axis of a symmetric tensor.
+
+    Each axis gives the same one, so the adjoint of the `last` contraction serves for all, and no partial product is
+    made again. In `cotangent`, that of the result is summed over the axes that may come last.
+    """
+    seeded = (replace(back, left=replace(back.left, array=cotangent)) for back in _contractions(last))
+    return next(back for back in seeded if back.target.array == factor.cotangent)
+
+
+def _contractions(step: Contract) -> Iterator[Contract]:
+    for factor, other in ((step.left, step.right), (step.right, step.left)):
+        if not factor.array.constant:
+            yield Contract(factor.cotangent, step.target.cotangent, other, adding=True)
 
 
 def _adjoint(step: Step) -> Iterator[Step]:
@@ -66,9 +118,7 @@ def _adjoint(step: Step) -> Iterator[Step]:
             for forward in reversed(step.assigns):
                 yield from (Loop(step.nest, (derivative,)) for derivative in _derivatives(forward))
         case Contract():
-            for factor, other in ((step.left, step.right), (step.right, step.left)):
-                if not factor.array.constant:
-                    yield Contract(factor.cotangent, step.target.cotangent, other, adding=True)
+            yield from _contractions(step)
         case Gather():
             yield replace(
                 step, target=step.source.cotangent, source=step.target.cotangent, adding=True, scattering=True

@@ -49,7 +49,7 @@ class Array:
         suffix = "".join(word for word in words if word != "g") or "".join(words)
         return Access(self, words, name or (f"{self.name}_{suffix}" if words else self.name))
 
-    @property
+    @cached_property
     def cotangent(self) -> "Array":
         return replace(self, name=f"d_{self.name}")
 
@@ -63,20 +63,31 @@ class Access:
     def __hash__(self) -> int:
         return hash(self.name)
 
-    @property
+    @cached_property
     def letters(self) -> str:
         return "".join(word for word in self.indices if not word.isdigit())
 
-    @property
+    @cached_property
     def cotangent(self) -> "Access":
         return Access(self.array.cotangent, self.indices, f"d_{self.name}")
+
+    def relabelled(self, old: str, new: str) -> "Access":
+        """The same array at other letters. The last part of a name lists the indices."""
+        table = str.maketrans(old, new)
+        stem, mark, suffix = self.name.rpartition("_")
+        name = stem + mark + suffix.translate(table) if self.indices else self.name
+        return Access(self.array, tuple(word.translate(table) for word in self.indices), name)
 
 
 @dataclass(frozen=True)
 class Product:
     weight: Fraction
     factors: tuple[Access, ...]
-    note: str = ""
+    note: str = ""  # the id of its diagram
+
+    @property
+    def is_copy(self) -> bool:
+        return self.weight == 1 and len(self.factors) == 1
 
 
 def product(*factors: Access, weight: Fraction | int = 1, note: str = "") -> Product:
@@ -107,9 +118,13 @@ class Loop:
     nest: Nest
     assigns: tuple[Assign, ...]
 
-    @property
+    @cached_property
     def letters(self) -> str:
         return "".join(word for word, _ in self.nest)
+
+    @cached_property
+    def _ranks(self) -> dict[str, tuple[int, int, str]]:
+        return {f.name: (self.depth(f), len(f.letters), f.name) for a in self.assigns for f in a.factors}
 
     def depth(self, access: Access) -> int:
         """How many loops must be open before the entry is known."""
@@ -117,11 +132,11 @@ class Loop:
 
     def ordered_factors(self, term: Product) -> list[Access]:
         """Factors that change least come first, so that their product is taken once."""
-        return sorted(term.factors, key=lambda factor: (self.depth(factor), len(factor.letters), factor.name))
+        return sorted(term.factors, key=lambda factor: self._ranks[factor.name])
 
     def is_spanned_by(self, factors: Iterable[Access]) -> bool:
         """Whether their product has every axis of the nest."""
-        touched = {letter for factor in factors for letter in factor.letters}
+        touched = set("".join(factor.letters for factor in factors))
         return all(touched.intersection(word) for word, _ in self.nest)
 
     @property

@@ -2,17 +2,14 @@
 
 import re
 
-from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.spec import Couplings, KernelSpec
-from cumulantnet.codegen.activation import Definitions, entry, output_name
-from cumulantnet.codegen.affine import slice_array, slice_stages
-from cumulantnet.codegen.passes import needed, stage
+from cumulantnet.codegen.activation import Definitions, entry, output_name, require_few_terms
+from cumulantnet.codegen.affine import slice_stages
 from cumulantnet.codegen.plan import UNITS, Access, Array, Plan, Product
 from cumulantnet.diagrams.formulas import Vertex
 from cumulantnet.diagrams.reduction import Atom, Coupling, dressed_vertex, summands
 from cumulantnet.diagrams.selection import polynomial_diagrams
 
-_MAX_TERMS = 20_000
 # Names that cannot clash with anything else in generated code. Other couplings get a prefix.
 _PLAIN_NAME = re.compile(r"alpha|beta|gamma|delta|epsilon|kappa|c\d+")
 
@@ -42,12 +39,7 @@ class _Polynomial(Definitions):
 
     def output(self, order: int) -> Array:
         diagrams = polynomial_diagrams(self.spec, order)
-        count = sum(diagram.multiplicity for diagram in diagrams)
-        if count > _MAX_TERMS:
-            raise CumulantNetError(
-                f"order {order} from input order {self.spec.input_order} has {count:,} terms, and a kernel can "
-                f"hold {_MAX_TERMS:,}; lower the order, the input order or the power of alpha"
-            )
+        require_few_terms(diagrams, self.spec, order)
         terms: list[Product] = []
         for diagram in diagrams:
             name = diagram.id
@@ -68,10 +60,7 @@ def _pooled_orders(spec: KernelSpec) -> tuple[int, ...]:
 def polynomial_plan(spec: KernelSpec) -> Plan:
     builder = _Polynomial(spec)
     outputs = [builder.output(order) for order in range(1, spec.order + 1)]
-    steps = needed(builder.steps, outputs)
-    slices, copies = builder.demand(steps, always=[(1,)])
-    inputs = [*map(slice_array, slices), *builder.couplings.values()]
     summary = "The cumulants of phi(z), one statement a term. Each comment names the term's diagram."
-    activate = stage("activate", summary, inputs, outputs, copies + steps)
+    activate, slices = builder.activate(summary, [(1,)], builder.couplings.values(), outputs)
     stages = (activate, *(made for repeats in slices for made in slice_stages(repeats)))
-    return Plan(spec, stages, tuple(slices), pooled=_pooled_orders(spec))
+    return Plan(spec, stages, slices, pooled=_pooled_orders(spec))

@@ -24,6 +24,12 @@ def _set_partitions(items: Sequence[int]) -> Iterator[list[list[int]]]:
             yield [*blocks[:position], [items[0], *block], *blocks[position + 1 :]]
 
 
+def pairings(indices: str) -> Counter[tuple[str, ...]]:
+    """The moment of a centred Gaussian with these sorted indices, as products of covariances (Wick's theorem)."""
+    partitions = (blocks for blocks in _set_partitions(range(len(indices))) if set(map(len, blocks)) == {2})
+    return Counter(tuple(sorted(indices[i] + indices[j] for i, j in blocks)) for blocks in partitions)
+
+
 def _moment(powers: Powers) -> list[list[Powers]]:
     """E[prod_i y_i^powers[i]] as a sum of products of cumulants of powers."""
     present = [unit for unit, power in enumerate(powers) if power]

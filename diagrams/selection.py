@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet._base.spec import KernelSpec
+from cumulantnet._base.spec import Fourth, KernelSpec
 from cumulantnet.diagrams.diagram import Diagram, Term, letters
 from cumulantnet.diagrams.enumeration import (
     bare_diagrams,
@@ -30,6 +30,8 @@ def polynomial_diagrams(spec: KernelSpec, order: int) -> list[Diagram]:
         by_skeleton.setdefault(diagram.skeleton(), []).append(diagram)
     chosen = []
     for skeleton, members in by_skeleton.items():
+        if skeleton.id in spec.mask:
+            continue
         kept = [d for d in members if within_alpha_order(d, spec.alpha_order) and d.id not in spec.mask]
         chosen += [skeleton] if order > 1 and kept == members else kept
     return chosen
@@ -64,7 +66,7 @@ class Contribution:
 
 
 def kernel_diagrams(spec: KernelSpec) -> list[Contribution]:
-    """Everything that `spec.mask` may name, by rising output order."""
+    """The parts that add up to the kernel's cumulants, by rising output order."""
     assert spec.family is not None
     parts = []
     for order in range(1, spec.order + 1):
@@ -73,14 +75,27 @@ def kernel_diagrams(spec: KernelSpec) -> list[Contribution]:
             parts += [Contribution(d, (1,) * order) for d in diagrams if within_alpha_order(d, spec.alpha_order)]
             continue
         for repeats in reversed(list(integer_partitions(order, order))):
-            parts += [Contribution(diagram, repeats) for diagram in power_diagrams(spec, len(repeats))]
-            parts += [Contribution(None, repeats)] if max(repeats) > 1 else []
+            parts += _slice_parts(spec, repeats)
     return parts
+
+
+def _slice_parts(spec: KernelSpec, repeats: tuple[int, ...]) -> list[Contribution]:
+    rest = [None] if max(repeats) > 1 else []
+    return [Contribution(diagram, repeats) for diagram in (*power_diagrams(spec, len(repeats)), *rest)]
+
+
+def mask_ids(spec: KernelSpec) -> list[str]:
+    """All that `spec.mask` may name. A dressed diagram stands for the bare ones that are summed into it."""
+    parts = kernel_diagrams(spec)
+    if spec.fourth is Fourth.TRACE:
+        parts += [part for repeats in ((2, 2), (4,)) for part in _slice_parts(spec, repeats)]
+    bare = [part.diagram for part in parts if part.diagram and part.diagram.form == "bare"]
+    return list(dict.fromkeys([*(part.id for part in parts), *(diagram.skeleton().id for diagram in bare)]))
 
 
 def check_mask(ids: Iterable[str], specs: Iterable[KernelSpec]) -> None:
     """Refuse an id that none of these kernels has, since a misspelt mask would silently do nothing."""
-    known = list(dict.fromkeys(part.id for spec in specs for part in kernel_diagrams(spec)))
+    known = list(dict.fromkeys(name for spec in dict.fromkeys(specs) for name in mask_ids(spec)))
     for name in ids:
         if name not in known:
             listed = ", ".join(known[:24]) + (", ..." if len(known) > 24 else "")

@@ -19,7 +19,7 @@ from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_products import multiply
 from cumulantnet._support.numba_series import series, series_adjoint
 from cumulantnet._support.numba_tables import coincidence, gather, places
-from cumulantnet._support.numba_vertices import gaussian_vertices
+from cumulantnet._support.numba_vertices import panel_vertices_with_adjoint
 
 
 def layer(weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Sequence[Any] = ()) -> tuple[Array, ...]:
@@ -33,7 +33,9 @@ def layer(weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Seq
     return tuple(y.reshape(*batch, *y.shape[1:]) for y in outputs)
 
 
-def layer_adjoint(weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Sequence[Any], cotangents: Sequence[Array]) -> tuple[Array, Array, tuple[Array, ...]]:
+def layer_adjoint(
+    weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Sequence[Any], cotangents: Sequence[Array]
+) -> tuple[Array, Array, tuple[Array, ...]]:
     """The derivatives of sum_n <cotangents[n], layer(...)[n]> by the weight, the bias and each cumulant."""
     batch, arrays = admit(weight, bias, cumulants, 2)
     run = Machine(arrays[0].dtype, watched=arrays)
@@ -45,61 +47,62 @@ def _block(run: Machine, arrays: Sequence[Array], couplings: Sequence[Any]) -> l
     x = [relayout(run, cumulant, weight.shape[1], n, packed=True) for n, cumulant in enumerate(dense, 1)]
     (z_r,) = slice_r(run, weight, x[0], bias)
     (z_rs,) = slice_rs(run, weight, x[1])
-    shift, vertices, hermite, inverse_std = gaussian_vertices(run, couplings[0], couplings[1] if couplings[1:] else (), z_r, z_rs, (2, 0, 1))
+    shift, vertices, hermite, inverse_std = panel_vertices_with_adjoint(
+        run, couplings[0], couplings[1] if couplings[1:] else (), z_r, z_rs, (2, 0, 1)
+    )
     y = activate(run, z_r, z_rs, shift, vertices, hermite, inverse_std)
     return [relayout(run, cumulant, len(weight), n, packed=False) for n, cumulant in enumerate(y, 1)]
 
 
-def activate(run: Machine, z_r: Array, z_rs: Array, shift: Array, vertices: Array, hermite: Array, inverse_std: Array) -> tuple[Array, ...]:
+def activate(
+    run: Machine, mu: Array, Sigma: Array, shift: Array, vertices: Array, hermite: Array, inverse_std: Array
+) -> tuple[Array, ...]:
     """The cumulants of phi(z). `powers21` is the cumulant of phi^2 and phi, and `repeats21` is G[r, r, s].
 
-    Takes z_r (groups, m), z_rs (groups, m, m), shift (groups, m), vertices (powers, legs, groups, m), hermite (series_powers, groups, terms, m), inverse_std (groups, m).
+    Takes mu (groups, m), Sigma (groups, m, m), shift (groups, m), vertices (powers, legs, groups, m),
+    hermite (series_powers, groups, terms, m), inverse_std (groups, m).
     Gives mean (groups, m), cov (groups, m, m).
     """
-    groups, m, powers, legs = z_r.shape[0], z_r.shape[1], vertices.shape[0], vertices.shape[1]
+    groups, m, powers, legs = mu.shape[0], mu.shape[1], vertices.shape[0], vertices.shape[1]
     same = coincidence(m, True, run.dtype)
     apart = coincidence(m, False, run.dtype)
     rho = run.empty(groups, m, m)
-    run.launch(_activate_rho, (groups, m), (rho, z_rs, inverse_std), 4 * groups * m * m)
-    powers1 = run.empty(groups, m)
+    run.launch(_activate_rho, (groups, m), (rho, Sigma, inverse_std), 4 * groups * m * m)
     mean = run.empty(groups, m)
-    powers2 = run.empty(groups, m)
     repeats2 = run.empty(groups, m)
-    run.launch(_activate_repeats2, (groups, m, powers, legs), (powers1, mean, powers2, repeats2, vertices, shift), 13 * groups * m)
+    run.launch(_activate_repeats2, (groups, m, powers, legs), (mean, repeats2, shift, vertices), 9 * groups * m)
     edge11 = run.empty(groups, m, m)
     series(run, edge11, rho, hermite[0], hermite[0])
-    powers11 = run.empty(groups, m, m)
     cov = run.empty(groups, m, m)
-    run.launch(_activate_cov, (groups, m), (powers11, cov, edge11, apart, same, repeats2), 8 * groups * m * m)
+    run.launch(_activate_cov, (groups, m), (cov, apart, edge11, same, repeats2), 6 * groups * m * m)
 
     def adjoint(run: Machine) -> None:
         d_mean = run.cotangent(mean)
         d_cov = run.cotangent(cov)
-        d_powers11 = run.zeros(groups, m, m)
-        d_repeats2 = run.zeros(groups, m)
         d_edge11 = run.zeros(groups, m, m)
-        run.launch(_activate_d_edge11, (groups, m), (d_powers11, d_repeats2, d_edge11, apart, d_cov, same), 8 * groups * m * m)
-        d_powers2 = run.zeros(groups, m)
-        d_powers1 = run.zeros(groups, m)
+        d_repeats2 = run.zeros(groups, m)
+        run.launch(_activate_d_repeats2, (groups, m), (d_edge11, d_repeats2, apart, d_cov, same), 6 * groups * m * m)
         d_vertices = run.cotangent(vertices)
-        run.launch(_activate_d_vertices, (groups, m, powers, legs), (d_powers2, d_powers1, d_vertices, d_repeats2, powers1, d_mean), 11 * groups * m)
+        run.launch(
+            _activate_d_vertices, (groups, m, powers, legs), (d_vertices, vertices, d_repeats2, d_mean), 7 * groups * m
+        )
         d_edge11_swapped = run.empty(groups, m, m)
         gather(run, d_edge11_swapped, d_edge11, places(m, "r s", "s r"))
         gather(run, d_edge11_swapped, d_edge11, places(m, "r s", "r s"), adding=True)
         d_rho = run.zeros(groups, m, m)
         d_hermite = run.cotangent(hermite)
         series_adjoint(run, d_edge11_swapped, rho, hermite[0], hermite[0], d_rho, d_hermite[0])
-        d_z_rs = run.cotangent(z_rs)
-        run.launch(_activate_d_z_rs, (groups, m), (d_z_rs, inverse_std, d_rho), 4 * groups * m * m)
+        d_Sigma = run.cotangent(Sigma)
+        run.launch(_activate_d_Sigma, (groups, m), (d_Sigma, inverse_std, d_rho), 4 * groups * m * m)
 
-    run.remember(adjoint, (z_r, z_rs, vertices, hermite), (mean, cov))
+    run.remember(adjoint, (mu, Sigma, vertices, hermite), (mean, cov))
     return (mean, cov)
 
 
 def _activate_rho(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m = sizes[0], sizes[1]
     rho = view(data[0], (groups, m, m))
-    z_rs = view(data[1], (groups, m, m))
+    Sigma = view(data[1], (groups, m, m))
     inverse_std = view(data[2], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(groups):
@@ -107,7 +110,7 @@ def _activate_rho(first: int, step: int, sizes: Pointer, data: Pointer, _: Point
             inverse_std_r = inverse_std[g, r]
             for s in range(0, m, lane_count(zero)):
                 live = m - s
-                S_rs = load(zero, z_rs, (g, r, s), live)
+                S_rs = load(zero, Sigma, (g, r, s), live)
                 inverse_std_s = load(zero, inverse_std, (g, s), live)
                 rho_rs = inverse_std_r * inverse_std_s * S_rs
                 store(rho_rs, rho, (g, r, s), live)
@@ -115,63 +118,53 @@ def _activate_rho(first: int, step: int, sizes: Pointer, data: Pointer, _: Point
 
 def _activate_repeats2(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m, powers, legs = sizes[0], sizes[1], sizes[2], sizes[3]
-    powers1 = view(data[0], (groups, m))
-    mean = view(data[1], (groups, m))
-    powers2 = view(data[2], (groups, m))
-    repeats2 = view(data[3], (groups, m))
-    vertices = view(data[4], (powers, legs, groups, m))
-    shift = view(data[5], (groups, m))
+    mean = view(data[0], (groups, m))
+    repeats2 = view(data[1], (groups, m))
+    shift = view(data[2], (groups, m))
+    vertices = view(data[3], (powers, legs, groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(0, m, lane_count(zero)):
             live = m - r
-            v0_r = load(zero, vertices, (0, 0, g, r), live)
-            powers1_r = v0_r  # g:1
-            store(powers1_r, powers1, (g, r), live)
             shift_r = load(zero, shift, (g, r), live)
-            mean_r = shift_r
-            mean_r += powers1_r
+            v0_r = load(zero, vertices, (0, 0, g, r), live)
+            mean_r = shift_r  # g:1
+            mean_r += v0_r  # g:1
             store(mean_r, mean, (g, r), live)
             v0_power2_r = load(zero, vertices, (1, 0, g, r), live)
-            powers2_r = v0_power2_r  # g:1
-            store(powers2_r, powers2, (g, r), live)
-            repeats2_r = powers2_r
-            repeats2_r += -1 * powers1_r * powers1_r
+            repeats2_r = zero - v0_r * v0_r  # g:rest@rr
+            repeats2_r += v0_power2_r  # g:1@rr
             store(repeats2_r, repeats2, (g, r), live)
 
 
 def _activate_cov(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m = sizes[0], sizes[1]
-    powers11 = view(data[0], (groups, m, m))
-    cov = view(data[1], (groups, m, m))
+    cov = view(data[0], (groups, m, m))
+    apart = view(data[1], (m, m))
     edge11 = view(data[2], (groups, m, m))
-    apart = view(data[3], (m, m))
-    same = view(data[4], (m, m))
-    repeats2 = view(data[5], (groups, m))
+    same = view(data[3], (m, m))
+    repeats2 = view(data[4], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(groups):
         for r in range(first, m, step):
             repeats2_r = repeats2[g, r]
             for s in range(0, m, lane_count(zero)):
                 live = m - s
-                edge11_rs = load(zero, edge11, (g, r, s), live)
-                powers11_rs = edge11_rs  # g:rs
-                store(powers11_rs, powers11, (g, r, s), live)
                 apart_rs = load(zero, apart, (r, s), live)
+                edge11_rs = load(zero, edge11, (g, r, s), live)
                 same_rs = load(zero, same, (r, s), live)
-                cov_rs = apart_rs * powers11_rs
+                cov_rs = apart_rs * edge11_rs  # g:rs
                 cov_rs += repeats2_r * same_rs
                 store(cov_rs, cov, (g, r, s), live)
 
 
-def _activate_d_edge11(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+def _activate_d_repeats2(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m = sizes[0], sizes[1]
-    d_powers11 = view(data[0], (groups, m, m))
+    d_edge11 = view(data[0], (groups, m, m))
     d_repeats2 = view(data[1], (groups, m))
-    d_edge11 = view(data[2], (groups, m, m))
-    apart = view(data[3], (m, m))
-    d_cov = view(data[4], (groups, m, m))
-    same = view(data[5], (m, m))
+    apart = view(data[2], (m, m))
+    d_cov = view(data[3], (groups, m, m))
+    same = view(data[4], (m, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(groups):
         for r in range(first, m, step):
@@ -180,51 +173,41 @@ def _activate_d_edge11(first: int, step: int, sizes: Pointer, data: Pointer, _: 
                 live = m - s
                 apart_rs = load(zero, apart, (r, s), live)
                 d_cov_rs = load(zero, d_cov, (g, r, s), live)
-                d_powers11_rs = load(zero, d_powers11, (g, r, s), live)
-                d_powers11_rs += apart_rs * d_cov_rs
-                store(d_powers11_rs, d_powers11, (g, r, s), live)
+                d_edge11_rs = load(zero, d_edge11, (g, r, s), live)
+                d_edge11_rs += apart_rs * d_cov_rs  # g:rs
+                store(d_edge11_rs, d_edge11, (g, r, s), live)
                 same_rs = load(zero, same, (r, s), live)
                 d_repeats2_r += same_rs * d_cov_rs
-                d_edge11_rs = load(zero, d_edge11, (g, r, s), live)
-                d_edge11_rs += d_powers11_rs  # g:rs
-                store(d_edge11_rs, d_edge11, (g, r, s), live)
             d_repeats2[g, r] += lane_sum(d_repeats2_r)
 
 
 def _activate_d_vertices(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m, powers, legs = sizes[0], sizes[1], sizes[2], sizes[3]
-    d_powers2 = view(data[0], (groups, m))
-    d_powers1 = view(data[1], (groups, m))
-    d_vertices = view(data[2], (powers, legs, groups, m))
-    d_repeats2 = view(data[3], (groups, m))
-    powers1 = view(data[4], (groups, m))
-    d_mean = view(data[5], (groups, m))
+    d_vertices = view(data[0], (powers, legs, groups, m))
+    vertices = view(data[1], (powers, legs, groups, m))
+    d_repeats2 = view(data[2], (groups, m))
+    d_mean = view(data[3], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(0, m, lane_count(zero)):
             live = m - r
+            v0_r = load(zero, vertices, (0, 0, g, r), live)
             d_repeats2_r = load(zero, d_repeats2, (g, r), live)
-            d_powers2_r = load(zero, d_powers2, (g, r), live)
-            d_powers2_r += d_repeats2_r
-            store(d_powers2_r, d_powers2, (g, r), live)
-            powers1_r = load(zero, powers1, (g, r), live)
-            d_powers1_r = load(zero, d_powers1, (g, r), live)
-            d_powers1_r += -2 * d_repeats2_r * powers1_r
-            store(d_powers1_r, d_powers1, (g, r), live)
+            d_v0_r = load(zero, d_vertices, (0, 0, g, r), live)
+            d_v0_r -= 2 * d_repeats2_r * v0_r  # g:rest@rr
+            store(d_v0_r, d_vertices, (0, 0, g, r), live)
             d_v0_power2_r = load(zero, d_vertices, (1, 0, g, r), live)
-            d_v0_power2_r += d_powers2_r  # g:1
+            d_v0_power2_r += d_repeats2_r  # g:1@rr
             store(d_v0_power2_r, d_vertices, (1, 0, g, r), live)
             d_mean_r = load(zero, d_mean, (g, r), live)
-            d_powers1_r += d_mean_r
-            store(d_powers1_r, d_powers1, (g, r), live)
             d_v0_r = load(zero, d_vertices, (0, 0, g, r), live)
-            d_v0_r += d_powers1_r  # g:1
+            d_v0_r += d_mean_r  # g:1
             store(d_v0_r, d_vertices, (0, 0, g, r), live)
 
 
-def _activate_d_z_rs(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+def _activate_d_Sigma(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m = sizes[0], sizes[1]
-    d_z_rs = view(data[0], (groups, m, m))
+    d_Sigma = view(data[0], (groups, m, m))
     inverse_std = view(data[1], (groups, m))
     d_rho = view(data[2], (groups, m, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
@@ -235,9 +218,9 @@ def _activate_d_z_rs(first: int, step: int, sizes: Pointer, data: Pointer, _: Po
                 live = m - s
                 inverse_std_s = load(zero, inverse_std, (g, s), live)
                 d_rho_rs = load(zero, d_rho, (g, r, s), live)
-                d_S_rs = load(zero, d_z_rs, (g, r, s), live)
+                d_S_rs = load(zero, d_Sigma, (g, r, s), live)
                 d_S_rs += inverse_std_r * inverse_std_s * d_rho_rs
-                store(d_S_rs, d_z_rs, (g, r, s), live)
+                store(d_S_rs, d_Sigma, (g, r, s), live)
 
 
 def slice_r(run: Machine, weight: Array, x: Array, bias: Array) -> tuple[Array, ...]:
@@ -258,7 +241,9 @@ def slice_r(run: Machine, weight: Array, x: Array, bias: Array) -> tuple[Array, 
             multiply(run, d_x.reshape(1, groups, n), d_z_r.reshape(1, groups, m), weight.reshape(1, m, n), adding=True)
         if run.wants(weight):
             d_weight = run.cotangent(weight)
-            multiply(run, d_weight.reshape(1, m, n), d_z_r.reshape(1, groups, m).mT, x.reshape(1, groups, n), adding=True)
+            multiply(
+                run, d_weight.reshape(1, m, n), d_z_r.reshape(1, groups, m).mT, x.reshape(1, groups, n), adding=True
+            )
         if run.wants(bias):
             d_bias = run.cotangent(bias)
             run.launch(_slice_r_d_bias, (groups, m), (d_bias, d_z_r), 0)
@@ -276,8 +261,7 @@ def _slice_r_z_r(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointe
         for r in range(0, m, lane_count(zero)):
             live = m - r
             bias_r = load(zero, bias, (r,), live)
-            mu_r = bias_r
-            store(mu_r, z_r, (g, r), live)
+            store(bias_r, z_r, (g, r), live)
 
 
 def _slice_r_d_bias(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
@@ -313,10 +297,15 @@ def slice_rs(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
             gather(run, symmetrised, d_z_rs, places(m, "r s", "r s"))
             gather(run, symmetrised, d_z_rs, places(m, "r s", "s r"), adding=True)
             d_weight = run.cotangent(weight)
-            multiply(run, d_weight.reshape(1, m, n), symmetrised.reshape(1, groups * m, m).mT, partial1.reshape(1, groups * m, n), adding=True)
+            multiply(
+                run, d_weight.reshape(1, m, n), symmetrised.reshape(1, groups * m, m).mT,
+                partial1.reshape(1, groups * m, n), adding=True
+            )
         if run.wants(x):
             d_partial1 = run.empty(groups, m, n)
-            multiply(run, d_partial1.reshape(1, groups * m, n), d_z_rs.reshape(1, groups * m, m), weight.reshape(1, m, n))
+            multiply(
+                run, d_partial1.reshape(1, groups * m, n), d_z_rs.reshape(1, groups * m, m), weight.reshape(1, m, n)
+            )
             d_x = run.cotangent(x)
             multiply(run, d_x, weight.reshape(1, m, n).mT, d_partial1, adding=True)
 

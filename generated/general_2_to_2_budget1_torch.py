@@ -18,7 +18,7 @@ from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Sh
 from cumulantnet._support.torch_door import admit, release
 from cumulantnet._support.torch_series import series
 from cumulantnet._support.torch_tables import coincidence
-from cumulantnet._support.torch_vertices import gaussian_vertices
+from cumulantnet._support.torch_vertices import panel_vertices
 
 
 def layer(
@@ -32,45 +32,39 @@ def layer(
     batch, x = admit(weight, bias, cumulants, 2)
     (z_r,) = slice_r(weight, x[0], bias)
     (z_rs,) = slice_rs(weight, x[1])
-    shift, vertices, hermite, inverse_std = gaussian_vertices(couplings[0], couplings[1] if couplings[1:] else (), z_r, z_rs, (2, 0, 1))
+    shift, vertices, hermite, inverse_std = panel_vertices(
+        couplings[0], couplings[1] if couplings[1:] else (), z_r, z_rs, (2, 0, 1)
+    )
     return release(batch, activate(z_r, z_rs, shift, vertices, hermite, inverse_std))
 
 
-def activate(z_r: Tensor, z_rs: Tensor, shift: Tensor, vertices: Tensor, hermite: Tensor, inverse_std: Tensor) -> tuple[Tensor, ...]:
+def activate(
+    mu: Tensor, Sigma: Tensor, shift: Tensor, vertices: Tensor, hermite: Tensor, inverse_std: Tensor
+) -> tuple[Tensor, ...]:
     """The cumulants of phi(z). `powers21` is the cumulant of phi^2 and phi, and `repeats21` is G[r, r, s].
 
-    Takes z_r (groups, m), z_rs (groups, m, m), shift (groups, m), vertices (powers, legs, groups, m), hermite (series_powers, groups, terms, m), inverse_std (groups, m).
+    Takes mu (groups, m), Sigma (groups, m, m), shift (groups, m), vertices (powers, legs, groups, m),
+    hermite (series_powers, groups, terms, m), inverse_std (groups, m).
     Gives mean (groups, m), cov (groups, m, m).
     """
-    m = z_r.shape[1]
-    same = coincidence(m, True, z_r)
-    apart = coincidence(m, False, z_r)
-    S_rs = z_rs
+    m = mu.shape[1]
+    same = coincidence(m, True, mu)
+    apart = coincidence(m, False, mu)
     inverse_std_r = inverse_std[:, :, None]
     inverse_std_s = inverse_std[:, None, :]
-    rho = inverse_std_r * inverse_std_s * S_rs
+    rho = inverse_std_r * inverse_std_s * Sigma
 
     v0_r = vertices[0, 0, :, :]
-    powers1 = v0_r  # g:1
-    shift_r = shift
-    powers1_r = powers1
-    mean = shift_r
-    mean = mean + powers1_r
+    mean = shift  # g:1
+    mean = mean + v0_r  # g:1
     v0_power2_r = vertices[1, 0, :, :]
-    powers2 = v0_power2_r  # g:1
-    powers2_r = powers2
-    repeats2 = powers2_r
-    repeats2 = repeats2 + -1 * powers1_r * powers1_r
+    repeats2 = -v0_r * v0_r  # g:rest@rr
+    repeats2 = repeats2 + v0_power2_r  # g:1@rr
 
     edge11 = series(rho, hermite[0], hermite[0])
-    edge11_rs = edge11
-    powers11 = edge11_rs  # g:rs
-    apart_rs = apart
-    powers11_rs = powers11
-    same_rs = same
     repeats2_r = repeats2[:, :, None]
-    cov = apart_rs * powers11_rs
-    cov = cov + repeats2_r * same_rs
+    cov = apart * edge11  # g:rs
+    cov = cov + repeats2_r * same
 
     return (mean, cov)
 
@@ -82,9 +76,8 @@ def slice_r(weight: Tensor, x: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
     Gives z_r (groups, m).
     """
     m, groups = weight.shape[0], x.shape[0]
-    bias_r = bias
     z_r = weight.new_zeros((groups, m))
-    z_r = z_r + bias_r
+    z_r = z_r + bias
 
     z_r = z_r + torch.einsum("gi,ri->gr", x, weight)
     return (z_r,)
@@ -102,38 +95,32 @@ def slice_rs(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
 
 
 def _activate_footprint(
-    z_r: Shape, z_rs: Shape, shift: Shape, vertices: Shape, hermite: Shape, inverse_std: Shape,
+    mu: Shape, Sigma: Shape, shift: Shape, vertices: Shape, hermite: Shape, inverse_std: Shape
 ) -> Footprint:
-    groups, m, powers, legs, series_powers, terms = z_r[0], z_r[1], vertices[0], vertices[1], hermite[0], hermite[2]
+    groups, m, powers, legs, series_powers, terms = mu[0], mu[1], vertices[0], vertices[1], hermite[0], hermite[2]
     return Footprint(
         [(groups, m), (groups, m, m)],
         [
             Cost("table same", 0, entries=m * m),
             Cost("table apart", 0, entries=m * m),
             Cost("loop rho", 3 * groups * m * m, entries=groups * m * m, saved=groups * m * m, live=3 * groups * m * m),
-            Cost(
-                "loop powers1, mean, powers2, repeats2", 7 * groups * m, entries=4 * groups * m, saved=groups * m,
-                live=3 * groups * m,
-            ),
+            Cost("loop mean, repeats2", 5 * groups * m, entries=2 * groups * m, live=3 * groups * m),
             Cost(
                 "series edge11", 3 * groups * m * m * terms, entries=groups * m * m, saved=groups * m * m * terms,
-                live=3 * groups * m * m,
+                live=3 * groups * m * m
             ),
-            Cost("loop powers11, cov", 5 * groups * m * m, entries=2 * groups * m * m, live=3 * groups * m * m),
+            Cost("loop cov", 4 * groups * m * m, entries=groups * m * m, live=3 * groups * m * m),
         ],
         [
-            Cost("loop d_powers11, d_repeats2, d_edge11", 5 * groups * m * m, entries=2 * groups * m * m + groups * m),
-            Cost(
-                "loop d_powers2, d_powers1, d_vertices", 6 * groups * m,
-                entries=2 * groups * m + powers * legs * groups * m,
-            ),
+            Cost("loop d_edge11, d_repeats2", 4 * groups * m * m, entries=groups * m * m + groups * m),
+            Cost("loop d_vertices", 4 * groups * m, entries=powers * legs * groups * m),
             Cost("gather d_edge11_swapped", groups * m * m, entries=groups * m * m, tables=m * m),
             Cost("gather d_edge11_swapped", groups * m * m, tables=m * m),
             Cost(
                 "series d_rho, d_hermite", 8 * groups * m * m * terms,
-                entries=groups * m * m + series_powers * groups * terms * m,
+                entries=groups * m * m + series_powers * groups * terms * m
             ),
-            Cost("loop d_z_rs", 3 * groups * m * m, entries=groups * m * m),
+            Cost("loop d_Sigma", 3 * groups * m * m, entries=groups * m * m),
         ],
     )
 
@@ -178,6 +165,6 @@ KERNEL = ActivationKernel(
         Slice("rs", Stage(slice_rs, _slice_rs_footprint)),
     ),
     activate=Stage(activate, _activate_footprint),
-    statements=15,
+    statements=12,
     vertices=VertexCounts(2, 0, 1),
 )

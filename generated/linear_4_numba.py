@@ -13,7 +13,8 @@ from __future__ import annotations
 from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, lane_sum, load, store, view, zero_lanes
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_products import descend, multiply
-from cumulantnet._support.numba_tables import gather, next_counts, orderings, packed_size, places, scatter
+from cumulantnet._support.numba_tables import gather, next_counts, orderings, places, scatter
+from cumulantnet._support.shapes import packed_size
 
 
 def slice_r(run: Machine, weight: Array, x: Array, bias: Array) -> tuple[Array, ...]:
@@ -34,7 +35,9 @@ def slice_r(run: Machine, weight: Array, x: Array, bias: Array) -> tuple[Array, 
             multiply(run, d_x.reshape(1, groups, n), d_z_r.reshape(1, groups, m), weight.reshape(1, m, n), adding=True)
         if run.wants(weight):
             d_weight = run.cotangent(weight)
-            multiply(run, d_weight.reshape(1, m, n), d_z_r.reshape(1, groups, m).mT, x.reshape(1, groups, n), adding=True)
+            multiply(
+                run, d_weight.reshape(1, m, n), d_z_r.reshape(1, groups, m).mT, x.reshape(1, groups, n), adding=True
+            )
         if run.wants(bias):
             d_bias = run.cotangent(bias)
             run.launch(_slice_r_d_bias, (groups, m), (d_bias, d_z_r), 0)
@@ -52,8 +55,7 @@ def _slice_r_z_r(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointe
         for r in range(0, m, lane_count(zero)):
             live = m - r
             bias_r = load(zero, bias, (r,), live)
-            mu_r = bias_r
-            store(mu_r, z_r, (g, r), live)
+            store(bias_r, z_r, (g, r), live)
 
 
 def _slice_r_d_bias(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
@@ -89,10 +91,15 @@ def slice_rs(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
             gather(run, symmetrised, d_z_rs, places(m, "r s", "r s"))
             gather(run, symmetrised, d_z_rs, places(m, "r s", "s r"), adding=True)
             d_weight = run.cotangent(weight)
-            multiply(run, d_weight.reshape(1, m, n), symmetrised.reshape(1, groups * m, m).mT, partial1.reshape(1, groups * m, n), adding=True)
+            multiply(
+                run, d_weight.reshape(1, m, n), symmetrised.reshape(1, groups * m, m).mT,
+                partial1.reshape(1, groups * m, n), adding=True
+            )
         if run.wants(x):
             d_partial1 = run.empty(groups, m, n)
-            multiply(run, d_partial1.reshape(1, groups * m, n), d_z_rs.reshape(1, groups * m, m), weight.reshape(1, m, n))
+            multiply(
+                run, d_partial1.reshape(1, groups * m, n), d_z_rs.reshape(1, groups * m, m), weight.reshape(1, m, n)
+            )
             d_x = run.cotangent(x)
             multiply(run, d_x, weight.reshape(1, m, n).mT, d_partial1, adding=True)
 
@@ -116,7 +123,9 @@ def slice_rst(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
     partial2 = run.empty(groups, m_2, n)
     descend(run, partial2, weight, partial1, places(n, "i j", "ij"), next_counts(m, 1))
     partial3 = run.empty(groups, m_2, m)
-    multiply(run, partial3.reshape(1, groups * m_2, m), partial2.reshape(1, groups * m_2, n), weight.reshape(1, m, n).mT)
+    multiply(
+        run, partial3.reshape(1, groups * m_2, m), partial2.reshape(1, groups * m_2, n), weight.reshape(1, m, n).mT
+    )
     z_rst = run.empty(groups, m_3)
     gather(run, z_rst, partial3, places(m, "rst", "rs t"))
 
@@ -132,7 +141,10 @@ def slice_rst(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
             weighted = run.empty(groups, m_2, m)
             run.launch(_slice_rst_weighted, (groups, m_2, m), (weighted, rows, spread), 3 * groups * m_2 * m)
             d_weight = run.cotangent(weight)
-            multiply(run, d_weight.reshape(1, m, n), weighted.reshape(1, groups * m_2, m).mT, partial2.reshape(1, groups * m_2, n), adding=True)
+            multiply(
+                run, d_weight.reshape(1, m, n), weighted.reshape(1, groups * m_2, m).mT,
+                partial2.reshape(1, groups * m_2, n), adding=True
+            )
         if run.wants(x):
             back1 = run.empty(groups, n, m_2)
             descend(run, back1, weight.T, entries, places(m, "i jk", "ijk"), next_counts(n, 0))
@@ -217,7 +229,9 @@ def slice_rstu(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
     partial3 = run.empty(groups, m_3, n)
     descend(run, partial3, weight, partial2, places(n, "i j", "ij"), next_counts(m, 2))
     partial4 = run.empty(groups, m_3, m)
-    multiply(run, partial4.reshape(1, groups * m_3, m), partial3.reshape(1, groups * m_3, n), weight.reshape(1, m, n).mT)
+    multiply(
+        run, partial4.reshape(1, groups * m_3, m), partial3.reshape(1, groups * m_3, n), weight.reshape(1, m, n).mT
+    )
     z_rstu = run.empty(groups, m_4)
     gather(run, z_rstu, partial4, places(m, "rstu", "rst u"))
 
@@ -233,7 +247,10 @@ def slice_rstu(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
             weighted = run.empty(groups, m_3, m)
             run.launch(_slice_rstu_weighted, (groups, m_3, m), (weighted, rows, spread), 3 * groups * m_3 * m)
             d_weight = run.cotangent(weight)
-            multiply(run, d_weight.reshape(1, m, n), weighted.reshape(1, groups * m_3, m).mT, partial3.reshape(1, groups * m_3, n), adding=True)
+            multiply(
+                run, d_weight.reshape(1, m, n), weighted.reshape(1, groups * m_3, m).mT,
+                partial3.reshape(1, groups * m_3, n), adding=True
+            )
         if run.wants(x):
             back1 = run.empty(groups, n, m_3)
             descend(run, back1, weight.T, entries, places(m, "i jkl", "ijkl"), next_counts(n, 0))
@@ -300,7 +317,9 @@ def _slice_rstu_d_x(first: int, step: int, sizes: Pointer, data: Pointer, _: Poi
             store(d_x_p, d_x, (g, p), live)
 
 
-def mean_loss(run: Machine, weight: Array, mean: Array, bias: Array, shares: Array, targets: Array) -> tuple[Array, ...]:
+def mean_loss(
+    run: Machine, weight: Array, mean: Array, bias: Array, shares: Array, targets: Array
+) -> tuple[Array, ...]:
     """The groups' average of |W mean + b - target|^2.
 
     Takes weight (m, n), mean (groups, n), bias (m,), shares (groups,), targets (groups, m).
@@ -321,7 +340,9 @@ def mean_loss(run: Machine, weight: Array, mean: Array, bias: Array, shares: Arr
         d_mean = run.cotangent(mean)
         multiply(run, d_mean.reshape(1, groups, n), d_error.reshape(1, groups, m), weight.reshape(1, m, n), adding=True)
         d_weight = run.cotangent(weight)
-        multiply(run, d_weight.reshape(1, m, n), d_error.reshape(1, groups, m).mT, mean.reshape(1, groups, n), adding=True)
+        multiply(
+            run, d_weight.reshape(1, m, n), d_error.reshape(1, groups, m).mT, mean.reshape(1, groups, n), adding=True
+        )
 
     run.remember(adjoint, (weight, mean, bias), (distance,))
     return (distance,)
@@ -338,8 +359,7 @@ def _mean_loss_error(first: int, step: int, sizes: Pointer, data: Pointer, _: Po
             live = m - r
             bias_r = load(zero, bias, (r,), live)
             targets_r = load(zero, targets, (g, r), live)
-            error_r = bias_r
-            error_r += -1 * targets_r
+            error_r = bias_r - targets_r
             store(error_r, error, (g, r), live)
 
 
@@ -396,7 +416,9 @@ def variance_loss(run: Machine, weight: Array, cov: Array, shares: Array) -> tup
         d_variance = run.cotangent(variance)
         d_gram = run.zeros(n, n)
         d_cov = run.cotangent(cov)
-        run.launch(_variance_loss_d_cov, (groups, n), (d_gram, d_cov, shares, cov, d_variance, gram), 8 * groups * n * n)
+        run.launch(
+            _variance_loss_d_cov, (groups, n), (d_gram, d_cov, shares, cov, d_variance, gram), 8 * groups * n * n
+        )
         d_weight = run.cotangent(weight)
         multiply(run, d_weight.reshape(1, m, n), weight.reshape(1, m, n), d_gram.reshape(1, n, n).mT, adding=True)
         multiply(run, d_weight.reshape(1, m, n), weight.reshape(1, m, n), d_gram.reshape(1, n, n), adding=True)
@@ -464,7 +486,10 @@ def open_factors(run: Machine, weight: Array, spoke: Array, repeated: Array, hub
     with_unit = run.empty(groups, m, n)
     with_spoke = run.empty(groups, m, n)
     with_rest = run.empty(groups, m, n)
-    run.launch(_open_factors_with_rest, (groups, m, n), (with_unit, with_spoke, with_rest, hub, mapped_spoke, mapped_unit, mapped_rest), 14 * groups * m * n)
+    run.launch(
+        _open_factors_with_rest, (groups, m, n),
+        (with_unit, with_spoke, with_rest, hub, mapped_spoke, mapped_rest, mapped_unit), 14 * groups * m * n
+    )
     z_rrs = run.empty(groups, m, m)
     multiply(run, z_rrs, with_unit, mapped_unit.mT)
     multiply(run, z_rrs, with_spoke, mapped_spoke.mT, adding=True)
@@ -478,16 +503,25 @@ def open_factors(run: Machine, weight: Array, spoke: Array, repeated: Array, hub
         d_with_rest = run.empty(groups, m, n)
         multiply(run, d_with_rest, d_z_rrs, mapped_rest)
         multiply(run, d_mapped_rest, d_z_rrs.mT, with_rest, adding=True)
-        run.launch(_open_factors_d_mapped_unit, (groups, m, n), (d_mapped_unit, mapped_unit, d_with_rest), 3 * groups * m * n)
+        run.launch(
+            _open_factors_d_mapped_unit, (groups, m, n), (d_mapped_unit, mapped_unit, d_with_rest), 3 * groups * m * n
+        )
         d_with_spoke = run.empty(groups, m, n)
         multiply(run, d_with_spoke, d_z_rrs, mapped_spoke)
         multiply(run, d_mapped_spoke, d_z_rrs.mT, with_spoke, adding=True)
         d_hub = run.cotangent(hub)
-        run.launch(_open_factors_d_mapped_unit_again, (groups, m, n), (d_hub, d_mapped_spoke, d_mapped_unit, mapped_spoke, mapped_unit, d_with_spoke, hub), 12 * groups * m * n)
+        run.launch(
+            _open_factors_d_mapped_spoke, (groups, m, n),
+            (d_hub, d_mapped_unit, d_mapped_spoke, mapped_unit, mapped_spoke, d_with_spoke, hub), 12 * groups * m * n
+        )
         d_with_unit = run.empty(groups, m, n)
         multiply(run, d_with_unit, d_z_rrs, mapped_unit)
         multiply(run, d_mapped_unit, d_z_rrs.mT, with_unit, adding=True)
-        run.launch(_open_factors_d_mapped_rest, (groups, m, n), (d_hub, d_mapped_spoke, d_mapped_unit, d_mapped_rest, mapped_spoke, d_with_unit, hub, mapped_rest, mapped_unit), 14 * groups * m * n)
+        run.launch(
+            _open_factors_d_mapped_unit_again, (groups, m, n),
+            (d_hub, d_mapped_spoke, d_mapped_rest, d_mapped_unit, mapped_spoke, d_with_unit, hub, mapped_unit,
+            mapped_rest), 14 * groups * m * n
+        )
         d_weight = run.cotangent(weight)
         multiply(run, d_weight.reshape(1, m, n), d_mapped_rest, repeated, adding=True)
         d_repeated = run.cotangent(repeated)
@@ -511,8 +545,7 @@ def _open_factors_mapped_unit(first: int, step: int, sizes: Pointer, data: Point
             for k in range(0, n, lane_count(zero)):
                 live = n - k
                 weight_rk = load(zero, weight, (r, k), live)
-                mapped_unit_rk = weight_rk
-                store(mapped_unit_rk, mapped_unit, (g, r, k), live)
+                store(weight_rk, mapped_unit, (g, r, k), live)
 
 
 def _open_factors_with_rest(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
@@ -522,8 +555,8 @@ def _open_factors_with_rest(first: int, step: int, sizes: Pointer, data: Pointer
     with_rest = view(data[2], (groups, m, n))
     hub = view(data[3], (groups, n))
     mapped_spoke = view(data[4], (groups, m, n))
-    mapped_unit = view(data[5], (groups, m, n))
-    mapped_rest = view(data[6], (groups, m, n))
+    mapped_rest = view(data[5], (groups, m, n))
+    mapped_unit = view(data[6], (groups, m, n))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(groups):
         for r in range(first, m, step):
@@ -531,10 +564,9 @@ def _open_factors_with_rest(first: int, step: int, sizes: Pointer, data: Pointer
                 live = n - k
                 hub_k = load(zero, hub, (g, k), live)
                 mapped_spoke_rk = load(zero, mapped_spoke, (g, r, k), live)
-                mapped_unit_rk = load(zero, mapped_unit, (g, r, k), live)
                 mapped_rest_rk = load(zero, mapped_rest, (g, r, k), live)
-                with_unit_rk = hub_k * mapped_spoke_rk * mapped_spoke_rk
-                with_unit_rk += 2 * mapped_rest_rk * mapped_unit_rk
+                mapped_unit_rk = load(zero, mapped_unit, (g, r, k), live)
+                with_unit_rk = hub_k * mapped_spoke_rk * mapped_spoke_rk + 2 * mapped_rest_rk * mapped_unit_rk
                 store(with_unit_rk, with_unit, (g, r, k), live)
                 with_spoke_rk = 2 * hub_k * mapped_spoke_rk * mapped_unit_rk
                 store(with_spoke_rk, with_spoke, (g, r, k), live)
@@ -559,13 +591,13 @@ def _open_factors_d_mapped_unit(first: int, step: int, sizes: Pointer, data: Poi
                 store(d_mapped_unit_rk, d_mapped_unit, (g, r, k), live)
 
 
-def _open_factors_d_mapped_unit_again(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+def _open_factors_d_mapped_spoke(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m, n = sizes[0], sizes[1], sizes[2]
     d_hub = view(data[0], (groups, n))
-    d_mapped_spoke = view(data[1], (groups, m, n))
-    d_mapped_unit = view(data[2], (groups, m, n))
-    mapped_spoke = view(data[3], (groups, m, n))
-    mapped_unit = view(data[4], (groups, m, n))
+    d_mapped_unit = view(data[1], (groups, m, n))
+    d_mapped_spoke = view(data[2], (groups, m, n))
+    mapped_unit = view(data[3], (groups, m, n))
+    mapped_spoke = view(data[4], (groups, m, n))
     d_with_spoke = view(data[5], (groups, m, n))
     hub = view(data[6], (groups, n))
     zero = zero_lanes(data[0], VECTOR_BYTES)
@@ -573,32 +605,32 @@ def _open_factors_d_mapped_unit_again(first: int, step: int, sizes: Pointer, dat
         for r in range(m):
             for k in range(0, n, lane_count(zero)):
                 live = n - k
-                mapped_spoke_rk = load(zero, mapped_spoke, (g, r, k), live)
                 mapped_unit_rk = load(zero, mapped_unit, (g, r, k), live)
+                mapped_spoke_rk = load(zero, mapped_spoke, (g, r, k), live)
                 d_with_spoke_rk = load(zero, d_with_spoke, (g, r, k), live)
                 d_hub_k = load(zero, d_hub, (g, k), live)
                 d_hub_k += 2 * d_with_spoke_rk * mapped_spoke_rk * mapped_unit_rk
                 store(d_hub_k, d_hub, (g, k), live)
                 hub_k = load(zero, hub, (g, k), live)
-                d_mapped_spoke_rk = load(zero, d_mapped_spoke, (g, r, k), live)
-                d_mapped_spoke_rk += 2 * hub_k * d_with_spoke_rk * mapped_unit_rk
-                store(d_mapped_spoke_rk, d_mapped_spoke, (g, r, k), live)
                 d_mapped_unit_rk = load(zero, d_mapped_unit, (g, r, k), live)
                 d_mapped_unit_rk += 2 * hub_k * d_with_spoke_rk * mapped_spoke_rk
                 store(d_mapped_unit_rk, d_mapped_unit, (g, r, k), live)
+                d_mapped_spoke_rk = load(zero, d_mapped_spoke, (g, r, k), live)
+                d_mapped_spoke_rk += 2 * hub_k * d_with_spoke_rk * mapped_unit_rk
+                store(d_mapped_spoke_rk, d_mapped_spoke, (g, r, k), live)
 
 
-def _open_factors_d_mapped_rest(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+def _open_factors_d_mapped_unit_again(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m, n = sizes[0], sizes[1], sizes[2]
     d_hub = view(data[0], (groups, n))
     d_mapped_spoke = view(data[1], (groups, m, n))
-    d_mapped_unit = view(data[2], (groups, m, n))
-    d_mapped_rest = view(data[3], (groups, m, n))
+    d_mapped_rest = view(data[2], (groups, m, n))
+    d_mapped_unit = view(data[3], (groups, m, n))
     mapped_spoke = view(data[4], (groups, m, n))
     d_with_unit = view(data[5], (groups, m, n))
     hub = view(data[6], (groups, n))
-    mapped_rest = view(data[7], (groups, m, n))
-    mapped_unit = view(data[8], (groups, m, n))
+    mapped_unit = view(data[7], (groups, m, n))
+    mapped_rest = view(data[8], (groups, m, n))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(m):
@@ -613,14 +645,14 @@ def _open_factors_d_mapped_rest(first: int, step: int, sizes: Pointer, data: Poi
                 d_mapped_spoke_rk = load(zero, d_mapped_spoke, (g, r, k), live)
                 d_mapped_spoke_rk += 2 * hub_k * d_with_unit_rk * mapped_spoke_rk
                 store(d_mapped_spoke_rk, d_mapped_spoke, (g, r, k), live)
-                mapped_rest_rk = load(zero, mapped_rest, (g, r, k), live)
-                d_mapped_unit_rk = load(zero, d_mapped_unit, (g, r, k), live)
-                d_mapped_unit_rk += 2 * d_with_unit_rk * mapped_rest_rk
-                store(d_mapped_unit_rk, d_mapped_unit, (g, r, k), live)
                 mapped_unit_rk = load(zero, mapped_unit, (g, r, k), live)
                 d_mapped_rest_rk = load(zero, d_mapped_rest, (g, r, k), live)
                 d_mapped_rest_rk += 2 * d_with_unit_rk * mapped_unit_rk
                 store(d_mapped_rest_rk, d_mapped_rest, (g, r, k), live)
+                mapped_rest_rk = load(zero, mapped_rest, (g, r, k), live)
+                d_mapped_unit_rk = load(zero, d_mapped_unit, (g, r, k), live)
+                d_mapped_unit_rk += 2 * d_with_unit_rk * mapped_rest_rk
+                store(d_mapped_unit_rk, d_mapped_unit, (g, r, k), live)
 
 
 def _open_factors_d_weight(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
@@ -638,11 +670,15 @@ def _open_factors_d_weight(first: int, step: int, sizes: Pointer, data: Pointer,
                 store(d_weight_rk, d_weight, (r, k), live)
 
 
-def carry_factors(run: Machine, weight: Array, gain: Array, unit: Array, spoke: Array, rest: Array, hub: Array) -> tuple[Array, ...]:
+def carry_factors(
+    run: Machine, weight: Array, gain: Array, unit: Array, spoke: Array, rest: Array, hub: Array
+) -> tuple[Array, ...]:
     """Scale older factors by the last activation's gain, map them, and give their part of G[r, r, s].
 
-    Takes weight (m, n), gain (groups, n), unit (groups, n, rank), spoke (groups, n, rank), rest (groups, n, rank), hub (groups, rank).
-    Gives mapped_unit (groups, m, rank), mapped_spoke (groups, m, rank), mapped_rest (groups, m, rank), z_rrs (groups, m, m).
+    Takes weight (m, n), gain (groups, n), unit (groups, n, rank), spoke (groups, n, rank), rest (groups, n, rank),
+    hub (groups, rank).
+    Gives mapped_unit (groups, m, rank), mapped_spoke (groups, m, rank), mapped_rest (groups, m, rank),
+    z_rrs (groups, m, m).
     """
     m, n, groups, rank = weight.shape[0], weight.shape[1], gain.shape[0], unit.shape[2]
     scaled = run.empty(groups, m, n)
@@ -656,7 +692,10 @@ def carry_factors(run: Machine, weight: Array, gain: Array, unit: Array, spoke: 
     with_unit = run.empty(groups, m, rank)
     with_spoke = run.empty(groups, m, rank)
     with_rest = run.empty(groups, m, rank)
-    run.launch(_carry_factors_with_rest, (groups, m, rank), (with_unit, with_spoke, with_rest, hub, mapped_spoke, mapped_unit, mapped_rest), 14 * groups * m * rank)
+    run.launch(
+        _carry_factors_with_rest, (groups, m, rank),
+        (with_unit, with_spoke, with_rest, hub, mapped_spoke, mapped_rest, mapped_unit), 14 * groups * m * rank
+    )
     z_rrs = run.empty(groups, m, m)
     multiply(run, z_rrs, with_unit, mapped_unit.mT)
     multiply(run, z_rrs, with_spoke, mapped_spoke.mT, adding=True)
@@ -670,16 +709,26 @@ def carry_factors(run: Machine, weight: Array, gain: Array, unit: Array, spoke: 
         d_with_rest = run.empty(groups, m, rank)
         multiply(run, d_with_rest, d_z_rrs, mapped_rest)
         multiply(run, d_mapped_rest, d_z_rrs.mT, with_rest, adding=True)
-        run.launch(_carry_factors_d_mapped_unit, (groups, m, rank), (d_mapped_unit, mapped_unit, d_with_rest), 3 * groups * m * rank)
+        run.launch(
+            _carry_factors_d_mapped_unit, (groups, m, rank), (d_mapped_unit, mapped_unit, d_with_rest),
+            3 * groups * m * rank
+        )
         d_with_spoke = run.empty(groups, m, rank)
         multiply(run, d_with_spoke, d_z_rrs, mapped_spoke)
         multiply(run, d_mapped_spoke, d_z_rrs.mT, with_spoke, adding=True)
         d_hub = run.cotangent(hub)
-        run.launch(_carry_factors_d_mapped_unit_again, (groups, m, rank), (d_hub, d_mapped_spoke, d_mapped_unit, mapped_spoke, mapped_unit, d_with_spoke, hub), 12 * groups * m * rank)
+        run.launch(
+            _carry_factors_d_mapped_spoke, (groups, m, rank),
+            (d_hub, d_mapped_unit, d_mapped_spoke, mapped_unit, mapped_spoke, d_with_spoke, hub), 12 * groups * m * rank
+        )
         d_with_unit = run.empty(groups, m, rank)
         multiply(run, d_with_unit, d_z_rrs, mapped_unit)
         multiply(run, d_mapped_unit, d_z_rrs.mT, with_unit, adding=True)
-        run.launch(_carry_factors_d_mapped_rest, (groups, m, rank), (d_hub, d_mapped_spoke, d_mapped_unit, d_mapped_rest, mapped_spoke, d_with_unit, hub, mapped_rest, mapped_unit), 14 * groups * m * rank)
+        run.launch(
+            _carry_factors_d_mapped_unit_again, (groups, m, rank),
+            (d_hub, d_mapped_spoke, d_mapped_rest, d_mapped_unit, mapped_spoke, d_with_unit, hub, mapped_unit,
+            mapped_rest), 14 * groups * m * rank
+        )
         d_scaled = run.empty(groups, m, n)
         multiply(run, d_scaled, d_mapped_rest, rest.mT)
         d_rest = run.cotangent(rest)
@@ -721,8 +770,8 @@ def _carry_factors_with_rest(first: int, step: int, sizes: Pointer, data: Pointe
     with_rest = view(data[2], (groups, m, rank))
     hub = view(data[3], (groups, rank))
     mapped_spoke = view(data[4], (groups, m, rank))
-    mapped_unit = view(data[5], (groups, m, rank))
-    mapped_rest = view(data[6], (groups, m, rank))
+    mapped_rest = view(data[5], (groups, m, rank))
+    mapped_unit = view(data[6], (groups, m, rank))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(groups):
         for r in range(first, m, step):
@@ -730,10 +779,9 @@ def _carry_factors_with_rest(first: int, step: int, sizes: Pointer, data: Pointe
                 live = rank - k
                 hub_k = load(zero, hub, (g, k), live)
                 mapped_spoke_rk = load(zero, mapped_spoke, (g, r, k), live)
-                mapped_unit_rk = load(zero, mapped_unit, (g, r, k), live)
                 mapped_rest_rk = load(zero, mapped_rest, (g, r, k), live)
-                with_unit_rk = hub_k * mapped_spoke_rk * mapped_spoke_rk
-                with_unit_rk += 2 * mapped_rest_rk * mapped_unit_rk
+                mapped_unit_rk = load(zero, mapped_unit, (g, r, k), live)
+                with_unit_rk = hub_k * mapped_spoke_rk * mapped_spoke_rk + 2 * mapped_rest_rk * mapped_unit_rk
                 store(with_unit_rk, with_unit, (g, r, k), live)
                 with_spoke_rk = 2 * hub_k * mapped_spoke_rk * mapped_unit_rk
                 store(with_spoke_rk, with_spoke, (g, r, k), live)
@@ -758,13 +806,13 @@ def _carry_factors_d_mapped_unit(first: int, step: int, sizes: Pointer, data: Po
                 store(d_mapped_unit_rk, d_mapped_unit, (g, r, k), live)
 
 
-def _carry_factors_d_mapped_unit_again(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+def _carry_factors_d_mapped_spoke(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m, rank = sizes[0], sizes[1], sizes[2]
     d_hub = view(data[0], (groups, rank))
-    d_mapped_spoke = view(data[1], (groups, m, rank))
-    d_mapped_unit = view(data[2], (groups, m, rank))
-    mapped_spoke = view(data[3], (groups, m, rank))
-    mapped_unit = view(data[4], (groups, m, rank))
+    d_mapped_unit = view(data[1], (groups, m, rank))
+    d_mapped_spoke = view(data[2], (groups, m, rank))
+    mapped_unit = view(data[3], (groups, m, rank))
+    mapped_spoke = view(data[4], (groups, m, rank))
     d_with_spoke = view(data[5], (groups, m, rank))
     hub = view(data[6], (groups, rank))
     zero = zero_lanes(data[0], VECTOR_BYTES)
@@ -772,32 +820,32 @@ def _carry_factors_d_mapped_unit_again(first: int, step: int, sizes: Pointer, da
         for r in range(m):
             for k in range(0, rank, lane_count(zero)):
                 live = rank - k
-                mapped_spoke_rk = load(zero, mapped_spoke, (g, r, k), live)
                 mapped_unit_rk = load(zero, mapped_unit, (g, r, k), live)
+                mapped_spoke_rk = load(zero, mapped_spoke, (g, r, k), live)
                 d_with_spoke_rk = load(zero, d_with_spoke, (g, r, k), live)
                 d_hub_k = load(zero, d_hub, (g, k), live)
                 d_hub_k += 2 * d_with_spoke_rk * mapped_spoke_rk * mapped_unit_rk
                 store(d_hub_k, d_hub, (g, k), live)
                 hub_k = load(zero, hub, (g, k), live)
-                d_mapped_spoke_rk = load(zero, d_mapped_spoke, (g, r, k), live)
-                d_mapped_spoke_rk += 2 * hub_k * d_with_spoke_rk * mapped_unit_rk
-                store(d_mapped_spoke_rk, d_mapped_spoke, (g, r, k), live)
                 d_mapped_unit_rk = load(zero, d_mapped_unit, (g, r, k), live)
                 d_mapped_unit_rk += 2 * hub_k * d_with_spoke_rk * mapped_spoke_rk
                 store(d_mapped_unit_rk, d_mapped_unit, (g, r, k), live)
+                d_mapped_spoke_rk = load(zero, d_mapped_spoke, (g, r, k), live)
+                d_mapped_spoke_rk += 2 * hub_k * d_with_spoke_rk * mapped_unit_rk
+                store(d_mapped_spoke_rk, d_mapped_spoke, (g, r, k), live)
 
 
-def _carry_factors_d_mapped_rest(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+def _carry_factors_d_mapped_unit_again(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m, rank = sizes[0], sizes[1], sizes[2]
     d_hub = view(data[0], (groups, rank))
     d_mapped_spoke = view(data[1], (groups, m, rank))
-    d_mapped_unit = view(data[2], (groups, m, rank))
-    d_mapped_rest = view(data[3], (groups, m, rank))
+    d_mapped_rest = view(data[2], (groups, m, rank))
+    d_mapped_unit = view(data[3], (groups, m, rank))
     mapped_spoke = view(data[4], (groups, m, rank))
     d_with_unit = view(data[5], (groups, m, rank))
     hub = view(data[6], (groups, rank))
-    mapped_rest = view(data[7], (groups, m, rank))
-    mapped_unit = view(data[8], (groups, m, rank))
+    mapped_unit = view(data[7], (groups, m, rank))
+    mapped_rest = view(data[8], (groups, m, rank))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(m):
@@ -812,14 +860,14 @@ def _carry_factors_d_mapped_rest(first: int, step: int, sizes: Pointer, data: Po
                 d_mapped_spoke_rk = load(zero, d_mapped_spoke, (g, r, k), live)
                 d_mapped_spoke_rk += 2 * hub_k * d_with_unit_rk * mapped_spoke_rk
                 store(d_mapped_spoke_rk, d_mapped_spoke, (g, r, k), live)
-                mapped_rest_rk = load(zero, mapped_rest, (g, r, k), live)
-                d_mapped_unit_rk = load(zero, d_mapped_unit, (g, r, k), live)
-                d_mapped_unit_rk += 2 * d_with_unit_rk * mapped_rest_rk
-                store(d_mapped_unit_rk, d_mapped_unit, (g, r, k), live)
                 mapped_unit_rk = load(zero, mapped_unit, (g, r, k), live)
                 d_mapped_rest_rk = load(zero, d_mapped_rest, (g, r, k), live)
                 d_mapped_rest_rk += 2 * d_with_unit_rk * mapped_unit_rk
                 store(d_mapped_rest_rk, d_mapped_rest, (g, r, k), live)
+                mapped_rest_rk = load(zero, mapped_rest, (g, r, k), live)
+                d_mapped_unit_rk = load(zero, d_mapped_unit, (g, r, k), live)
+                d_mapped_unit_rk += 2 * d_with_unit_rk * mapped_rest_rk
+                store(d_mapped_unit_rk, d_mapped_unit, (g, r, k), live)
 
 
 def _carry_factors_d_gain(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
@@ -856,7 +904,7 @@ def trace_slices(run: Machine, z_rs: Array, level: Array) -> tuple[Array, ...]:
     gather(run, z_rr, z_rs, places(m, "r", "r r"))
     z_rrss = run.empty(groups, m, m)
     z_rrrs = run.empty(groups, m, m)
-    run.launch(_trace_slices_z_rrrs, (groups, m), (z_rrss, z_rrrs, level, z_rr, z_rs), 16 * groups * m * m)
+    run.launch(_trace_slices_z_rrrs, (groups, m), (z_rrss, z_rrrs, level, z_rs, z_rr), 12 * groups * m * m)
 
     def adjoint(run: Machine) -> None:
         d_z_rrss = run.cotangent(z_rrss)
@@ -864,7 +912,10 @@ def trace_slices(run: Machine, z_rs: Array, level: Array) -> tuple[Array, ...]:
         d_level = run.cotangent(level)
         d_z_rr = run.zeros(groups, m)
         d_z_rs = run.cotangent(z_rs)
-        run.launch(_trace_slices_d_z_rs, (groups, m), (d_level, d_z_rr, d_z_rs, z_rr, z_rs, d_z_rrrs, level, d_z_rrss), 44 * groups * m * m)
+        run.launch(
+            _trace_slices_d_z_rs, (groups, m), (d_level, d_z_rr, d_z_rs, z_rr, z_rs, d_z_rrrs, level, d_z_rrss),
+            32 * groups * m * m
+        )
         scatter(run, d_z_rs, d_z_rr, places(m, "r", "r r"))
 
     run.remember(adjoint, (z_rs, level), (z_rrss, z_rrrs))
@@ -876,8 +927,8 @@ def _trace_slices_z_rrrs(first: int, step: int, sizes: Pointer, data: Pointer, _
     z_rrss = view(data[0], (groups, m, m))
     z_rrrs = view(data[1], (groups, m, m))
     level = view(data[2], (groups,))
-    z_rr = view(data[3], (groups, m))
-    z_rs = view(data[4], (groups, m, m))
+    z_rs = view(data[3], (groups, m, m))
+    z_rr = view(data[4], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(groups):
         level_g = level[g]
@@ -885,13 +936,11 @@ def _trace_slices_z_rrrs(first: int, step: int, sizes: Pointer, data: Pointer, _
             S_rr = z_rr[g, r]
             for s in range(0, m, lane_count(zero)):
                 live = m - s
-                S_ss = load(zero, z_rr, (g, s), live)
                 S_rs = load(zero, z_rs, (g, r, s), live)
-                z_rrss_rs = level_g * S_rr * S_ss
-                z_rrss_rs += 2 * level_g * S_rs * S_rs
+                S_ss = load(zero, z_rr, (g, s), live)
+                z_rrss_rs = 2 * level_g * S_rs * S_rs + level_g * S_rr * S_ss
                 store(z_rrss_rs, z_rrss, (g, r, s), live)
-                z_rrrs_rs = 2 * level_g * S_rr * S_rs
-                z_rrrs_rs += level_g * S_rr * S_rs
+                z_rrrs_rs = 3 * level_g * S_rr * S_rs
                 store(z_rrrs_rs, z_rrrs, (g, r, s), live)
 
 
@@ -916,23 +965,19 @@ def _trace_slices_d_z_rs(first: int, step: int, sizes: Pointer, data: Pointer, _
                 live = m - s
                 S_rs = load(zero, z_rs, (g, r, s), live)
                 d_z_rrrs_rs = load(zero, d_z_rrrs, (g, r, s), live)
-                d_level_g += 2 * S_rr * S_rs * d_z_rrrs_rs
-                d_level_g += S_rr * S_rs * d_z_rrrs_rs
-                d_S_rr += 2 * level_g * S_rs * d_z_rrrs_rs
-                d_S_rr += level_g * S_rs * d_z_rrrs_rs
+                d_level_g += 3 * S_rr * S_rs * d_z_rrrs_rs
+                d_S_rr += 3 * level_g * S_rs * d_z_rrrs_rs
                 d_S_rs = load(zero, d_z_rs, (g, r, s), live)
-                d_S_rs += 2 * level_g * S_rr * d_z_rrrs_rs
-                d_S_rs += level_g * S_rr * d_z_rrrs_rs
+                d_S_rs += 3 * level_g * S_rr * d_z_rrrs_rs
                 store(d_S_rs, d_z_rs, (g, r, s), live)
-                S_ss = load(zero, z_rr, (g, s), live)
                 d_z_rrss_rs = load(zero, d_z_rrss, (g, r, s), live)
-                d_level_g += S_rr * S_ss * d_z_rrss_rs
-                d_level_g += 2 * S_rs * S_rs * d_z_rrss_rs
+                S_ss = load(zero, z_rr, (g, s), live)
+                d_level_g += 2 * S_rs * S_rs * d_z_rrss_rs + S_rr * S_ss * d_z_rrss_rs
+                d_S_rs += 4 * level_g * S_rs * d_z_rrss_rs
+                store(d_S_rs, d_z_rs, (g, r, s), live)
                 d_S_rr += level_g * S_ss * d_z_rrss_rs
                 d_S_ss = load(zero, d_z_rr, (g, s), live)
                 d_S_ss += level_g * S_rr * d_z_rrss_rs
                 store(d_S_ss, d_z_rr, (g, s), live)
-                d_S_rs += 4 * level_g * S_rs * d_z_rrss_rs
-                store(d_S_rs, d_z_rs, (g, r, s), live)
             d_z_rr[g, r] += lane_sum(d_S_rr)
         d_level[g] += lane_sum(d_level_g)

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from cumulantnet._support.interface import Cost, Footprint, LinearKernel, Shape, Slice, Stage
-from cumulantnet._support.torch_tables import descend, gather, packed_size
+from cumulantnet._support.shapes import packed_size
+from cumulantnet._support.torch_tables import descend, gather
 
 
 def slice_r(weight: Tensor, x: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
@@ -22,9 +23,8 @@ def slice_r(weight: Tensor, x: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
     Gives z_r (groups, m).
     """
     m, groups = weight.shape[0], x.shape[0]
-    bias_r = bias
     z_r = weight.new_zeros((groups, m))
-    z_r = z_r + bias_r
+    z_r = z_r + bias
 
     z_r = z_r + torch.einsum("gi,ri->gr", x, weight)
     return (z_r,)
@@ -76,15 +76,11 @@ def mean_loss(weight: Tensor, mean: Tensor, bias: Tensor, shares: Tensor, target
     Takes weight (m, n), mean (groups, n), bias (m,), shares (groups,), targets (groups, m).
     Gives distance ().
     """
-    bias_r = bias
-    targets_r = targets
-    error = bias_r
-    error = error + -1 * targets_r
+    error = bias - targets
 
     error = error + torch.einsum("gi,ri->gr", mean, weight)
     shares_g = shares[:, None]
-    error_r = error
-    distance = shares_g * error_r * error_r
+    distance = shares_g * error * error
     distance = distance.sum((0, 1))
 
     return (distance,)
@@ -98,9 +94,7 @@ def variance_loss(weight: Tensor, cov: Tensor, shares: Tensor) -> tuple[Tensor, 
     """
     gram = torch.einsum("ri,rj->ij", weight, weight)
     shares_g = shares[:, None, None]
-    gram_ij = gram
-    cov_ij = cov
-    variance = shares_g * gram_ij * cov_ij
+    variance = shares_g * gram * cov
     variance = variance.sum((0, 1, 2))
 
     return (variance,)
@@ -113,20 +107,15 @@ def open_factors(weight: Tensor, spoke: Tensor, repeated: Tensor, hub: Tensor) -
     Gives mapped_unit (groups, m, n), mapped_spoke (groups, m, n), mapped_rest (groups, m, n), z_rrs (groups, m, m).
     """
     m, n, groups = weight.shape[0], weight.shape[1], spoke.shape[0]
-    weight_rk = weight
     mapped_unit = weight.new_zeros((groups, m, n))
-    mapped_unit = mapped_unit + weight_rk
+    mapped_unit = mapped_unit + weight
 
     mapped_spoke = torch.einsum("ri,gik->grk", weight, spoke)
     mapped_rest = torch.einsum("ri,gki->grk", weight, repeated)
     hub_k = hub[:, None, :]
-    mapped_spoke_rk = mapped_spoke
-    mapped_unit_rk = mapped_unit
-    mapped_rest_rk = mapped_rest
-    with_unit = hub_k * mapped_spoke_rk * mapped_spoke_rk
-    with_unit = with_unit + 2 * mapped_rest_rk * mapped_unit_rk
-    with_spoke = 2 * hub_k * mapped_spoke_rk * mapped_unit_rk
-    with_rest = mapped_unit_rk * mapped_unit_rk
+    with_unit = hub_k * mapped_spoke * mapped_spoke + 2 * mapped_rest * mapped_unit
+    with_spoke = 2 * hub_k * mapped_spoke * mapped_unit
+    with_rest = mapped_unit * mapped_unit
 
     z_rrs = torch.einsum("grk,gsk->grs", with_unit, mapped_unit)
     z_rrs = z_rrs + torch.einsum("grk,gsk->grs", with_spoke, mapped_spoke)
@@ -134,27 +123,26 @@ def open_factors(weight: Tensor, spoke: Tensor, repeated: Tensor, hub: Tensor) -
     return (mapped_unit, mapped_spoke, mapped_rest, z_rrs)
 
 
-def carry_factors(weight: Tensor, gain: Tensor, unit: Tensor, spoke: Tensor, rest: Tensor, hub: Tensor) -> tuple[Tensor, ...]:
+def carry_factors(
+    weight: Tensor, gain: Tensor, unit: Tensor, spoke: Tensor, rest: Tensor, hub: Tensor
+) -> tuple[Tensor, ...]:
     """Scale older factors by the last activation's gain, map them, and give their part of G[r, r, s].
 
-    Takes weight (m, n), gain (groups, n), unit (groups, n, rank), spoke (groups, n, rank), rest (groups, n, rank), hub (groups, rank).
-    Gives mapped_unit (groups, m, rank), mapped_spoke (groups, m, rank), mapped_rest (groups, m, rank), z_rrs (groups, m, m).
+    Takes weight (m, n), gain (groups, n), unit (groups, n, rank), spoke (groups, n, rank), rest (groups, n, rank),
+    hub (groups, rank).
+    Gives mapped_unit (groups, m, rank), mapped_spoke (groups, m, rank), mapped_rest (groups, m, rank),
+    z_rrs (groups, m, m).
     """
-    weight_ri = weight
     gain_i = gain[:, None, :]
-    scaled = gain_i * weight_ri
+    scaled = gain_i * weight
 
     mapped_unit = torch.einsum("gri,gik->grk", scaled, unit)
     mapped_spoke = torch.einsum("gri,gik->grk", scaled, spoke)
     mapped_rest = torch.einsum("gri,gik->grk", scaled, rest)
     hub_k = hub[:, None, :]
-    mapped_spoke_rk = mapped_spoke
-    mapped_unit_rk = mapped_unit
-    mapped_rest_rk = mapped_rest
-    with_unit = hub_k * mapped_spoke_rk * mapped_spoke_rk
-    with_unit = with_unit + 2 * mapped_rest_rk * mapped_unit_rk
-    with_spoke = 2 * hub_k * mapped_spoke_rk * mapped_unit_rk
-    with_rest = mapped_unit_rk * mapped_unit_rk
+    with_unit = hub_k * mapped_spoke * mapped_spoke + 2 * mapped_rest * mapped_unit
+    with_spoke = 2 * hub_k * mapped_spoke * mapped_unit
+    with_rest = mapped_unit * mapped_unit
 
     z_rrs = torch.einsum("grk,gsk->grs", with_unit, mapped_unit)
     z_rrs = z_rrs + torch.einsum("grk,gsk->grs", with_spoke, mapped_spoke)
@@ -173,11 +161,8 @@ def trace_slices(z_rs: Tensor, level: Tensor) -> tuple[Tensor, ...]:
     level_g = level[:, None, None]
     S_rr = z_rr[:, :, None]
     S_ss = z_rr[:, None, :]
-    S_rs = z_rs
-    z_rrss = level_g * S_rr * S_ss
-    z_rrss = z_rrss + 2 * level_g * S_rs * S_rs
-    z_rrrs = 2 * level_g * S_rr * S_rs
-    z_rrrs = z_rrrs + level_g * S_rr * S_rs
+    z_rrss = 2 * level_g * z_rs * z_rs + level_g * S_rr * S_ss
+    z_rrrs = 3 * level_g * S_rr * z_rs
 
     return (z_rrss, z_rrrs)
 
@@ -228,12 +213,12 @@ def _slice_rst_footprint(weight: Shape, x: Shape) -> Footprint:
             Cost(
                 "contract partial1", 2 * groups * m * n_2 * n, entries=groups * m * n_2, tables=n * n_2,
                 saved=groups * n * n_2, live=2 * groups * n * n_2 + groups * m * n_2, in_torch=2 * groups * n * n_2 * m,
-                operands=((0,), (1,)),
+                operands=((0,), (1,))
             ),
             Cost(
                 "contract partial2", 2 * groups * m_2 * n * n, entries=groups * m_2 * n, tables=n * n,
                 saved=groups * m * n * n, live=2 * groups * m * n * n + 2 * groups * m_2 * n,
-                in_torch=2 * groups * m * n * n * m, operands=((0,), (0, 1)),
+                in_torch=2 * groups * m * n * n * m, operands=((0,), (0, 1))
             ),
             Cost("contract partial3", 2 * groups * m_2 * n * m, entries=groups * m_2 * m, operands=((0, 1), (0,))),
             Cost("gather z_rst", groups * m_3, entries=groups * m_3, tables=m_3),
@@ -269,17 +254,17 @@ def _slice_rstu_footprint(weight: Shape, x: Shape) -> Footprint:
             Cost(
                 "contract partial1", 2 * groups * m * n_3 * n, entries=groups * m * n_3, tables=n * n_3,
                 saved=groups * n * n_3, live=2 * groups * n * n_3 + groups * m * n_3, in_torch=2 * groups * n * n_3 * m,
-                operands=((0,), (1,)),
+                operands=((0,), (1,))
             ),
             Cost(
                 "contract partial2", 2 * groups * m_2 * n_2 * n, entries=groups * m_2 * n_2, tables=n * n_2,
                 saved=groups * m * n * n_2, live=2 * groups * m * n * n_2 + 2 * groups * m_2 * n_2,
-                in_torch=2 * groups * m * n * n_2 * m, operands=((0,), (0, 1)),
+                in_torch=2 * groups * m * n * n_2 * m, operands=((0,), (0, 1))
             ),
             Cost(
                 "contract partial3", 2 * groups * m_3 * n * n, entries=groups * m_3 * n, tables=n * n,
                 saved=groups * m_2 * n * n, live=2 * groups * m_2 * n * n + 3 * groups * m_3 * n,
-                in_torch=2 * groups * m_2 * n * n * m, operands=((0,), (0, 1)),
+                in_torch=2 * groups * m_2 * n * n * m, operands=((0,), (0, 1))
             ),
             Cost("contract partial4", 2 * groups * m_3 * n * m, entries=groups * m_3 * m, operands=((0, 1), (0,))),
             Cost("gather z_rstu", groups * m_4, entries=groups * m_4, tables=m_4),
@@ -345,7 +330,7 @@ def _open_factors_footprint(weight: Shape, spoke: Shape, repeated: Shape, hub: S
             Cost("contract mapped_rest", 2 * m * n * groups * n, entries=groups * m * n, operands=((0,), (2,))),
             Cost(
                 "loop with_unit, with_spoke, with_rest", 10 * groups * m * n, entries=3 * groups * m * n,
-                saved=3 * groups * m * n, live=3 * groups * m * n,
+                saved=3 * groups * m * n, live=3 * groups * m * n
             ),
             Cost("contract z_rrs", 2 * groups * m * n * m, entries=groups * m * m, operands=((0, 1, 2, 3), (0,))),
             Cost("contract z_rrs", 2 * groups * m * n * m, operands=((0, 1, 2, 3), (0, 1))),
@@ -357,7 +342,7 @@ def _open_factors_footprint(weight: Shape, spoke: Shape, repeated: Shape, hub: S
             Cost("loop d_mapped_unit", 2 * groups * m * n, entries=groups * m * n),
             Cost("contract d_with_spoke", 2 * groups * m * m * n, entries=groups * m * n),
             Cost("contract d_mapped_spoke", 2 * groups * m * m * n, entries=groups * m * n),
-            Cost("loop d_hub, d_mapped_spoke, d_mapped ...", 9 * groups * m * n, entries=groups * n),
+            Cost("loop d_hub, d_mapped_unit, d_mapped_ ...", 9 * groups * m * n, entries=groups * n),
             Cost("contract d_with_unit", 2 * groups * m * m * n, entries=groups * m * n),
             Cost("contract d_mapped_unit", 2 * groups * m * m * n),
             Cost("loop d_hub, d_mapped_spoke, d_mapped ...", 10 * groups * m * n),
@@ -371,7 +356,7 @@ def _open_factors_footprint(weight: Shape, spoke: Shape, repeated: Shape, hub: S
 
 
 def _carry_factors_footprint(
-    weight: Shape, gain: Shape, unit: Shape, spoke: Shape, rest: Shape, hub: Shape,
+    weight: Shape, gain: Shape, unit: Shape, spoke: Shape, rest: Shape, hub: Shape
 ) -> Footprint:
     m, n, groups, rank = weight[0], weight[1], gain[0], unit[2]
     return Footprint(
@@ -380,16 +365,16 @@ def _carry_factors_footprint(
             Cost("loop scaled", 2 * groups * m * n, entries=groups * m * n, live=3 * groups * m * n),
             Cost("contract mapped_unit", 2 * groups * m * n * rank, entries=groups * m * rank, operands=((0, 1), (2,))),
             Cost(
-                "contract mapped_spoke", 2 * groups * m * n * rank, entries=groups * m * rank, operands=((0, 1), (3,)),
+                "contract mapped_spoke", 2 * groups * m * n * rank, entries=groups * m * rank, operands=((0, 1), (3,))
             ),
             Cost("contract mapped_rest", 2 * groups * m * n * rank, entries=groups * m * rank, operands=((0, 1), (4,))),
             Cost(
                 "loop with_unit, with_spoke, with_rest", 10 * groups * m * rank, entries=3 * groups * m * rank,
-                saved=3 * groups * m * rank, live=3 * groups * m * rank,
+                saved=3 * groups * m * rank, live=3 * groups * m * rank
             ),
             Cost(
                 "contract z_rrs", 2 * groups * m * rank * m, entries=groups * m * m,
-                operands=((0, 1, 2, 3, 4, 5), (0, 1, 2)),
+                operands=((0, 1, 2, 3, 4, 5), (0, 1, 2))
             ),
             Cost("contract z_rrs", 2 * groups * m * rank * m, operands=((0, 1, 2, 3, 4, 5), (0, 1, 3))),
             Cost("contract z_rrs", 2 * groups * m * rank * m, operands=((0, 1, 2, 3, 4, 5), (0, 1, 4))),
@@ -400,7 +385,7 @@ def _carry_factors_footprint(
             Cost("loop d_mapped_unit", 2 * groups * m * rank, entries=groups * m * rank),
             Cost("contract d_with_spoke", 2 * groups * m * m * rank, entries=groups * m * rank),
             Cost("contract d_mapped_spoke", 2 * groups * m * m * rank, entries=groups * m * rank),
-            Cost("loop d_hub, d_mapped_spoke, d_mapped ...", 9 * groups * m * rank, entries=groups * rank),
+            Cost("loop d_hub, d_mapped_unit, d_mapped_ ...", 9 * groups * m * rank, entries=groups * rank),
             Cost("contract d_with_unit", 2 * groups * m * m * rank, entries=groups * m * rank),
             Cost("contract d_mapped_unit", 2 * groups * m * m * rank),
             Cost("loop d_hub, d_mapped_spoke, d_mapped ...", 10 * groups * m * rank),
@@ -422,12 +407,12 @@ def _trace_slices_footprint(z_rs: Shape, level: Shape) -> Footprint:
         [
             Cost("gather z_rr", groups * m, entries=groups * m, tables=m),
             Cost(
-                "loop z_rrss, z_rrrs", 12 * groups * m * m, entries=2 * groups * m * m, saved=groups * m * m,
-                live=3 * groups * m * m,
+                "loop z_rrss, z_rrrs", 9 * groups * m * m, entries=2 * groups * m * m, saved=groups * m * m,
+                live=3 * groups * m * m
             ),
         ],
         [
-            Cost("loop d_level, d_z_rr, d_z_rs", 33 * groups * m * m, entries=groups + groups * m + groups * m * m),
+            Cost("loop d_level, d_z_rr, d_z_rs", 24 * groups * m * m, entries=groups + groups * m + groups * m * m),
             Cost("gather d_z_rs", groups * m, tables=m),
         ],
     )

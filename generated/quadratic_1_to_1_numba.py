@@ -30,7 +30,9 @@ def layer(weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Seq
     return tuple(y.reshape(*batch, *y.shape[1:]) for y in outputs)
 
 
-def layer_adjoint(weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Sequence[Any], cotangents: Sequence[Array]) -> tuple[Array, Array, tuple[Array, ...]]:
+def layer_adjoint(
+    weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Sequence[Any], cotangents: Sequence[Array]
+) -> tuple[Array, Array, tuple[Array, ...]]:
     """The derivatives of sum_n <cotangents[n], layer(...)[n]> by the weight, the bias and each cumulant."""
     batch, arrays = admit(weight, bias, cumulants, 1)
     run = Machine(arrays[0].dtype, watched=arrays)
@@ -46,56 +48,56 @@ def _block(run: Machine, arrays: Sequence[Array], couplings: Sequence[Any]) -> l
     return [relayout(run, cumulant, len(weight), n, packed=False) for n, cumulant in enumerate(y, 1)]
 
 
-def activate(run: Machine, z_r: Array, alpha: Array) -> tuple[Array, ...]:
+def activate(run: Machine, mu: Array, alpha: Array) -> tuple[Array, ...]:
     """The cumulants of phi(z), one statement a term. Each comment names the term's diagram.
 
-    Takes z_r (groups, m), alpha ().
+    Takes mu (groups, m), alpha ().
     Gives mean (groups, m).
     """
-    groups, m = z_r.shape[0], z_r.shape[1]
+    groups, m = mu.shape[0], mu.shape[1]
     mean = run.empty(groups, m)
-    run.launch(_activate_mean, (groups, m), (mean, z_r, alpha), 6 * groups * m)
+    run.launch(_activate_mean, (groups, m), (mean, mu, alpha), 6 * groups * m)
 
     def adjoint(run: Machine) -> None:
         d_mean = run.cotangent(mean)
-        d_z_r = run.cotangent(z_r)
-        run.launch(_activate_d_z_r, (groups, m), (d_z_r, d_mean, alpha, z_r), 6 * groups * m)
+        d_mu = run.cotangent(mu)
+        run.launch(_activate_d_mu, (groups, m), (d_mu, d_mean, alpha, mu), 6 * groups * m)
 
-    run.remember(adjoint, (z_r,), (mean,))
+    run.remember(adjoint, (mu,), (mean,))
     return (mean,)
 
 
 def _activate_mean(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m = sizes[0], sizes[1]
     mean = view(data[0], (groups, m))
-    z_r = view(data[1], (groups, m))
+    mu = view(data[1], (groups, m))
     alpha = data[2][0]
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(0, m, lane_count(zero)):
             live = m - r
-            mu_r = load(zero, z_r, (g, r), live)
+            mu_r = load(zero, mu, (g, r), live)
             mean_r = mu_r  # r
             mean_r += alpha * mu_r * mu_r  # r.r
             store(mean_r, mean, (g, r), live)
 
 
-def _activate_d_z_r(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+def _activate_d_mu(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m = sizes[0], sizes[1]
-    d_z_r = view(data[0], (groups, m))
+    d_mu = view(data[0], (groups, m))
     d_mean = view(data[1], (groups, m))
     alpha = data[2][0]
-    z_r = view(data[3], (groups, m))
+    mu = view(data[3], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(0, m, lane_count(zero)):
             live = m - r
             d_mean_r = load(zero, d_mean, (g, r), live)
-            mu_r = load(zero, z_r, (g, r), live)
-            d_mu_r = load(zero, d_z_r, (g, r), live)
+            mu_r = load(zero, mu, (g, r), live)
+            d_mu_r = load(zero, d_mu, (g, r), live)
             d_mu_r += d_mean_r  # r
             d_mu_r += 2 * alpha * d_mean_r * mu_r  # r.r
-            store(d_mu_r, d_z_r, (g, r), live)
+            store(d_mu_r, d_mu, (g, r), live)
 
 
 def slice_r(run: Machine, weight: Array, x: Array, bias: Array) -> tuple[Array, ...]:
@@ -116,7 +118,9 @@ def slice_r(run: Machine, weight: Array, x: Array, bias: Array) -> tuple[Array, 
             multiply(run, d_x.reshape(1, groups, n), d_z_r.reshape(1, groups, m), weight.reshape(1, m, n), adding=True)
         if run.wants(weight):
             d_weight = run.cotangent(weight)
-            multiply(run, d_weight.reshape(1, m, n), d_z_r.reshape(1, groups, m).mT, x.reshape(1, groups, n), adding=True)
+            multiply(
+                run, d_weight.reshape(1, m, n), d_z_r.reshape(1, groups, m).mT, x.reshape(1, groups, n), adding=True
+            )
         if run.wants(bias):
             d_bias = run.cotangent(bias)
             run.launch(_slice_r_d_bias, (groups, m), (d_bias, d_z_r), 0)
@@ -134,8 +138,7 @@ def _slice_r_z_r(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointe
         for r in range(0, m, lane_count(zero)):
             live = m - r
             bias_r = load(zero, bias, (r,), live)
-            mu_r = bias_r
-            store(mu_r, z_r, (g, r), live)
+            store(bias_r, z_r, (g, r), live)
 
 
 def _slice_r_d_bias(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:

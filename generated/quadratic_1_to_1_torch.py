@@ -32,15 +32,14 @@ def layer(
     return release(batch, activate(z_r, alpha))
 
 
-def activate(z_r: Tensor, alpha: float | Tensor) -> tuple[Tensor, ...]:
+def activate(mu: Tensor, alpha: float | Tensor) -> tuple[Tensor, ...]:
     """The cumulants of phi(z), one statement a term. Each comment names the term's diagram.
 
-    Takes z_r (groups, m), alpha ().
+    Takes mu (groups, m), alpha ().
     Gives mean (groups, m).
     """
-    mu_r = z_r
-    mean = mu_r  # r
-    mean = mean + alpha * mu_r * mu_r  # r.r
+    mean = mu  # r
+    mean = mean + alpha * mu * mu  # r.r
 
     return (mean,)
 
@@ -52,23 +51,22 @@ def slice_r(weight: Tensor, x: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
     Gives z_r (groups, m).
     """
     m, groups = weight.shape[0], x.shape[0]
-    bias_r = bias
     z_r = weight.new_zeros((groups, m))
-    z_r = z_r + bias_r
+    z_r = z_r + bias
 
     z_r = z_r + torch.einsum("gi,ri->gr", x, weight)
     return (z_r,)
 
 
-def _activate_footprint(z_r: Shape, alpha: Shape) -> Footprint:
-    groups, m = z_r[0], z_r[1]
+def _activate_footprint(mu: Shape, alpha: Shape) -> Footprint:
+    groups, m = mu[0], mu[1]
     return Footprint(
         [(groups, m)],
         [
             Cost("loop mean", 4 * groups * m, entries=groups * m, saved=groups * m, live=3 * groups * m),
         ],
         [
-            Cost("loop d_z_r", 4 * groups * m, entries=groups * m),
+            Cost("loop d_mu", 4 * groups * m, entries=groups * m),
         ],
     )
 

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Slice, Stage
+from cumulantnet._support.shapes import packed_size
 from cumulantnet._support.torch_door import admit, release
-from cumulantnet._support.torch_tables import gather, packed_size, sorted_tuples
+from cumulantnet._support.torch_tables import gather, sorted_tuples
 
 
 def layer(
@@ -34,35 +35,31 @@ def layer(
     return release(batch, activate(z_r, z_rs, alpha))
 
 
-def activate(z_r: Tensor, z_rs: Tensor, alpha: float | Tensor) -> tuple[Tensor, ...]:
+def activate(mu: Tensor, Sigma: Tensor, alpha: float | Tensor) -> tuple[Tensor, ...]:
     """The cumulants of phi(z), one statement a term. Each comment names the term's diagram.
 
-    Takes z_r (groups, m), z_rs (groups, m, m), alpha ().
+    Takes mu (groups, m), Sigma (groups, m, m), alpha ().
     Gives mean (groups, m), cov (groups, m, m), third (groups, m_3).
     """
-    m = z_r.shape[1]
-    z_rr = gather(z_rs, m, "r", "r r")
-    mu_r = z_r
-    S_rr = z_rr
-    mean = mu_r  # r
-    mean = mean + alpha * mu_r * mu_r  # r.r
-    mean = mean + alpha * S_rr  # rr
-    v1 = 2 * alpha * mu_r
-    v1 = v1 + 1
+    m = mu.shape[1]
+    Sigma_rr = gather(Sigma, m, "r", "r r")
+    mean = mu  # r
+    mean = mean + alpha * mu * mu  # r.r
+    mean = mean + alpha * Sigma_rr  # rr
+    v1 = 1 + 2 * alpha * mu
 
     v1_r = v1[:, :, None]
     v1_s = v1[:, None, :]
-    S_rs = z_rs
-    cov = v1_r * v1_s * S_rs  # v:rs
-    cov = cov + 2 * alpha * alpha * S_rs * S_rs  # v:rs.rs
+    cov = v1_r * v1_s * Sigma  # v:rs
+    cov = cov + 2 * alpha * alpha * Sigma * Sigma  # v:rs.rs
 
-    r, s, t = sorted_tuples(m, 3, z_r.device)
+    r, s, t = sorted_tuples(m, 3, mu.device)
     v1_s = v1[:, s]
     v1_t = v1[:, t]
-    S_rs = z_rs[:, r, s]
-    S_rt = z_rs[:, r, t]
+    S_rs = Sigma[:, r, s]
+    S_rt = Sigma[:, r, t]
     v1_r = v1[:, r]
-    S_st = z_rs[:, s, t]
+    S_st = Sigma[:, s, t]
     third = 2 * alpha * v1_s * S_rs * v1_t * S_rt  # v:rs.rt
     third = third + 2 * alpha * v1_r * S_rs * v1_t * S_st  # v:rs.rt
     third = third + 2 * alpha * v1_r * v1_s * S_rt * S_st  # v:rs.rt
@@ -78,9 +75,8 @@ def slice_r(weight: Tensor, x: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
     Gives z_r (groups, m).
     """
     m, groups = weight.shape[0], x.shape[0]
-    bias_r = bias
     z_r = weight.new_zeros((groups, m))
-    z_r = z_r + bias_r
+    z_r = z_r + bias
 
     z_r = z_r + torch.einsum("gi,ri->gr", x, weight)
     return (z_r,)
@@ -97,25 +93,25 @@ def slice_rs(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
     return (z_rs,)
 
 
-def _activate_footprint(z_r: Shape, z_rs: Shape, alpha: Shape) -> Footprint:
-    groups, m = z_r[0], z_r[1]
+def _activate_footprint(mu: Shape, Sigma: Shape, alpha: Shape) -> Footprint:
+    groups, m = mu[0], mu[1]
     m_3 = packed_size(m, 3)
     return Footprint(
         [(groups, m), (groups, m, m), (groups, m_3)],
         [
-            Cost("gather z_rr", groups * m, entries=groups * m, tables=m),
+            Cost("gather Sigma_rr", groups * m, entries=groups * m, tables=m),
             Cost("loop mean, v1", 9 * groups * m, entries=2 * groups * m, saved=groups * m, live=3 * groups * m),
             Cost(
                 "loop cov", 7 * groups * m * m, entries=groups * m * m, saved=2 * groups * m * m,
-                live=3 * groups * m * m,
+                live=3 * groups * m * m
             ),
             Cost("loop third", 21 * groups * m_3, entries=groups * m_3, saved=17 * groups * m_3, live=9 * groups * m_3),
         ],
         [
-            Cost("loop d_v1, d_z_rs", 78 * groups * m_3, entries=groups * m + groups * m * m),
-            Cost("loop d_v1, d_z_rs", 13 * groups * m * m),
-            Cost("loop d_z_r, d_z_rr", 8 * groups * m, entries=2 * groups * m),
-            Cost("gather d_z_rs", groups * m, tables=m),
+            Cost("loop d_v1, d_Sigma", 78 * groups * m_3, entries=groups * m + groups * m * m),
+            Cost("loop d_v1, d_Sigma", 13 * groups * m * m),
+            Cost("loop d_mu, d_Sigma_rr", 8 * groups * m, entries=2 * groups * m),
+            Cost("gather d_Sigma", groups * m, tables=m),
         ],
     )
 

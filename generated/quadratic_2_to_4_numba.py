@@ -17,7 +17,8 @@ from cumulantnet._support.numba_door import admit, derivatives, relayout, scalar
 from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, lane_sum, load, store, view, zero_lanes
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_products import multiply
-from cumulantnet._support.numba_tables import gather, packed_size, places, scatter
+from cumulantnet._support.numba_tables import gather, places, scatter
+from cumulantnet._support.shapes import packed_size
 
 
 def layer(weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Sequence[Any] = ()) -> tuple[Array, ...]:
@@ -31,7 +32,9 @@ def layer(weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Seq
     return tuple(y.reshape(*batch, *y.shape[1:]) for y in outputs)
 
 
-def layer_adjoint(weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Sequence[Any], cotangents: Sequence[Array]) -> tuple[Array, Array, tuple[Array, ...]]:
+def layer_adjoint(
+    weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Sequence[Any], cotangents: Sequence[Array]
+) -> tuple[Array, Array, tuple[Array, ...]]:
     """The derivatives of sum_n <cotangents[n], layer(...)[n]> by the weight, the bias and each cumulant."""
     batch, arrays = admit(weight, bias, cumulants, 2)
     run = Machine(arrays[0].dtype, watched=arrays)
@@ -48,26 +51,26 @@ def _block(run: Machine, arrays: Sequence[Array], couplings: Sequence[Any]) -> l
     return [relayout(run, cumulant, len(weight), n, packed=False) for n, cumulant in enumerate(y, 1)]
 
 
-def activate(run: Machine, z_r: Array, z_rs: Array, alpha: Array) -> tuple[Array, ...]:
+def activate(run: Machine, mu: Array, Sigma: Array, alpha: Array) -> tuple[Array, ...]:
     """The cumulants of phi(z), one statement a term. Each comment names the term's diagram.
 
-    Takes z_r (groups, m), z_rs (groups, m, m), alpha ().
+    Takes mu (groups, m), Sigma (groups, m, m), alpha ().
     Gives mean (groups, m), cov (groups, m, m), third (groups, m_3), fourth (groups, m_4).
     """
-    groups, m = z_r.shape[0], z_r.shape[1]
+    groups, m = mu.shape[0], mu.shape[1]
     m_3 = packed_size(m, 3)
     m_4 = packed_size(m, 4)
-    z_rr = run.empty(groups, m)
-    gather(run, z_rr, z_rs, places(m, "r", "r r"))
+    Sigma_rr = run.empty(groups, m)
+    gather(run, Sigma_rr, Sigma, places(m, "r", "r r"))
     mean = run.empty(groups, m)
     v1 = run.empty(groups, m)
-    run.launch(_activate_v1, (groups, m), (mean, v1, z_r, alpha, z_rr), 13 * groups * m)
+    run.launch(_activate_v1, (groups, m), (mean, v1, mu, alpha, Sigma_rr), 13 * groups * m)
     cov = run.empty(groups, m, m)
-    run.launch(_activate_cov, (groups, m), (cov, v1, z_rs, alpha), 9 * groups * m * m)
+    run.launch(_activate_cov, (groups, m), (cov, v1, Sigma, alpha), 9 * groups * m * m)
     third = run.empty(groups, m_3)
-    run.launch(_activate_third, (groups, m, m_3), (third, alpha, v1, z_rs), 25 * groups * m_3)
+    run.launch(_activate_third, (groups, m, m_3), (third, alpha, v1, Sigma), 25 * groups * m_3)
     fourth = run.empty(groups, m_4)
-    run.launch(_activate_fourth, (groups, m, m_4), (fourth, alpha, v1, z_rs), 123 * groups * m_4)
+    run.launch(_activate_fourth, (groups, m, m_4), (fourth, alpha, v1, Sigma), 123 * groups * m_4)
 
     def adjoint(run: Machine) -> None:
         d_mean = run.cotangent(mean)
@@ -75,16 +78,20 @@ def activate(run: Machine, z_r: Array, z_rs: Array, alpha: Array) -> tuple[Array
         d_third = run.cotangent(third)
         d_fourth = run.cotangent(fourth)
         d_v1 = run.zeros(groups, m)
-        d_z_rs = run.cotangent(z_rs)
-        run.launch(_activate_d_z_rs, (groups, m, m_4), (d_v1, d_z_rs, alpha, v1, z_rs, d_fourth), 588 * groups * m_4)
-        run.launch(_activate_d_z_rs_again, (groups, m, m_3), (d_v1, d_z_rs, alpha, v1, z_rs, d_third), 93 * groups * m_3)
-        run.launch(_activate_d_z_rs_again_again, (groups, m), (d_v1, d_z_rs, v1, z_rs, d_cov, alpha), 17 * groups * m * m)
-        d_z_r = run.cotangent(z_r)
-        d_z_rr = run.zeros(groups, m)
-        run.launch(_activate_d_z_rr, (groups, m), (d_z_r, d_z_rr, alpha, d_v1, d_mean, z_r), 12 * groups * m)
-        scatter(run, d_z_rs, d_z_rr, places(m, "r", "r r"))
+        d_Sigma = run.cotangent(Sigma)
+        run.launch(_activate_d_Sigma, (groups, m, m_4), (d_v1, d_Sigma, alpha, v1, Sigma, d_fourth), 588 * groups * m_4)
+        run.launch(
+            _activate_d_Sigma_again, (groups, m, m_3), (d_v1, d_Sigma, alpha, v1, Sigma, d_third), 93 * groups * m_3
+        )
+        run.launch(
+            _activate_d_Sigma_again_again, (groups, m), (d_v1, d_Sigma, v1, Sigma, d_cov, alpha), 17 * groups * m * m
+        )
+        d_mu = run.cotangent(mu)
+        d_Sigma_rr = run.zeros(groups, m)
+        run.launch(_activate_d_Sigma_rr, (groups, m), (d_mu, d_Sigma_rr, alpha, d_v1, d_mean, mu), 12 * groups * m)
+        scatter(run, d_Sigma, d_Sigma_rr, places(m, "r", "r r"))
 
-    run.remember(adjoint, (z_r, z_rs), (mean, cov, third, fourth))
+    run.remember(adjoint, (mu, Sigma), (mean, cov, third, fourth))
     return (mean, cov, third, fourth)
 
 
@@ -92,22 +99,20 @@ def _activate_v1(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointe
     groups, m = sizes[0], sizes[1]
     mean = view(data[0], (groups, m))
     v1 = view(data[1], (groups, m))
-    z_r = view(data[2], (groups, m))
+    mu = view(data[2], (groups, m))
     alpha = data[3][0]
-    z_rr = view(data[4], (groups, m))
+    Sigma_rr = view(data[4], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(0, m, lane_count(zero)):
             live = m - r
-            mu_r = load(zero, z_r, (g, r), live)
-            S_rr = load(zero, z_rr, (g, r), live)
+            mu_r = load(zero, mu, (g, r), live)
+            S_rr = load(zero, Sigma_rr, (g, r), live)
             mean_r = mu_r  # r
             mean_r += alpha * mu_r * mu_r  # r.r
             mean_r += alpha * S_rr  # rr
             store(mean_r, mean, (g, r), live)
-            v1_r = zero
-            v1_r += 1
-            v1_r += 2 * alpha * mu_r
+            v1_r = 1 + 2 * alpha * mu_r
             store(v1_r, v1, (g, r), live)
 
 
@@ -115,7 +120,7 @@ def _activate_cov(first: int, step: int, sizes: Pointer, data: Pointer, _: Point
     groups, m = sizes[0], sizes[1]
     cov = view(data[0], (groups, m, m))
     v1 = view(data[1], (groups, m))
-    z_rs = view(data[2], (groups, m, m))
+    Sigma = view(data[2], (groups, m, m))
     alpha = data[3][0]
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(groups):
@@ -124,7 +129,7 @@ def _activate_cov(first: int, step: int, sizes: Pointer, data: Pointer, _: Point
             for s in range(0, m, lane_count(zero)):
                 live = m - s
                 v1_s = load(zero, v1, (g, s), live)
-                S_rs = load(zero, z_rs, (g, r, s), live)
+                S_rs = load(zero, Sigma, (g, r, s), live)
                 cov_rs = v1_r * v1_s * S_rs  # v:rs
                 cov_rs += 2 * alpha * alpha * S_rs * S_rs  # v:rs.rs
                 store(cov_rs, cov, (g, r, s), live)
@@ -135,7 +140,7 @@ def _activate_third(first: int, step: int, sizes: Pointer, data: Pointer, _: Poi
     third = view(data[0], (groups, m_3))
     alpha = data[1][0]
     v1 = view(data[2], (groups, m))
-    z_rs = view(data[3], (groups, m, m))
+    Sigma = view(data[3], (groups, m, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(groups):
         for r in range(first, m, step):
@@ -143,12 +148,12 @@ def _activate_third(first: int, step: int, sizes: Pointer, data: Pointer, _: Poi
             for s in range(r + 1):
                 at_rs = r * (r + 1) * (r + 2) // 6 + s * (s + 1) // 2
                 v1_s = v1[g, s]
-                S_rs = z_rs[g, r, s]
+                S_rs = Sigma[g, r, s]
                 for t in range(0, s + 1, lane_count(zero)):
                     live = s + 1 - t
                     v1_t = load(zero, v1, (g, t), live)
-                    S_rt = load(zero, z_rs, (g, r, t), live)
-                    S_st = load(zero, z_rs, (g, s, t), live)
+                    S_rt = load(zero, Sigma, (g, r, t), live)
+                    S_st = load(zero, Sigma, (g, s, t), live)
                     third_rst = 2 * alpha * v1_s * S_rs * v1_t * S_rt  # v:rs.rt
                     third_rst += 2 * alpha * v1_r * S_rs * v1_t * S_st  # v:rs.rt
                     third_rst += 2 * alpha * v1_r * v1_s * S_rt * S_st  # v:rs.rt
@@ -161,25 +166,25 @@ def _activate_fourth(first: int, step: int, sizes: Pointer, data: Pointer, _: Po
     fourth = view(data[0], (groups, m_4))
     alpha = data[1][0]
     v1 = view(data[2], (groups, m))
-    z_rs = view(data[3], (groups, m, m))
+    Sigma = view(data[3], (groups, m, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(groups):
         for r in range(first, m, step):
             v1_r = v1[g, r]
             for s in range(r + 1):
-                S_rs = z_rs[g, r, s]
+                S_rs = Sigma[g, r, s]
                 v1_s = v1[g, s]
                 for t in range(s + 1):
                     at_rst = r * (r + 1) * (r + 2) * (r + 3) // 24 + s * (s + 1) * (s + 2) // 6 + t * (t + 1) // 2
                     v1_t = v1[g, t]
-                    S_rt = z_rs[g, r, t]
-                    S_st = z_rs[g, s, t]
+                    S_rt = Sigma[g, r, t]
+                    S_st = Sigma[g, s, t]
                     for u in range(0, t + 1, lane_count(zero)):
                         live = t + 1 - u
                         v1_u = load(zero, v1, (g, u), live)
-                        S_su = load(zero, z_rs, (g, s, u), live)
-                        S_ru = load(zero, z_rs, (g, r, u), live)
-                        S_tu = load(zero, z_rs, (g, t, u), live)
+                        S_su = load(zero, Sigma, (g, s, u), live)
+                        S_ru = load(zero, Sigma, (g, r, u), live)
+                        S_tu = load(zero, Sigma, (g, t, u), live)
                         fourth_rstu = 4 * alpha * alpha * S_rs * v1_t * S_rt * v1_u * S_su  # v:rs.rt.su
                         fourth_rstu += 4 * alpha * alpha * S_rs * v1_t * S_st * v1_u * S_ru  # v:rs.rt.su
                         fourth_rstu += 4 * alpha * alpha * v1_s * S_rs * S_rt * v1_u * S_tu  # v:rs.rt.su
@@ -198,13 +203,13 @@ def _activate_fourth(first: int, step: int, sizes: Pointer, data: Pointer, _: Po
                         store(fourth_rstu, fourth, (g, at_rst + u), live)
 
 
-def _activate_d_z_rs(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+def _activate_d_Sigma(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m, m_4 = sizes[0], sizes[1], sizes[2]
     d_v1 = view(data[0], (groups, m))
-    d_z_rs = view(data[1], (groups, m, m))
+    d_Sigma = view(data[1], (groups, m, m))
     alpha = data[2][0]
     v1 = view(data[3], (groups, m))
-    z_rs = view(data[4], (groups, m, m))
+    Sigma = view(data[4], (groups, m, m))
     d_fourth = view(data[5], (groups, m_4))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
@@ -212,14 +217,14 @@ def _activate_d_z_rs(first: int, step: int, sizes: Pointer, data: Pointer, _: Po
             v1_r = v1[g, r]
             d_v1_r = zero
             for s in range(r + 1):
-                S_rs = z_rs[g, r, s]
+                S_rs = Sigma[g, r, s]
                 v1_s = v1[g, s]
                 d_S_rs = zero
                 d_v1_s = zero
                 for t in range(s + 1):
                     at_rst = r * (r + 1) * (r + 2) * (r + 3) // 24 + s * (s + 1) * (s + 2) // 6 + t * (t + 1) // 2
-                    S_rt = z_rs[g, r, t]
-                    S_st = z_rs[g, s, t]
+                    S_rt = Sigma[g, r, t]
+                    S_st = Sigma[g, s, t]
                     d_v1_t = zero
                     v1_t = v1[g, t]
                     d_S_rt = zero
@@ -227,10 +232,10 @@ def _activate_d_z_rs(first: int, step: int, sizes: Pointer, data: Pointer, _: Po
                     for u in range(0, t + 1, lane_count(zero)):
                         live = t + 1 - u
                         v1_u = load(zero, v1, (g, u), live)
-                        S_su = load(zero, z_rs, (g, s, u), live)
+                        S_su = load(zero, Sigma, (g, s, u), live)
                         d_fourth_rstu = load(zero, d_fourth, (g, at_rst + u), live)
-                        S_ru = load(zero, z_rs, (g, r, u), live)
-                        S_tu = load(zero, z_rs, (g, t, u), live)
+                        S_ru = load(zero, Sigma, (g, r, u), live)
+                        S_tu = load(zero, Sigma, (g, t, u), live)
                         d_v1_t += 4 * alpha * alpha * S_rs * S_rt * v1_u * S_su * d_fourth_rstu  # v:rs.rt.su
                         d_v1_t += 4 * alpha * alpha * S_rs * S_st * v1_u * S_ru * d_fourth_rstu  # v:rs.rt.su
                         d_v1_t += 4 * alpha * alpha * v1_s * S_rs * S_ru * S_tu * d_fourth_rstu  # v:rs.rt.su
@@ -251,60 +256,84 @@ def _activate_d_z_rs(first: int, step: int, sizes: Pointer, data: Pointer, _: Po
                         d_S_rs += 4 * alpha * alpha * v1_r * S_st * v1_u * S_tu * d_fourth_rstu  # v:rs.rt.su
                         d_S_rs += 4 * alpha * alpha * v1_s * v1_t * S_ru * S_tu * d_fourth_rstu  # v:rs.rt.su
                         d_S_rs += 4 * alpha * alpha * v1_r * v1_t * S_su * S_tu * d_fourth_rstu  # v:rs.rt.su
-                        d_S_rs += 16 * alpha * alpha * alpha * alpha * S_rt * S_su * S_tu * d_fourth_rstu  # v:rs.rt.su.tu
-                        d_S_rs += 16 * alpha * alpha * alpha * alpha * S_st * S_ru * S_tu * d_fourth_rstu  # v:rs.rt.su.tu
+                        d_S_rs += (  # v:rs.rt.su.tu
+                            16 * alpha * alpha * alpha * alpha * S_rt * S_su * S_tu * d_fourth_rstu
+                        )
+                        d_S_rs += (  # v:rs.rt.su.tu
+                            16 * alpha * alpha * alpha * alpha * S_st * S_ru * S_tu * d_fourth_rstu
+                        )
                         d_S_rt += 4 * alpha * alpha * S_rs * v1_t * v1_u * S_su * d_fourth_rstu  # v:rs.rt.su
                         d_S_rt += 4 * alpha * alpha * v1_s * S_rs * v1_u * S_tu * d_fourth_rstu  # v:rs.rt.su
                         d_S_rt += 4 * alpha * alpha * v1_s * S_st * v1_u * S_ru * d_fourth_rstu  # v:rs.rt.su
                         d_S_rt += 4 * alpha * alpha * v1_r * S_st * v1_u * S_su * d_fourth_rstu  # v:rs.rt.su
                         d_S_rt += 4 * alpha * alpha * v1_s * v1_t * S_ru * S_su * d_fourth_rstu  # v:rs.rt.su
                         d_S_rt += 4 * alpha * alpha * v1_r * v1_s * S_su * S_tu * d_fourth_rstu  # v:rs.rt.su
-                        d_S_rt += 16 * alpha * alpha * alpha * alpha * S_rs * S_su * S_tu * d_fourth_rstu  # v:rs.rt.su.tu
-                        d_S_rt += 16 * alpha * alpha * alpha * alpha * S_st * S_ru * S_su * d_fourth_rstu  # v:rs.rt.su.tu
-                        d_S_su = load(zero, d_z_rs, (g, s, u), live)
+                        d_S_rt += (  # v:rs.rt.su.tu
+                            16 * alpha * alpha * alpha * alpha * S_rs * S_su * S_tu * d_fourth_rstu
+                        )
+                        d_S_rt += (  # v:rs.rt.su.tu
+                            16 * alpha * alpha * alpha * alpha * S_st * S_ru * S_su * d_fourth_rstu
+                        )
+                        d_S_su = load(zero, d_Sigma, (g, s, u), live)
                         d_S_su += 4 * alpha * alpha * S_rs * v1_t * S_rt * v1_u * d_fourth_rstu  # v:rs.rt.su
                         d_S_su += 4 * alpha * alpha * v1_r * S_rt * S_st * v1_u * d_fourth_rstu  # v:rs.rt.su
                         d_S_su += 4 * alpha * alpha * v1_s * v1_t * S_rt * S_ru * d_fourth_rstu  # v:rs.rt.su
                         d_S_su += 4 * alpha * alpha * v1_r * S_rs * v1_t * S_tu * d_fourth_rstu  # v:rs.rt.su
                         d_S_su += 4 * alpha * alpha * v1_r * v1_t * S_st * S_ru * d_fourth_rstu  # v:rs.rt.su
                         d_S_su += 4 * alpha * alpha * v1_r * v1_s * S_rt * S_tu * d_fourth_rstu  # v:rs.rt.su
-                        d_S_su += 16 * alpha * alpha * alpha * alpha * S_rs * S_rt * S_tu * d_fourth_rstu  # v:rs.rt.su.tu
-                        d_S_su += 16 * alpha * alpha * alpha * alpha * S_rt * S_st * S_ru * d_fourth_rstu  # v:rs.rt.su.tu
-                        store(d_S_su, d_z_rs, (g, s, u), live)
-                        d_S_ru = load(zero, d_z_rs, (g, r, u), live)
+                        d_S_su += (  # v:rs.rt.su.tu
+                            16 * alpha * alpha * alpha * alpha * S_rs * S_rt * S_tu * d_fourth_rstu
+                        )
+                        d_S_su += (  # v:rs.rt.su.tu
+                            16 * alpha * alpha * alpha * alpha * S_rt * S_st * S_ru * d_fourth_rstu
+                        )
+                        store(d_S_su, d_Sigma, (g, s, u), live)
+                        d_S_ru = load(zero, d_Sigma, (g, r, u), live)
                         d_S_ru += 4 * alpha * alpha * S_rs * v1_t * S_st * v1_u * d_fourth_rstu  # v:rs.rt.su
                         d_S_ru += 4 * alpha * alpha * v1_s * S_rt * S_st * v1_u * d_fourth_rstu  # v:rs.rt.su
                         d_S_ru += 4 * alpha * alpha * v1_s * S_rs * v1_t * S_tu * d_fourth_rstu  # v:rs.rt.su
                         d_S_ru += 4 * alpha * alpha * v1_s * v1_t * S_rt * S_su * d_fourth_rstu  # v:rs.rt.su
                         d_S_ru += 4 * alpha * alpha * v1_r * v1_t * S_st * S_su * d_fourth_rstu  # v:rs.rt.su
                         d_S_ru += 4 * alpha * alpha * v1_r * v1_s * S_st * S_tu * d_fourth_rstu  # v:rs.rt.su
-                        d_S_ru += 16 * alpha * alpha * alpha * alpha * S_rs * S_st * S_tu * d_fourth_rstu  # v:rs.rt.su.tu
-                        d_S_ru += 16 * alpha * alpha * alpha * alpha * S_rt * S_st * S_su * d_fourth_rstu  # v:rs.rt.su.tu
-                        store(d_S_ru, d_z_rs, (g, r, u), live)
+                        d_S_ru += (  # v:rs.rt.su.tu
+                            16 * alpha * alpha * alpha * alpha * S_rs * S_st * S_tu * d_fourth_rstu
+                        )
+                        d_S_ru += (  # v:rs.rt.su.tu
+                            16 * alpha * alpha * alpha * alpha * S_rt * S_st * S_su * d_fourth_rstu
+                        )
+                        store(d_S_ru, d_Sigma, (g, r, u), live)
                         d_S_st += 4 * alpha * alpha * S_rs * v1_t * v1_u * S_ru * d_fourth_rstu  # v:rs.rt.su
                         d_S_st += 4 * alpha * alpha * v1_s * S_rt * v1_u * S_ru * d_fourth_rstu  # v:rs.rt.su
                         d_S_st += 4 * alpha * alpha * v1_r * S_rs * v1_u * S_tu * d_fourth_rstu  # v:rs.rt.su
                         d_S_st += 4 * alpha * alpha * v1_r * S_rt * v1_u * S_su * d_fourth_rstu  # v:rs.rt.su
                         d_S_st += 4 * alpha * alpha * v1_r * v1_t * S_ru * S_su * d_fourth_rstu  # v:rs.rt.su
                         d_S_st += 4 * alpha * alpha * v1_r * v1_s * S_ru * S_tu * d_fourth_rstu  # v:rs.rt.su
-                        d_S_st += 16 * alpha * alpha * alpha * alpha * S_rs * S_ru * S_tu * d_fourth_rstu  # v:rs.rt.su.tu
-                        d_S_st += 16 * alpha * alpha * alpha * alpha * S_rt * S_ru * S_su * d_fourth_rstu  # v:rs.rt.su.tu
+                        d_S_st += (  # v:rs.rt.su.tu
+                            16 * alpha * alpha * alpha * alpha * S_rs * S_ru * S_tu * d_fourth_rstu
+                        )
+                        d_S_st += (  # v:rs.rt.su.tu
+                            16 * alpha * alpha * alpha * alpha * S_rt * S_ru * S_su * d_fourth_rstu
+                        )
                         d_v1_s += 4 * alpha * alpha * S_rs * S_rt * v1_u * S_tu * d_fourth_rstu  # v:rs.rt.su
                         d_v1_s += 4 * alpha * alpha * S_rt * S_st * v1_u * S_ru * d_fourth_rstu  # v:rs.rt.su
                         d_v1_s += 4 * alpha * alpha * S_rs * v1_t * S_ru * S_tu * d_fourth_rstu  # v:rs.rt.su
                         d_v1_s += 4 * alpha * alpha * v1_t * S_rt * S_ru * S_su * d_fourth_rstu  # v:rs.rt.su
                         d_v1_s += 4 * alpha * alpha * v1_r * S_rt * S_su * S_tu * d_fourth_rstu  # v:rs.rt.su
                         d_v1_s += 4 * alpha * alpha * v1_r * S_st * S_ru * S_tu * d_fourth_rstu  # v:rs.rt.su
-                        d_S_tu = load(zero, d_z_rs, (g, t, u), live)
+                        d_S_tu = load(zero, d_Sigma, (g, t, u), live)
                         d_S_tu += 4 * alpha * alpha * v1_s * S_rs * S_rt * v1_u * d_fourth_rstu  # v:rs.rt.su
                         d_S_tu += 4 * alpha * alpha * v1_r * S_rs * S_st * v1_u * d_fourth_rstu  # v:rs.rt.su
                         d_S_tu += 4 * alpha * alpha * v1_s * S_rs * v1_t * S_ru * d_fourth_rstu  # v:rs.rt.su
                         d_S_tu += 4 * alpha * alpha * v1_r * S_rs * v1_t * S_su * d_fourth_rstu  # v:rs.rt.su
                         d_S_tu += 4 * alpha * alpha * v1_r * v1_s * S_rt * S_su * d_fourth_rstu  # v:rs.rt.su
                         d_S_tu += 4 * alpha * alpha * v1_r * v1_s * S_st * S_ru * d_fourth_rstu  # v:rs.rt.su
-                        d_S_tu += 16 * alpha * alpha * alpha * alpha * S_rs * S_rt * S_su * d_fourth_rstu  # v:rs.rt.su.tu
-                        d_S_tu += 16 * alpha * alpha * alpha * alpha * S_rs * S_st * S_ru * d_fourth_rstu  # v:rs.rt.su.tu
-                        store(d_S_tu, d_z_rs, (g, t, u), live)
+                        d_S_tu += (  # v:rs.rt.su.tu
+                            16 * alpha * alpha * alpha * alpha * S_rs * S_rt * S_su * d_fourth_rstu
+                        )
+                        d_S_tu += (  # v:rs.rt.su.tu
+                            16 * alpha * alpha * alpha * alpha * S_rs * S_st * S_ru * d_fourth_rstu
+                        )
+                        store(d_S_tu, d_Sigma, (g, t, u), live)
                         d_v1_r += 4 * alpha * alpha * S_rs * S_st * v1_u * S_tu * d_fourth_rstu  # v:rs.rt.su
                         d_v1_r += 4 * alpha * alpha * S_rt * S_st * v1_u * S_su * d_fourth_rstu  # v:rs.rt.su
                         d_v1_r += 4 * alpha * alpha * S_rs * v1_t * S_su * S_tu * d_fourth_rstu  # v:rs.rt.su
@@ -312,20 +341,20 @@ def _activate_d_z_rs(first: int, step: int, sizes: Pointer, data: Pointer, _: Po
                         d_v1_r += 4 * alpha * alpha * v1_s * S_rt * S_su * S_tu * d_fourth_rstu  # v:rs.rt.su
                         d_v1_r += 4 * alpha * alpha * v1_s * S_st * S_ru * S_tu * d_fourth_rstu  # v:rs.rt.su
                     d_v1[g, t] += lane_sum(d_v1_t)
-                    d_z_rs[g, r, t] += lane_sum(d_S_rt)
-                    d_z_rs[g, s, t] += lane_sum(d_S_st)
-                d_z_rs[g, r, s] += lane_sum(d_S_rs)
+                    d_Sigma[g, r, t] += lane_sum(d_S_rt)
+                    d_Sigma[g, s, t] += lane_sum(d_S_st)
+                d_Sigma[g, r, s] += lane_sum(d_S_rs)
                 d_v1[g, s] += lane_sum(d_v1_s)
             d_v1[g, r] += lane_sum(d_v1_r)
 
 
-def _activate_d_z_rs_again(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+def _activate_d_Sigma_again(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m, m_3 = sizes[0], sizes[1], sizes[2]
     d_v1 = view(data[0], (groups, m))
-    d_z_rs = view(data[1], (groups, m, m))
+    d_Sigma = view(data[1], (groups, m, m))
     alpha = data[2][0]
     v1 = view(data[3], (groups, m))
-    z_rs = view(data[4], (groups, m, m))
+    Sigma = view(data[4], (groups, m, m))
     d_third = view(data[5], (groups, m_3))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
@@ -334,16 +363,16 @@ def _activate_d_z_rs_again(first: int, step: int, sizes: Pointer, data: Pointer,
             d_v1_r = zero
             for s in range(r + 1):
                 at_rs = r * (r + 1) * (r + 2) // 6 + s * (s + 1) // 2
-                S_rs = z_rs[g, r, s]
+                S_rs = Sigma[g, r, s]
                 d_v1_s = zero
                 v1_s = v1[g, s]
                 d_S_rs = zero
                 for t in range(0, s + 1, lane_count(zero)):
                     live = s + 1 - t
                     v1_t = load(zero, v1, (g, t), live)
-                    S_rt = load(zero, z_rs, (g, r, t), live)
+                    S_rt = load(zero, Sigma, (g, r, t), live)
                     d_third_rst = load(zero, d_third, (g, at_rs + t), live)
-                    S_st = load(zero, z_rs, (g, s, t), live)
+                    S_st = load(zero, Sigma, (g, s, t), live)
                     d_v1_s += 2 * alpha * S_rs * v1_t * S_rt * d_third_rst  # v:rs.rt
                     d_v1_s += 2 * alpha * v1_r * S_rt * S_st * d_third_rst  # v:rs.rt
                     d_v1_t = load(zero, d_v1, (g, t), live)
@@ -353,29 +382,29 @@ def _activate_d_z_rs_again(first: int, step: int, sizes: Pointer, data: Pointer,
                     d_S_rs += 2 * alpha * v1_s * v1_t * S_rt * d_third_rst  # v:rs.rt
                     d_S_rs += 2 * alpha * v1_r * v1_t * S_st * d_third_rst  # v:rs.rt
                     d_S_rs += 8 * alpha * alpha * alpha * S_rt * S_st * d_third_rst  # v:rs.rt.st
-                    d_S_rt = load(zero, d_z_rs, (g, r, t), live)
+                    d_S_rt = load(zero, d_Sigma, (g, r, t), live)
                     d_S_rt += 2 * alpha * v1_s * S_rs * v1_t * d_third_rst  # v:rs.rt
                     d_S_rt += 2 * alpha * v1_r * v1_s * S_st * d_third_rst  # v:rs.rt
                     d_S_rt += 8 * alpha * alpha * alpha * S_rs * S_st * d_third_rst  # v:rs.rt.st
-                    store(d_S_rt, d_z_rs, (g, r, t), live)
+                    store(d_S_rt, d_Sigma, (g, r, t), live)
                     d_v1_r += 2 * alpha * S_rs * v1_t * S_st * d_third_rst  # v:rs.rt
                     d_v1_r += 2 * alpha * v1_s * S_rt * S_st * d_third_rst  # v:rs.rt
-                    d_S_st = load(zero, d_z_rs, (g, s, t), live)
+                    d_S_st = load(zero, d_Sigma, (g, s, t), live)
                     d_S_st += 2 * alpha * v1_r * S_rs * v1_t * d_third_rst  # v:rs.rt
                     d_S_st += 2 * alpha * v1_r * v1_s * S_rt * d_third_rst  # v:rs.rt
                     d_S_st += 8 * alpha * alpha * alpha * S_rs * S_rt * d_third_rst  # v:rs.rt.st
-                    store(d_S_st, d_z_rs, (g, s, t), live)
+                    store(d_S_st, d_Sigma, (g, s, t), live)
                 d_v1[g, s] += lane_sum(d_v1_s)
-                d_z_rs[g, r, s] += lane_sum(d_S_rs)
+                d_Sigma[g, r, s] += lane_sum(d_S_rs)
             d_v1[g, r] += lane_sum(d_v1_r)
 
 
-def _activate_d_z_rs_again_again(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+def _activate_d_Sigma_again_again(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m = sizes[0], sizes[1]
     d_v1 = view(data[0], (groups, m))
-    d_z_rs = view(data[1], (groups, m, m))
+    d_Sigma = view(data[1], (groups, m, m))
     v1 = view(data[2], (groups, m))
-    z_rs = view(data[3], (groups, m, m))
+    Sigma = view(data[3], (groups, m, m))
     d_cov = view(data[4], (groups, m, m))
     alpha = data[5][0]
     zero = zero_lanes(data[0], VECTOR_BYTES)
@@ -386,43 +415,43 @@ def _activate_d_z_rs_again_again(first: int, step: int, sizes: Pointer, data: Po
             for s in range(0, m, lane_count(zero)):
                 live = m - s
                 v1_s = load(zero, v1, (g, s), live)
-                S_rs = load(zero, z_rs, (g, r, s), live)
+                S_rs = load(zero, Sigma, (g, r, s), live)
                 d_cov_rs = load(zero, d_cov, (g, r, s), live)
                 d_v1_r += v1_s * S_rs * d_cov_rs  # v:rs
                 d_v1_s = load(zero, d_v1, (g, s), live)
                 d_v1_s += v1_r * S_rs * d_cov_rs  # v:rs
                 store(d_v1_s, d_v1, (g, s), live)
-                d_S_rs = load(zero, d_z_rs, (g, r, s), live)
+                d_S_rs = load(zero, d_Sigma, (g, r, s), live)
                 d_S_rs += v1_r * v1_s * d_cov_rs  # v:rs
                 d_S_rs += 4 * alpha * alpha * S_rs * d_cov_rs  # v:rs.rs
-                store(d_S_rs, d_z_rs, (g, r, s), live)
+                store(d_S_rs, d_Sigma, (g, r, s), live)
             d_v1[g, r] += lane_sum(d_v1_r)
 
 
-def _activate_d_z_rr(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+def _activate_d_Sigma_rr(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m = sizes[0], sizes[1]
-    d_z_r = view(data[0], (groups, m))
-    d_z_rr = view(data[1], (groups, m))
+    d_mu = view(data[0], (groups, m))
+    d_Sigma_rr = view(data[1], (groups, m))
     alpha = data[2][0]
     d_v1 = view(data[3], (groups, m))
     d_mean = view(data[4], (groups, m))
-    z_r = view(data[5], (groups, m))
+    mu = view(data[5], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(0, m, lane_count(zero)):
             live = m - r
             d_v1_r = load(zero, d_v1, (g, r), live)
-            d_mu_r = load(zero, d_z_r, (g, r), live)
+            d_mu_r = load(zero, d_mu, (g, r), live)
             d_mu_r += 2 * alpha * d_v1_r
-            store(d_mu_r, d_z_r, (g, r), live)
+            store(d_mu_r, d_mu, (g, r), live)
             d_mean_r = load(zero, d_mean, (g, r), live)
-            mu_r = load(zero, z_r, (g, r), live)
+            mu_r = load(zero, mu, (g, r), live)
             d_mu_r += d_mean_r  # r
             d_mu_r += 2 * alpha * d_mean_r * mu_r  # r.r
-            store(d_mu_r, d_z_r, (g, r), live)
-            d_S_rr = load(zero, d_z_rr, (g, r), live)
+            store(d_mu_r, d_mu, (g, r), live)
+            d_S_rr = load(zero, d_Sigma_rr, (g, r), live)
             d_S_rr += alpha * d_mean_r  # rr
-            store(d_S_rr, d_z_rr, (g, r), live)
+            store(d_S_rr, d_Sigma_rr, (g, r), live)
 
 
 def slice_r(run: Machine, weight: Array, x: Array, bias: Array) -> tuple[Array, ...]:
@@ -443,7 +472,9 @@ def slice_r(run: Machine, weight: Array, x: Array, bias: Array) -> tuple[Array, 
             multiply(run, d_x.reshape(1, groups, n), d_z_r.reshape(1, groups, m), weight.reshape(1, m, n), adding=True)
         if run.wants(weight):
             d_weight = run.cotangent(weight)
-            multiply(run, d_weight.reshape(1, m, n), d_z_r.reshape(1, groups, m).mT, x.reshape(1, groups, n), adding=True)
+            multiply(
+                run, d_weight.reshape(1, m, n), d_z_r.reshape(1, groups, m).mT, x.reshape(1, groups, n), adding=True
+            )
         if run.wants(bias):
             d_bias = run.cotangent(bias)
             run.launch(_slice_r_d_bias, (groups, m), (d_bias, d_z_r), 0)
@@ -461,8 +492,7 @@ def _slice_r_z_r(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointe
         for r in range(0, m, lane_count(zero)):
             live = m - r
             bias_r = load(zero, bias, (r,), live)
-            mu_r = bias_r
-            store(mu_r, z_r, (g, r), live)
+            store(bias_r, z_r, (g, r), live)
 
 
 def _slice_r_d_bias(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
@@ -498,10 +528,15 @@ def slice_rs(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
             gather(run, symmetrised, d_z_rs, places(m, "r s", "r s"))
             gather(run, symmetrised, d_z_rs, places(m, "r s", "s r"), adding=True)
             d_weight = run.cotangent(weight)
-            multiply(run, d_weight.reshape(1, m, n), symmetrised.reshape(1, groups * m, m).mT, partial1.reshape(1, groups * m, n), adding=True)
+            multiply(
+                run, d_weight.reshape(1, m, n), symmetrised.reshape(1, groups * m, m).mT,
+                partial1.reshape(1, groups * m, n), adding=True
+            )
         if run.wants(x):
             d_partial1 = run.empty(groups, m, n)
-            multiply(run, d_partial1.reshape(1, groups * m, n), d_z_rs.reshape(1, groups * m, m), weight.reshape(1, m, n))
+            multiply(
+                run, d_partial1.reshape(1, groups * m, n), d_z_rs.reshape(1, groups * m, m), weight.reshape(1, m, n)
+            )
             d_x = run.cotangent(x)
             multiply(run, d_x, weight.reshape(1, m, n).mT, d_partial1, adding=True)
 

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Slice, Stage
+from cumulantnet._support.shapes import packed_size
 from cumulantnet._support.torch_door import admit, release
-from cumulantnet._support.torch_tables import gather, orderings, packed_size, sorted_tuples
+from cumulantnet._support.torch_tables import gather, orderings, sorted_tuples
 
 
 def layer(
@@ -37,32 +38,26 @@ def layer(
     return release(batch, activate(z_r, z_rs, z_rrs, alpha))
 
 
-def activate(z_r: Tensor, z_rs: Tensor, z_rrs: Tensor, alpha: float | Tensor) -> tuple[Tensor, ...]:
+def activate(mu: Tensor, Sigma: Tensor, G3_rrs: Tensor, alpha: float | Tensor) -> tuple[Tensor, ...]:
     """The cumulants of phi(z), one statement a term. Each comment names the term's diagram.
 
-    Takes z_r (groups, m), z_rs (groups, m, m), z_rrs (groups, m, m), alpha ().
+    Takes mu (groups, m), Sigma (groups, m, m), G3_rrs (groups, m, m), alpha ().
     Gives mean (groups, m), cov (groups, m, m).
     """
-    m = z_r.shape[1]
-    z_rr = gather(z_rs, m, "r", "r r")
-    z_rss = gather(z_rrs, m, "r s", "s r")
-    mu_r = z_r
-    S_rr = z_rr
-    mean = mu_r  # r
-    mean = mean + alpha * mu_r * mu_r  # r.r
-    mean = mean + alpha * S_rr  # rr
-    v1 = 2 * alpha * mu_r
-    v1 = v1 + 1
+    m = mu.shape[1]
+    Sigma_rr = gather(Sigma, m, "r", "r r")
+    G3_rss = gather(G3_rrs, m, "r s", "s r")
+    mean = mu  # r
+    mean = mean + alpha * mu * mu  # r.r
+    mean = mean + alpha * Sigma_rr  # rr
+    v1 = 1 + 2 * alpha * mu
 
     v1_r = v1[:, :, None]
     v1_s = v1[:, None, :]
-    S_rs = z_rs
-    G_rrs = z_rrs
-    G_rss = z_rss
-    cov = v1_r * v1_s * S_rs  # v:rs
-    cov = cov + 2 * alpha * alpha * S_rs * S_rs  # v:rs.rs
-    cov = cov + alpha * G_rrs  # rrs
-    cov = cov + alpha * G_rss  # rrs
+    cov = v1_r * v1_s * Sigma  # v:rs
+    cov = cov + 2 * alpha * alpha * Sigma * Sigma  # v:rs.rs
+    cov = cov + alpha * G3_rrs  # rrs
+    cov = cov + alpha * G3_rss  # rrs
 
     return (mean, cov)
 
@@ -74,9 +69,8 @@ def slice_r(weight: Tensor, x: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
     Gives z_r (groups, m).
     """
     m, groups = weight.shape[0], x.shape[0]
-    bias_r = bias
     z_r = weight.new_zeros((groups, m))
-    z_r = z_r + bias_r
+    z_r = z_r + bias
 
     z_r = z_r + torch.einsum("gi,ri->gr", x, weight)
     return (z_r,)
@@ -113,34 +107,35 @@ def slice_rrs(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
     n = weight.shape[1]
     orderings2 = orderings(n, 2, weight)
     i, j = sorted_tuples(n, 2, weight.device)
-    orderings2_ij = orderings2
     weight_ri = weight[:, i]
     weight_rj = weight[:, j]
-    lifted2 = weight_ri * orderings2_ij * weight_rj
+    lifted2 = weight_ri * orderings2 * weight_rj
 
     partial1 = torch.einsum("ri,gij->grj", lifted2, x)
     z_rrs = torch.einsum("sj,grj->grs", weight, partial1)
     return (z_rrs,)
 
 
-def _activate_footprint(z_r: Shape, z_rs: Shape, z_rrs: Shape, alpha: Shape) -> Footprint:
-    groups, m = z_r[0], z_r[1]
+def _activate_footprint(mu: Shape, Sigma: Shape, G3_rrs: Shape, alpha: Shape) -> Footprint:
+    groups, m = mu[0], mu[1]
     return Footprint(
         [(groups, m), (groups, m, m)],
         [
-            Cost("gather z_rr", groups * m, entries=groups * m, tables=m),
-            Cost("gather z_rss", groups * m * m, entries=groups * m * m, tables=m * m),
+            Cost("gather Sigma_rr", groups * m, entries=groups * m, tables=m),
+            Cost("gather G3_rss", groups * m * m, entries=groups * m * m, tables=m * m),
             Cost("loop mean, v1", 9 * groups * m, entries=2 * groups * m, saved=groups * m, live=3 * groups * m),
             Cost(
                 "loop cov", 11 * groups * m * m, entries=groups * m * m, saved=2 * groups * m * m,
-                live=3 * groups * m * m,
+                live=3 * groups * m * m
             ),
         ],
         [
-            Cost("loop d_v1, d_z_rs, d_z_rrs, d_z_rss", 17 * groups * m * m, entries=groups * m + 3 * groups * m * m),
-            Cost("loop d_z_r, d_z_rr", 8 * groups * m, entries=2 * groups * m),
-            Cost("gather d_z_rrs", groups * m * m, tables=m * m),
-            Cost("gather d_z_rs", groups * m, tables=m),
+            Cost(
+                "loop d_v1, d_Sigma, d_G3_rrs, d_G3_rss", 17 * groups * m * m, entries=groups * m + 3 * groups * m * m
+            ),
+            Cost("loop d_mu, d_Sigma_rr", 8 * groups * m, entries=2 * groups * m),
+            Cost("gather d_G3_rrs", groups * m * m, tables=m * m),
+            Cost("gather d_Sigma", groups * m, tables=m),
         ],
     )
 

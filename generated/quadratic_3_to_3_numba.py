@@ -17,7 +17,8 @@ from cumulantnet._support.numba_door import admit, derivatives, relayout, scalar
 from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, lane_sum, load, store, view, zero_lanes
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_products import descend, multiply
-from cumulantnet._support.numba_tables import gather, next_counts, orderings, packed_size, places, scatter
+from cumulantnet._support.numba_tables import gather, next_counts, orderings, places, scatter
+from cumulantnet._support.shapes import packed_size
 
 
 def layer(weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Sequence[Any] = ()) -> tuple[Array, ...]:
@@ -31,7 +32,9 @@ def layer(weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Seq
     return tuple(y.reshape(*batch, *y.shape[1:]) for y in outputs)
 
 
-def layer_adjoint(weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Sequence[Any], cotangents: Sequence[Array]) -> tuple[Array, Array, tuple[Array, ...]]:
+def layer_adjoint(
+    weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Sequence[Any], cotangents: Sequence[Array]
+) -> tuple[Array, Array, tuple[Array, ...]]:
     """The derivatives of sum_n <cotangents[n], layer(...)[n]> by the weight, the bias and each cumulant."""
     batch, arrays = admit(weight, bias, cumulants, 3)
     run = Machine(arrays[0].dtype, watched=arrays)
@@ -49,47 +52,53 @@ def _block(run: Machine, arrays: Sequence[Array], couplings: Sequence[Any]) -> l
     return [relayout(run, cumulant, len(weight), n, packed=False) for n, cumulant in enumerate(y, 1)]
 
 
-def activate(run: Machine, z_r: Array, z_rs: Array, z_rst: Array, alpha: Array) -> tuple[Array, ...]:
+def activate(run: Machine, mu: Array, Sigma: Array, G3: Array, alpha: Array) -> tuple[Array, ...]:
     """The cumulants of phi(z), one statement a term. Each comment names the term's diagram.
 
-    Takes z_r (groups, m), z_rs (groups, m, m), z_rst (groups, m_3), alpha ().
+    Takes mu (groups, m), Sigma (groups, m, m), G3 (groups, m_3), alpha ().
     Gives mean (groups, m), cov (groups, m, m), third (groups, m_3).
     """
-    groups, m = z_r.shape[0], z_r.shape[1]
+    groups, m = mu.shape[0], mu.shape[1]
     m_3 = packed_size(m, 3)
-    z_rr = run.empty(groups, m)
-    gather(run, z_rr, z_rs, places(m, "r", "r r"))
-    z_rrs = run.empty(groups, m, m)
-    gather(run, z_rrs, z_rst, places(m, "r s", "rrs"))
-    z_rss = run.empty(groups, m, m)
-    gather(run, z_rss, z_rst, places(m, "r s", "rss"))
+    Sigma_rr = run.empty(groups, m)
+    gather(run, Sigma_rr, Sigma, places(m, "r", "r r"))
+    G3_rrs = run.empty(groups, m, m)
+    gather(run, G3_rrs, G3, places(m, "r s", "rrs"))
+    G3_rss = run.empty(groups, m, m)
+    gather(run, G3_rss, G3, places(m, "r s", "rss"))
     mean = run.empty(groups, m)
     v1 = run.empty(groups, m)
-    run.launch(_activate_v1, (groups, m), (mean, v1, z_r, alpha, z_rr), 13 * groups * m)
+    run.launch(_activate_v1, (groups, m), (mean, v1, mu, alpha, Sigma_rr), 13 * groups * m)
     cov = run.empty(groups, m, m)
-    run.launch(_activate_cov, (groups, m), (cov, v1, z_rs, alpha, z_rrs, z_rss), 17 * groups * m * m)
+    run.launch(_activate_cov, (groups, m), (cov, v1, Sigma, alpha, G3_rrs, G3_rss), 17 * groups * m * m)
     third = run.empty(groups, m_3)
-    run.launch(_activate_third, (groups, m, m_3), (third, alpha, v1, z_rs, z_rst, z_rrs, z_rss), 108 * groups * m_3)
+    run.launch(_activate_third, (groups, m, m_3), (third, alpha, v1, Sigma, G3, G3_rrs, G3_rss), 108 * groups * m_3)
 
     def adjoint(run: Machine) -> None:
         d_mean = run.cotangent(mean)
         d_cov = run.cotangent(cov)
         d_third = run.cotangent(third)
         d_v1 = run.zeros(groups, m)
-        d_z_rs = run.cotangent(z_rs)
-        d_z_rst = run.cotangent(z_rst)
-        d_z_rrs = run.zeros(groups, m, m)
-        d_z_rss = run.zeros(groups, m, m)
-        run.launch(_activate_d_z_rss, (groups, m, m_3), (d_v1, d_z_rs, d_z_rst, d_z_rrs, d_z_rss, alpha, v1, z_rs, d_third, z_rst, z_rrs, z_rss), 317 * groups * m_3)
-        run.launch(_activate_d_z_rss_again, (groups, m), (d_v1, d_z_rs, d_z_rrs, d_z_rss, v1, z_rs, d_cov, alpha, z_rss, z_rrs), 33 * groups * m * m)
-        d_z_r = run.cotangent(z_r)
-        d_z_rr = run.zeros(groups, m)
-        run.launch(_activate_d_z_rr, (groups, m), (d_z_r, d_z_rr, alpha, d_v1, d_mean, z_r), 12 * groups * m)
-        scatter(run, d_z_rst, d_z_rss, places(m, "r s", "rss"))
-        scatter(run, d_z_rst, d_z_rrs, places(m, "r s", "rrs"))
-        scatter(run, d_z_rs, d_z_rr, places(m, "r", "r r"))
+        d_Sigma = run.cotangent(Sigma)
+        d_G3 = run.cotangent(G3)
+        d_G3_rrs = run.zeros(groups, m, m)
+        d_G3_rss = run.zeros(groups, m, m)
+        run.launch(
+            _activate_d_G3_rss, (groups, m, m_3),
+            (d_v1, d_Sigma, d_G3, d_G3_rrs, d_G3_rss, alpha, v1, Sigma, d_third, G3, G3_rrs, G3_rss), 317 * groups * m_3
+        )
+        run.launch(
+            _activate_d_G3_rss_again, (groups, m),
+            (d_v1, d_Sigma, d_G3_rrs, d_G3_rss, v1, Sigma, d_cov, alpha, G3_rss, G3_rrs), 33 * groups * m * m
+        )
+        d_mu = run.cotangent(mu)
+        d_Sigma_rr = run.zeros(groups, m)
+        run.launch(_activate_d_Sigma_rr, (groups, m), (d_mu, d_Sigma_rr, alpha, d_v1, d_mean, mu), 12 * groups * m)
+        scatter(run, d_G3, d_G3_rss, places(m, "r s", "rss"))
+        scatter(run, d_G3, d_G3_rrs, places(m, "r s", "rrs"))
+        scatter(run, d_Sigma, d_Sigma_rr, places(m, "r", "r r"))
 
-    run.remember(adjoint, (z_r, z_rs, z_rst), (mean, cov, third))
+    run.remember(adjoint, (mu, Sigma, G3), (mean, cov, third))
     return (mean, cov, third)
 
 
@@ -97,22 +106,20 @@ def _activate_v1(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointe
     groups, m = sizes[0], sizes[1]
     mean = view(data[0], (groups, m))
     v1 = view(data[1], (groups, m))
-    z_r = view(data[2], (groups, m))
+    mu = view(data[2], (groups, m))
     alpha = data[3][0]
-    z_rr = view(data[4], (groups, m))
+    Sigma_rr = view(data[4], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(0, m, lane_count(zero)):
             live = m - r
-            mu_r = load(zero, z_r, (g, r), live)
-            S_rr = load(zero, z_rr, (g, r), live)
+            mu_r = load(zero, mu, (g, r), live)
+            S_rr = load(zero, Sigma_rr, (g, r), live)
             mean_r = mu_r  # r
             mean_r += alpha * mu_r * mu_r  # r.r
             mean_r += alpha * S_rr  # rr
             store(mean_r, mean, (g, r), live)
-            v1_r = zero
-            v1_r += 1
-            v1_r += 2 * alpha * mu_r
+            v1_r = 1 + 2 * alpha * mu_r
             store(v1_r, v1, (g, r), live)
 
 
@@ -120,10 +127,10 @@ def _activate_cov(first: int, step: int, sizes: Pointer, data: Pointer, _: Point
     groups, m = sizes[0], sizes[1]
     cov = view(data[0], (groups, m, m))
     v1 = view(data[1], (groups, m))
-    z_rs = view(data[2], (groups, m, m))
+    Sigma = view(data[2], (groups, m, m))
     alpha = data[3][0]
-    z_rrs = view(data[4], (groups, m, m))
-    z_rss = view(data[5], (groups, m, m))
+    G3_rrs = view(data[4], (groups, m, m))
+    G3_rss = view(data[5], (groups, m, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(groups):
         for r in range(first, m, step):
@@ -131,9 +138,9 @@ def _activate_cov(first: int, step: int, sizes: Pointer, data: Pointer, _: Point
             for s in range(0, m, lane_count(zero)):
                 live = m - s
                 v1_s = load(zero, v1, (g, s), live)
-                S_rs = load(zero, z_rs, (g, r, s), live)
-                G_rrs = load(zero, z_rrs, (g, r, s), live)
-                G_rss = load(zero, z_rss, (g, r, s), live)
+                S_rs = load(zero, Sigma, (g, r, s), live)
+                G_rrs = load(zero, G3_rrs, (g, r, s), live)
+                G_rss = load(zero, G3_rss, (g, r, s), live)
                 cov_rs = v1_r * v1_s * S_rs  # v:rs
                 cov_rs += 2 * alpha * alpha * S_rs * S_rs  # v:rs.rs
                 cov_rs += alpha * v1_s * G_rrs  # v:rrs
@@ -146,10 +153,10 @@ def _activate_third(first: int, step: int, sizes: Pointer, data: Pointer, _: Poi
     third = view(data[0], (groups, m_3))
     alpha = data[1][0]
     v1 = view(data[2], (groups, m))
-    z_rs = view(data[3], (groups, m, m))
-    z_rst = view(data[4], (groups, m_3))
-    z_rrs = view(data[5], (groups, m, m))
-    z_rss = view(data[6], (groups, m, m))
+    Sigma = view(data[3], (groups, m, m))
+    G3 = view(data[4], (groups, m_3))
+    G3_rrs = view(data[5], (groups, m, m))
+    G3_rss = view(data[6], (groups, m, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(groups):
         for r in range(first, m, step):
@@ -157,19 +164,19 @@ def _activate_third(first: int, step: int, sizes: Pointer, data: Pointer, _: Poi
             for s in range(r + 1):
                 at_rs = r * (r + 1) * (r + 2) // 6 + s * (s + 1) // 2
                 v1_s = v1[g, s]
-                S_rs = z_rs[g, r, s]
-                G_rrs = z_rrs[g, r, s]
-                G_rss = z_rss[g, r, s]
+                S_rs = Sigma[g, r, s]
+                G_rrs = G3_rrs[g, r, s]
+                G_rss = G3_rss[g, r, s]
                 for t in range(0, s + 1, lane_count(zero)):
                     live = s + 1 - t
                     v1_t = load(zero, v1, (g, t), live)
-                    S_rt = load(zero, z_rs, (g, r, t), live)
-                    S_st = load(zero, z_rs, (g, s, t), live)
-                    G_rst = load(zero, z_rst, (g, at_rs + t), live)
-                    G_rrt = load(zero, z_rrs, (g, r, t), live)
-                    G_rtt = load(zero, z_rss, (g, r, t), live)
-                    G_sst = load(zero, z_rrs, (g, s, t), live)
-                    G_stt = load(zero, z_rss, (g, s, t), live)
+                    S_rt = load(zero, Sigma, (g, r, t), live)
+                    S_st = load(zero, Sigma, (g, s, t), live)
+                    G_rst = load(zero, G3, (g, at_rs + t), live)
+                    G_rrt = load(zero, G3_rrs, (g, r, t), live)
+                    G_rtt = load(zero, G3_rss, (g, r, t), live)
+                    G_sst = load(zero, G3_rrs, (g, s, t), live)
+                    G_stt = load(zero, G3_rss, (g, s, t), live)
                     third_rst = 2 * alpha * v1_s * S_rs * v1_t * S_rt  # v:rs.rt
                     third_rst += 2 * alpha * v1_r * S_rs * v1_t * S_st  # v:rs.rt
                     third_rst += 2 * alpha * v1_r * v1_s * S_rt * S_st  # v:rs.rt
@@ -191,20 +198,20 @@ def _activate_third(first: int, step: int, sizes: Pointer, data: Pointer, _: Poi
                     store(third_rst, third, (g, at_rs + t), live)
 
 
-def _activate_d_z_rss(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+def _activate_d_G3_rss(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m, m_3 = sizes[0], sizes[1], sizes[2]
     d_v1 = view(data[0], (groups, m))
-    d_z_rs = view(data[1], (groups, m, m))
-    d_z_rst = view(data[2], (groups, m_3))
-    d_z_rrs = view(data[3], (groups, m, m))
-    d_z_rss = view(data[4], (groups, m, m))
+    d_Sigma = view(data[1], (groups, m, m))
+    d_G3 = view(data[2], (groups, m_3))
+    d_G3_rrs = view(data[3], (groups, m, m))
+    d_G3_rss = view(data[4], (groups, m, m))
     alpha = data[5][0]
     v1 = view(data[6], (groups, m))
-    z_rs = view(data[7], (groups, m, m))
+    Sigma = view(data[7], (groups, m, m))
     d_third = view(data[8], (groups, m_3))
-    z_rst = view(data[9], (groups, m_3))
-    z_rrs = view(data[10], (groups, m, m))
-    z_rss = view(data[11], (groups, m, m))
+    G3 = view(data[9], (groups, m_3))
+    G3_rrs = view(data[10], (groups, m, m))
+    G3_rss = view(data[11], (groups, m, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(m):
@@ -212,23 +219,23 @@ def _activate_d_z_rss(first: int, step: int, sizes: Pointer, data: Pointer, _: P
             d_v1_r = zero
             for s in range(r + 1):
                 at_rs = r * (r + 1) * (r + 2) // 6 + s * (s + 1) // 2
-                S_rs = z_rs[g, r, s]
+                S_rs = Sigma[g, r, s]
                 d_v1_s = zero
                 v1_s = v1[g, s]
-                G_rrs = z_rrs[g, r, s]
-                G_rss = z_rss[g, r, s]
+                G_rrs = G3_rrs[g, r, s]
+                G_rss = G3_rss[g, r, s]
                 d_S_rs = zero
                 d_G_rrs = zero
                 d_G_rss = zero
                 for t in range(0, s + 1, lane_count(zero)):
                     live = s + 1 - t
                     v1_t = load(zero, v1, (g, t), live)
-                    S_rt = load(zero, z_rs, (g, r, t), live)
+                    S_rt = load(zero, Sigma, (g, r, t), live)
                     d_third_rst = load(zero, d_third, (g, at_rs + t), live)
-                    S_st = load(zero, z_rs, (g, s, t), live)
-                    G_rst = load(zero, z_rst, (g, at_rs + t), live)
-                    G_rrt = load(zero, z_rrs, (g, r, t), live)
-                    G_rtt = load(zero, z_rss, (g, r, t), live)
+                    S_st = load(zero, Sigma, (g, s, t), live)
+                    G_rst = load(zero, G3, (g, at_rs + t), live)
+                    G_rrt = load(zero, G3_rrs, (g, r, t), live)
+                    G_rtt = load(zero, G3_rss, (g, r, t), live)
                     d_v1_s += 2 * alpha * S_rs * v1_t * S_rt * d_third_rst  # v:rs.rt
                     d_v1_s += 2 * alpha * v1_r * S_rt * S_st * d_third_rst  # v:rs.rt
                     d_v1_s += v1_r * v1_t * G_rst * d_third_rst  # v:rst
@@ -243,82 +250,82 @@ def _activate_d_z_rss(first: int, step: int, sizes: Pointer, data: Pointer, _: P
                     d_v1_t += 2 * alpha * alpha * G_rrs * S_st * d_third_rst  # v:st.rrs
                     d_v1_t += 2 * alpha * alpha * G_rss * S_rt * d_third_rst  # v:st.rrs
                     store(d_v1_t, d_v1, (g, t), live)
-                    G_stt = load(zero, z_rss, (g, s, t), live)
+                    G_stt = load(zero, G3_rss, (g, s, t), live)
                     d_S_rs += 2 * alpha * v1_s * v1_t * S_rt * d_third_rst  # v:rs.rt
                     d_S_rs += 2 * alpha * v1_r * v1_t * S_st * d_third_rst  # v:rs.rt
                     d_S_rs += 8 * alpha * alpha * alpha * S_rt * S_st * d_third_rst  # v:rs.rt.st
                     d_S_rs += 4 * alpha * alpha * v1_t * G_rst * d_third_rst  # v:rs.rst
                     d_S_rs += 2 * alpha * alpha * v1_s * G_rtt * d_third_rst  # v:st.rrs
                     d_S_rs += 2 * alpha * alpha * v1_r * G_stt * d_third_rst  # v:st.rrs
-                    G_sst = load(zero, z_rrs, (g, s, t), live)
-                    d_S_rt = load(zero, d_z_rs, (g, r, t), live)
+                    G_sst = load(zero, G3_rrs, (g, s, t), live)
+                    d_S_rt = load(zero, d_Sigma, (g, r, t), live)
                     d_S_rt += 2 * alpha * v1_s * S_rs * v1_t * d_third_rst  # v:rs.rt
                     d_S_rt += 2 * alpha * v1_r * v1_s * S_st * d_third_rst  # v:rs.rt
                     d_S_rt += 8 * alpha * alpha * alpha * S_rs * S_st * d_third_rst  # v:rs.rt.st
                     d_S_rt += 4 * alpha * alpha * v1_s * G_rst * d_third_rst  # v:rs.rst
                     d_S_rt += 2 * alpha * alpha * G_rss * v1_t * d_third_rst  # v:st.rrs
                     d_S_rt += 2 * alpha * alpha * v1_r * G_sst * d_third_rst  # v:st.rrs
-                    store(d_S_rt, d_z_rs, (g, r, t), live)
+                    store(d_S_rt, d_Sigma, (g, r, t), live)
                     d_v1_r += 2 * alpha * S_rs * v1_t * S_st * d_third_rst  # v:rs.rt
                     d_v1_r += 2 * alpha * v1_s * S_rt * S_st * d_third_rst  # v:rs.rt
                     d_v1_r += v1_s * v1_t * G_rst * d_third_rst  # v:rst
                     d_v1_r += 4 * alpha * alpha * S_st * G_rst * d_third_rst  # v:rs.rst
                     d_v1_r += 2 * alpha * alpha * G_sst * S_rt * d_third_rst  # v:st.rrs
                     d_v1_r += 2 * alpha * alpha * S_rs * G_stt * d_third_rst  # v:st.rrs
-                    d_S_st = load(zero, d_z_rs, (g, s, t), live)
+                    d_S_st = load(zero, d_Sigma, (g, s, t), live)
                     d_S_st += 2 * alpha * v1_r * S_rs * v1_t * d_third_rst  # v:rs.rt
                     d_S_st += 2 * alpha * v1_r * v1_s * S_rt * d_third_rst  # v:rs.rt
                     d_S_st += 8 * alpha * alpha * alpha * S_rs * S_rt * d_third_rst  # v:rs.rt.st
                     d_S_st += 4 * alpha * alpha * v1_r * G_rst * d_third_rst  # v:rs.rst
                     d_S_st += 2 * alpha * alpha * G_rrs * v1_t * d_third_rst  # v:st.rrs
                     d_S_st += 2 * alpha * alpha * v1_s * G_rrt * d_third_rst  # v:st.rrs
-                    store(d_S_st, d_z_rs, (g, s, t), live)
-                    d_G_rst = load(zero, d_z_rst, (g, at_rs + t), live)
+                    store(d_S_st, d_Sigma, (g, s, t), live)
+                    d_G_rst = load(zero, d_G3, (g, at_rs + t), live)
                     d_G_rst += v1_r * v1_s * v1_t * d_third_rst  # v:rst
                     d_G_rst += 4 * alpha * alpha * S_rs * v1_t * d_third_rst  # v:rs.rst
                     d_G_rst += 4 * alpha * alpha * v1_s * S_rt * d_third_rst  # v:rs.rst
                     d_G_rst += 4 * alpha * alpha * v1_r * S_st * d_third_rst  # v:rs.rst
                     d_G_rst += 8 * alpha * alpha * alpha * G_rst * d_third_rst  # v:rst.rst
-                    store(d_G_rst, d_z_rst, (g, at_rs + t), live)
+                    store(d_G_rst, d_G3, (g, at_rs + t), live)
                     d_G_rrs += 2 * alpha * alpha * v1_t * S_st * d_third_rst  # v:st.rrs
                     d_G_rrs += 2 * alpha * alpha * alpha * G_stt * d_third_rst  # v:rrt.sst
                     d_G_rss += 2 * alpha * alpha * v1_t * S_rt * d_third_rst  # v:st.rrs
                     d_G_rss += 2 * alpha * alpha * alpha * G_rtt * d_third_rst  # v:rrt.sst
-                    d_G_rrt = load(zero, d_z_rrs, (g, r, t), live)
+                    d_G_rrt = load(zero, d_G3_rrs, (g, r, t), live)
                     d_G_rrt += 2 * alpha * alpha * v1_s * S_st * d_third_rst  # v:st.rrs
                     d_G_rrt += 2 * alpha * alpha * alpha * G_sst * d_third_rst  # v:rrt.sst
-                    store(d_G_rrt, d_z_rrs, (g, r, t), live)
-                    d_G_rtt = load(zero, d_z_rss, (g, r, t), live)
+                    store(d_G_rrt, d_G3_rrs, (g, r, t), live)
+                    d_G_rtt = load(zero, d_G3_rss, (g, r, t), live)
                     d_G_rtt += 2 * alpha * alpha * v1_s * S_rs * d_third_rst  # v:st.rrs
                     d_G_rtt += 2 * alpha * alpha * alpha * G_rss * d_third_rst  # v:rrt.sst
-                    store(d_G_rtt, d_z_rss, (g, r, t), live)
-                    d_G_sst = load(zero, d_z_rrs, (g, s, t), live)
+                    store(d_G_rtt, d_G3_rss, (g, r, t), live)
+                    d_G_sst = load(zero, d_G3_rrs, (g, s, t), live)
                     d_G_sst += 2 * alpha * alpha * v1_r * S_rt * d_third_rst  # v:st.rrs
                     d_G_sst += 2 * alpha * alpha * alpha * G_rrt * d_third_rst  # v:rrt.sst
-                    store(d_G_sst, d_z_rrs, (g, s, t), live)
-                    d_G_stt = load(zero, d_z_rss, (g, s, t), live)
+                    store(d_G_sst, d_G3_rrs, (g, s, t), live)
+                    d_G_stt = load(zero, d_G3_rss, (g, s, t), live)
                     d_G_stt += 2 * alpha * alpha * v1_r * S_rs * d_third_rst  # v:st.rrs
                     d_G_stt += 2 * alpha * alpha * alpha * G_rrs * d_third_rst  # v:rrt.sst
-                    store(d_G_stt, d_z_rss, (g, s, t), live)
+                    store(d_G_stt, d_G3_rss, (g, s, t), live)
                 d_v1[g, s] += lane_sum(d_v1_s)
-                d_z_rs[g, r, s] += lane_sum(d_S_rs)
-                d_z_rrs[g, r, s] += lane_sum(d_G_rrs)
-                d_z_rss[g, r, s] += lane_sum(d_G_rss)
+                d_Sigma[g, r, s] += lane_sum(d_S_rs)
+                d_G3_rrs[g, r, s] += lane_sum(d_G_rrs)
+                d_G3_rss[g, r, s] += lane_sum(d_G_rss)
             d_v1[g, r] += lane_sum(d_v1_r)
 
 
-def _activate_d_z_rss_again(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+def _activate_d_G3_rss_again(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m = sizes[0], sizes[1]
     d_v1 = view(data[0], (groups, m))
-    d_z_rs = view(data[1], (groups, m, m))
-    d_z_rrs = view(data[2], (groups, m, m))
-    d_z_rss = view(data[3], (groups, m, m))
+    d_Sigma = view(data[1], (groups, m, m))
+    d_G3_rrs = view(data[2], (groups, m, m))
+    d_G3_rss = view(data[3], (groups, m, m))
     v1 = view(data[4], (groups, m))
-    z_rs = view(data[5], (groups, m, m))
+    Sigma = view(data[5], (groups, m, m))
     d_cov = view(data[6], (groups, m, m))
     alpha = data[7][0]
-    z_rss = view(data[8], (groups, m, m))
-    z_rrs = view(data[9], (groups, m, m))
+    G3_rss = view(data[8], (groups, m, m))
+    G3_rrs = view(data[9], (groups, m, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(m):
@@ -327,53 +334,53 @@ def _activate_d_z_rss_again(first: int, step: int, sizes: Pointer, data: Pointer
             for s in range(0, m, lane_count(zero)):
                 live = m - s
                 v1_s = load(zero, v1, (g, s), live)
-                S_rs = load(zero, z_rs, (g, r, s), live)
+                S_rs = load(zero, Sigma, (g, r, s), live)
                 d_cov_rs = load(zero, d_cov, (g, r, s), live)
-                G_rss = load(zero, z_rss, (g, r, s), live)
+                G_rss = load(zero, G3_rss, (g, r, s), live)
                 d_v1_r += v1_s * S_rs * d_cov_rs  # v:rs
                 d_v1_r += alpha * G_rss * d_cov_rs  # v:rrs
-                G_rrs = load(zero, z_rrs, (g, r, s), live)
+                G_rrs = load(zero, G3_rrs, (g, r, s), live)
                 d_v1_s = load(zero, d_v1, (g, s), live)
                 d_v1_s += v1_r * S_rs * d_cov_rs  # v:rs
                 d_v1_s += alpha * G_rrs * d_cov_rs  # v:rrs
                 store(d_v1_s, d_v1, (g, s), live)
-                d_S_rs = load(zero, d_z_rs, (g, r, s), live)
+                d_S_rs = load(zero, d_Sigma, (g, r, s), live)
                 d_S_rs += v1_r * v1_s * d_cov_rs  # v:rs
                 d_S_rs += 4 * alpha * alpha * S_rs * d_cov_rs  # v:rs.rs
-                store(d_S_rs, d_z_rs, (g, r, s), live)
-                d_G_rrs = load(zero, d_z_rrs, (g, r, s), live)
+                store(d_S_rs, d_Sigma, (g, r, s), live)
+                d_G_rrs = load(zero, d_G3_rrs, (g, r, s), live)
                 d_G_rrs += alpha * v1_s * d_cov_rs  # v:rrs
-                store(d_G_rrs, d_z_rrs, (g, r, s), live)
-                d_G_rss = load(zero, d_z_rss, (g, r, s), live)
+                store(d_G_rrs, d_G3_rrs, (g, r, s), live)
+                d_G_rss = load(zero, d_G3_rss, (g, r, s), live)
                 d_G_rss += alpha * v1_r * d_cov_rs  # v:rrs
-                store(d_G_rss, d_z_rss, (g, r, s), live)
+                store(d_G_rss, d_G3_rss, (g, r, s), live)
             d_v1[g, r] += lane_sum(d_v1_r)
 
 
-def _activate_d_z_rr(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+def _activate_d_Sigma_rr(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m = sizes[0], sizes[1]
-    d_z_r = view(data[0], (groups, m))
-    d_z_rr = view(data[1], (groups, m))
+    d_mu = view(data[0], (groups, m))
+    d_Sigma_rr = view(data[1], (groups, m))
     alpha = data[2][0]
     d_v1 = view(data[3], (groups, m))
     d_mean = view(data[4], (groups, m))
-    z_r = view(data[5], (groups, m))
+    mu = view(data[5], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(0, m, lane_count(zero)):
             live = m - r
             d_v1_r = load(zero, d_v1, (g, r), live)
-            d_mu_r = load(zero, d_z_r, (g, r), live)
+            d_mu_r = load(zero, d_mu, (g, r), live)
             d_mu_r += 2 * alpha * d_v1_r
-            store(d_mu_r, d_z_r, (g, r), live)
+            store(d_mu_r, d_mu, (g, r), live)
             d_mean_r = load(zero, d_mean, (g, r), live)
-            mu_r = load(zero, z_r, (g, r), live)
+            mu_r = load(zero, mu, (g, r), live)
             d_mu_r += d_mean_r  # r
             d_mu_r += 2 * alpha * d_mean_r * mu_r  # r.r
-            store(d_mu_r, d_z_r, (g, r), live)
-            d_S_rr = load(zero, d_z_rr, (g, r), live)
+            store(d_mu_r, d_mu, (g, r), live)
+            d_S_rr = load(zero, d_Sigma_rr, (g, r), live)
             d_S_rr += alpha * d_mean_r  # rr
-            store(d_S_rr, d_z_rr, (g, r), live)
+            store(d_S_rr, d_Sigma_rr, (g, r), live)
 
 
 def slice_r(run: Machine, weight: Array, x: Array, bias: Array) -> tuple[Array, ...]:
@@ -394,7 +401,9 @@ def slice_r(run: Machine, weight: Array, x: Array, bias: Array) -> tuple[Array, 
             multiply(run, d_x.reshape(1, groups, n), d_z_r.reshape(1, groups, m), weight.reshape(1, m, n), adding=True)
         if run.wants(weight):
             d_weight = run.cotangent(weight)
-            multiply(run, d_weight.reshape(1, m, n), d_z_r.reshape(1, groups, m).mT, x.reshape(1, groups, n), adding=True)
+            multiply(
+                run, d_weight.reshape(1, m, n), d_z_r.reshape(1, groups, m).mT, x.reshape(1, groups, n), adding=True
+            )
         if run.wants(bias):
             d_bias = run.cotangent(bias)
             run.launch(_slice_r_d_bias, (groups, m), (d_bias, d_z_r), 0)
@@ -412,8 +421,7 @@ def _slice_r_z_r(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointe
         for r in range(0, m, lane_count(zero)):
             live = m - r
             bias_r = load(zero, bias, (r,), live)
-            mu_r = bias_r
-            store(mu_r, z_r, (g, r), live)
+            store(bias_r, z_r, (g, r), live)
 
 
 def _slice_r_d_bias(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
@@ -449,10 +457,15 @@ def slice_rs(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
             gather(run, symmetrised, d_z_rs, places(m, "r s", "r s"))
             gather(run, symmetrised, d_z_rs, places(m, "r s", "s r"), adding=True)
             d_weight = run.cotangent(weight)
-            multiply(run, d_weight.reshape(1, m, n), symmetrised.reshape(1, groups * m, m).mT, partial1.reshape(1, groups * m, n), adding=True)
+            multiply(
+                run, d_weight.reshape(1, m, n), symmetrised.reshape(1, groups * m, m).mT,
+                partial1.reshape(1, groups * m, n), adding=True
+            )
         if run.wants(x):
             d_partial1 = run.empty(groups, m, n)
-            multiply(run, d_partial1.reshape(1, groups * m, n), d_z_rs.reshape(1, groups * m, m), weight.reshape(1, m, n))
+            multiply(
+                run, d_partial1.reshape(1, groups * m, n), d_z_rs.reshape(1, groups * m, m), weight.reshape(1, m, n)
+            )
             d_x = run.cotangent(x)
             multiply(run, d_x, weight.reshape(1, m, n).mT, d_partial1, adding=True)
 
@@ -476,7 +489,9 @@ def slice_rst(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
     partial2 = run.empty(groups, m_2, n)
     descend(run, partial2, weight, partial1, places(n, "i j", "ij"), next_counts(m, 1))
     partial3 = run.empty(groups, m_2, m)
-    multiply(run, partial3.reshape(1, groups * m_2, m), partial2.reshape(1, groups * m_2, n), weight.reshape(1, m, n).mT)
+    multiply(
+        run, partial3.reshape(1, groups * m_2, m), partial2.reshape(1, groups * m_2, n), weight.reshape(1, m, n).mT
+    )
     z_rst = run.empty(groups, m_3)
     gather(run, z_rst, partial3, places(m, "rst", "rs t"))
 
@@ -492,7 +507,10 @@ def slice_rst(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
             weighted = run.empty(groups, m_2, m)
             run.launch(_slice_rst_weighted, (groups, m_2, m), (weighted, rows, spread), 3 * groups * m_2 * m)
             d_weight = run.cotangent(weight)
-            multiply(run, d_weight.reshape(1, m, n), weighted.reshape(1, groups * m_2, m).mT, partial2.reshape(1, groups * m_2, n), adding=True)
+            multiply(
+                run, d_weight.reshape(1, m, n), weighted.reshape(1, groups * m_2, m).mT,
+                partial2.reshape(1, groups * m_2, n), adding=True
+            )
         if run.wants(x):
             back1 = run.empty(groups, n, m_2)
             descend(run, back1, weight.T, entries, places(m, "i jk", "ijk"), next_counts(n, 0))

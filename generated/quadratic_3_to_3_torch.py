@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Slice, Stage
+from cumulantnet._support.shapes import packed_size
 from cumulantnet._support.torch_door import admit, release
-from cumulantnet._support.torch_tables import descend, gather, packed_size, sorted_tuples
+from cumulantnet._support.torch_tables import descend, gather, sorted_tuples
 
 
 def layer(
@@ -35,56 +36,49 @@ def layer(
     return release(batch, activate(z_r, z_rs, z_rst, alpha))
 
 
-def activate(z_r: Tensor, z_rs: Tensor, z_rst: Tensor, alpha: float | Tensor) -> tuple[Tensor, ...]:
+def activate(mu: Tensor, Sigma: Tensor, G3: Tensor, alpha: float | Tensor) -> tuple[Tensor, ...]:
     """The cumulants of phi(z), one statement a term. Each comment names the term's diagram.
 
-    Takes z_r (groups, m), z_rs (groups, m, m), z_rst (groups, m_3), alpha ().
+    Takes mu (groups, m), Sigma (groups, m, m), G3 (groups, m_3), alpha ().
     Gives mean (groups, m), cov (groups, m, m), third (groups, m_3).
     """
-    m = z_r.shape[1]
-    z_rr = gather(z_rs, m, "r", "r r")
-    z_rrs = gather(z_rst, m, "r s", "rrs")
-    z_rss = gather(z_rst, m, "r s", "rss")
-    mu_r = z_r
-    S_rr = z_rr
-    mean = mu_r  # r
-    mean = mean + alpha * mu_r * mu_r  # r.r
-    mean = mean + alpha * S_rr  # rr
-    v1 = 2 * alpha * mu_r
-    v1 = v1 + 1
+    m = mu.shape[1]
+    Sigma_rr = gather(Sigma, m, "r", "r r")
+    G3_rrs = gather(G3, m, "r s", "rrs")
+    G3_rss = gather(G3, m, "r s", "rss")
+    mean = mu  # r
+    mean = mean + alpha * mu * mu  # r.r
+    mean = mean + alpha * Sigma_rr  # rr
+    v1 = 1 + 2 * alpha * mu
 
     v1_r = v1[:, :, None]
     v1_s = v1[:, None, :]
-    S_rs = z_rs
-    G_rrs = z_rrs
-    G_rss = z_rss
-    cov = v1_r * v1_s * S_rs  # v:rs
-    cov = cov + 2 * alpha * alpha * S_rs * S_rs  # v:rs.rs
-    cov = cov + alpha * v1_s * G_rrs  # v:rrs
-    cov = cov + alpha * v1_r * G_rss  # v:rrs
+    cov = v1_r * v1_s * Sigma  # v:rs
+    cov = cov + 2 * alpha * alpha * Sigma * Sigma  # v:rs.rs
+    cov = cov + alpha * v1_s * G3_rrs  # v:rrs
+    cov = cov + alpha * v1_r * G3_rss  # v:rrs
 
-    r, s, t = sorted_tuples(m, 3, z_r.device)
+    r, s, t = sorted_tuples(m, 3, mu.device)
     v1_s = v1[:, s]
     v1_t = v1[:, t]
-    S_rs = z_rs[:, r, s]
-    S_rt = z_rs[:, r, t]
+    S_rs = Sigma[:, r, s]
+    S_rt = Sigma[:, r, t]
     v1_r = v1[:, r]
-    S_st = z_rs[:, s, t]
-    G_rst = z_rst
-    G_rrs = z_rrs[:, r, s]
-    G_rss = z_rss[:, r, s]
-    G_rrt = z_rrs[:, r, t]
-    G_rtt = z_rss[:, r, t]
-    G_sst = z_rrs[:, s, t]
-    G_stt = z_rss[:, s, t]
+    S_st = Sigma[:, s, t]
+    G_rrs = G3_rrs[:, r, s]
+    G_rss = G3_rss[:, r, s]
+    G_rrt = G3_rrs[:, r, t]
+    G_rtt = G3_rss[:, r, t]
+    G_sst = G3_rrs[:, s, t]
+    G_stt = G3_rss[:, s, t]
     third = 2 * alpha * v1_s * S_rs * v1_t * S_rt  # v:rs.rt
     third = third + 2 * alpha * v1_r * S_rs * v1_t * S_st  # v:rs.rt
     third = third + 2 * alpha * v1_r * v1_s * S_rt * S_st  # v:rs.rt
     third = third + 8 * alpha * alpha * alpha * S_rs * S_rt * S_st  # v:rs.rt.st
-    third = third + v1_r * v1_s * v1_t * G_rst  # v:rst
-    third = third + 4 * alpha * alpha * S_rs * v1_t * G_rst  # v:rs.rst
-    third = third + 4 * alpha * alpha * v1_s * S_rt * G_rst  # v:rs.rst
-    third = third + 4 * alpha * alpha * v1_r * S_st * G_rst  # v:rs.rst
+    third = third + v1_r * v1_s * v1_t * G3  # v:rst
+    third = third + 4 * alpha * alpha * S_rs * v1_t * G3  # v:rs.rst
+    third = third + 4 * alpha * alpha * v1_s * S_rt * G3  # v:rs.rst
+    third = third + 4 * alpha * alpha * v1_r * S_st * G3  # v:rs.rst
     third = third + 2 * alpha * alpha * G_rrs * v1_t * S_st  # v:st.rrs
     third = third + 2 * alpha * alpha * G_rss * v1_t * S_rt  # v:st.rrs
     third = third + 2 * alpha * alpha * v1_s * G_rrt * S_st  # v:st.rrs
@@ -94,7 +88,7 @@ def activate(z_r: Tensor, z_rs: Tensor, z_rst: Tensor, alpha: float | Tensor) ->
     third = third + 2 * alpha * alpha * alpha * G_rrt * G_sst  # v:rrt.sst
     third = third + 2 * alpha * alpha * alpha * G_rrs * G_stt  # v:rrt.sst
     third = third + 2 * alpha * alpha * alpha * G_rss * G_rtt  # v:rrt.sst
-    third = third + 4 * alpha * alpha * alpha * G_rst * G_rst  # v:rst.rst
+    third = third + 4 * alpha * alpha * alpha * G3 * G3  # v:rst.rst
 
     return (mean, cov, third)
 
@@ -106,9 +100,8 @@ def slice_r(weight: Tensor, x: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
     Gives z_r (groups, m).
     """
     m, groups = weight.shape[0], x.shape[0]
-    bias_r = bias
     z_r = weight.new_zeros((groups, m))
-    z_r = z_r + bias_r
+    z_r = z_r + bias
 
     z_r = z_r + torch.einsum("gi,ri->gr", x, weight)
     return (z_r,)
@@ -139,34 +132,34 @@ def slice_rst(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
     return (z_rst,)
 
 
-def _activate_footprint(z_r: Shape, z_rs: Shape, z_rst: Shape, alpha: Shape) -> Footprint:
-    groups, m = z_r[0], z_r[1]
+def _activate_footprint(mu: Shape, Sigma: Shape, G3: Shape, alpha: Shape) -> Footprint:
+    groups, m = mu[0], mu[1]
     m_3 = packed_size(m, 3)
     return Footprint(
         [(groups, m), (groups, m, m), (groups, m_3)],
         [
-            Cost("gather z_rr", groups * m, entries=groups * m, tables=m),
-            Cost("gather z_rrs", groups * m * m, entries=groups * m * m, tables=m * m),
-            Cost("gather z_rss", groups * m * m, entries=groups * m * m, tables=m * m),
+            Cost("gather Sigma_rr", groups * m, entries=groups * m, tables=m),
+            Cost("gather G3_rrs", groups * m * m, entries=groups * m * m, tables=m * m),
+            Cost("gather G3_rss", groups * m * m, entries=groups * m * m, tables=m * m),
             Cost("loop mean, v1", 9 * groups * m, entries=2 * groups * m, saved=groups * m, live=3 * groups * m),
             Cost(
                 "loop cov", 13 * groups * m * m, entries=groups * m * m, saved=2 * groups * m * m,
-                live=3 * groups * m * m,
+                live=3 * groups * m * m
             ),
             Cost(
-                "loop third", 90 * groups * m_3, entries=groups * m_3, saved=47 * groups * m_3, live=15 * groups * m_3,
+                "loop third", 90 * groups * m_3, entries=groups * m_3, saved=47 * groups * m_3, live=15 * groups * m_3
             ),
         ],
         [
             Cost(
-                "loop d_v1, d_z_rs, d_z_rst, d_z_rrs, ...", 264 * groups * m_3,
-                entries=groups * m + 3 * groups * m * m + groups * m_3,
+                "loop d_v1, d_Sigma, d_G3, d_G3_rrs,  ...", 264 * groups * m_3,
+                entries=groups * m + 3 * groups * m * m + groups * m_3
             ),
-            Cost("loop d_v1, d_z_rs, d_z_rrs, d_z_rss", 25 * groups * m * m),
-            Cost("loop d_z_r, d_z_rr", 8 * groups * m, entries=2 * groups * m),
-            Cost("gather d_z_rst", groups * m * m, tables=m * m),
-            Cost("gather d_z_rst", groups * m * m, tables=m * m),
-            Cost("gather d_z_rs", groups * m, tables=m),
+            Cost("loop d_v1, d_Sigma, d_G3_rrs, d_G3_rss", 25 * groups * m * m),
+            Cost("loop d_mu, d_Sigma_rr", 8 * groups * m, entries=2 * groups * m),
+            Cost("gather d_G3", groups * m * m, tables=m * m),
+            Cost("gather d_G3", groups * m * m, tables=m * m),
+            Cost("gather d_Sigma", groups * m, tables=m),
         ],
     )
 
@@ -217,12 +210,12 @@ def _slice_rst_footprint(weight: Shape, x: Shape) -> Footprint:
             Cost(
                 "contract partial1", 2 * groups * m * n_2 * n, entries=groups * m * n_2, tables=n * n_2,
                 saved=groups * n * n_2, live=2 * groups * n * n_2 + groups * m * n_2, in_torch=2 * groups * n * n_2 * m,
-                operands=((0,), (1,)),
+                operands=((0,), (1,))
             ),
             Cost(
                 "contract partial2", 2 * groups * m_2 * n * n, entries=groups * m_2 * n, tables=n * n,
                 saved=groups * m * n * n, live=2 * groups * m * n * n + 2 * groups * m_2 * n,
-                in_torch=2 * groups * m * n * n * m, operands=((0,), (0, 1)),
+                in_torch=2 * groups * m * n * n * m, operands=((0,), (0, 1))
             ),
             Cost("contract partial3", 2 * groups * m_2 * n * m, entries=groups * m_2 * m, operands=((0, 1), (0,))),
             Cost("gather z_rst", groups * m_3, entries=groups * m_3, tables=m_3),

@@ -17,7 +17,8 @@ from cumulantnet._support.numba_door import admit, derivatives, relayout, scalar
 from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, lane_sum, load, store, view, zero_lanes
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_products import multiply
-from cumulantnet._support.numba_tables import gather, orderings, packed_size, places, scatter
+from cumulantnet._support.numba_tables import gather, orderings, places, scatter
+from cumulantnet._support.shapes import packed_size
 
 
 def layer(weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Sequence[Any] = ()) -> tuple[Array, ...]:
@@ -31,7 +32,9 @@ def layer(weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Seq
     return tuple(y.reshape(*batch, *y.shape[1:]) for y in outputs)
 
 
-def layer_adjoint(weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Sequence[Any], cotangents: Sequence[Array]) -> tuple[Array, Array, tuple[Array, ...]]:
+def layer_adjoint(
+    weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Sequence[Any], cotangents: Sequence[Array]
+) -> tuple[Array, Array, tuple[Array, ...]]:
     """The derivatives of sum_n <cotangents[n], layer(...)[n]> by the weight, the bias and each cumulant."""
     batch, arrays = admit(weight, bias, cumulants, 4)
     run = Machine(arrays[0].dtype, watched=arrays)
@@ -52,39 +55,42 @@ def _block(run: Machine, arrays: Sequence[Array], couplings: Sequence[Any]) -> l
     return [relayout(run, cumulant, len(weight), n, packed=False) for n, cumulant in enumerate(y, 1)]
 
 
-def activate(run: Machine, z_r: Array, z_rs: Array, z_rrs: Array, z_rrss: Array, alpha: Array) -> tuple[Array, ...]:
+def activate(run: Machine, mu: Array, Sigma: Array, G3_rrs: Array, G4_rrss: Array, alpha: Array) -> tuple[Array, ...]:
     """The cumulants of phi(z), one statement a term. Each comment names the term's diagram.
 
-    Takes z_r (groups, m), z_rs (groups, m, m), z_rrs (groups, m, m), z_rrss (groups, m, m), alpha ().
+    Takes mu (groups, m), Sigma (groups, m, m), G3_rrs (groups, m, m), G4_rrss (groups, m, m), alpha ().
     Gives mean (groups, m), cov (groups, m, m).
     """
-    groups, m = z_r.shape[0], z_r.shape[1]
-    z_rr = run.empty(groups, m)
-    gather(run, z_rr, z_rs, places(m, "r", "r r"))
-    z_rss = run.empty(groups, m, m)
-    gather(run, z_rss, z_rrs, places(m, "r s", "s r"))
+    groups, m = mu.shape[0], mu.shape[1]
+    Sigma_rr = run.empty(groups, m)
+    gather(run, Sigma_rr, Sigma, places(m, "r", "r r"))
+    G3_rss = run.empty(groups, m, m)
+    gather(run, G3_rss, G3_rrs, places(m, "r s", "s r"))
     mean = run.empty(groups, m)
     v1 = run.empty(groups, m)
-    run.launch(_activate_v1, (groups, m), (mean, v1, z_r, alpha, z_rr), 13 * groups * m)
+    run.launch(_activate_v1, (groups, m), (mean, v1, mu, alpha, Sigma_rr), 13 * groups * m)
     cov = run.empty(groups, m, m)
-    run.launch(_activate_cov, (groups, m), (cov, v1, z_rs, alpha, z_rrs, z_rss, z_rrss), 21 * groups * m * m)
+    run.launch(_activate_cov, (groups, m), (cov, v1, Sigma, alpha, G3_rrs, G3_rss, G4_rrss), 21 * groups * m * m)
 
     def adjoint(run: Machine) -> None:
         d_mean = run.cotangent(mean)
         d_cov = run.cotangent(cov)
         d_v1 = run.zeros(groups, m)
-        d_z_rs = run.cotangent(z_rs)
-        d_z_rrs = run.cotangent(z_rrs)
-        d_z_rss = run.zeros(groups, m, m)
-        d_z_rrss = run.cotangent(z_rrss)
-        run.launch(_activate_d_z_rrss, (groups, m), (d_v1, d_z_rs, d_z_rrs, d_z_rss, d_z_rrss, v1, z_rs, d_cov, alpha, z_rss, z_rrs), 37 * groups * m * m)
-        d_z_r = run.cotangent(z_r)
-        d_z_rr = run.zeros(groups, m)
-        run.launch(_activate_d_z_rr, (groups, m), (d_z_r, d_z_rr, alpha, d_v1, d_mean, z_r), 12 * groups * m)
-        scatter(run, d_z_rrs, d_z_rss, places(m, "r s", "s r"))
-        scatter(run, d_z_rs, d_z_rr, places(m, "r", "r r"))
+        d_Sigma = run.cotangent(Sigma)
+        d_G3_rrs = run.cotangent(G3_rrs)
+        d_G3_rss = run.zeros(groups, m, m)
+        d_G4_rrss = run.cotangent(G4_rrss)
+        run.launch(
+            _activate_d_G4_rrss, (groups, m),
+            (d_v1, d_Sigma, d_G3_rrs, d_G3_rss, d_G4_rrss, v1, Sigma, d_cov, alpha, G3_rss, G3_rrs), 37 * groups * m * m
+        )
+        d_mu = run.cotangent(mu)
+        d_Sigma_rr = run.zeros(groups, m)
+        run.launch(_activate_d_Sigma_rr, (groups, m), (d_mu, d_Sigma_rr, alpha, d_v1, d_mean, mu), 12 * groups * m)
+        scatter(run, d_G3_rrs, d_G3_rss, places(m, "r s", "s r"))
+        scatter(run, d_Sigma, d_Sigma_rr, places(m, "r", "r r"))
 
-    run.remember(adjoint, (z_r, z_rs, z_rrs, z_rrss), (mean, cov))
+    run.remember(adjoint, (mu, Sigma, G3_rrs, G4_rrss), (mean, cov))
     return (mean, cov)
 
 
@@ -92,22 +98,20 @@ def _activate_v1(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointe
     groups, m = sizes[0], sizes[1]
     mean = view(data[0], (groups, m))
     v1 = view(data[1], (groups, m))
-    z_r = view(data[2], (groups, m))
+    mu = view(data[2], (groups, m))
     alpha = data[3][0]
-    z_rr = view(data[4], (groups, m))
+    Sigma_rr = view(data[4], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(0, m, lane_count(zero)):
             live = m - r
-            mu_r = load(zero, z_r, (g, r), live)
-            S_rr = load(zero, z_rr, (g, r), live)
+            mu_r = load(zero, mu, (g, r), live)
+            S_rr = load(zero, Sigma_rr, (g, r), live)
             mean_r = mu_r  # r
             mean_r += alpha * mu_r * mu_r  # r.r
             mean_r += alpha * S_rr  # rr
             store(mean_r, mean, (g, r), live)
-            v1_r = zero
-            v1_r += 1
-            v1_r += 2 * alpha * mu_r
+            v1_r = 1 + 2 * alpha * mu_r
             store(v1_r, v1, (g, r), live)
 
 
@@ -115,11 +119,11 @@ def _activate_cov(first: int, step: int, sizes: Pointer, data: Pointer, _: Point
     groups, m = sizes[0], sizes[1]
     cov = view(data[0], (groups, m, m))
     v1 = view(data[1], (groups, m))
-    z_rs = view(data[2], (groups, m, m))
+    Sigma = view(data[2], (groups, m, m))
     alpha = data[3][0]
-    z_rrs = view(data[4], (groups, m, m))
-    z_rss = view(data[5], (groups, m, m))
-    z_rrss = view(data[6], (groups, m, m))
+    G3_rrs = view(data[4], (groups, m, m))
+    G3_rss = view(data[5], (groups, m, m))
+    G4_rrss = view(data[6], (groups, m, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(groups):
         for r in range(first, m, step):
@@ -127,10 +131,10 @@ def _activate_cov(first: int, step: int, sizes: Pointer, data: Pointer, _: Point
             for s in range(0, m, lane_count(zero)):
                 live = m - s
                 v1_s = load(zero, v1, (g, s), live)
-                S_rs = load(zero, z_rs, (g, r, s), live)
-                G_rrs = load(zero, z_rrs, (g, r, s), live)
-                G_rss = load(zero, z_rss, (g, r, s), live)
-                G_rrss = load(zero, z_rrss, (g, r, s), live)
+                S_rs = load(zero, Sigma, (g, r, s), live)
+                G_rrs = load(zero, G3_rrs, (g, r, s), live)
+                G_rss = load(zero, G3_rss, (g, r, s), live)
+                G_rrss = load(zero, G4_rrss, (g, r, s), live)
                 cov_rs = v1_r * v1_s * S_rs  # v:rs
                 cov_rs += 2 * alpha * alpha * S_rs * S_rs  # v:rs.rs
                 cov_rs += alpha * v1_s * G_rrs  # v:rrs
@@ -139,19 +143,19 @@ def _activate_cov(first: int, step: int, sizes: Pointer, data: Pointer, _: Point
                 store(cov_rs, cov, (g, r, s), live)
 
 
-def _activate_d_z_rrss(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+def _activate_d_G4_rrss(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m = sizes[0], sizes[1]
     d_v1 = view(data[0], (groups, m))
-    d_z_rs = view(data[1], (groups, m, m))
-    d_z_rrs = view(data[2], (groups, m, m))
-    d_z_rss = view(data[3], (groups, m, m))
-    d_z_rrss = view(data[4], (groups, m, m))
+    d_Sigma = view(data[1], (groups, m, m))
+    d_G3_rrs = view(data[2], (groups, m, m))
+    d_G3_rss = view(data[3], (groups, m, m))
+    d_G4_rrss = view(data[4], (groups, m, m))
     v1 = view(data[5], (groups, m))
-    z_rs = view(data[6], (groups, m, m))
+    Sigma = view(data[6], (groups, m, m))
     d_cov = view(data[7], (groups, m, m))
     alpha = data[8][0]
-    z_rss = view(data[9], (groups, m, m))
-    z_rrs = view(data[10], (groups, m, m))
+    G3_rss = view(data[9], (groups, m, m))
+    G3_rrs = view(data[10], (groups, m, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(m):
@@ -160,56 +164,56 @@ def _activate_d_z_rrss(first: int, step: int, sizes: Pointer, data: Pointer, _: 
             for s in range(0, m, lane_count(zero)):
                 live = m - s
                 v1_s = load(zero, v1, (g, s), live)
-                S_rs = load(zero, z_rs, (g, r, s), live)
+                S_rs = load(zero, Sigma, (g, r, s), live)
                 d_cov_rs = load(zero, d_cov, (g, r, s), live)
-                G_rss = load(zero, z_rss, (g, r, s), live)
+                G_rss = load(zero, G3_rss, (g, r, s), live)
                 d_v1_r += v1_s * S_rs * d_cov_rs  # v:rs
                 d_v1_r += alpha * G_rss * d_cov_rs  # v:rrs
-                G_rrs = load(zero, z_rrs, (g, r, s), live)
+                G_rrs = load(zero, G3_rrs, (g, r, s), live)
                 d_v1_s = load(zero, d_v1, (g, s), live)
                 d_v1_s += v1_r * S_rs * d_cov_rs  # v:rs
                 d_v1_s += alpha * G_rrs * d_cov_rs  # v:rrs
                 store(d_v1_s, d_v1, (g, s), live)
-                d_S_rs = load(zero, d_z_rs, (g, r, s), live)
+                d_S_rs = load(zero, d_Sigma, (g, r, s), live)
                 d_S_rs += v1_r * v1_s * d_cov_rs  # v:rs
                 d_S_rs += 4 * alpha * alpha * S_rs * d_cov_rs  # v:rs.rs
-                store(d_S_rs, d_z_rs, (g, r, s), live)
-                d_G_rrs = load(zero, d_z_rrs, (g, r, s), live)
+                store(d_S_rs, d_Sigma, (g, r, s), live)
+                d_G_rrs = load(zero, d_G3_rrs, (g, r, s), live)
                 d_G_rrs += alpha * v1_s * d_cov_rs  # v:rrs
-                store(d_G_rrs, d_z_rrs, (g, r, s), live)
-                d_G_rss = load(zero, d_z_rss, (g, r, s), live)
+                store(d_G_rrs, d_G3_rrs, (g, r, s), live)
+                d_G_rss = load(zero, d_G3_rss, (g, r, s), live)
                 d_G_rss += alpha * v1_r * d_cov_rs  # v:rrs
-                store(d_G_rss, d_z_rss, (g, r, s), live)
-                d_G_rrss = load(zero, d_z_rrss, (g, r, s), live)
+                store(d_G_rss, d_G3_rss, (g, r, s), live)
+                d_G_rrss = load(zero, d_G4_rrss, (g, r, s), live)
                 d_G_rrss += alpha * alpha * d_cov_rs  # v:rrss
-                store(d_G_rrss, d_z_rrss, (g, r, s), live)
+                store(d_G_rrss, d_G4_rrss, (g, r, s), live)
             d_v1[g, r] += lane_sum(d_v1_r)
 
 
-def _activate_d_z_rr(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+def _activate_d_Sigma_rr(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m = sizes[0], sizes[1]
-    d_z_r = view(data[0], (groups, m))
-    d_z_rr = view(data[1], (groups, m))
+    d_mu = view(data[0], (groups, m))
+    d_Sigma_rr = view(data[1], (groups, m))
     alpha = data[2][0]
     d_v1 = view(data[3], (groups, m))
     d_mean = view(data[4], (groups, m))
-    z_r = view(data[5], (groups, m))
+    mu = view(data[5], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(0, m, lane_count(zero)):
             live = m - r
             d_v1_r = load(zero, d_v1, (g, r), live)
-            d_mu_r = load(zero, d_z_r, (g, r), live)
+            d_mu_r = load(zero, d_mu, (g, r), live)
             d_mu_r += 2 * alpha * d_v1_r
-            store(d_mu_r, d_z_r, (g, r), live)
+            store(d_mu_r, d_mu, (g, r), live)
             d_mean_r = load(zero, d_mean, (g, r), live)
-            mu_r = load(zero, z_r, (g, r), live)
+            mu_r = load(zero, mu, (g, r), live)
             d_mu_r += d_mean_r  # r
             d_mu_r += 2 * alpha * d_mean_r * mu_r  # r.r
-            store(d_mu_r, d_z_r, (g, r), live)
-            d_S_rr = load(zero, d_z_rr, (g, r), live)
+            store(d_mu_r, d_mu, (g, r), live)
+            d_S_rr = load(zero, d_Sigma_rr, (g, r), live)
             d_S_rr += alpha * d_mean_r  # rr
-            store(d_S_rr, d_z_rr, (g, r), live)
+            store(d_S_rr, d_Sigma_rr, (g, r), live)
 
 
 def slice_r(run: Machine, weight: Array, x: Array, bias: Array) -> tuple[Array, ...]:
@@ -230,7 +234,9 @@ def slice_r(run: Machine, weight: Array, x: Array, bias: Array) -> tuple[Array, 
             multiply(run, d_x.reshape(1, groups, n), d_z_r.reshape(1, groups, m), weight.reshape(1, m, n), adding=True)
         if run.wants(weight):
             d_weight = run.cotangent(weight)
-            multiply(run, d_weight.reshape(1, m, n), d_z_r.reshape(1, groups, m).mT, x.reshape(1, groups, n), adding=True)
+            multiply(
+                run, d_weight.reshape(1, m, n), d_z_r.reshape(1, groups, m).mT, x.reshape(1, groups, n), adding=True
+            )
         if run.wants(bias):
             d_bias = run.cotangent(bias)
             run.launch(_slice_r_d_bias, (groups, m), (d_bias, d_z_r), 0)
@@ -248,8 +254,7 @@ def _slice_r_z_r(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointe
         for r in range(0, m, lane_count(zero)):
             live = m - r
             bias_r = load(zero, bias, (r,), live)
-            mu_r = bias_r
-            store(mu_r, z_r, (g, r), live)
+            store(bias_r, z_r, (g, r), live)
 
 
 def _slice_r_d_bias(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
@@ -285,10 +290,15 @@ def slice_rs(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
             gather(run, symmetrised, d_z_rs, places(m, "r s", "r s"))
             gather(run, symmetrised, d_z_rs, places(m, "r s", "s r"), adding=True)
             d_weight = run.cotangent(weight)
-            multiply(run, d_weight.reshape(1, m, n), symmetrised.reshape(1, groups * m, m).mT, partial1.reshape(1, groups * m, n), adding=True)
+            multiply(
+                run, d_weight.reshape(1, m, n), symmetrised.reshape(1, groups * m, m).mT,
+                partial1.reshape(1, groups * m, n), adding=True
+            )
         if run.wants(x):
             d_partial1 = run.empty(groups, m, n)
-            multiply(run, d_partial1.reshape(1, groups * m, n), d_z_rs.reshape(1, groups * m, m), weight.reshape(1, m, n))
+            multiply(
+                run, d_partial1.reshape(1, groups * m, n), d_z_rs.reshape(1, groups * m, m), weight.reshape(1, m, n)
+            )
             d_x = run.cotangent(x)
             multiply(run, d_x, weight.reshape(1, m, n).mT, d_partial1, adding=True)
 
@@ -336,7 +346,10 @@ def slice_rrs(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
         d_z_rrs = run.cotangent(z_rrs)
         if run.wants(weight):
             d_weight = run.cotangent(weight)
-            multiply(run, d_weight.reshape(1, m, n), d_z_rrs.reshape(1, groups * m, m).mT, partial1.reshape(1, groups * m, n), adding=True)
+            multiply(
+                run, d_weight.reshape(1, m, n), d_z_rrs.reshape(1, groups * m, m).mT,
+                partial1.reshape(1, groups * m, n), adding=True
+            )
         d_partial1 = run.empty(groups, m, n)
         multiply(run, d_partial1.reshape(1, groups * m, n), d_z_rrs.reshape(1, groups * m, m), weight.reshape(1, m, n))
         if run.wants(weight):
@@ -454,10 +467,16 @@ def slice_rrss(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
             gather(run, symmetrised, d_z_rrss, places(m, "r s", "r s"))
             gather(run, symmetrised, d_z_rrss, places(m, "r s", "s r"), adding=True)
             d_lifted2 = run.empty(m, n_2)
-            multiply(run, d_lifted2.reshape(1, m, n_2), symmetrised.reshape(1, groups * m, m).mT, partial1.reshape(1, groups * m, n_2))
+            multiply(
+                run, d_lifted2.reshape(1, m, n_2), symmetrised.reshape(1, groups * m, m).mT,
+                partial1.reshape(1, groups * m, n_2)
+            )
         if run.wants(x):
             d_partial1 = run.empty(groups, m, n_2)
-            multiply(run, d_partial1.reshape(1, groups * m, n_2), d_z_rrss.reshape(1, groups * m, m), lifted2.reshape(1, m, n_2))
+            multiply(
+                run, d_partial1.reshape(1, groups * m, n_2), d_z_rrss.reshape(1, groups * m, m),
+                lifted2.reshape(1, m, n_2)
+            )
             d_x = run.cotangent(x)
             multiply(run, d_x, lifted2.reshape(1, m, n_2).mT, d_partial1, adding=True)
         if run.wants(weight):

@@ -17,7 +17,8 @@ from cumulantnet._support.numba_door import admit, derivatives, relayout, scalar
 from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, lane_sum, load, store, view, zero_lanes
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_products import descend, multiply
-from cumulantnet._support.numba_tables import gather, next_counts, orderings, packed_size, places, scatter
+from cumulantnet._support.numba_tables import gather, next_counts, orderings, places, scatter
+from cumulantnet._support.shapes import packed_size
 
 
 def layer(weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Sequence[Any] = ()) -> tuple[Array, ...]:
@@ -31,7 +32,9 @@ def layer(weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Seq
     return tuple(y.reshape(*batch, *y.shape[1:]) for y in outputs)
 
 
-def layer_adjoint(weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Sequence[Any], cotangents: Sequence[Array]) -> tuple[Array, Array, tuple[Array, ...]]:
+def layer_adjoint(
+    weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Sequence[Any], cotangents: Sequence[Array]
+) -> tuple[Array, Array, tuple[Array, ...]]:
     """The derivatives of sum_n <cotangents[n], layer(...)[n]> by the weight, the bias and each cumulant."""
     batch, arrays = admit(weight, bias, cumulants, 4)
     run = Machine(arrays[0].dtype, watched=arrays)
@@ -50,38 +53,46 @@ def _block(run: Machine, arrays: Sequence[Array], couplings: Sequence[Any]) -> l
     return [relayout(run, cumulant, len(weight), n, packed=False) for n, cumulant in enumerate(y, 1)]
 
 
-def activate(run: Machine, z_r: Array, z_rs: Array, z_rst: Array, z_rstu: Array, alpha: Array) -> tuple[Array, ...]:
+def activate(run: Machine, mu: Array, Sigma: Array, G3: Array, G4: Array, alpha: Array) -> tuple[Array, ...]:
     """The cumulants of phi(z), one statement a term. Each comment names the term's diagram.
 
-    Takes z_r (groups, m), z_rs (groups, m, m), z_rst (groups, m_3), z_rstu (groups, m_4), alpha ().
+    Takes mu (groups, m), Sigma (groups, m, m), G3 (groups, m_3), G4 (groups, m_4), alpha ().
     Gives mean (groups, m), cov (groups, m, m), third (groups, m_3), fourth (groups, m_4).
     """
-    groups, m = z_r.shape[0], z_r.shape[1]
+    groups, m = mu.shape[0], mu.shape[1]
     m_3 = packed_size(m, 3)
     m_4 = packed_size(m, 4)
-    z_rr = run.empty(groups, m)
-    gather(run, z_rr, z_rs, places(m, "r", "r r"))
-    z_rrs = run.empty(groups, m, m)
-    gather(run, z_rrs, z_rst, places(m, "r s", "rrs"))
-    z_rss = run.empty(groups, m, m)
-    gather(run, z_rss, z_rst, places(m, "r s", "rss"))
-    z_rrss = run.empty(groups, m, m)
-    gather(run, z_rrss, z_rstu, places(m, "r s", "rrss"))
-    sorted_rrst = run.empty(groups, m_3)
-    gather(run, sorted_rrst, z_rstu, places(m, "rst", "rrst"))
-    sorted_rsst = run.empty(groups, m_3)
-    gather(run, sorted_rsst, z_rstu, places(m, "rst", "rsst"))
-    sorted_rstt = run.empty(groups, m_3)
-    gather(run, sorted_rstt, z_rstu, places(m, "rst", "rstt"))
+    Sigma_rr = run.empty(groups, m)
+    gather(run, Sigma_rr, Sigma, places(m, "r", "r r"))
+    G3_rrs = run.empty(groups, m, m)
+    gather(run, G3_rrs, G3, places(m, "r s", "rrs"))
+    G3_rss = run.empty(groups, m, m)
+    gather(run, G3_rss, G3, places(m, "r s", "rss"))
+    G4_rrss = run.empty(groups, m, m)
+    gather(run, G4_rrss, G4, places(m, "r s", "rrss"))
+    G4_rrst_sorted = run.empty(groups, m_3)
+    gather(run, G4_rrst_sorted, G4, places(m, "rst", "rrst"))
+    G4_rsst_sorted = run.empty(groups, m_3)
+    gather(run, G4_rsst_sorted, G4, places(m, "rst", "rsst"))
+    G4_rstt_sorted = run.empty(groups, m_3)
+    gather(run, G4_rstt_sorted, G4, places(m, "rst", "rstt"))
     mean = run.empty(groups, m)
     v1 = run.empty(groups, m)
-    run.launch(_activate_v1, (groups, m), (mean, v1, z_r, alpha, z_rr), 13 * groups * m)
+    run.launch(_activate_v1, (groups, m), (mean, v1, mu, alpha, Sigma_rr), 13 * groups * m)
     cov = run.empty(groups, m, m)
-    run.launch(_activate_cov, (groups, m), (cov, v1, z_rs, alpha, z_rrs, z_rss, z_rrss), 21 * groups * m * m)
+    run.launch(_activate_cov, (groups, m), (cov, v1, Sigma, alpha, G3_rrs, G3_rss, G4_rrss), 21 * groups * m * m)
     third = run.empty(groups, m_3)
-    run.launch(_activate_third, (groups, m, m_3), (third, alpha, v1, z_rs, z_rst, z_rrs, z_rss, sorted_rrst, sorted_rsst, sorted_rstt), 141 * groups * m_3)
+    run.launch(
+        _activate_third, (groups, m, m_3),
+        (third, alpha, v1, Sigma, G3, G3_rrs, G3_rss, G4_rrst_sorted, G4_rsst_sorted, G4_rstt_sorted),
+        141 * groups * m_3
+    )
     fourth = run.empty(groups, m_4)
-    run.launch(_activate_fourth, (groups, m, m_4, m_3), (fourth, alpha, v1, z_rs, z_rst, z_rrs, z_rss, z_rstu, sorted_rrst, sorted_rsst, sorted_rstt), 1622 * groups * m_4)
+    run.launch(
+        _activate_fourth, (groups, m, m_4, m_3),
+        (fourth, alpha, v1, Sigma, G3, G3_rrs, G3_rss, G4, G4_rrst_sorted, G4_rsst_sorted, G4_rstt_sorted),
+        1622 * groups * m_4
+    )
 
     def adjoint(run: Machine) -> None:
         d_mean = run.cotangent(mean)
@@ -89,30 +100,42 @@ def activate(run: Machine, z_r: Array, z_rs: Array, z_rst: Array, z_rstu: Array,
         d_third = run.cotangent(third)
         d_fourth = run.cotangent(fourth)
         d_v1 = run.zeros(groups, m)
-        d_z_rs = run.cotangent(z_rs)
-        d_z_rst = run.cotangent(z_rst)
-        d_z_rrs = run.zeros(groups, m, m)
-        d_z_rss = run.zeros(groups, m, m)
-        d_z_rstu = run.cotangent(z_rstu)
-        d_sorted_rrst = run.zeros(groups, m_3)
-        d_sorted_rsst = run.zeros(groups, m_3)
-        d_sorted_rstt = run.zeros(groups, m_3)
-        run.launch(_activate_d_sorted_rstt, (groups, m, m_3, m_4), (d_v1, d_z_rs, d_z_rst, d_z_rrs, d_z_rss, d_z_rstu, d_sorted_rrst, d_sorted_rsst, d_sorted_rstt, alpha, v1, z_rs, d_fourth, z_rst, z_rrs, z_rss, z_rstu, sorted_rrst, sorted_rsst, sorted_rstt), 5929 * groups * m_4)
-        run.launch(_activate_d_sorted_rstt_again, (groups, m, m_3), (d_v1, d_z_rs, d_z_rst, d_z_rrs, d_z_rss, d_sorted_rrst, d_sorted_rsst, d_sorted_rstt, alpha, v1, z_rs, d_third, z_rst, z_rrs, z_rss, sorted_rrst, sorted_rstt, sorted_rsst), 398 * groups * m_3)
-        d_z_rrss = run.zeros(groups, m, m)
-        run.launch(_activate_d_z_rrss, (groups, m), (d_v1, d_z_rs, d_z_rrs, d_z_rss, d_z_rrss, v1, z_rs, d_cov, alpha, z_rss, z_rrs), 37 * groups * m * m)
-        d_z_r = run.cotangent(z_r)
-        d_z_rr = run.zeros(groups, m)
-        run.launch(_activate_d_z_rr, (groups, m), (d_z_r, d_z_rr, alpha, d_v1, d_mean, z_r), 12 * groups * m)
-        scatter(run, d_z_rstu, d_sorted_rstt, places(m, "rst", "rstt"))
-        scatter(run, d_z_rstu, d_sorted_rsst, places(m, "rst", "rsst"))
-        scatter(run, d_z_rstu, d_sorted_rrst, places(m, "rst", "rrst"))
-        scatter(run, d_z_rstu, d_z_rrss, places(m, "r s", "rrss"))
-        scatter(run, d_z_rst, d_z_rss, places(m, "r s", "rss"))
-        scatter(run, d_z_rst, d_z_rrs, places(m, "r s", "rrs"))
-        scatter(run, d_z_rs, d_z_rr, places(m, "r", "r r"))
+        d_Sigma = run.cotangent(Sigma)
+        d_G3 = run.cotangent(G3)
+        d_G3_rrs = run.zeros(groups, m, m)
+        d_G3_rss = run.zeros(groups, m, m)
+        d_G4 = run.cotangent(G4)
+        d_G4_rrst_sorted = run.zeros(groups, m_3)
+        d_G4_rsst_sorted = run.zeros(groups, m_3)
+        d_G4_rstt_sorted = run.zeros(groups, m_3)
+        run.launch(
+            _activate_d_G4_rstt_sorted, (groups, m, m_3, m_4),
+            (d_v1, d_Sigma, d_G3, d_G3_rrs, d_G3_rss, d_G4, d_G4_rrst_sorted, d_G4_rsst_sorted, d_G4_rstt_sorted, alpha,
+            v1, Sigma, d_fourth, G3, G3_rrs, G3_rss, G4, G4_rrst_sorted, G4_rsst_sorted, G4_rstt_sorted),
+            5929 * groups * m_4
+        )
+        run.launch(
+            _activate_d_G4_rstt_sorted_again, (groups, m, m_3),
+            (d_v1, d_Sigma, d_G3, d_G3_rrs, d_G3_rss, d_G4_rrst_sorted, d_G4_rsst_sorted, d_G4_rstt_sorted, alpha, v1,
+            Sigma, d_third, G3, G3_rrs, G3_rss, G4_rrst_sorted, G4_rstt_sorted, G4_rsst_sorted), 398 * groups * m_3
+        )
+        d_G4_rrss = run.zeros(groups, m, m)
+        run.launch(
+            _activate_d_G4_rrss, (groups, m),
+            (d_v1, d_Sigma, d_G3_rrs, d_G3_rss, d_G4_rrss, v1, Sigma, d_cov, alpha, G3_rss, G3_rrs), 37 * groups * m * m
+        )
+        d_mu = run.cotangent(mu)
+        d_Sigma_rr = run.zeros(groups, m)
+        run.launch(_activate_d_Sigma_rr, (groups, m), (d_mu, d_Sigma_rr, alpha, d_v1, d_mean, mu), 12 * groups * m)
+        scatter(run, d_G4, d_G4_rstt_sorted, places(m, "rst", "rstt"))
+        scatter(run, d_G4, d_G4_rsst_sorted, places(m, "rst", "rsst"))
+        scatter(run, d_G4, d_G4_rrst_sorted, places(m, "rst", "rrst"))
+        scatter(run, d_G4, d_G4_rrss, places(m, "r s", "rrss"))
+        scatter(run, d_G3, d_G3_rss, places(m, "r s", "rss"))
+        scatter(run, d_G3, d_G3_rrs, places(m, "r s", "rrs"))
+        scatter(run, d_Sigma, d_Sigma_rr, places(m, "r", "r r"))
 
-    run.remember(adjoint, (z_r, z_rs, z_rst, z_rstu), (mean, cov, third, fourth))
+    run.remember(adjoint, (mu, Sigma, G3, G4), (mean, cov, third, fourth))
     return (mean, cov, third, fourth)
 
 
@@ -120,22 +143,20 @@ def _activate_v1(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointe
     groups, m = sizes[0], sizes[1]
     mean = view(data[0], (groups, m))
     v1 = view(data[1], (groups, m))
-    z_r = view(data[2], (groups, m))
+    mu = view(data[2], (groups, m))
     alpha = data[3][0]
-    z_rr = view(data[4], (groups, m))
+    Sigma_rr = view(data[4], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(0, m, lane_count(zero)):
             live = m - r
-            mu_r = load(zero, z_r, (g, r), live)
-            S_rr = load(zero, z_rr, (g, r), live)
+            mu_r = load(zero, mu, (g, r), live)
+            S_rr = load(zero, Sigma_rr, (g, r), live)
             mean_r = mu_r  # r
             mean_r += alpha * mu_r * mu_r  # r.r
             mean_r += alpha * S_rr  # rr
             store(mean_r, mean, (g, r), live)
-            v1_r = zero
-            v1_r += 1
-            v1_r += 2 * alpha * mu_r
+            v1_r = 1 + 2 * alpha * mu_r
             store(v1_r, v1, (g, r), live)
 
 
@@ -143,11 +164,11 @@ def _activate_cov(first: int, step: int, sizes: Pointer, data: Pointer, _: Point
     groups, m = sizes[0], sizes[1]
     cov = view(data[0], (groups, m, m))
     v1 = view(data[1], (groups, m))
-    z_rs = view(data[2], (groups, m, m))
+    Sigma = view(data[2], (groups, m, m))
     alpha = data[3][0]
-    z_rrs = view(data[4], (groups, m, m))
-    z_rss = view(data[5], (groups, m, m))
-    z_rrss = view(data[6], (groups, m, m))
+    G3_rrs = view(data[4], (groups, m, m))
+    G3_rss = view(data[5], (groups, m, m))
+    G4_rrss = view(data[6], (groups, m, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(groups):
         for r in range(first, m, step):
@@ -155,10 +176,10 @@ def _activate_cov(first: int, step: int, sizes: Pointer, data: Pointer, _: Point
             for s in range(0, m, lane_count(zero)):
                 live = m - s
                 v1_s = load(zero, v1, (g, s), live)
-                S_rs = load(zero, z_rs, (g, r, s), live)
-                G_rrs = load(zero, z_rrs, (g, r, s), live)
-                G_rss = load(zero, z_rss, (g, r, s), live)
-                G_rrss = load(zero, z_rrss, (g, r, s), live)
+                S_rs = load(zero, Sigma, (g, r, s), live)
+                G_rrs = load(zero, G3_rrs, (g, r, s), live)
+                G_rss = load(zero, G3_rss, (g, r, s), live)
+                G_rrss = load(zero, G4_rrss, (g, r, s), live)
                 cov_rs = v1_r * v1_s * S_rs  # v:rs
                 cov_rs += 2 * alpha * alpha * S_rs * S_rs  # v:rs.rs
                 cov_rs += alpha * v1_s * G_rrs  # v:rrs
@@ -172,13 +193,13 @@ def _activate_third(first: int, step: int, sizes: Pointer, data: Pointer, _: Poi
     third = view(data[0], (groups, m_3))
     alpha = data[1][0]
     v1 = view(data[2], (groups, m))
-    z_rs = view(data[3], (groups, m, m))
-    z_rst = view(data[4], (groups, m_3))
-    z_rrs = view(data[5], (groups, m, m))
-    z_rss = view(data[6], (groups, m, m))
-    sorted_rrst = view(data[7], (groups, m_3))
-    sorted_rsst = view(data[8], (groups, m_3))
-    sorted_rstt = view(data[9], (groups, m_3))
+    Sigma = view(data[3], (groups, m, m))
+    G3 = view(data[4], (groups, m_3))
+    G3_rrs = view(data[5], (groups, m, m))
+    G3_rss = view(data[6], (groups, m, m))
+    G4_rrst_sorted = view(data[7], (groups, m_3))
+    G4_rsst_sorted = view(data[8], (groups, m_3))
+    G4_rstt_sorted = view(data[9], (groups, m_3))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(groups):
         for r in range(first, m, step):
@@ -186,22 +207,22 @@ def _activate_third(first: int, step: int, sizes: Pointer, data: Pointer, _: Poi
             for s in range(r + 1):
                 at_rs = r * (r + 1) * (r + 2) // 6 + s * (s + 1) // 2
                 v1_s = v1[g, s]
-                S_rs = z_rs[g, r, s]
-                G_rrs = z_rrs[g, r, s]
-                G_rss = z_rss[g, r, s]
+                S_rs = Sigma[g, r, s]
+                G_rrs = G3_rrs[g, r, s]
+                G_rss = G3_rss[g, r, s]
                 for t in range(0, s + 1, lane_count(zero)):
                     live = s + 1 - t
                     v1_t = load(zero, v1, (g, t), live)
-                    S_rt = load(zero, z_rs, (g, r, t), live)
-                    S_st = load(zero, z_rs, (g, s, t), live)
-                    G_rst = load(zero, z_rst, (g, at_rs + t), live)
-                    G_rrt = load(zero, z_rrs, (g, r, t), live)
-                    G_rtt = load(zero, z_rss, (g, r, t), live)
-                    G_sst = load(zero, z_rrs, (g, s, t), live)
-                    G_stt = load(zero, z_rss, (g, s, t), live)
-                    G_rrst = load(zero, sorted_rrst, (g, at_rs + t), live)
-                    G_rsst = load(zero, sorted_rsst, (g, at_rs + t), live)
-                    G_rstt = load(zero, sorted_rstt, (g, at_rs + t), live)
+                    S_rt = load(zero, Sigma, (g, r, t), live)
+                    S_st = load(zero, Sigma, (g, s, t), live)
+                    G_rst = load(zero, G3, (g, at_rs + t), live)
+                    G_rrt = load(zero, G3_rrs, (g, r, t), live)
+                    G_rtt = load(zero, G3_rss, (g, r, t), live)
+                    G_sst = load(zero, G3_rrs, (g, s, t), live)
+                    G_stt = load(zero, G3_rss, (g, s, t), live)
+                    G_rrst = load(zero, G4_rrst_sorted, (g, at_rs + t), live)
+                    G_rsst = load(zero, G4_rsst_sorted, (g, at_rs + t), live)
+                    G_rstt = load(zero, G4_rstt_sorted, (g, at_rs + t), live)
                     third_rst = 2 * alpha * v1_s * S_rs * v1_t * S_rt  # v:rs.rt
                     third_rst += 2 * alpha * v1_r * S_rs * v1_t * S_st  # v:rs.rt
                     third_rst += 2 * alpha * v1_r * v1_s * S_rt * S_st  # v:rs.rt
@@ -234,64 +255,64 @@ def _activate_fourth(first: int, step: int, sizes: Pointer, data: Pointer, _: Po
     fourth = view(data[0], (groups, m_4))
     alpha = data[1][0]
     v1 = view(data[2], (groups, m))
-    z_rs = view(data[3], (groups, m, m))
-    z_rst = view(data[4], (groups, m_3))
-    z_rrs = view(data[5], (groups, m, m))
-    z_rss = view(data[6], (groups, m, m))
-    z_rstu = view(data[7], (groups, m_4))
-    sorted_rrst = view(data[8], (groups, m_3))
-    sorted_rsst = view(data[9], (groups, m_3))
-    sorted_rstt = view(data[10], (groups, m_3))
+    Sigma = view(data[3], (groups, m, m))
+    G3 = view(data[4], (groups, m_3))
+    G3_rrs = view(data[5], (groups, m, m))
+    G3_rss = view(data[6], (groups, m, m))
+    G4 = view(data[7], (groups, m_4))
+    G4_rrst_sorted = view(data[8], (groups, m_3))
+    G4_rsst_sorted = view(data[9], (groups, m_3))
+    G4_rstt_sorted = view(data[10], (groups, m_3))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(groups):
         for r in range(first, m, step):
             v1_r = v1[g, r]
             for s in range(r + 1):
                 at_rs = r * (r + 1) * (r + 2) // 6 + s * (s + 1) // 2
-                S_rs = z_rs[g, r, s]
+                S_rs = Sigma[g, r, s]
                 v1_s = v1[g, s]
-                G_rrs = z_rrs[g, r, s]
-                G_rss = z_rss[g, r, s]
+                G_rrs = G3_rrs[g, r, s]
+                G_rss = G3_rss[g, r, s]
                 for t in range(s + 1):
                     at_rt = r * (r + 1) * (r + 2) // 6 + t * (t + 1) // 2
                     at_st = s * (s + 1) * (s + 2) // 6 + t * (t + 1) // 2
                     at_rst = r * (r + 1) * (r + 2) * (r + 3) // 24 + s * (s + 1) * (s + 2) // 6 + t * (t + 1) // 2
                     v1_t = v1[g, t]
-                    S_rt = z_rs[g, r, t]
-                    S_st = z_rs[g, s, t]
-                    G_rst = z_rst[g, at_rs + t]
-                    G_rrt = z_rrs[g, r, t]
-                    G_rtt = z_rss[g, r, t]
-                    G_sst = z_rrs[g, s, t]
-                    G_stt = z_rss[g, s, t]
-                    G_rrst = sorted_rrst[g, at_rs + t]
-                    G_rsst = sorted_rsst[g, at_rs + t]
-                    G_rstt = sorted_rstt[g, at_rs + t]
+                    S_rt = Sigma[g, r, t]
+                    S_st = Sigma[g, s, t]
+                    G_rst = G3[g, at_rs + t]
+                    G_rrt = G3_rrs[g, r, t]
+                    G_rtt = G3_rss[g, r, t]
+                    G_sst = G3_rrs[g, s, t]
+                    G_stt = G3_rss[g, s, t]
+                    G_rrst = G4_rrst_sorted[g, at_rs + t]
+                    G_rsst = G4_rsst_sorted[g, at_rs + t]
+                    G_rstt = G4_rstt_sorted[g, at_rs + t]
                     for u in range(0, t + 1, lane_count(zero)):
                         live = t + 1 - u
                         v1_u = load(zero, v1, (g, u), live)
-                        S_su = load(zero, z_rs, (g, s, u), live)
-                        S_ru = load(zero, z_rs, (g, r, u), live)
-                        S_tu = load(zero, z_rs, (g, t, u), live)
-                        G_rtu = load(zero, z_rst, (g, at_rt + u), live)
-                        G_stu = load(zero, z_rst, (g, at_st + u), live)
-                        G_rsu = load(zero, z_rst, (g, at_rs + u), live)
-                        G_rru = load(zero, z_rrs, (g, r, u), live)
-                        G_ruu = load(zero, z_rss, (g, r, u), live)
-                        G_ssu = load(zero, z_rrs, (g, s, u), live)
-                        G_suu = load(zero, z_rss, (g, s, u), live)
-                        G_ttu = load(zero, z_rrs, (g, t, u), live)
-                        G_tuu = load(zero, z_rss, (g, t, u), live)
-                        G_rstu = load(zero, z_rstu, (g, at_rst + u), live)
-                        G_rrsu = load(zero, sorted_rrst, (g, at_rs + u), live)
-                        G_rssu = load(zero, sorted_rsst, (g, at_rs + u), live)
-                        G_rrtu = load(zero, sorted_rrst, (g, at_rt + u), live)
-                        G_rsuu = load(zero, sorted_rstt, (g, at_rs + u), live)
-                        G_rttu = load(zero, sorted_rsst, (g, at_rt + u), live)
-                        G_sstu = load(zero, sorted_rrst, (g, at_st + u), live)
-                        G_rtuu = load(zero, sorted_rstt, (g, at_rt + u), live)
-                        G_sttu = load(zero, sorted_rsst, (g, at_st + u), live)
-                        G_stuu = load(zero, sorted_rstt, (g, at_st + u), live)
+                        S_su = load(zero, Sigma, (g, s, u), live)
+                        S_ru = load(zero, Sigma, (g, r, u), live)
+                        S_tu = load(zero, Sigma, (g, t, u), live)
+                        G_rtu = load(zero, G3, (g, at_rt + u), live)
+                        G_stu = load(zero, G3, (g, at_st + u), live)
+                        G_rsu = load(zero, G3, (g, at_rs + u), live)
+                        G_rru = load(zero, G3_rrs, (g, r, u), live)
+                        G_ruu = load(zero, G3_rss, (g, r, u), live)
+                        G_ssu = load(zero, G3_rrs, (g, s, u), live)
+                        G_suu = load(zero, G3_rss, (g, s, u), live)
+                        G_ttu = load(zero, G3_rrs, (g, t, u), live)
+                        G_tuu = load(zero, G3_rss, (g, t, u), live)
+                        G_rstu = load(zero, G4, (g, at_rst + u), live)
+                        G_rrsu = load(zero, G4_rrst_sorted, (g, at_rs + u), live)
+                        G_rssu = load(zero, G4_rsst_sorted, (g, at_rs + u), live)
+                        G_rrtu = load(zero, G4_rrst_sorted, (g, at_rt + u), live)
+                        G_rsuu = load(zero, G4_rstt_sorted, (g, at_rs + u), live)
+                        G_rttu = load(zero, G4_rsst_sorted, (g, at_rt + u), live)
+                        G_sstu = load(zero, G4_rrst_sorted, (g, at_st + u), live)
+                        G_rtuu = load(zero, G4_rstt_sorted, (g, at_rt + u), live)
+                        G_sttu = load(zero, G4_rsst_sorted, (g, at_st + u), live)
+                        G_stuu = load(zero, G4_rstt_sorted, (g, at_st + u), live)
                         fourth_rstu = 4 * alpha * alpha * S_rs * v1_t * S_rt * v1_u * S_su  # v:rs.rt.su
                         fourth_rstu += 4 * alpha * alpha * S_rs * v1_t * S_st * v1_u * S_ru  # v:rs.rt.su
                         fourth_rstu += 4 * alpha * alpha * v1_s * S_rs * S_rt * v1_u * S_tu  # v:rs.rt.su
@@ -511,28 +532,28 @@ def _activate_fourth(first: int, step: int, sizes: Pointer, data: Pointer, _: Po
                         store(fourth_rstu, fourth, (g, at_rst + u), live)
 
 
-def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+def _activate_d_G4_rstt_sorted(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m, m_3, m_4 = sizes[0], sizes[1], sizes[2], sizes[3]
     d_v1 = view(data[0], (groups, m))
-    d_z_rs = view(data[1], (groups, m, m))
-    d_z_rst = view(data[2], (groups, m_3))
-    d_z_rrs = view(data[3], (groups, m, m))
-    d_z_rss = view(data[4], (groups, m, m))
-    d_z_rstu = view(data[5], (groups, m_4))
-    d_sorted_rrst = view(data[6], (groups, m_3))
-    d_sorted_rsst = view(data[7], (groups, m_3))
-    d_sorted_rstt = view(data[8], (groups, m_3))
+    d_Sigma = view(data[1], (groups, m, m))
+    d_G3 = view(data[2], (groups, m_3))
+    d_G3_rrs = view(data[3], (groups, m, m))
+    d_G3_rss = view(data[4], (groups, m, m))
+    d_G4 = view(data[5], (groups, m_4))
+    d_G4_rrst_sorted = view(data[6], (groups, m_3))
+    d_G4_rsst_sorted = view(data[7], (groups, m_3))
+    d_G4_rstt_sorted = view(data[8], (groups, m_3))
     alpha = data[9][0]
     v1 = view(data[10], (groups, m))
-    z_rs = view(data[11], (groups, m, m))
+    Sigma = view(data[11], (groups, m, m))
     d_fourth = view(data[12], (groups, m_4))
-    z_rst = view(data[13], (groups, m_3))
-    z_rrs = view(data[14], (groups, m, m))
-    z_rss = view(data[15], (groups, m, m))
-    z_rstu = view(data[16], (groups, m_4))
-    sorted_rrst = view(data[17], (groups, m_3))
-    sorted_rsst = view(data[18], (groups, m_3))
-    sorted_rstt = view(data[19], (groups, m_3))
+    G3 = view(data[13], (groups, m_3))
+    G3_rrs = view(data[14], (groups, m, m))
+    G3_rss = view(data[15], (groups, m, m))
+    G4 = view(data[16], (groups, m_4))
+    G4_rrst_sorted = view(data[17], (groups, m_3))
+    G4_rsst_sorted = view(data[18], (groups, m_3))
+    G4_rstt_sorted = view(data[19], (groups, m_3))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(m):
@@ -540,10 +561,10 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
             d_v1_r = zero
             for s in range(r + 1):
                 at_rs = r * (r + 1) * (r + 2) // 6 + s * (s + 1) // 2
-                S_rs = z_rs[g, r, s]
+                S_rs = Sigma[g, r, s]
                 v1_s = v1[g, s]
-                G_rrs = z_rrs[g, r, s]
-                G_rss = z_rss[g, r, s]
+                G_rrs = G3_rrs[g, r, s]
+                G_rss = G3_rss[g, r, s]
                 d_S_rs = zero
                 d_v1_s = zero
                 d_G_rrs = zero
@@ -552,18 +573,18 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                     at_rst = r * (r + 1) * (r + 2) * (r + 3) // 24 + s * (s + 1) * (s + 2) // 6 + t * (t + 1) // 2
                     at_rt = r * (r + 1) * (r + 2) // 6 + t * (t + 1) // 2
                     at_st = s * (s + 1) * (s + 2) // 6 + t * (t + 1) // 2
-                    S_rt = z_rs[g, r, t]
-                    S_st = z_rs[g, s, t]
-                    G_rst = z_rst[g, at_rs + t]
-                    G_rrst = sorted_rrst[g, at_rs + t]
-                    G_rsst = sorted_rsst[g, at_rs + t]
+                    S_rt = Sigma[g, r, t]
+                    S_st = Sigma[g, s, t]
+                    G_rst = G3[g, at_rs + t]
+                    G_rrst = G4_rrst_sorted[g, at_rs + t]
+                    G_rsst = G4_rsst_sorted[g, at_rs + t]
                     d_v1_t = zero
                     v1_t = v1[g, t]
-                    G_rrt = z_rrs[g, r, t]
-                    G_rtt = z_rss[g, r, t]
-                    G_sst = z_rrs[g, s, t]
-                    G_stt = z_rss[g, s, t]
-                    G_rstt = sorted_rstt[g, at_rs + t]
+                    G_rrt = G3_rrs[g, r, t]
+                    G_rtt = G3_rss[g, r, t]
+                    G_sst = G3_rrs[g, s, t]
+                    G_stt = G3_rss[g, s, t]
+                    G_rstt = G4_rstt_sorted[g, at_rs + t]
                     d_S_rt = zero
                     d_S_st = zero
                     d_G_rst = zero
@@ -577,25 +598,25 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                     for u in range(0, t + 1, lane_count(zero)):
                         live = t + 1 - u
                         v1_u = load(zero, v1, (g, u), live)
-                        S_su = load(zero, z_rs, (g, s, u), live)
+                        S_su = load(zero, Sigma, (g, s, u), live)
                         d_fourth_rstu = load(zero, d_fourth, (g, at_rst + u), live)
-                        S_ru = load(zero, z_rs, (g, r, u), live)
-                        S_tu = load(zero, z_rs, (g, t, u), live)
-                        G_rtu = load(zero, z_rst, (g, at_rt + u), live)
-                        G_stu = load(zero, z_rst, (g, at_st + u), live)
-                        G_rsu = load(zero, z_rst, (g, at_rs + u), live)
-                        G_rru = load(zero, z_rrs, (g, r, u), live)
-                        G_ruu = load(zero, z_rss, (g, r, u), live)
-                        G_ssu = load(zero, z_rrs, (g, s, u), live)
-                        G_suu = load(zero, z_rss, (g, s, u), live)
-                        G_rstu = load(zero, z_rstu, (g, at_rst + u), live)
-                        G_rrsu = load(zero, sorted_rrst, (g, at_rs + u), live)
-                        G_rssu = load(zero, sorted_rsst, (g, at_rs + u), live)
-                        G_rsuu = load(zero, sorted_rstt, (g, at_rs + u), live)
-                        G_rrtu = load(zero, sorted_rrst, (g, at_rt + u), live)
-                        G_rtuu = load(zero, sorted_rstt, (g, at_rt + u), live)
-                        G_sstu = load(zero, sorted_rrst, (g, at_st + u), live)
-                        G_stuu = load(zero, sorted_rstt, (g, at_st + u), live)
+                        S_ru = load(zero, Sigma, (g, r, u), live)
+                        S_tu = load(zero, Sigma, (g, t, u), live)
+                        G_rtu = load(zero, G3, (g, at_rt + u), live)
+                        G_stu = load(zero, G3, (g, at_st + u), live)
+                        G_rsu = load(zero, G3, (g, at_rs + u), live)
+                        G_rru = load(zero, G3_rrs, (g, r, u), live)
+                        G_ruu = load(zero, G3_rss, (g, r, u), live)
+                        G_ssu = load(zero, G3_rrs, (g, s, u), live)
+                        G_suu = load(zero, G3_rss, (g, s, u), live)
+                        G_rstu = load(zero, G4, (g, at_rst + u), live)
+                        G_rrsu = load(zero, G4_rrst_sorted, (g, at_rs + u), live)
+                        G_rssu = load(zero, G4_rsst_sorted, (g, at_rs + u), live)
+                        G_rsuu = load(zero, G4_rstt_sorted, (g, at_rs + u), live)
+                        G_rrtu = load(zero, G4_rrst_sorted, (g, at_rt + u), live)
+                        G_rtuu = load(zero, G4_rstt_sorted, (g, at_rt + u), live)
+                        G_sstu = load(zero, G4_rrst_sorted, (g, at_st + u), live)
+                        G_stuu = load(zero, G4_rstt_sorted, (g, at_st + u), live)
                         d_v1_t += 4 * alpha * alpha * S_rs * S_rt * v1_u * S_su * d_fourth_rstu  # v:rs.rt.su
                         d_v1_t += 4 * alpha * alpha * S_rs * S_st * v1_u * S_ru * d_fourth_rstu  # v:rs.rt.su
                         d_v1_t += 4 * alpha * alpha * v1_s * S_rs * S_ru * S_tu * d_fourth_rstu  # v:rs.rt.su
@@ -658,8 +679,8 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_v1_t += 4 * alpha * alpha * alpha * G_rrsu * G_stu * d_fourth_rstu  # v:stu.rrst
                         d_v1_t += 4 * alpha * alpha * alpha * G_rssu * G_rtu * d_fourth_rstu  # v:stu.rrst
                         d_v1_t += 4 * alpha * alpha * alpha * G_rst * G_rsuu * d_fourth_rstu  # v:stu.rrst
-                        G_rttu = load(zero, sorted_rsst, (g, at_rt + u), live)
-                        G_sttu = load(zero, sorted_rsst, (g, at_st + u), live)
+                        G_rttu = load(zero, G4_rsst_sorted, (g, at_rt + u), live)
+                        G_sttu = load(zero, G4_rsst_sorted, (g, at_st + u), live)
                         d_v1_u = load(zero, d_v1, (g, u), live)
                         d_v1_u += 4 * alpha * alpha * S_rs * v1_t * S_rt * S_su * d_fourth_rstu  # v:rs.rt.su
                         d_v1_u += 4 * alpha * alpha * S_rs * v1_t * S_st * S_ru * d_fourth_rstu  # v:rs.rt.su
@@ -724,16 +745,20 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_v1_u += 4 * alpha * alpha * alpha * G_rsst * G_rtu * d_fourth_rstu  # v:stu.rrst
                         d_v1_u += 4 * alpha * alpha * alpha * G_rstt * G_rsu * d_fourth_rstu  # v:stu.rrst
                         store(d_v1_u, d_v1, (g, u), live)
-                        G_ttu = load(zero, z_rrs, (g, t, u), live)
-                        G_tuu = load(zero, z_rss, (g, t, u), live)
+                        G_ttu = load(zero, G3_rrs, (g, t, u), live)
+                        G_tuu = load(zero, G3_rss, (g, t, u), live)
                         d_S_rs += 4 * alpha * alpha * v1_t * S_rt * v1_u * S_su * d_fourth_rstu  # v:rs.rt.su
                         d_S_rs += 4 * alpha * alpha * v1_t * S_st * v1_u * S_ru * d_fourth_rstu  # v:rs.rt.su
                         d_S_rs += 4 * alpha * alpha * v1_s * S_rt * v1_u * S_tu * d_fourth_rstu  # v:rs.rt.su
                         d_S_rs += 4 * alpha * alpha * v1_r * S_st * v1_u * S_tu * d_fourth_rstu  # v:rs.rt.su
                         d_S_rs += 4 * alpha * alpha * v1_s * v1_t * S_ru * S_tu * d_fourth_rstu  # v:rs.rt.su
                         d_S_rs += 4 * alpha * alpha * v1_r * v1_t * S_su * S_tu * d_fourth_rstu  # v:rs.rt.su
-                        d_S_rs += 16 * alpha * alpha * alpha * alpha * S_rt * S_su * S_tu * d_fourth_rstu  # v:rs.rt.su.tu
-                        d_S_rs += 16 * alpha * alpha * alpha * alpha * S_st * S_ru * S_tu * d_fourth_rstu  # v:rs.rt.su.tu
+                        d_S_rs += (  # v:rs.rt.su.tu
+                            16 * alpha * alpha * alpha * alpha * S_rt * S_su * S_tu * d_fourth_rstu
+                        )
+                        d_S_rs += (  # v:rs.rt.su.tu
+                            16 * alpha * alpha * alpha * alpha * S_st * S_ru * S_tu * d_fourth_rstu
+                        )
                         d_S_rs += 2 * alpha * v1_s * v1_t * v1_u * G_rtu * d_fourth_rstu  # v:rs.rtu
                         d_S_rs += 2 * alpha * v1_r * v1_t * v1_u * G_stu * d_fourth_rstu  # v:rs.rtu
                         d_S_rs += 8 * alpha * alpha * alpha * S_rt * v1_u * G_stu * d_fourth_rstu  # v:rs.rt.stu
@@ -773,8 +798,12 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_S_rt += 4 * alpha * alpha * v1_r * S_st * v1_u * S_su * d_fourth_rstu  # v:rs.rt.su
                         d_S_rt += 4 * alpha * alpha * v1_s * v1_t * S_ru * S_su * d_fourth_rstu  # v:rs.rt.su
                         d_S_rt += 4 * alpha * alpha * v1_r * v1_s * S_su * S_tu * d_fourth_rstu  # v:rs.rt.su
-                        d_S_rt += 16 * alpha * alpha * alpha * alpha * S_rs * S_su * S_tu * d_fourth_rstu  # v:rs.rt.su.tu
-                        d_S_rt += 16 * alpha * alpha * alpha * alpha * S_st * S_ru * S_su * d_fourth_rstu  # v:rs.rt.su.tu
+                        d_S_rt += (  # v:rs.rt.su.tu
+                            16 * alpha * alpha * alpha * alpha * S_rs * S_su * S_tu * d_fourth_rstu
+                        )
+                        d_S_rt += (  # v:rs.rt.su.tu
+                            16 * alpha * alpha * alpha * alpha * S_st * S_ru * S_su * d_fourth_rstu
+                        )
                         d_S_rt += 2 * alpha * v1_s * v1_t * v1_u * G_rsu * d_fourth_rstu  # v:rs.rtu
                         d_S_rt += 2 * alpha * v1_r * v1_s * v1_u * G_stu * d_fourth_rstu  # v:rs.rtu
                         d_S_rt += 8 * alpha * alpha * alpha * S_rs * v1_u * G_stu * d_fourth_rstu  # v:rs.rt.stu
@@ -808,15 +837,19 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_S_rt += 8 * alpha * alpha * alpha * alpha * S_st * G_rsuu * d_fourth_rstu  # v:su.tu.rrst
                         d_S_rt += 8 * alpha * alpha * alpha * alpha * S_ru * G_sstu * d_fourth_rstu  # v:su.tu.rrst
                         d_S_rt += 8 * alpha * alpha * alpha * alpha * S_rs * G_stuu * d_fourth_rstu  # v:su.tu.rrst
-                        d_S_su = load(zero, d_z_rs, (g, s, u), live)
+                        d_S_su = load(zero, d_Sigma, (g, s, u), live)
                         d_S_su += 4 * alpha * alpha * S_rs * v1_t * S_rt * v1_u * d_fourth_rstu  # v:rs.rt.su
                         d_S_su += 4 * alpha * alpha * v1_r * S_rt * S_st * v1_u * d_fourth_rstu  # v:rs.rt.su
                         d_S_su += 4 * alpha * alpha * v1_s * v1_t * S_rt * S_ru * d_fourth_rstu  # v:rs.rt.su
                         d_S_su += 4 * alpha * alpha * v1_r * S_rs * v1_t * S_tu * d_fourth_rstu  # v:rs.rt.su
                         d_S_su += 4 * alpha * alpha * v1_r * v1_t * S_st * S_ru * d_fourth_rstu  # v:rs.rt.su
                         d_S_su += 4 * alpha * alpha * v1_r * v1_s * S_rt * S_tu * d_fourth_rstu  # v:rs.rt.su
-                        d_S_su += 16 * alpha * alpha * alpha * alpha * S_rs * S_rt * S_tu * d_fourth_rstu  # v:rs.rt.su.tu
-                        d_S_su += 16 * alpha * alpha * alpha * alpha * S_rt * S_st * S_ru * d_fourth_rstu  # v:rs.rt.su.tu
+                        d_S_su += (  # v:rs.rt.su.tu
+                            16 * alpha * alpha * alpha * alpha * S_rs * S_rt * S_tu * d_fourth_rstu
+                        )
+                        d_S_su += (  # v:rs.rt.su.tu
+                            16 * alpha * alpha * alpha * alpha * S_rt * S_st * S_ru * d_fourth_rstu
+                        )
                         d_S_su += 2 * alpha * v1_r * v1_t * G_rst * v1_u * d_fourth_rstu  # v:rs.rtu
                         d_S_su += 2 * alpha * v1_r * v1_s * v1_t * G_rtu * d_fourth_rstu  # v:rs.rtu
                         d_S_su += 8 * alpha * alpha * alpha * S_rs * v1_t * G_rtu * d_fourth_rstu  # v:rs.rt.stu
@@ -850,16 +883,20 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_S_su += 8 * alpha * alpha * alpha * alpha * G_rstt * S_ru * d_fourth_rstu  # v:su.tu.rrst
                         d_S_su += 8 * alpha * alpha * alpha * alpha * S_st * G_rrtu * d_fourth_rstu  # v:su.tu.rrst
                         d_S_su += 8 * alpha * alpha * alpha * alpha * S_rs * G_rttu * d_fourth_rstu  # v:su.tu.rrst
-                        store(d_S_su, d_z_rs, (g, s, u), live)
-                        d_S_ru = load(zero, d_z_rs, (g, r, u), live)
+                        store(d_S_su, d_Sigma, (g, s, u), live)
+                        d_S_ru = load(zero, d_Sigma, (g, r, u), live)
                         d_S_ru += 4 * alpha * alpha * S_rs * v1_t * S_st * v1_u * d_fourth_rstu  # v:rs.rt.su
                         d_S_ru += 4 * alpha * alpha * v1_s * S_rt * S_st * v1_u * d_fourth_rstu  # v:rs.rt.su
                         d_S_ru += 4 * alpha * alpha * v1_s * S_rs * v1_t * S_tu * d_fourth_rstu  # v:rs.rt.su
                         d_S_ru += 4 * alpha * alpha * v1_s * v1_t * S_rt * S_su * d_fourth_rstu  # v:rs.rt.su
                         d_S_ru += 4 * alpha * alpha * v1_r * v1_t * S_st * S_su * d_fourth_rstu  # v:rs.rt.su
                         d_S_ru += 4 * alpha * alpha * v1_r * v1_s * S_st * S_tu * d_fourth_rstu  # v:rs.rt.su
-                        d_S_ru += 16 * alpha * alpha * alpha * alpha * S_rs * S_st * S_tu * d_fourth_rstu  # v:rs.rt.su.tu
-                        d_S_ru += 16 * alpha * alpha * alpha * alpha * S_rt * S_st * S_su * d_fourth_rstu  # v:rs.rt.su.tu
+                        d_S_ru += (  # v:rs.rt.su.tu
+                            16 * alpha * alpha * alpha * alpha * S_rs * S_st * S_tu * d_fourth_rstu
+                        )
+                        d_S_ru += (  # v:rs.rt.su.tu
+                            16 * alpha * alpha * alpha * alpha * S_rt * S_st * S_su * d_fourth_rstu
+                        )
                         d_S_ru += 2 * alpha * v1_s * v1_t * G_rst * v1_u * d_fourth_rstu  # v:rs.rtu
                         d_S_ru += 2 * alpha * v1_r * v1_s * v1_t * G_stu * d_fourth_rstu  # v:rs.rtu
                         d_S_ru += 8 * alpha * alpha * alpha * S_rs * v1_t * G_stu * d_fourth_rstu  # v:rs.rt.stu
@@ -893,15 +930,19 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_S_ru += 8 * alpha * alpha * alpha * alpha * G_rstt * S_su * d_fourth_rstu  # v:su.tu.rrst
                         d_S_ru += 8 * alpha * alpha * alpha * alpha * S_rt * G_sstu * d_fourth_rstu  # v:su.tu.rrst
                         d_S_ru += 8 * alpha * alpha * alpha * alpha * S_rs * G_sttu * d_fourth_rstu  # v:su.tu.rrst
-                        store(d_S_ru, d_z_rs, (g, r, u), live)
+                        store(d_S_ru, d_Sigma, (g, r, u), live)
                         d_S_st += 4 * alpha * alpha * S_rs * v1_t * v1_u * S_ru * d_fourth_rstu  # v:rs.rt.su
                         d_S_st += 4 * alpha * alpha * v1_s * S_rt * v1_u * S_ru * d_fourth_rstu  # v:rs.rt.su
                         d_S_st += 4 * alpha * alpha * v1_r * S_rs * v1_u * S_tu * d_fourth_rstu  # v:rs.rt.su
                         d_S_st += 4 * alpha * alpha * v1_r * S_rt * v1_u * S_su * d_fourth_rstu  # v:rs.rt.su
                         d_S_st += 4 * alpha * alpha * v1_r * v1_t * S_ru * S_su * d_fourth_rstu  # v:rs.rt.su
                         d_S_st += 4 * alpha * alpha * v1_r * v1_s * S_ru * S_tu * d_fourth_rstu  # v:rs.rt.su
-                        d_S_st += 16 * alpha * alpha * alpha * alpha * S_rs * S_ru * S_tu * d_fourth_rstu  # v:rs.rt.su.tu
-                        d_S_st += 16 * alpha * alpha * alpha * alpha * S_rt * S_ru * S_su * d_fourth_rstu  # v:rs.rt.su.tu
+                        d_S_st += (  # v:rs.rt.su.tu
+                            16 * alpha * alpha * alpha * alpha * S_rs * S_ru * S_tu * d_fourth_rstu
+                        )
+                        d_S_st += (  # v:rs.rt.su.tu
+                            16 * alpha * alpha * alpha * alpha * S_rt * S_ru * S_su * d_fourth_rstu
+                        )
                         d_S_st += 2 * alpha * v1_r * v1_t * v1_u * G_rsu * d_fourth_rstu  # v:rs.rtu
                         d_S_st += 2 * alpha * v1_r * v1_s * v1_u * G_rtu * d_fourth_rstu  # v:rs.rtu
                         d_S_st += 8 * alpha * alpha * alpha * S_rs * v1_u * G_rtu * d_fourth_rstu  # v:rs.rt.stu
@@ -997,15 +1038,19 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_v1_s += 4 * alpha * alpha * alpha * G_rrtu * G_stu * d_fourth_rstu  # v:stu.rrst
                         d_v1_s += 4 * alpha * alpha * alpha * G_rsu * G_rttu * d_fourth_rstu  # v:stu.rrst
                         d_v1_s += 4 * alpha * alpha * alpha * G_rst * G_rtuu * d_fourth_rstu  # v:stu.rrst
-                        d_S_tu = load(zero, d_z_rs, (g, t, u), live)
+                        d_S_tu = load(zero, d_Sigma, (g, t, u), live)
                         d_S_tu += 4 * alpha * alpha * v1_s * S_rs * S_rt * v1_u * d_fourth_rstu  # v:rs.rt.su
                         d_S_tu += 4 * alpha * alpha * v1_r * S_rs * S_st * v1_u * d_fourth_rstu  # v:rs.rt.su
                         d_S_tu += 4 * alpha * alpha * v1_s * S_rs * v1_t * S_ru * d_fourth_rstu  # v:rs.rt.su
                         d_S_tu += 4 * alpha * alpha * v1_r * S_rs * v1_t * S_su * d_fourth_rstu  # v:rs.rt.su
                         d_S_tu += 4 * alpha * alpha * v1_r * v1_s * S_rt * S_su * d_fourth_rstu  # v:rs.rt.su
                         d_S_tu += 4 * alpha * alpha * v1_r * v1_s * S_st * S_ru * d_fourth_rstu  # v:rs.rt.su
-                        d_S_tu += 16 * alpha * alpha * alpha * alpha * S_rs * S_rt * S_su * d_fourth_rstu  # v:rs.rt.su.tu
-                        d_S_tu += 16 * alpha * alpha * alpha * alpha * S_rs * S_st * S_ru * d_fourth_rstu  # v:rs.rt.su.tu
+                        d_S_tu += (  # v:rs.rt.su.tu
+                            16 * alpha * alpha * alpha * alpha * S_rs * S_rt * S_su * d_fourth_rstu
+                        )
+                        d_S_tu += (  # v:rs.rt.su.tu
+                            16 * alpha * alpha * alpha * alpha * S_rs * S_st * S_ru * d_fourth_rstu
+                        )
                         d_S_tu += 2 * alpha * v1_r * v1_s * G_rst * v1_u * d_fourth_rstu  # v:rs.rtu
                         d_S_tu += 2 * alpha * v1_r * v1_s * v1_t * G_rsu * d_fourth_rstu  # v:rs.rtu
                         d_S_tu += 8 * alpha * alpha * alpha * v1_s * S_rt * G_rsu * d_fourth_rstu  # v:rs.rt.stu
@@ -1039,7 +1084,7 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_S_tu += 8 * alpha * alpha * alpha * alpha * G_rsst * S_ru * d_fourth_rstu  # v:su.tu.rrst
                         d_S_tu += 8 * alpha * alpha * alpha * alpha * S_st * G_rrsu * d_fourth_rstu  # v:su.tu.rrst
                         d_S_tu += 8 * alpha * alpha * alpha * alpha * S_rt * G_rssu * d_fourth_rstu  # v:su.tu.rrst
-                        store(d_S_tu, d_z_rs, (g, t, u), live)
+                        store(d_S_tu, d_Sigma, (g, t, u), live)
                         d_v1_r += 4 * alpha * alpha * S_rs * S_st * v1_u * S_tu * d_fourth_rstu  # v:rs.rt.su
                         d_v1_r += 4 * alpha * alpha * S_rt * S_st * v1_u * S_su * d_fourth_rstu  # v:rs.rt.su
                         d_v1_r += 4 * alpha * alpha * S_rs * v1_t * S_su * S_tu * d_fourth_rstu  # v:rs.rt.su
@@ -1102,7 +1147,7 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_v1_r += 4 * alpha * alpha * alpha * G_rtu * G_sstu * d_fourth_rstu  # v:stu.rrst
                         d_v1_r += 4 * alpha * alpha * alpha * G_rsu * G_sttu * d_fourth_rstu  # v:stu.rrst
                         d_v1_r += 4 * alpha * alpha * alpha * G_rst * G_stuu * d_fourth_rstu  # v:stu.rrst
-                        d_G_rtu = load(zero, d_z_rst, (g, at_rt + u), live)
+                        d_G_rtu = load(zero, d_G3, (g, at_rt + u), live)
                         d_G_rtu += 2 * alpha * v1_s * S_rs * v1_t * v1_u * d_fourth_rstu  # v:rs.rtu
                         d_G_rtu += 2 * alpha * v1_r * v1_s * S_st * v1_u * d_fourth_rstu  # v:rs.rtu
                         d_G_rtu += 2 * alpha * v1_r * v1_s * v1_t * S_su * d_fourth_rstu  # v:rs.rtu
@@ -1128,8 +1173,8 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_G_rtu += 4 * alpha * alpha * alpha * G_rsst * v1_u * d_fourth_rstu  # v:stu.rrst
                         d_G_rtu += 4 * alpha * alpha * alpha * v1_t * G_rssu * d_fourth_rstu  # v:stu.rrst
                         d_G_rtu += 4 * alpha * alpha * alpha * v1_r * G_sstu * d_fourth_rstu  # v:stu.rrst
-                        store(d_G_rtu, d_z_rst, (g, at_rt + u), live)
-                        d_G_stu = load(zero, d_z_rst, (g, at_st + u), live)
+                        store(d_G_rtu, d_G3, (g, at_rt + u), live)
+                        d_G_stu = load(zero, d_G3, (g, at_st + u), live)
                         d_G_stu += 2 * alpha * v1_r * S_rs * v1_t * v1_u * d_fourth_rstu  # v:rs.rtu
                         d_G_stu += 2 * alpha * v1_r * v1_s * S_rt * v1_u * d_fourth_rstu  # v:rs.rtu
                         d_G_stu += 2 * alpha * v1_r * v1_s * v1_t * S_ru * d_fourth_rstu  # v:rs.rtu
@@ -1155,8 +1200,8 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_G_stu += 4 * alpha * alpha * alpha * G_rrst * v1_u * d_fourth_rstu  # v:stu.rrst
                         d_G_stu += 4 * alpha * alpha * alpha * v1_t * G_rrsu * d_fourth_rstu  # v:stu.rrst
                         d_G_stu += 4 * alpha * alpha * alpha * v1_s * G_rrtu * d_fourth_rstu  # v:stu.rrst
-                        store(d_G_stu, d_z_rst, (g, at_st + u), live)
-                        d_G_rsu = load(zero, d_z_rst, (g, at_rs + u), live)
+                        store(d_G_stu, d_G3, (g, at_st + u), live)
+                        d_G_rsu = load(zero, d_G3, (g, at_rs + u), live)
                         d_G_rsu += 2 * alpha * v1_s * v1_t * S_rt * v1_u * d_fourth_rstu  # v:rs.rtu
                         d_G_rsu += 2 * alpha * v1_r * v1_t * S_st * v1_u * d_fourth_rstu  # v:rs.rtu
                         d_G_rsu += 2 * alpha * v1_r * v1_s * v1_t * S_tu * d_fourth_rstu  # v:rs.rtu
@@ -1182,7 +1227,7 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_G_rsu += 4 * alpha * alpha * alpha * G_rstt * v1_u * d_fourth_rstu  # v:stu.rrst
                         d_G_rsu += 4 * alpha * alpha * alpha * v1_s * G_rttu * d_fourth_rstu  # v:stu.rrst
                         d_G_rsu += 4 * alpha * alpha * alpha * v1_r * G_sttu * d_fourth_rstu  # v:stu.rrst
-                        store(d_G_rsu, d_z_rst, (g, at_rs + u), live)
+                        store(d_G_rsu, d_G3, (g, at_rs + u), live)
                         d_G_rst += 2 * alpha * v1_s * v1_t * v1_u * S_ru * d_fourth_rstu  # v:rs.rtu
                         d_G_rst += 2 * alpha * v1_r * v1_t * v1_u * S_su * d_fourth_rstu  # v:rs.rtu
                         d_G_rst += 2 * alpha * v1_r * v1_s * v1_u * S_tu * d_fourth_rstu  # v:rs.rtu
@@ -1248,7 +1293,7 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_G_sst += 4 * alpha * alpha * alpha * alpha * S_rt * G_ruu * d_fourth_rstu  # v:tu.rrt.ssu
                         d_G_sst += 2 * alpha * alpha * alpha * v1_u * G_rrtu * d_fourth_rstu  # v:rrt.sstu
                         d_G_sst += 2 * alpha * alpha * alpha * v1_r * G_rtuu * d_fourth_rstu  # v:rrt.sstu
-                        d_G_rru = load(zero, d_z_rrs, (g, r, u), live)
+                        d_G_rru = load(zero, d_G3_rrs, (g, r, u), live)
                         d_G_rru += 2 * alpha * alpha * v1_s * v1_t * G_stu * d_fourth_rstu  # v:rrs.stu
                         d_G_rru += 4 * alpha * alpha * alpha * v1_t * S_st * S_su * d_fourth_rstu  # v:st.tu.rrs
                         d_G_rru += 4 * alpha * alpha * alpha * v1_s * S_st * S_tu * d_fourth_rstu  # v:st.tu.rrs
@@ -1257,7 +1302,7 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_G_rru += 4 * alpha * alpha * alpha * alpha * G_stt * S_su * d_fourth_rstu  # v:tu.rrt.ssu
                         d_G_rru += 2 * alpha * alpha * alpha * v1_t * G_sstu * d_fourth_rstu  # v:rrt.sstu
                         d_G_rru += 2 * alpha * alpha * alpha * v1_s * G_sttu * d_fourth_rstu  # v:rrt.sstu
-                        store(d_G_rru, d_z_rrs, (g, r, u), live)
+                        store(d_G_rru, d_G3_rrs, (g, r, u), live)
                         d_G_stt += 2 * alpha * alpha * v1_r * v1_u * G_rsu * d_fourth_rstu  # v:rrs.stu
                         d_G_stt += 4 * alpha * alpha * alpha * S_rs * v1_u * S_ru * d_fourth_rstu  # v:st.tu.rrs
                         d_G_stt += 4 * alpha * alpha * alpha * v1_r * S_ru * S_su * d_fourth_rstu  # v:st.tu.rrs
@@ -1266,7 +1311,7 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_G_stt += 4 * alpha * alpha * alpha * alpha * S_rs * G_ruu * d_fourth_rstu  # v:tu.rrt.ssu
                         d_G_stt += 2 * alpha * alpha * alpha * v1_u * G_rrsu * d_fourth_rstu  # v:rrt.sstu
                         d_G_stt += 2 * alpha * alpha * alpha * v1_r * G_rsuu * d_fourth_rstu  # v:rrt.sstu
-                        d_G_ruu = load(zero, d_z_rss, (g, r, u), live)
+                        d_G_ruu = load(zero, d_G3_rss, (g, r, u), live)
                         d_G_ruu += 2 * alpha * alpha * v1_s * v1_t * G_rst * d_fourth_rstu  # v:rrs.stu
                         d_G_ruu += 4 * alpha * alpha * alpha * S_rs * v1_t * S_st * d_fourth_rstu  # v:st.tu.rrs
                         d_G_ruu += 4 * alpha * alpha * alpha * v1_s * S_rt * S_st * d_fourth_rstu  # v:st.tu.rrs
@@ -1275,8 +1320,8 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_G_ruu += 4 * alpha * alpha * alpha * alpha * S_rs * G_stt * d_fourth_rstu  # v:tu.rrt.ssu
                         d_G_ruu += 2 * alpha * alpha * alpha * v1_t * G_rsst * d_fourth_rstu  # v:rrt.sstu
                         d_G_ruu += 2 * alpha * alpha * alpha * v1_s * G_rstt * d_fourth_rstu  # v:rrt.sstu
-                        store(d_G_ruu, d_z_rss, (g, r, u), live)
-                        d_G_ssu = load(zero, d_z_rrs, (g, s, u), live)
+                        store(d_G_ruu, d_G3_rss, (g, r, u), live)
+                        d_G_ssu = load(zero, d_G3_rrs, (g, s, u), live)
                         d_G_ssu += 2 * alpha * alpha * v1_r * v1_t * G_rtu * d_fourth_rstu  # v:rrs.stu
                         d_G_ssu += 4 * alpha * alpha * alpha * v1_t * S_rt * S_ru * d_fourth_rstu  # v:st.tu.rrs
                         d_G_ssu += 4 * alpha * alpha * alpha * v1_r * S_rt * S_tu * d_fourth_rstu  # v:st.tu.rrs
@@ -1285,8 +1330,8 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_G_ssu += 4 * alpha * alpha * alpha * alpha * G_rtt * S_ru * d_fourth_rstu  # v:tu.rrt.ssu
                         d_G_ssu += 2 * alpha * alpha * alpha * v1_t * G_rrtu * d_fourth_rstu  # v:rrt.sstu
                         d_G_ssu += 2 * alpha * alpha * alpha * v1_r * G_rttu * d_fourth_rstu  # v:rrt.sstu
-                        store(d_G_ssu, d_z_rrs, (g, s, u), live)
-                        d_G_suu = load(zero, d_z_rss, (g, s, u), live)
+                        store(d_G_ssu, d_G3_rrs, (g, s, u), live)
+                        d_G_suu = load(zero, d_G3_rss, (g, s, u), live)
                         d_G_suu += 2 * alpha * alpha * v1_r * v1_t * G_rst * d_fourth_rstu  # v:rrs.stu
                         d_G_suu += 4 * alpha * alpha * alpha * S_rs * v1_t * S_rt * d_fourth_rstu  # v:st.tu.rrs
                         d_G_suu += 4 * alpha * alpha * alpha * v1_r * S_rt * S_st * d_fourth_rstu  # v:st.tu.rrs
@@ -1295,8 +1340,8 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_G_suu += 4 * alpha * alpha * alpha * alpha * S_rs * G_rtt * d_fourth_rstu  # v:tu.rrt.ssu
                         d_G_suu += 2 * alpha * alpha * alpha * v1_t * G_rrst * d_fourth_rstu  # v:rrt.sstu
                         d_G_suu += 2 * alpha * alpha * alpha * v1_r * G_rstt * d_fourth_rstu  # v:rrt.sstu
-                        store(d_G_suu, d_z_rss, (g, s, u), live)
-                        d_G_ttu = load(zero, d_z_rrs, (g, t, u), live)
+                        store(d_G_suu, d_G3_rss, (g, s, u), live)
+                        d_G_ttu = load(zero, d_G3_rrs, (g, t, u), live)
                         d_G_ttu += 2 * alpha * alpha * v1_r * v1_s * G_rsu * d_fourth_rstu  # v:rrs.stu
                         d_G_ttu += 4 * alpha * alpha * alpha * v1_s * S_rs * S_ru * d_fourth_rstu  # v:st.tu.rrs
                         d_G_ttu += 4 * alpha * alpha * alpha * v1_r * S_rs * S_su * d_fourth_rstu  # v:st.tu.rrs
@@ -1305,8 +1350,8 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_G_ttu += 4 * alpha * alpha * alpha * alpha * G_rss * S_ru * d_fourth_rstu  # v:tu.rrt.ssu
                         d_G_ttu += 2 * alpha * alpha * alpha * v1_s * G_rrsu * d_fourth_rstu  # v:rrt.sstu
                         d_G_ttu += 2 * alpha * alpha * alpha * v1_r * G_rssu * d_fourth_rstu  # v:rrt.sstu
-                        store(d_G_ttu, d_z_rrs, (g, t, u), live)
-                        d_G_tuu = load(zero, d_z_rss, (g, t, u), live)
+                        store(d_G_ttu, d_G3_rrs, (g, t, u), live)
+                        d_G_tuu = load(zero, d_G3_rss, (g, t, u), live)
                         d_G_tuu += 2 * alpha * alpha * v1_r * v1_s * G_rst * d_fourth_rstu  # v:rrs.stu
                         d_G_tuu += 4 * alpha * alpha * alpha * v1_s * S_rs * S_rt * d_fourth_rstu  # v:st.tu.rrs
                         d_G_tuu += 4 * alpha * alpha * alpha * v1_r * S_rs * S_st * d_fourth_rstu  # v:st.tu.rrs
@@ -1315,8 +1360,8 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_G_tuu += 4 * alpha * alpha * alpha * alpha * G_rss * S_rt * d_fourth_rstu  # v:tu.rrt.ssu
                         d_G_tuu += 2 * alpha * alpha * alpha * v1_s * G_rrst * d_fourth_rstu  # v:rrt.sstu
                         d_G_tuu += 2 * alpha * alpha * alpha * v1_r * G_rsst * d_fourth_rstu  # v:rrt.sstu
-                        store(d_G_tuu, d_z_rss, (g, t, u), live)
-                        d_G_rstu = load(zero, d_z_rstu, (g, at_rst + u), live)
+                        store(d_G_tuu, d_G3_rss, (g, t, u), live)
+                        d_G_rstu = load(zero, d_G4, (g, at_rst + u), live)
                         d_G_rstu += v1_r * v1_s * v1_t * v1_u * d_fourth_rstu  # v:rstu
                         d_G_rstu += 4 * alpha * alpha * S_rs * v1_t * v1_u * d_fourth_rstu  # v:rs.rstu
                         d_G_rstu += 4 * alpha * alpha * v1_s * S_rt * v1_u * d_fourth_rstu  # v:rs.rstu
@@ -1332,7 +1377,7 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_G_rstu += 16 * alpha * alpha * alpha * alpha * S_rt * S_su * d_fourth_rstu  # v:rs.tu.rstu
                         d_G_rstu += 16 * alpha * alpha * alpha * alpha * S_st * S_ru * d_fourth_rstu  # v:rs.tu.rstu
                         d_G_rstu += 16 * alpha * alpha * alpha * alpha * G_rstu * d_fourth_rstu  # v:rstu.rstu
-                        store(d_G_rstu, d_z_rstu, (g, at_rst + u), live)
+                        store(d_G_rstu, d_G4, (g, at_rst + u), live)
                         d_G_rrst += 2 * alpha * alpha * v1_t * v1_u * S_su * d_fourth_rstu  # v:su.rrst
                         d_G_rrst += 2 * alpha * alpha * v1_s * v1_u * S_tu * d_fourth_rstu  # v:su.rrst
                         d_G_rrst += 2 * alpha * alpha * alpha * v1_t * G_suu * d_fourth_rstu  # v:rrt.sstu
@@ -1347,7 +1392,7 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_G_rsst += 4 * alpha * alpha * alpha * v1_u * G_rtu * d_fourth_rstu  # v:stu.rrst
                         d_G_rsst += 4 * alpha * alpha * alpha * alpha * G_rtuu * d_fourth_rstu  # v:rrtu.sstu
                         d_G_rsst += 8 * alpha * alpha * alpha * alpha * S_ru * S_tu * d_fourth_rstu  # v:su.tu.rrst
-                        d_G_rrsu = load(zero, d_sorted_rrst, (g, at_rs + u), live)
+                        d_G_rrsu = load(zero, d_G4_rrst_sorted, (g, at_rs + u), live)
                         d_G_rrsu += 2 * alpha * alpha * v1_t * S_st * v1_u * d_fourth_rstu  # v:su.rrst
                         d_G_rrsu += 2 * alpha * alpha * v1_s * v1_t * S_tu * d_fourth_rstu  # v:su.rrst
                         d_G_rrsu += 2 * alpha * alpha * alpha * G_stt * v1_u * d_fourth_rstu  # v:rrt.sstu
@@ -1355,7 +1400,7 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_G_rrsu += 4 * alpha * alpha * alpha * v1_t * G_stu * d_fourth_rstu  # v:stu.rrst
                         d_G_rrsu += 4 * alpha * alpha * alpha * alpha * G_sttu * d_fourth_rstu  # v:rrtu.sstu
                         d_G_rrsu += 8 * alpha * alpha * alpha * alpha * S_st * S_tu * d_fourth_rstu  # v:su.tu.rrst
-                        store(d_G_rrsu, d_sorted_rrst, (g, at_rs + u), live)
+                        store(d_G_rrsu, d_G4_rrst_sorted, (g, at_rs + u), live)
                         d_G_rstt += 2 * alpha * alpha * v1_s * v1_u * S_ru * d_fourth_rstu  # v:su.rrst
                         d_G_rstt += 2 * alpha * alpha * v1_r * v1_u * S_su * d_fourth_rstu  # v:su.rrst
                         d_G_rstt += 2 * alpha * alpha * alpha * v1_s * G_ruu * d_fourth_rstu  # v:rrt.sstu
@@ -1363,7 +1408,7 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_G_rstt += 4 * alpha * alpha * alpha * v1_u * G_rsu * d_fourth_rstu  # v:stu.rrst
                         d_G_rstt += 4 * alpha * alpha * alpha * alpha * G_rsuu * d_fourth_rstu  # v:rrtu.sstu
                         d_G_rstt += 8 * alpha * alpha * alpha * alpha * S_ru * S_su * d_fourth_rstu  # v:su.tu.rrst
-                        d_G_rssu = load(zero, d_sorted_rsst, (g, at_rs + u), live)
+                        d_G_rssu = load(zero, d_G4_rsst_sorted, (g, at_rs + u), live)
                         d_G_rssu += 2 * alpha * alpha * v1_t * S_rt * v1_u * d_fourth_rstu  # v:su.rrst
                         d_G_rssu += 2 * alpha * alpha * v1_r * v1_t * S_tu * d_fourth_rstu  # v:su.rrst
                         d_G_rssu += 2 * alpha * alpha * alpha * G_rtt * v1_u * d_fourth_rstu  # v:rrt.sstu
@@ -1371,8 +1416,8 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_G_rssu += 4 * alpha * alpha * alpha * v1_t * G_rtu * d_fourth_rstu  # v:stu.rrst
                         d_G_rssu += 4 * alpha * alpha * alpha * alpha * G_rttu * d_fourth_rstu  # v:rrtu.sstu
                         d_G_rssu += 8 * alpha * alpha * alpha * alpha * S_rt * S_tu * d_fourth_rstu  # v:su.tu.rrst
-                        store(d_G_rssu, d_sorted_rsst, (g, at_rs + u), live)
-                        d_G_rrtu = load(zero, d_sorted_rrst, (g, at_rt + u), live)
+                        store(d_G_rssu, d_G4_rsst_sorted, (g, at_rs + u), live)
+                        d_G_rrtu = load(zero, d_G4_rrst_sorted, (g, at_rt + u), live)
                         d_G_rrtu += 2 * alpha * alpha * v1_s * S_st * v1_u * d_fourth_rstu  # v:su.rrst
                         d_G_rrtu += 2 * alpha * alpha * v1_s * v1_t * S_su * d_fourth_rstu  # v:su.rrst
                         d_G_rrtu += 2 * alpha * alpha * alpha * G_sst * v1_u * d_fourth_rstu  # v:rrt.sstu
@@ -1380,8 +1425,8 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_G_rrtu += 4 * alpha * alpha * alpha * v1_s * G_stu * d_fourth_rstu  # v:stu.rrst
                         d_G_rrtu += 4 * alpha * alpha * alpha * alpha * G_sstu * d_fourth_rstu  # v:rrtu.sstu
                         d_G_rrtu += 8 * alpha * alpha * alpha * alpha * S_st * S_su * d_fourth_rstu  # v:su.tu.rrst
-                        store(d_G_rrtu, d_sorted_rrst, (g, at_rt + u), live)
-                        d_G_rsuu = load(zero, d_sorted_rstt, (g, at_rs + u), live)
+                        store(d_G_rrtu, d_G4_rrst_sorted, (g, at_rt + u), live)
+                        d_G_rsuu = load(zero, d_G4_rstt_sorted, (g, at_rs + u), live)
                         d_G_rsuu += 2 * alpha * alpha * v1_s * v1_t * S_rt * d_fourth_rstu  # v:su.rrst
                         d_G_rsuu += 2 * alpha * alpha * v1_r * v1_t * S_st * d_fourth_rstu  # v:su.rrst
                         d_G_rsuu += 2 * alpha * alpha * alpha * v1_s * G_rtt * d_fourth_rstu  # v:rrt.sstu
@@ -1389,8 +1434,8 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_G_rsuu += 4 * alpha * alpha * alpha * v1_t * G_rst * d_fourth_rstu  # v:stu.rrst
                         d_G_rsuu += 4 * alpha * alpha * alpha * alpha * G_rstt * d_fourth_rstu  # v:rrtu.sstu
                         d_G_rsuu += 8 * alpha * alpha * alpha * alpha * S_rt * S_st * d_fourth_rstu  # v:su.tu.rrst
-                        store(d_G_rsuu, d_sorted_rstt, (g, at_rs + u), live)
-                        d_G_rttu = load(zero, d_sorted_rsst, (g, at_rt + u), live)
+                        store(d_G_rsuu, d_G4_rstt_sorted, (g, at_rs + u), live)
+                        d_G_rttu = load(zero, d_G4_rsst_sorted, (g, at_rt + u), live)
                         d_G_rttu += 2 * alpha * alpha * v1_s * S_rs * v1_u * d_fourth_rstu  # v:su.rrst
                         d_G_rttu += 2 * alpha * alpha * v1_r * v1_s * S_su * d_fourth_rstu  # v:su.rrst
                         d_G_rttu += 2 * alpha * alpha * alpha * G_rss * v1_u * d_fourth_rstu  # v:rrt.sstu
@@ -1398,8 +1443,8 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_G_rttu += 4 * alpha * alpha * alpha * v1_s * G_rsu * d_fourth_rstu  # v:stu.rrst
                         d_G_rttu += 4 * alpha * alpha * alpha * alpha * G_rssu * d_fourth_rstu  # v:rrtu.sstu
                         d_G_rttu += 8 * alpha * alpha * alpha * alpha * S_rs * S_su * d_fourth_rstu  # v:su.tu.rrst
-                        store(d_G_rttu, d_sorted_rsst, (g, at_rt + u), live)
-                        d_G_sstu = load(zero, d_sorted_rrst, (g, at_st + u), live)
+                        store(d_G_rttu, d_G4_rsst_sorted, (g, at_rt + u), live)
+                        d_G_sstu = load(zero, d_G4_rrst_sorted, (g, at_st + u), live)
                         d_G_sstu += 2 * alpha * alpha * v1_r * S_rt * v1_u * d_fourth_rstu  # v:su.rrst
                         d_G_sstu += 2 * alpha * alpha * v1_r * v1_t * S_ru * d_fourth_rstu  # v:su.rrst
                         d_G_sstu += 2 * alpha * alpha * alpha * G_rrt * v1_u * d_fourth_rstu  # v:rrt.sstu
@@ -1407,8 +1452,8 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_G_sstu += 4 * alpha * alpha * alpha * v1_r * G_rtu * d_fourth_rstu  # v:stu.rrst
                         d_G_sstu += 4 * alpha * alpha * alpha * alpha * G_rrtu * d_fourth_rstu  # v:rrtu.sstu
                         d_G_sstu += 8 * alpha * alpha * alpha * alpha * S_rt * S_ru * d_fourth_rstu  # v:su.tu.rrst
-                        store(d_G_sstu, d_sorted_rrst, (g, at_st + u), live)
-                        d_G_rtuu = load(zero, d_sorted_rstt, (g, at_rt + u), live)
+                        store(d_G_sstu, d_G4_rrst_sorted, (g, at_st + u), live)
+                        d_G_rtuu = load(zero, d_G4_rstt_sorted, (g, at_rt + u), live)
                         d_G_rtuu += 2 * alpha * alpha * v1_s * S_rs * v1_t * d_fourth_rstu  # v:su.rrst
                         d_G_rtuu += 2 * alpha * alpha * v1_r * v1_s * S_st * d_fourth_rstu  # v:su.rrst
                         d_G_rtuu += 2 * alpha * alpha * alpha * G_rss * v1_t * d_fourth_rstu  # v:rrt.sstu
@@ -1416,8 +1461,8 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_G_rtuu += 4 * alpha * alpha * alpha * v1_s * G_rst * d_fourth_rstu  # v:stu.rrst
                         d_G_rtuu += 4 * alpha * alpha * alpha * alpha * G_rsst * d_fourth_rstu  # v:rrtu.sstu
                         d_G_rtuu += 8 * alpha * alpha * alpha * alpha * S_rs * S_st * d_fourth_rstu  # v:su.tu.rrst
-                        store(d_G_rtuu, d_sorted_rstt, (g, at_rt + u), live)
-                        d_G_sttu = load(zero, d_sorted_rsst, (g, at_st + u), live)
+                        store(d_G_rtuu, d_G4_rstt_sorted, (g, at_rt + u), live)
+                        d_G_sttu = load(zero, d_G4_rsst_sorted, (g, at_st + u), live)
                         d_G_sttu += 2 * alpha * alpha * v1_r * S_rs * v1_u * d_fourth_rstu  # v:su.rrst
                         d_G_sttu += 2 * alpha * alpha * v1_r * v1_s * S_ru * d_fourth_rstu  # v:su.rrst
                         d_G_sttu += 2 * alpha * alpha * alpha * G_rrs * v1_u * d_fourth_rstu  # v:rrt.sstu
@@ -1425,8 +1470,8 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_G_sttu += 4 * alpha * alpha * alpha * v1_r * G_rsu * d_fourth_rstu  # v:stu.rrst
                         d_G_sttu += 4 * alpha * alpha * alpha * alpha * G_rrsu * d_fourth_rstu  # v:rrtu.sstu
                         d_G_sttu += 8 * alpha * alpha * alpha * alpha * S_rs * S_ru * d_fourth_rstu  # v:su.tu.rrst
-                        store(d_G_sttu, d_sorted_rsst, (g, at_st + u), live)
-                        d_G_stuu = load(zero, d_sorted_rstt, (g, at_st + u), live)
+                        store(d_G_sttu, d_G4_rsst_sorted, (g, at_st + u), live)
+                        d_G_stuu = load(zero, d_G4_rstt_sorted, (g, at_st + u), live)
                         d_G_stuu += 2 * alpha * alpha * v1_r * S_rs * v1_t * d_fourth_rstu  # v:su.rrst
                         d_G_stuu += 2 * alpha * alpha * v1_r * v1_s * S_rt * d_fourth_rstu  # v:su.rrst
                         d_G_stuu += 2 * alpha * alpha * alpha * G_rrs * v1_t * d_fourth_rstu  # v:rrt.sstu
@@ -1434,45 +1479,45 @@ def _activate_d_sorted_rstt(first: int, step: int, sizes: Pointer, data: Pointer
                         d_G_stuu += 4 * alpha * alpha * alpha * v1_r * G_rst * d_fourth_rstu  # v:stu.rrst
                         d_G_stuu += 4 * alpha * alpha * alpha * alpha * G_rrst * d_fourth_rstu  # v:rrtu.sstu
                         d_G_stuu += 8 * alpha * alpha * alpha * alpha * S_rs * S_rt * d_fourth_rstu  # v:su.tu.rrst
-                        store(d_G_stuu, d_sorted_rstt, (g, at_st + u), live)
+                        store(d_G_stuu, d_G4_rstt_sorted, (g, at_st + u), live)
                     d_v1[g, t] += lane_sum(d_v1_t)
-                    d_z_rs[g, r, t] += lane_sum(d_S_rt)
-                    d_z_rs[g, s, t] += lane_sum(d_S_st)
-                    d_z_rst[g, at_rs + t] += lane_sum(d_G_rst)
-                    d_z_rrs[g, r, t] += lane_sum(d_G_rrt)
-                    d_z_rss[g, r, t] += lane_sum(d_G_rtt)
-                    d_z_rrs[g, s, t] += lane_sum(d_G_sst)
-                    d_z_rss[g, s, t] += lane_sum(d_G_stt)
-                    d_sorted_rrst[g, at_rs + t] += lane_sum(d_G_rrst)
-                    d_sorted_rsst[g, at_rs + t] += lane_sum(d_G_rsst)
-                    d_sorted_rstt[g, at_rs + t] += lane_sum(d_G_rstt)
-                d_z_rs[g, r, s] += lane_sum(d_S_rs)
+                    d_Sigma[g, r, t] += lane_sum(d_S_rt)
+                    d_Sigma[g, s, t] += lane_sum(d_S_st)
+                    d_G3[g, at_rs + t] += lane_sum(d_G_rst)
+                    d_G3_rrs[g, r, t] += lane_sum(d_G_rrt)
+                    d_G3_rss[g, r, t] += lane_sum(d_G_rtt)
+                    d_G3_rrs[g, s, t] += lane_sum(d_G_sst)
+                    d_G3_rss[g, s, t] += lane_sum(d_G_stt)
+                    d_G4_rrst_sorted[g, at_rs + t] += lane_sum(d_G_rrst)
+                    d_G4_rsst_sorted[g, at_rs + t] += lane_sum(d_G_rsst)
+                    d_G4_rstt_sorted[g, at_rs + t] += lane_sum(d_G_rstt)
+                d_Sigma[g, r, s] += lane_sum(d_S_rs)
                 d_v1[g, s] += lane_sum(d_v1_s)
-                d_z_rrs[g, r, s] += lane_sum(d_G_rrs)
-                d_z_rss[g, r, s] += lane_sum(d_G_rss)
+                d_G3_rrs[g, r, s] += lane_sum(d_G_rrs)
+                d_G3_rss[g, r, s] += lane_sum(d_G_rss)
             d_v1[g, r] += lane_sum(d_v1_r)
 
 
-def _activate_d_sorted_rstt_again(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+def _activate_d_G4_rstt_sorted_again(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m, m_3 = sizes[0], sizes[1], sizes[2]
     d_v1 = view(data[0], (groups, m))
-    d_z_rs = view(data[1], (groups, m, m))
-    d_z_rst = view(data[2], (groups, m_3))
-    d_z_rrs = view(data[3], (groups, m, m))
-    d_z_rss = view(data[4], (groups, m, m))
-    d_sorted_rrst = view(data[5], (groups, m_3))
-    d_sorted_rsst = view(data[6], (groups, m_3))
-    d_sorted_rstt = view(data[7], (groups, m_3))
+    d_Sigma = view(data[1], (groups, m, m))
+    d_G3 = view(data[2], (groups, m_3))
+    d_G3_rrs = view(data[3], (groups, m, m))
+    d_G3_rss = view(data[4], (groups, m, m))
+    d_G4_rrst_sorted = view(data[5], (groups, m_3))
+    d_G4_rsst_sorted = view(data[6], (groups, m_3))
+    d_G4_rstt_sorted = view(data[7], (groups, m_3))
     alpha = data[8][0]
     v1 = view(data[9], (groups, m))
-    z_rs = view(data[10], (groups, m, m))
+    Sigma = view(data[10], (groups, m, m))
     d_third = view(data[11], (groups, m_3))
-    z_rst = view(data[12], (groups, m_3))
-    z_rrs = view(data[13], (groups, m, m))
-    z_rss = view(data[14], (groups, m, m))
-    sorted_rrst = view(data[15], (groups, m_3))
-    sorted_rstt = view(data[16], (groups, m_3))
-    sorted_rsst = view(data[17], (groups, m_3))
+    G3 = view(data[12], (groups, m_3))
+    G3_rrs = view(data[13], (groups, m, m))
+    G3_rss = view(data[14], (groups, m, m))
+    G4_rrst_sorted = view(data[15], (groups, m_3))
+    G4_rstt_sorted = view(data[16], (groups, m_3))
+    G4_rsst_sorted = view(data[17], (groups, m_3))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(m):
@@ -1480,25 +1525,25 @@ def _activate_d_sorted_rstt_again(first: int, step: int, sizes: Pointer, data: P
             d_v1_r = zero
             for s in range(r + 1):
                 at_rs = r * (r + 1) * (r + 2) // 6 + s * (s + 1) // 2
-                S_rs = z_rs[g, r, s]
+                S_rs = Sigma[g, r, s]
                 d_v1_s = zero
                 v1_s = v1[g, s]
-                G_rrs = z_rrs[g, r, s]
-                G_rss = z_rss[g, r, s]
+                G_rrs = G3_rrs[g, r, s]
+                G_rss = G3_rss[g, r, s]
                 d_S_rs = zero
                 d_G_rrs = zero
                 d_G_rss = zero
                 for t in range(0, s + 1, lane_count(zero)):
                     live = s + 1 - t
                     v1_t = load(zero, v1, (g, t), live)
-                    S_rt = load(zero, z_rs, (g, r, t), live)
+                    S_rt = load(zero, Sigma, (g, r, t), live)
                     d_third_rst = load(zero, d_third, (g, at_rs + t), live)
-                    S_st = load(zero, z_rs, (g, s, t), live)
-                    G_rst = load(zero, z_rst, (g, at_rs + t), live)
-                    G_rrt = load(zero, z_rrs, (g, r, t), live)
-                    G_rtt = load(zero, z_rss, (g, r, t), live)
-                    G_rrst = load(zero, sorted_rrst, (g, at_rs + t), live)
-                    G_rstt = load(zero, sorted_rstt, (g, at_rs + t), live)
+                    S_st = load(zero, Sigma, (g, s, t), live)
+                    G_rst = load(zero, G3, (g, at_rs + t), live)
+                    G_rrt = load(zero, G3_rrs, (g, r, t), live)
+                    G_rtt = load(zero, G3_rss, (g, r, t), live)
+                    G_rrst = load(zero, G4_rrst_sorted, (g, at_rs + t), live)
+                    G_rstt = load(zero, G4_rstt_sorted, (g, at_rs + t), live)
                     d_v1_s += 2 * alpha * S_rs * v1_t * S_rt * d_third_rst  # v:rs.rt
                     d_v1_s += 2 * alpha * v1_r * S_rt * S_st * d_third_rst  # v:rs.rt
                     d_v1_s += v1_r * v1_t * G_rst * d_third_rst  # v:rst
@@ -1507,7 +1552,7 @@ def _activate_d_sorted_rstt_again(first: int, step: int, sizes: Pointer, data: P
                     d_v1_s += 2 * alpha * alpha * S_rs * G_rtt * d_third_rst  # v:st.rrs
                     d_v1_s += alpha * v1_t * G_rrst * d_third_rst  # v:rrst
                     d_v1_s += alpha * v1_r * G_rstt * d_third_rst  # v:rrst
-                    G_rsst = load(zero, sorted_rsst, (g, at_rs + t), live)
+                    G_rsst = load(zero, G4_rsst_sorted, (g, at_rs + t), live)
                     d_v1_t = load(zero, d_v1, (g, t), live)
                     d_v1_t += 2 * alpha * v1_s * S_rs * S_rt * d_third_rst  # v:rs.rt
                     d_v1_t += 2 * alpha * v1_r * S_rs * S_st * d_third_rst  # v:rs.rt
@@ -1518,7 +1563,7 @@ def _activate_d_sorted_rstt_again(first: int, step: int, sizes: Pointer, data: P
                     d_v1_t += alpha * v1_s * G_rrst * d_third_rst  # v:rrst
                     d_v1_t += alpha * v1_r * G_rsst * d_third_rst  # v:rrst
                     store(d_v1_t, d_v1, (g, t), live)
-                    G_stt = load(zero, z_rss, (g, s, t), live)
+                    G_stt = load(zero, G3_rss, (g, s, t), live)
                     d_S_rs += 2 * alpha * v1_s * v1_t * S_rt * d_third_rst  # v:rs.rt
                     d_S_rs += 2 * alpha * v1_r * v1_t * S_st * d_third_rst  # v:rs.rt
                     d_S_rs += 8 * alpha * alpha * alpha * S_rt * S_st * d_third_rst  # v:rs.rt.st
@@ -1526,8 +1571,8 @@ def _activate_d_sorted_rstt_again(first: int, step: int, sizes: Pointer, data: P
                     d_S_rs += 2 * alpha * alpha * v1_s * G_rtt * d_third_rst  # v:st.rrs
                     d_S_rs += 2 * alpha * alpha * v1_r * G_stt * d_third_rst  # v:st.rrs
                     d_S_rs += 4 * alpha * alpha * alpha * G_rstt * d_third_rst  # v:st.rrst
-                    G_sst = load(zero, z_rrs, (g, s, t), live)
-                    d_S_rt = load(zero, d_z_rs, (g, r, t), live)
+                    G_sst = load(zero, G3_rrs, (g, s, t), live)
+                    d_S_rt = load(zero, d_Sigma, (g, r, t), live)
                     d_S_rt += 2 * alpha * v1_s * S_rs * v1_t * d_third_rst  # v:rs.rt
                     d_S_rt += 2 * alpha * v1_r * v1_s * S_st * d_third_rst  # v:rs.rt
                     d_S_rt += 8 * alpha * alpha * alpha * S_rs * S_st * d_third_rst  # v:rs.rt.st
@@ -1535,7 +1580,7 @@ def _activate_d_sorted_rstt_again(first: int, step: int, sizes: Pointer, data: P
                     d_S_rt += 2 * alpha * alpha * G_rss * v1_t * d_third_rst  # v:st.rrs
                     d_S_rt += 2 * alpha * alpha * v1_r * G_sst * d_third_rst  # v:st.rrs
                     d_S_rt += 4 * alpha * alpha * alpha * G_rsst * d_third_rst  # v:st.rrst
-                    store(d_S_rt, d_z_rs, (g, r, t), live)
+                    store(d_S_rt, d_Sigma, (g, r, t), live)
                     d_v1_r += 2 * alpha * S_rs * v1_t * S_st * d_third_rst  # v:rs.rt
                     d_v1_r += 2 * alpha * v1_s * S_rt * S_st * d_third_rst  # v:rs.rt
                     d_v1_r += v1_s * v1_t * G_rst * d_third_rst  # v:rst
@@ -1544,7 +1589,7 @@ def _activate_d_sorted_rstt_again(first: int, step: int, sizes: Pointer, data: P
                     d_v1_r += 2 * alpha * alpha * S_rs * G_stt * d_third_rst  # v:st.rrs
                     d_v1_r += alpha * v1_t * G_rsst * d_third_rst  # v:rrst
                     d_v1_r += alpha * v1_s * G_rstt * d_third_rst  # v:rrst
-                    d_S_st = load(zero, d_z_rs, (g, s, t), live)
+                    d_S_st = load(zero, d_Sigma, (g, s, t), live)
                     d_S_st += 2 * alpha * v1_r * S_rs * v1_t * d_third_rst  # v:rs.rt
                     d_S_st += 2 * alpha * v1_r * v1_s * S_rt * d_third_rst  # v:rs.rt
                     d_S_st += 8 * alpha * alpha * alpha * S_rs * S_rt * d_third_rst  # v:rs.rt.st
@@ -1552,66 +1597,66 @@ def _activate_d_sorted_rstt_again(first: int, step: int, sizes: Pointer, data: P
                     d_S_st += 2 * alpha * alpha * G_rrs * v1_t * d_third_rst  # v:st.rrs
                     d_S_st += 2 * alpha * alpha * v1_s * G_rrt * d_third_rst  # v:st.rrs
                     d_S_st += 4 * alpha * alpha * alpha * G_rrst * d_third_rst  # v:st.rrst
-                    store(d_S_st, d_z_rs, (g, s, t), live)
-                    d_G_rst = load(zero, d_z_rst, (g, at_rs + t), live)
+                    store(d_S_st, d_Sigma, (g, s, t), live)
+                    d_G_rst = load(zero, d_G3, (g, at_rs + t), live)
                     d_G_rst += v1_r * v1_s * v1_t * d_third_rst  # v:rst
                     d_G_rst += 4 * alpha * alpha * S_rs * v1_t * d_third_rst  # v:rs.rst
                     d_G_rst += 4 * alpha * alpha * v1_s * S_rt * d_third_rst  # v:rs.rst
                     d_G_rst += 4 * alpha * alpha * v1_r * S_st * d_third_rst  # v:rs.rst
                     d_G_rst += 8 * alpha * alpha * alpha * G_rst * d_third_rst  # v:rst.rst
-                    store(d_G_rst, d_z_rst, (g, at_rs + t), live)
+                    store(d_G_rst, d_G3, (g, at_rs + t), live)
                     d_G_rrs += 2 * alpha * alpha * v1_t * S_st * d_third_rst  # v:st.rrs
                     d_G_rrs += 2 * alpha * alpha * alpha * G_stt * d_third_rst  # v:rrt.sst
                     d_G_rss += 2 * alpha * alpha * v1_t * S_rt * d_third_rst  # v:st.rrs
                     d_G_rss += 2 * alpha * alpha * alpha * G_rtt * d_third_rst  # v:rrt.sst
-                    d_G_rrt = load(zero, d_z_rrs, (g, r, t), live)
+                    d_G_rrt = load(zero, d_G3_rrs, (g, r, t), live)
                     d_G_rrt += 2 * alpha * alpha * v1_s * S_st * d_third_rst  # v:st.rrs
                     d_G_rrt += 2 * alpha * alpha * alpha * G_sst * d_third_rst  # v:rrt.sst
-                    store(d_G_rrt, d_z_rrs, (g, r, t), live)
-                    d_G_rtt = load(zero, d_z_rss, (g, r, t), live)
+                    store(d_G_rrt, d_G3_rrs, (g, r, t), live)
+                    d_G_rtt = load(zero, d_G3_rss, (g, r, t), live)
                     d_G_rtt += 2 * alpha * alpha * v1_s * S_rs * d_third_rst  # v:st.rrs
                     d_G_rtt += 2 * alpha * alpha * alpha * G_rss * d_third_rst  # v:rrt.sst
-                    store(d_G_rtt, d_z_rss, (g, r, t), live)
-                    d_G_sst = load(zero, d_z_rrs, (g, s, t), live)
+                    store(d_G_rtt, d_G3_rss, (g, r, t), live)
+                    d_G_sst = load(zero, d_G3_rrs, (g, s, t), live)
                     d_G_sst += 2 * alpha * alpha * v1_r * S_rt * d_third_rst  # v:st.rrs
                     d_G_sst += 2 * alpha * alpha * alpha * G_rrt * d_third_rst  # v:rrt.sst
-                    store(d_G_sst, d_z_rrs, (g, s, t), live)
-                    d_G_stt = load(zero, d_z_rss, (g, s, t), live)
+                    store(d_G_sst, d_G3_rrs, (g, s, t), live)
+                    d_G_stt = load(zero, d_G3_rss, (g, s, t), live)
                     d_G_stt += 2 * alpha * alpha * v1_r * S_rs * d_third_rst  # v:st.rrs
                     d_G_stt += 2 * alpha * alpha * alpha * G_rrs * d_third_rst  # v:rrt.sst
-                    store(d_G_stt, d_z_rss, (g, s, t), live)
-                    d_G_rrst = load(zero, d_sorted_rrst, (g, at_rs + t), live)
+                    store(d_G_stt, d_G3_rss, (g, s, t), live)
+                    d_G_rrst = load(zero, d_G4_rrst_sorted, (g, at_rs + t), live)
                     d_G_rrst += alpha * v1_s * v1_t * d_third_rst  # v:rrst
                     d_G_rrst += 4 * alpha * alpha * alpha * S_st * d_third_rst  # v:st.rrst
-                    store(d_G_rrst, d_sorted_rrst, (g, at_rs + t), live)
-                    d_G_rsst = load(zero, d_sorted_rsst, (g, at_rs + t), live)
+                    store(d_G_rrst, d_G4_rrst_sorted, (g, at_rs + t), live)
+                    d_G_rsst = load(zero, d_G4_rsst_sorted, (g, at_rs + t), live)
                     d_G_rsst += alpha * v1_r * v1_t * d_third_rst  # v:rrst
                     d_G_rsst += 4 * alpha * alpha * alpha * S_rt * d_third_rst  # v:st.rrst
-                    store(d_G_rsst, d_sorted_rsst, (g, at_rs + t), live)
-                    d_G_rstt = load(zero, d_sorted_rstt, (g, at_rs + t), live)
+                    store(d_G_rsst, d_G4_rsst_sorted, (g, at_rs + t), live)
+                    d_G_rstt = load(zero, d_G4_rstt_sorted, (g, at_rs + t), live)
                     d_G_rstt += alpha * v1_r * v1_s * d_third_rst  # v:rrst
                     d_G_rstt += 4 * alpha * alpha * alpha * S_rs * d_third_rst  # v:st.rrst
-                    store(d_G_rstt, d_sorted_rstt, (g, at_rs + t), live)
+                    store(d_G_rstt, d_G4_rstt_sorted, (g, at_rs + t), live)
                 d_v1[g, s] += lane_sum(d_v1_s)
-                d_z_rs[g, r, s] += lane_sum(d_S_rs)
-                d_z_rrs[g, r, s] += lane_sum(d_G_rrs)
-                d_z_rss[g, r, s] += lane_sum(d_G_rss)
+                d_Sigma[g, r, s] += lane_sum(d_S_rs)
+                d_G3_rrs[g, r, s] += lane_sum(d_G_rrs)
+                d_G3_rss[g, r, s] += lane_sum(d_G_rss)
             d_v1[g, r] += lane_sum(d_v1_r)
 
 
-def _activate_d_z_rrss(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+def _activate_d_G4_rrss(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m = sizes[0], sizes[1]
     d_v1 = view(data[0], (groups, m))
-    d_z_rs = view(data[1], (groups, m, m))
-    d_z_rrs = view(data[2], (groups, m, m))
-    d_z_rss = view(data[3], (groups, m, m))
-    d_z_rrss = view(data[4], (groups, m, m))
+    d_Sigma = view(data[1], (groups, m, m))
+    d_G3_rrs = view(data[2], (groups, m, m))
+    d_G3_rss = view(data[3], (groups, m, m))
+    d_G4_rrss = view(data[4], (groups, m, m))
     v1 = view(data[5], (groups, m))
-    z_rs = view(data[6], (groups, m, m))
+    Sigma = view(data[6], (groups, m, m))
     d_cov = view(data[7], (groups, m, m))
     alpha = data[8][0]
-    z_rss = view(data[9], (groups, m, m))
-    z_rrs = view(data[10], (groups, m, m))
+    G3_rss = view(data[9], (groups, m, m))
+    G3_rrs = view(data[10], (groups, m, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(m):
@@ -1620,56 +1665,56 @@ def _activate_d_z_rrss(first: int, step: int, sizes: Pointer, data: Pointer, _: 
             for s in range(0, m, lane_count(zero)):
                 live = m - s
                 v1_s = load(zero, v1, (g, s), live)
-                S_rs = load(zero, z_rs, (g, r, s), live)
+                S_rs = load(zero, Sigma, (g, r, s), live)
                 d_cov_rs = load(zero, d_cov, (g, r, s), live)
-                G_rss = load(zero, z_rss, (g, r, s), live)
+                G_rss = load(zero, G3_rss, (g, r, s), live)
                 d_v1_r += v1_s * S_rs * d_cov_rs  # v:rs
                 d_v1_r += alpha * G_rss * d_cov_rs  # v:rrs
-                G_rrs = load(zero, z_rrs, (g, r, s), live)
+                G_rrs = load(zero, G3_rrs, (g, r, s), live)
                 d_v1_s = load(zero, d_v1, (g, s), live)
                 d_v1_s += v1_r * S_rs * d_cov_rs  # v:rs
                 d_v1_s += alpha * G_rrs * d_cov_rs  # v:rrs
                 store(d_v1_s, d_v1, (g, s), live)
-                d_S_rs = load(zero, d_z_rs, (g, r, s), live)
+                d_S_rs = load(zero, d_Sigma, (g, r, s), live)
                 d_S_rs += v1_r * v1_s * d_cov_rs  # v:rs
                 d_S_rs += 4 * alpha * alpha * S_rs * d_cov_rs  # v:rs.rs
-                store(d_S_rs, d_z_rs, (g, r, s), live)
-                d_G_rrs = load(zero, d_z_rrs, (g, r, s), live)
+                store(d_S_rs, d_Sigma, (g, r, s), live)
+                d_G_rrs = load(zero, d_G3_rrs, (g, r, s), live)
                 d_G_rrs += alpha * v1_s * d_cov_rs  # v:rrs
-                store(d_G_rrs, d_z_rrs, (g, r, s), live)
-                d_G_rss = load(zero, d_z_rss, (g, r, s), live)
+                store(d_G_rrs, d_G3_rrs, (g, r, s), live)
+                d_G_rss = load(zero, d_G3_rss, (g, r, s), live)
                 d_G_rss += alpha * v1_r * d_cov_rs  # v:rrs
-                store(d_G_rss, d_z_rss, (g, r, s), live)
-                d_G_rrss = load(zero, d_z_rrss, (g, r, s), live)
+                store(d_G_rss, d_G3_rss, (g, r, s), live)
+                d_G_rrss = load(zero, d_G4_rrss, (g, r, s), live)
                 d_G_rrss += alpha * alpha * d_cov_rs  # v:rrss
-                store(d_G_rrss, d_z_rrss, (g, r, s), live)
+                store(d_G_rrss, d_G4_rrss, (g, r, s), live)
             d_v1[g, r] += lane_sum(d_v1_r)
 
 
-def _activate_d_z_rr(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+def _activate_d_Sigma_rr(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
     groups, m = sizes[0], sizes[1]
-    d_z_r = view(data[0], (groups, m))
-    d_z_rr = view(data[1], (groups, m))
+    d_mu = view(data[0], (groups, m))
+    d_Sigma_rr = view(data[1], (groups, m))
     alpha = data[2][0]
     d_v1 = view(data[3], (groups, m))
     d_mean = view(data[4], (groups, m))
-    z_r = view(data[5], (groups, m))
+    mu = view(data[5], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(0, m, lane_count(zero)):
             live = m - r
             d_v1_r = load(zero, d_v1, (g, r), live)
-            d_mu_r = load(zero, d_z_r, (g, r), live)
+            d_mu_r = load(zero, d_mu, (g, r), live)
             d_mu_r += 2 * alpha * d_v1_r
-            store(d_mu_r, d_z_r, (g, r), live)
+            store(d_mu_r, d_mu, (g, r), live)
             d_mean_r = load(zero, d_mean, (g, r), live)
-            mu_r = load(zero, z_r, (g, r), live)
+            mu_r = load(zero, mu, (g, r), live)
             d_mu_r += d_mean_r  # r
             d_mu_r += 2 * alpha * d_mean_r * mu_r  # r.r
-            store(d_mu_r, d_z_r, (g, r), live)
-            d_S_rr = load(zero, d_z_rr, (g, r), live)
+            store(d_mu_r, d_mu, (g, r), live)
+            d_S_rr = load(zero, d_Sigma_rr, (g, r), live)
             d_S_rr += alpha * d_mean_r  # rr
-            store(d_S_rr, d_z_rr, (g, r), live)
+            store(d_S_rr, d_Sigma_rr, (g, r), live)
 
 
 def slice_r(run: Machine, weight: Array, x: Array, bias: Array) -> tuple[Array, ...]:
@@ -1690,7 +1735,9 @@ def slice_r(run: Machine, weight: Array, x: Array, bias: Array) -> tuple[Array, 
             multiply(run, d_x.reshape(1, groups, n), d_z_r.reshape(1, groups, m), weight.reshape(1, m, n), adding=True)
         if run.wants(weight):
             d_weight = run.cotangent(weight)
-            multiply(run, d_weight.reshape(1, m, n), d_z_r.reshape(1, groups, m).mT, x.reshape(1, groups, n), adding=True)
+            multiply(
+                run, d_weight.reshape(1, m, n), d_z_r.reshape(1, groups, m).mT, x.reshape(1, groups, n), adding=True
+            )
         if run.wants(bias):
             d_bias = run.cotangent(bias)
             run.launch(_slice_r_d_bias, (groups, m), (d_bias, d_z_r), 0)
@@ -1708,8 +1755,7 @@ def _slice_r_z_r(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointe
         for r in range(0, m, lane_count(zero)):
             live = m - r
             bias_r = load(zero, bias, (r,), live)
-            mu_r = bias_r
-            store(mu_r, z_r, (g, r), live)
+            store(bias_r, z_r, (g, r), live)
 
 
 def _slice_r_d_bias(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
@@ -1745,10 +1791,15 @@ def slice_rs(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
             gather(run, symmetrised, d_z_rs, places(m, "r s", "r s"))
             gather(run, symmetrised, d_z_rs, places(m, "r s", "s r"), adding=True)
             d_weight = run.cotangent(weight)
-            multiply(run, d_weight.reshape(1, m, n), symmetrised.reshape(1, groups * m, m).mT, partial1.reshape(1, groups * m, n), adding=True)
+            multiply(
+                run, d_weight.reshape(1, m, n), symmetrised.reshape(1, groups * m, m).mT,
+                partial1.reshape(1, groups * m, n), adding=True
+            )
         if run.wants(x):
             d_partial1 = run.empty(groups, m, n)
-            multiply(run, d_partial1.reshape(1, groups * m, n), d_z_rs.reshape(1, groups * m, m), weight.reshape(1, m, n))
+            multiply(
+                run, d_partial1.reshape(1, groups * m, n), d_z_rs.reshape(1, groups * m, m), weight.reshape(1, m, n)
+            )
             d_x = run.cotangent(x)
             multiply(run, d_x, weight.reshape(1, m, n).mT, d_partial1, adding=True)
 
@@ -1772,7 +1823,9 @@ def slice_rst(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
     partial2 = run.empty(groups, m_2, n)
     descend(run, partial2, weight, partial1, places(n, "i j", "ij"), next_counts(m, 1))
     partial3 = run.empty(groups, m_2, m)
-    multiply(run, partial3.reshape(1, groups * m_2, m), partial2.reshape(1, groups * m_2, n), weight.reshape(1, m, n).mT)
+    multiply(
+        run, partial3.reshape(1, groups * m_2, m), partial2.reshape(1, groups * m_2, n), weight.reshape(1, m, n).mT
+    )
     z_rst = run.empty(groups, m_3)
     gather(run, z_rst, partial3, places(m, "rst", "rs t"))
 
@@ -1788,7 +1841,10 @@ def slice_rst(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
             weighted = run.empty(groups, m_2, m)
             run.launch(_slice_rst_weighted, (groups, m_2, m), (weighted, rows, spread), 3 * groups * m_2 * m)
             d_weight = run.cotangent(weight)
-            multiply(run, d_weight.reshape(1, m, n), weighted.reshape(1, groups * m_2, m).mT, partial2.reshape(1, groups * m_2, n), adding=True)
+            multiply(
+                run, d_weight.reshape(1, m, n), weighted.reshape(1, groups * m_2, m).mT,
+                partial2.reshape(1, groups * m_2, n), adding=True
+            )
         if run.wants(x):
             back1 = run.empty(groups, n, m_2)
             descend(run, back1, weight.T, entries, places(m, "i jk", "ijk"), next_counts(n, 0))
@@ -1873,7 +1929,9 @@ def slice_rstu(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
     partial3 = run.empty(groups, m_3, n)
     descend(run, partial3, weight, partial2, places(n, "i j", "ij"), next_counts(m, 2))
     partial4 = run.empty(groups, m_3, m)
-    multiply(run, partial4.reshape(1, groups * m_3, m), partial3.reshape(1, groups * m_3, n), weight.reshape(1, m, n).mT)
+    multiply(
+        run, partial4.reshape(1, groups * m_3, m), partial3.reshape(1, groups * m_3, n), weight.reshape(1, m, n).mT
+    )
     z_rstu = run.empty(groups, m_4)
     gather(run, z_rstu, partial4, places(m, "rstu", "rst u"))
 
@@ -1889,7 +1947,10 @@ def slice_rstu(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
             weighted = run.empty(groups, m_3, m)
             run.launch(_slice_rstu_weighted, (groups, m_3, m), (weighted, rows, spread), 3 * groups * m_3 * m)
             d_weight = run.cotangent(weight)
-            multiply(run, d_weight.reshape(1, m, n), weighted.reshape(1, groups * m_3, m).mT, partial3.reshape(1, groups * m_3, n), adding=True)
+            multiply(
+                run, d_weight.reshape(1, m, n), weighted.reshape(1, groups * m_3, m).mT,
+                partial3.reshape(1, groups * m_3, n), adding=True
+            )
         if run.wants(x):
             back1 = run.empty(groups, n, m_3)
             descend(run, back1, weight.T, entries, places(m, "i jkl", "ijkl"), next_counts(n, 0))

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Slice, Stage
+from cumulantnet._support.shapes import packed_size
 from cumulantnet._support.torch_door import admit, release
-from cumulantnet._support.torch_tables import descend, gather, packed_size, sorted_tuples
+from cumulantnet._support.torch_tables import descend, gather, sorted_tuples
 
 
 def layer(
@@ -36,65 +37,54 @@ def layer(
     return release(batch, activate(z_r, z_rs, z_rst, z_rstu, alpha))
 
 
-def activate(z_r: Tensor, z_rs: Tensor, z_rst: Tensor, z_rstu: Tensor, alpha: float | Tensor) -> tuple[Tensor, ...]:
+def activate(mu: Tensor, Sigma: Tensor, G3: Tensor, G4: Tensor, alpha: float | Tensor) -> tuple[Tensor, ...]:
     """The cumulants of phi(z), one statement a term. Each comment names the term's diagram.
 
-    Takes z_r (groups, m), z_rs (groups, m, m), z_rst (groups, m_3), z_rstu (groups, m_4), alpha ().
+    Takes mu (groups, m), Sigma (groups, m, m), G3 (groups, m_3), G4 (groups, m_4), alpha ().
     Gives mean (groups, m), cov (groups, m, m), third (groups, m_3), fourth (groups, m_4).
     """
-    m = z_r.shape[1]
-    z_rr = gather(z_rs, m, "r", "r r")
-    z_rrs = gather(z_rst, m, "r s", "rrs")
-    z_rss = gather(z_rst, m, "r s", "rss")
-    z_rrss = gather(z_rstu, m, "r s", "rrss")
-    sorted_rrst = gather(z_rstu, m, "rst", "rrst")
-    sorted_rsst = gather(z_rstu, m, "rst", "rsst")
-    sorted_rstt = gather(z_rstu, m, "rst", "rstt")
-    mu_r = z_r
-    S_rr = z_rr
-    mean = mu_r  # r
-    mean = mean + alpha * mu_r * mu_r  # r.r
-    mean = mean + alpha * S_rr  # rr
-    v1 = 2 * alpha * mu_r
-    v1 = v1 + 1
+    m = mu.shape[1]
+    Sigma_rr = gather(Sigma, m, "r", "r r")
+    G3_rrs = gather(G3, m, "r s", "rrs")
+    G3_rss = gather(G3, m, "r s", "rss")
+    G4_rrss = gather(G4, m, "r s", "rrss")
+    G4_rrst_sorted = gather(G4, m, "rst", "rrst")
+    G4_rsst_sorted = gather(G4, m, "rst", "rsst")
+    G4_rstt_sorted = gather(G4, m, "rst", "rstt")
+    mean = mu  # r
+    mean = mean + alpha * mu * mu  # r.r
+    mean = mean + alpha * Sigma_rr  # rr
+    v1 = 1 + 2 * alpha * mu
 
     v1_r = v1[:, :, None]
     v1_s = v1[:, None, :]
-    S_rs = z_rs
-    G_rrs = z_rrs
-    G_rss = z_rss
-    G_rrss = z_rrss
-    cov = v1_r * v1_s * S_rs  # v:rs
-    cov = cov + 2 * alpha * alpha * S_rs * S_rs  # v:rs.rs
-    cov = cov + alpha * v1_s * G_rrs  # v:rrs
-    cov = cov + alpha * v1_r * G_rss  # v:rrs
-    cov = cov + alpha * alpha * G_rrss  # v:rrss
+    cov = v1_r * v1_s * Sigma  # v:rs
+    cov = cov + 2 * alpha * alpha * Sigma * Sigma  # v:rs.rs
+    cov = cov + alpha * v1_s * G3_rrs  # v:rrs
+    cov = cov + alpha * v1_r * G3_rss  # v:rrs
+    cov = cov + alpha * alpha * G4_rrss  # v:rrss
 
-    r, s, t = sorted_tuples(m, 3, z_r.device)
+    r, s, t = sorted_tuples(m, 3, mu.device)
     v1_s = v1[:, s]
     v1_t = v1[:, t]
-    S_rs = z_rs[:, r, s]
-    S_rt = z_rs[:, r, t]
+    S_rs = Sigma[:, r, s]
+    S_rt = Sigma[:, r, t]
     v1_r = v1[:, r]
-    S_st = z_rs[:, s, t]
-    G_rst = z_rst
-    G_rrs = z_rrs[:, r, s]
-    G_rss = z_rss[:, r, s]
-    G_rrt = z_rrs[:, r, t]
-    G_rtt = z_rss[:, r, t]
-    G_sst = z_rrs[:, s, t]
-    G_stt = z_rss[:, s, t]
-    G_rrst = sorted_rrst
-    G_rsst = sorted_rsst
-    G_rstt = sorted_rstt
+    S_st = Sigma[:, s, t]
+    G_rrs = G3_rrs[:, r, s]
+    G_rss = G3_rss[:, r, s]
+    G_rrt = G3_rrs[:, r, t]
+    G_rtt = G3_rss[:, r, t]
+    G_sst = G3_rrs[:, s, t]
+    G_stt = G3_rss[:, s, t]
     third = 2 * alpha * v1_s * S_rs * v1_t * S_rt  # v:rs.rt
     third = third + 2 * alpha * v1_r * S_rs * v1_t * S_st  # v:rs.rt
     third = third + 2 * alpha * v1_r * v1_s * S_rt * S_st  # v:rs.rt
     third = third + 8 * alpha * alpha * alpha * S_rs * S_rt * S_st  # v:rs.rt.st
-    third = third + v1_r * v1_s * v1_t * G_rst  # v:rst
-    third = third + 4 * alpha * alpha * S_rs * v1_t * G_rst  # v:rs.rst
-    third = third + 4 * alpha * alpha * v1_s * S_rt * G_rst  # v:rs.rst
-    third = third + 4 * alpha * alpha * v1_r * S_st * G_rst  # v:rs.rst
+    third = third + v1_r * v1_s * v1_t * G3  # v:rst
+    third = third + 4 * alpha * alpha * S_rs * v1_t * G3  # v:rs.rst
+    third = third + 4 * alpha * alpha * v1_s * S_rt * G3  # v:rs.rst
+    third = third + 4 * alpha * alpha * v1_r * S_st * G3  # v:rs.rst
     third = third + 2 * alpha * alpha * G_rrs * v1_t * S_st  # v:st.rrs
     third = third + 2 * alpha * alpha * G_rss * v1_t * S_rt  # v:st.rrs
     third = third + 2 * alpha * alpha * v1_s * G_rrt * S_st  # v:st.rrs
@@ -104,58 +94,57 @@ def activate(z_r: Tensor, z_rs: Tensor, z_rst: Tensor, z_rstu: Tensor, alpha: fl
     third = third + 2 * alpha * alpha * alpha * G_rrt * G_sst  # v:rrt.sst
     third = third + 2 * alpha * alpha * alpha * G_rrs * G_stt  # v:rrt.sst
     third = third + 2 * alpha * alpha * alpha * G_rss * G_rtt  # v:rrt.sst
-    third = third + 4 * alpha * alpha * alpha * G_rst * G_rst  # v:rst.rst
-    third = third + alpha * v1_s * v1_t * G_rrst  # v:rrst
-    third = third + alpha * v1_r * v1_t * G_rsst  # v:rrst
-    third = third + alpha * v1_r * v1_s * G_rstt  # v:rrst
-    third = third + 4 * alpha * alpha * alpha * S_st * G_rrst  # v:st.rrst
-    third = third + 4 * alpha * alpha * alpha * S_rt * G_rsst  # v:st.rrst
-    third = third + 4 * alpha * alpha * alpha * S_rs * G_rstt  # v:st.rrst
+    third = third + 4 * alpha * alpha * alpha * G3 * G3  # v:rst.rst
+    third = third + alpha * v1_s * v1_t * G4_rrst_sorted  # v:rrst
+    third = third + alpha * v1_r * v1_t * G4_rsst_sorted  # v:rrst
+    third = third + alpha * v1_r * v1_s * G4_rstt_sorted  # v:rrst
+    third = third + 4 * alpha * alpha * alpha * S_st * G4_rrst_sorted  # v:st.rrst
+    third = third + 4 * alpha * alpha * alpha * S_rt * G4_rsst_sorted  # v:st.rrst
+    third = third + 4 * alpha * alpha * alpha * S_rs * G4_rstt_sorted  # v:st.rrst
 
-    r, s, t, u = sorted_tuples(m, 4, z_r.device)
+    r, s, t, u = sorted_tuples(m, 4, mu.device)
     at_rtu = r * (r + 1) * (r + 2) // 6 + t * (t + 1) // 2 + u
     at_stu = s * (s + 1) * (s + 2) // 6 + t * (t + 1) // 2 + u
     at_rsu = r * (r + 1) * (r + 2) // 6 + s * (s + 1) // 2 + u
     at_rst = r * (r + 1) * (r + 2) // 6 + s * (s + 1) // 2 + t
     v1_t = v1[:, t]
     v1_u = v1[:, u]
-    S_rs = z_rs[:, r, s]
-    S_rt = z_rs[:, r, t]
-    S_su = z_rs[:, s, u]
-    S_ru = z_rs[:, r, u]
-    S_st = z_rs[:, s, t]
+    S_rs = Sigma[:, r, s]
+    S_rt = Sigma[:, r, t]
+    S_su = Sigma[:, s, u]
+    S_ru = Sigma[:, r, u]
+    S_st = Sigma[:, s, t]
     v1_s = v1[:, s]
-    S_tu = z_rs[:, t, u]
+    S_tu = Sigma[:, t, u]
     v1_r = v1[:, r]
-    G_rtu = z_rst[:, at_rtu]
-    G_stu = z_rst[:, at_stu]
-    G_rsu = z_rst[:, at_rsu]
-    G_rst = z_rst[:, at_rst]
-    G_rrs = z_rrs[:, r, s]
-    G_rss = z_rss[:, r, s]
-    G_rrt = z_rrs[:, r, t]
-    G_rtt = z_rss[:, r, t]
-    G_sst = z_rrs[:, s, t]
-    G_rru = z_rrs[:, r, u]
-    G_stt = z_rss[:, s, t]
-    G_ruu = z_rss[:, r, u]
-    G_ssu = z_rrs[:, s, u]
-    G_suu = z_rss[:, s, u]
-    G_ttu = z_rrs[:, t, u]
-    G_tuu = z_rss[:, t, u]
-    G_rstu = z_rstu
-    G_rrst = sorted_rrst[:, at_rst]
-    G_rsst = sorted_rsst[:, at_rst]
-    G_rrsu = sorted_rrst[:, at_rsu]
-    G_rstt = sorted_rstt[:, at_rst]
-    G_rssu = sorted_rsst[:, at_rsu]
-    G_rrtu = sorted_rrst[:, at_rtu]
-    G_rsuu = sorted_rstt[:, at_rsu]
-    G_rttu = sorted_rsst[:, at_rtu]
-    G_sstu = sorted_rrst[:, at_stu]
-    G_rtuu = sorted_rstt[:, at_rtu]
-    G_sttu = sorted_rsst[:, at_stu]
-    G_stuu = sorted_rstt[:, at_stu]
+    G_rtu = G3[:, at_rtu]
+    G_stu = G3[:, at_stu]
+    G_rsu = G3[:, at_rsu]
+    G_rst = G3[:, at_rst]
+    G_rrs = G3_rrs[:, r, s]
+    G_rss = G3_rss[:, r, s]
+    G_rrt = G3_rrs[:, r, t]
+    G_rtt = G3_rss[:, r, t]
+    G_sst = G3_rrs[:, s, t]
+    G_rru = G3_rrs[:, r, u]
+    G_stt = G3_rss[:, s, t]
+    G_ruu = G3_rss[:, r, u]
+    G_ssu = G3_rrs[:, s, u]
+    G_suu = G3_rss[:, s, u]
+    G_ttu = G3_rrs[:, t, u]
+    G_tuu = G3_rss[:, t, u]
+    G_rrst = G4_rrst_sorted[:, at_rst]
+    G_rsst = G4_rsst_sorted[:, at_rst]
+    G_rrsu = G4_rrst_sorted[:, at_rsu]
+    G_rstt = G4_rstt_sorted[:, at_rst]
+    G_rssu = G4_rsst_sorted[:, at_rsu]
+    G_rrtu = G4_rrst_sorted[:, at_rtu]
+    G_rsuu = G4_rstt_sorted[:, at_rsu]
+    G_rttu = G4_rsst_sorted[:, at_rtu]
+    G_sstu = G4_rrst_sorted[:, at_stu]
+    G_rtuu = G4_rstt_sorted[:, at_rtu]
+    G_sttu = G4_rsst_sorted[:, at_stu]
+    G_stuu = G4_rstt_sorted[:, at_stu]
     fourth = 4 * alpha * alpha * S_rs * v1_t * S_rt * v1_u * S_su  # v:rs.rt.su
     fourth = fourth + 4 * alpha * alpha * S_rs * v1_t * S_st * v1_u * S_ru  # v:rs.rt.su
     fourth = fourth + 4 * alpha * alpha * v1_s * S_rs * S_rt * v1_u * S_tu  # v:rs.rt.su
@@ -279,13 +268,13 @@ def activate(z_r: Tensor, z_rs: Tensor, z_rst: Tensor, z_rstu: Tensor, alpha: fl
     fourth = fourth + 16 * alpha * alpha * alpha * alpha * S_st * G_rsu * G_rtu  # v:tu.rst.rsu
     fourth = fourth + 16 * alpha * alpha * alpha * alpha * S_rt * G_rsu * G_stu  # v:tu.rst.rsu
     fourth = fourth + 16 * alpha * alpha * alpha * alpha * S_rs * G_rtu * G_stu  # v:tu.rst.rsu
-    fourth = fourth + v1_r * v1_s * v1_t * v1_u * G_rstu  # v:rstu
-    fourth = fourth + 4 * alpha * alpha * S_rs * v1_t * v1_u * G_rstu  # v:rs.rstu
-    fourth = fourth + 4 * alpha * alpha * v1_s * S_rt * v1_u * G_rstu  # v:rs.rstu
-    fourth = fourth + 4 * alpha * alpha * v1_r * S_st * v1_u * G_rstu  # v:rs.rstu
-    fourth = fourth + 4 * alpha * alpha * v1_s * v1_t * S_ru * G_rstu  # v:rs.rstu
-    fourth = fourth + 4 * alpha * alpha * v1_r * v1_t * S_su * G_rstu  # v:rs.rstu
-    fourth = fourth + 4 * alpha * alpha * v1_r * v1_s * S_tu * G_rstu  # v:rs.rstu
+    fourth = fourth + v1_r * v1_s * v1_t * v1_u * G4  # v:rstu
+    fourth = fourth + 4 * alpha * alpha * S_rs * v1_t * v1_u * G4  # v:rs.rstu
+    fourth = fourth + 4 * alpha * alpha * v1_s * S_rt * v1_u * G4  # v:rs.rstu
+    fourth = fourth + 4 * alpha * alpha * v1_r * S_st * v1_u * G4  # v:rs.rstu
+    fourth = fourth + 4 * alpha * alpha * v1_s * v1_t * S_ru * G4  # v:rs.rstu
+    fourth = fourth + 4 * alpha * alpha * v1_r * v1_t * S_su * G4  # v:rs.rstu
+    fourth = fourth + 4 * alpha * alpha * v1_r * v1_s * S_tu * G4  # v:rs.rstu
     fourth = fourth + 2 * alpha * alpha * v1_t * G_rrst * v1_u * S_su  # v:su.rrst
     fourth = fourth + 2 * alpha * alpha * v1_t * G_rsst * v1_u * S_ru  # v:su.rrst
     fourth = fourth + 2 * alpha * alpha * v1_s * G_rrst * v1_u * S_tu  # v:su.rrst
@@ -334,10 +323,10 @@ def activate(z_r: Tensor, z_rs: Tensor, z_rst: Tensor, z_rstu: Tensor, alpha: fl
     fourth = fourth + 2 * alpha * alpha * alpha * v1_r * G_rsst * G_tuu  # v:rrt.sstu
     fourth = fourth + 2 * alpha * alpha * alpha * v1_r * G_stt * G_rsuu  # v:rrt.sstu
     fourth = fourth + 2 * alpha * alpha * alpha * v1_r * G_rstt * G_suu  # v:rrt.sstu
-    fourth = fourth + 8 * alpha * alpha * alpha * G_rst * v1_u * G_rstu  # v:rst.rstu
-    fourth = fourth + 8 * alpha * alpha * alpha * v1_t * G_rsu * G_rstu  # v:rst.rstu
-    fourth = fourth + 8 * alpha * alpha * alpha * v1_s * G_rtu * G_rstu  # v:rst.rstu
-    fourth = fourth + 8 * alpha * alpha * alpha * v1_r * G_stu * G_rstu  # v:rst.rstu
+    fourth = fourth + 8 * alpha * alpha * alpha * G_rst * v1_u * G4  # v:rst.rstu
+    fourth = fourth + 8 * alpha * alpha * alpha * v1_t * G_rsu * G4  # v:rst.rstu
+    fourth = fourth + 8 * alpha * alpha * alpha * v1_s * G_rtu * G4  # v:rst.rstu
+    fourth = fourth + 8 * alpha * alpha * alpha * v1_r * G_stu * G4  # v:rst.rstu
     fourth = fourth + 4 * alpha * alpha * alpha * G_rrst * v1_u * G_stu  # v:stu.rrst
     fourth = fourth + 4 * alpha * alpha * alpha * G_rsst * v1_u * G_rtu  # v:stu.rrst
     fourth = fourth + 4 * alpha * alpha * alpha * v1_t * G_rrsu * G_stu  # v:stu.rrst
@@ -356,10 +345,10 @@ def activate(z_r: Tensor, z_rs: Tensor, z_rst: Tensor, z_rstu: Tensor, alpha: fl
     fourth = fourth + 4 * alpha * alpha * alpha * alpha * G_rrst * G_stuu  # v:rrtu.sstu
     fourth = fourth + 4 * alpha * alpha * alpha * alpha * G_rsst * G_rtuu  # v:rrtu.sstu
     fourth = fourth + 4 * alpha * alpha * alpha * alpha * G_rstt * G_rsuu  # v:rrtu.sstu
-    fourth = fourth + 16 * alpha * alpha * alpha * alpha * S_rs * S_tu * G_rstu  # v:rs.tu.rstu
-    fourth = fourth + 16 * alpha * alpha * alpha * alpha * S_rt * S_su * G_rstu  # v:rs.tu.rstu
-    fourth = fourth + 16 * alpha * alpha * alpha * alpha * S_st * S_ru * G_rstu  # v:rs.tu.rstu
-    fourth = fourth + 8 * alpha * alpha * alpha * alpha * G_rstu * G_rstu  # v:rstu.rstu
+    fourth = fourth + 16 * alpha * alpha * alpha * alpha * S_rs * S_tu * G4  # v:rs.tu.rstu
+    fourth = fourth + 16 * alpha * alpha * alpha * alpha * S_rt * S_su * G4  # v:rs.tu.rstu
+    fourth = fourth + 16 * alpha * alpha * alpha * alpha * S_st * S_ru * G4  # v:rs.tu.rstu
+    fourth = fourth + 8 * alpha * alpha * alpha * alpha * G4 * G4  # v:rstu.rstu
     fourth = fourth + 8 * alpha * alpha * alpha * alpha * G_rrst * S_su * S_tu  # v:su.tu.rrst
     fourth = fourth + 8 * alpha * alpha * alpha * alpha * G_rsst * S_ru * S_tu  # v:su.tu.rrst
     fourth = fourth + 8 * alpha * alpha * alpha * alpha * S_st * S_tu * G_rrsu  # v:su.tu.rrst
@@ -383,9 +372,8 @@ def slice_r(weight: Tensor, x: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
     Gives z_r (groups, m).
     """
     m, groups = weight.shape[0], x.shape[0]
-    bias_r = bias
     z_r = weight.new_zeros((groups, m))
-    z_r = z_r + bias_r
+    z_r = z_r + bias
 
     z_r = z_r + torch.einsum("gi,ri->gr", x, weight)
     return (z_r,)
@@ -431,48 +419,48 @@ def slice_rstu(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
     return (z_rstu,)
 
 
-def _activate_footprint(z_r: Shape, z_rs: Shape, z_rst: Shape, z_rstu: Shape, alpha: Shape) -> Footprint:
-    groups, m = z_r[0], z_r[1]
+def _activate_footprint(mu: Shape, Sigma: Shape, G3: Shape, G4: Shape, alpha: Shape) -> Footprint:
+    groups, m = mu[0], mu[1]
     m_3 = packed_size(m, 3)
     m_4 = packed_size(m, 4)
     return Footprint(
         [(groups, m), (groups, m, m), (groups, m_3), (groups, m_4)],
         [
-            Cost("gather z_rr", groups * m, entries=groups * m, tables=m),
-            Cost("gather z_rrs", groups * m * m, entries=groups * m * m, tables=m * m),
-            Cost("gather z_rss", groups * m * m, entries=groups * m * m, tables=m * m),
-            Cost("gather z_rrss", groups * m * m, entries=groups * m * m, tables=m * m),
-            Cost("gather sorted_rrst", groups * m_3, entries=groups * m_3, tables=m_3),
-            Cost("gather sorted_rsst", groups * m_3, entries=groups * m_3, tables=m_3),
-            Cost("gather sorted_rstt", groups * m_3, entries=groups * m_3, tables=m_3),
+            Cost("gather Sigma_rr", groups * m, entries=groups * m, tables=m),
+            Cost("gather G3_rrs", groups * m * m, entries=groups * m * m, tables=m * m),
+            Cost("gather G3_rss", groups * m * m, entries=groups * m * m, tables=m * m),
+            Cost("gather G4_rrss", groups * m * m, entries=groups * m * m, tables=m * m),
+            Cost("gather G4_rrst_sorted", groups * m_3, entries=groups * m_3, tables=m_3),
+            Cost("gather G4_rsst_sorted", groups * m_3, entries=groups * m_3, tables=m_3),
+            Cost("gather G4_rstt_sorted", groups * m_3, entries=groups * m_3, tables=m_3),
             Cost("loop mean, v1", 9 * groups * m, entries=2 * groups * m, saved=groups * m, live=3 * groups * m),
             Cost(
                 "loop cov", 16 * groups * m * m, entries=groups * m * m, saved=2 * groups * m * m,
-                live=3 * groups * m * m,
+                live=3 * groups * m * m
             ),
             Cost(
-                "loop third", 117 * groups * m_3, entries=groups * m_3, saved=56 * groups * m_3, live=15 * groups * m_3,
+                "loop third", 117 * groups * m_3, entries=groups * m_3, saved=56 * groups * m_3, live=15 * groups * m_3
             ),
             Cost(
                 "loop fourth", 1406 * groups * m_4, entries=groups * m_4, saved=611 * groups * m_4,
-                live=41 * groups * m_4,
+                live=41 * groups * m_4
             ),
         ],
         [
             Cost(
-                "loop d_v1, d_z_rs, d_z_rst, d_z_rrs, ...", 5140 * groups * m_4,
-                entries=groups * m + 3 * groups * m * m + 4 * groups * m_3 + groups * m_4,
+                "loop d_v1, d_Sigma, d_G3, d_G3_rrs,  ...", 5140 * groups * m_4,
+                entries=groups * m + 3 * groups * m * m + 4 * groups * m_3 + groups * m_4
             ),
-            Cost("loop d_v1, d_z_rs, d_z_rst, d_z_rrs, ...", 330 * groups * m_3),
-            Cost("loop d_v1, d_z_rs, d_z_rrs, d_z_rss, ...", 28 * groups * m * m, entries=groups * m * m),
-            Cost("loop d_z_r, d_z_rr", 8 * groups * m, entries=2 * groups * m),
-            Cost("gather d_z_rstu", groups * m_3, tables=m_3),
-            Cost("gather d_z_rstu", groups * m_3, tables=m_3),
-            Cost("gather d_z_rstu", groups * m_3, tables=m_3),
-            Cost("gather d_z_rstu", groups * m * m, tables=m * m),
-            Cost("gather d_z_rst", groups * m * m, tables=m * m),
-            Cost("gather d_z_rst", groups * m * m, tables=m * m),
-            Cost("gather d_z_rs", groups * m, tables=m),
+            Cost("loop d_v1, d_Sigma, d_G3, d_G3_rrs,  ...", 330 * groups * m_3),
+            Cost("loop d_v1, d_Sigma, d_G3_rrs, d_G3_r ...", 28 * groups * m * m, entries=groups * m * m),
+            Cost("loop d_mu, d_Sigma_rr", 8 * groups * m, entries=2 * groups * m),
+            Cost("gather d_G4", groups * m_3, tables=m_3),
+            Cost("gather d_G4", groups * m_3, tables=m_3),
+            Cost("gather d_G4", groups * m_3, tables=m_3),
+            Cost("gather d_G4", groups * m * m, tables=m * m),
+            Cost("gather d_G3", groups * m * m, tables=m * m),
+            Cost("gather d_G3", groups * m * m, tables=m * m),
+            Cost("gather d_Sigma", groups * m, tables=m),
         ],
     )
 
@@ -523,12 +511,12 @@ def _slice_rst_footprint(weight: Shape, x: Shape) -> Footprint:
             Cost(
                 "contract partial1", 2 * groups * m * n_2 * n, entries=groups * m * n_2, tables=n * n_2,
                 saved=groups * n * n_2, live=2 * groups * n * n_2 + groups * m * n_2, in_torch=2 * groups * n * n_2 * m,
-                operands=((0,), (1,)),
+                operands=((0,), (1,))
             ),
             Cost(
                 "contract partial2", 2 * groups * m_2 * n * n, entries=groups * m_2 * n, tables=n * n,
                 saved=groups * m * n * n, live=2 * groups * m * n * n + 2 * groups * m_2 * n,
-                in_torch=2 * groups * m * n * n * m, operands=((0,), (0, 1)),
+                in_torch=2 * groups * m * n * n * m, operands=((0,), (0, 1))
             ),
             Cost("contract partial3", 2 * groups * m_2 * n * m, entries=groups * m_2 * m, operands=((0, 1), (0,))),
             Cost("gather z_rst", groups * m_3, entries=groups * m_3, tables=m_3),
@@ -564,17 +552,17 @@ def _slice_rstu_footprint(weight: Shape, x: Shape) -> Footprint:
             Cost(
                 "contract partial1", 2 * groups * m * n_3 * n, entries=groups * m * n_3, tables=n * n_3,
                 saved=groups * n * n_3, live=2 * groups * n * n_3 + groups * m * n_3, in_torch=2 * groups * n * n_3 * m,
-                operands=((0,), (1,)),
+                operands=((0,), (1,))
             ),
             Cost(
                 "contract partial2", 2 * groups * m_2 * n_2 * n, entries=groups * m_2 * n_2, tables=n * n_2,
                 saved=groups * m * n * n_2, live=2 * groups * m * n * n_2 + 2 * groups * m_2 * n_2,
-                in_torch=2 * groups * m * n * n_2 * m, operands=((0,), (0, 1)),
+                in_torch=2 * groups * m * n * n_2 * m, operands=((0,), (0, 1))
             ),
             Cost(
                 "contract partial3", 2 * groups * m_3 * n * n, entries=groups * m_3 * n, tables=n * n,
                 saved=groups * m_2 * n * n, live=2 * groups * m_2 * n * n + 3 * groups * m_3 * n,
-                in_torch=2 * groups * m_2 * n * n * m, operands=((0,), (0, 1)),
+                in_torch=2 * groups * m_2 * n * n * m, operands=((0,), (0, 1))
             ),
             Cost("contract partial4", 2 * groups * m_3 * n * m, entries=groups * m_3 * m, operands=((0, 1), (0,))),
             Cost("gather z_rstu", groups * m_4, entries=groups * m_4, tables=m_4),

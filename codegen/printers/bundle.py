@@ -8,20 +8,21 @@ from functools import cache
 from pathlib import Path
 
 from cumulantnet import _support
+from cumulantnet.codegen.printers.wrapping import COLUMNS, wrapped
 
 _FOLDER = Path(_support.__file__).parent
 # Each file comes after those that it imports.
 _FILES = {
-    "torch": ("interface", "shapes", "torch_tables", "torch_series", "torch_vertices", "torch_door"),
+    "torch": ("interface", "shapes", "panels", "torch_tables", "torch_series", "torch_vertices", "torch_door"),
     "numba": (
         "shapes",
+        "panels",
         "numba_cache",
         *(f"numba_{name}" for name in ("lanes", "machine", "tables", "products", "series", "vertices", "door")),
     ),
 }
 # numba and llvmlite are only partly annotated, and a user's project should need no settings for that.
 _PARTLY_TYPED = '# mypy: disable-error-code="import-untyped, no-untyped-call, unused-ignore"'
-_COLUMNS = 120
 _ALWAYS_KNOWN = "import math\nfrom collections.abc import Sequence\nfrom typing import Any"
 
 
@@ -76,7 +77,7 @@ def _import_block(wanted: list[tuple[str, str]]) -> str:
         listed.sort(key=lambda name: (not name.isupper(), name[0].islower(), name.lower()))
         line = f"from {module} import {', '.join(listed)}"
         broken = [f"from {module} import (", *(f"    {name}," for name in listed), ")"]
-        sections[_section(module)] += [line] if len(line) <= _COLUMNS else broken
+        sections[_section(module)] += [line] if len(line) <= COLUMNS else broken
     return "\n\n".join("\n".join(lines) for _, lines in sorted(sections.items()))
 
 
@@ -92,9 +93,9 @@ def _free_names(definitions: list[list[str]]) -> set[str]:
 
 
 def _module(backend: str, header: list[str], imports: list[tuple[str, str]], definitions: list[list[str]]) -> str:
-    top = "\n".join([*header, *(["", _PARTLY_TYPED] if backend == "numba" else [])])
+    top = "\n".join([*wrapped(header), *(["", _PARTLY_TYPED] if backend == "numba" else [])])
     top = "\n\n".join([top, "from __future__ import annotations", _import_block(imports)])
-    return "\n\n\n".join([top, *map("\n".join, definitions)])
+    return "\n\n\n".join([top, *("\n".join(wrapped(lines)) for lines in definitions)])
 
 
 def importing(backend: str, header: list[str], definitions: list[list[str]]) -> str:

@@ -1,14 +1,12 @@
 """Prints `KERNEL`, by which the runtime finds a module's stages and what they cost."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from cumulantnet.codegen.affine import is_full
 from cumulantnet.codegen.costs import Count, SymbolicCost, adjoint_costs, forward_costs, multiplications
 from cumulantnet.codegen.plan import Loop, Plan, Stage
 from cumulantnet.codegen.printers.printing import indent, shape_text, size_lines
 from cumulantnet.diagrams.diagram import letters
-
-_COLUMNS = 120
 
 
 def description(plan: Plan) -> list[list[str]]:
@@ -24,7 +22,7 @@ def _kernel(plan: Plan) -> list[str]:
     for repeats in plan.slices:
         indices = letters(repeats)
         stages = [f"slice_{indices}", *([] if is_full(repeats) else [f"arrange_{indices}"])]
-        slices += _call("Slice", [f'"{indices}"', *map(described, stages)], depth=2)
+        slices.append(f'Slice("{indices}", {", ".join(map(described, stages))}),')
         in_slices.update(stages)
     fields = ["slices=(", *indent(slices), "),"]
     fields += [f"{stage.name}={described(stage.name)}," for stage in plan.stages if stage.name not in in_slices]
@@ -41,14 +39,11 @@ def footprint(stage: Stage) -> list[str]:
     """The function that gives a stage's footprint from the shapes of its inputs."""
     parts = [f"[{', '.join(shape_text(array.axes) for array in stage.outputs)}],"]
     for costs in (forward_costs(stage), adjoint_costs(stage)):
-        parts += ["[", *indent(line for cost in costs for line in _call("Cost", list(_arguments(cost)), 3)), "],"]
+        parts += ["[", *indent(f"Cost({', '.join(_arguments(cost))})," for cost in costs), "],"]
     body = ["return Footprint(", *indent(parts), ")"]
     sizes = [line.replace(".shape[", "[") for line in size_lines(stage, body)]
-    head = f"def _{stage.name}_footprint("
-    parameters = [f"{array.name}: Shape" for array in stage.inputs]
-    whole = f"{head}{', '.join(parameters)}) -> Footprint:"
-    signature = [whole] if len(whole) <= _COLUMNS else [head, *indent(_filled(parameters, 1)), ") -> Footprint:"]
-    return [*signature, *indent([*sizes, *body])]
+    parameters = ", ".join(f"{array.name}: Shape" for array in stage.inputs)
+    return [f"def _{stage.name}_footprint({parameters}) -> Footprint:", *indent([*sizes, *body])]
 
 
 def _arguments(cost: SymbolicCost) -> Iterator[str]:
@@ -61,19 +56,3 @@ def _arguments(cost: SymbolicCost) -> Iterator[str]:
 def _polynomial(count: Count) -> str:
     monomials = ([*([str(n)] if n > 1 or not axes else []), *(axis.name for axis in axes)] for n, axes in count)
     return " + ".join(map(" * ".join, monomials)) or "0"
-
-
-def _call(name: str, arguments: Sequence[str], depth: int) -> list[str]:
-    """An item of a list that is indented `depth` times."""
-    whole = f"{name}({', '.join(arguments)}),"
-    return [whole] if 4 * depth + len(whole) <= _COLUMNS else [f"{name}(", *indent(_filled(arguments, depth + 1)), "),"]
-
-
-def _filled(items: Sequence[str], depth: int) -> list[str]:
-    lines: list[str] = []
-    for item in items:
-        if lines and 4 * depth + len(f"{lines[-1]} {item},") <= _COLUMNS:
-            lines[-1] += f" {item},"
-        else:
-            lines.append(f"{item},")
-    return lines

@@ -1,9 +1,9 @@
 """Prints one fused loop. Each factor is loaded once, in the outermost loop that fixes it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from cumulantnet.codegen.plan import Access, Array, Assign, Axis, Loop, reads, writes
-from cumulantnet.codegen.printers.printing import indent, names, noted, packed_place, shape_text, term_text, tuple_text
+from cumulantnet.codegen.printers.printing import indent, names, packed_place, shape_text, statements, tuple_text
 
 
 def _arrays(loop: Loop) -> list[Array]:
@@ -86,20 +86,26 @@ def _innermost(loop: Loop) -> Iterator[str]:
         target = assignment.target
         for access in (*assignment.factors, *([target] if assignment.adding else [])):
             yield from fetch(access)
-        starts_as_vector = bool(assignment.terms) and any(map(is_vector, assignment.terms[0].factors))
-        yield from _sum(assignment, loop, starts_as_vector)
+        lines = list(_sum(assignment, loop, is_vector))
+        copied = next((f.name for f in assignment.factors if lines == [f"{target.name} = {f.name}"]), None)
+        yield from [] if copied else lines
         if is_vector(target):
-            yield f"store({target.name}, {target.array.name}, {tuple_text(_index(target))}, live)"
+            yield f"store({copied or target.name}, {target.array.name}, {tuple_text(_index(target))}, live)"
             # Where outer indices coincide, another name of this array means the same entries.
             known.difference_update([access for access in known if access.array == target.array])
-            known.add(target)
+            known.update([] if copied else [target])
 
 
-def _sum(assignment: Assign, loop: Loop, starts_as_vector: bool) -> Iterator[str]:
+def _sum(assignment: Assign, loop: Loop, is_vector: Callable[[Access], bool]) -> Iterator[str]:
     name, started = assignment.target.name, assignment.adding
-    if not started and not starts_as_vector:
-        started = True
+    if not started and not assignment.terms:
         yield f"{name} = zero"
-    for term in assignment.terms:
-        yield noted(f"{name} {'+=' if started else '='} {term_text(term, loop)}", term)
+    for statement in statements(assignment.terms, loop, lambda factor: factor.name):
+        sign, text = statement.sign, statement.text
+        if started and (sign == "+" or len(statement.terms) == 1):
+            yield f"{name} {sign}= {text}{statement.comment}"
+        elif not started and sign == "+" and any(is_vector(f) for term in statement.terms for f in term.factors):
+            yield f"{name} = {text}{statement.comment}"
+        else:
+            yield f"{name} = {name if started else 'zero'} {sign} {text}{statement.comment}"
         started = True

@@ -21,7 +21,16 @@ from cumulantnet.codegen.plan import (
 )
 from cumulantnet.codegen.printers.matrices import Stack, as_matrices
 from cumulantnet.codegen.printers.numba_loops import loop_definition, loop_launch
-from cumulantnet.codegen.printers.printing import docstring, indent, names, size_lines, slice_calls, tuple_text
+from cumulantnet.codegen.printers.printing import (
+    activate_arguments,
+    docstring,
+    indent,
+    names,
+    size_lines,
+    slice_calls,
+    tuple_text,
+    vertex_arguments,
+)
 
 
 def definitions(plan: Plan) -> list[list[str]]:
@@ -29,21 +38,18 @@ def definitions(plan: Plan) -> list[list[str]]:
 
 
 def entry_points(plan: Plan, summary: list[str], function: str | None) -> list[list[str]]:
-    """`layer` and `layer_adjoint`. A general activation is the expression `function`, or else the first coupling."""
-    activate, order = plan.stages[0], plan.spec.input_order
-    given = names(activate.inputs[len(plan.slices) :])
+    (slices, given), order = activate_arguments(plan), plan.spec.input_order
     block = [
         "weight, bias, *dense = arrays",
         "x = [relayout(run, cumulant, weight.shape[1], n, packed=True) for n, cumulant in enumerate(dense, 1)]",
         *slice_calls(plan, lambda order: f"x[{order - 1}]", "run, "),
     ]
     if plan.vertices:
-        source = f"lambda z: {function}, (0.0,)" if function else "couplings[0], couplings[1] if couplings[1:] else ()"
-        block.append(f"{', '.join(given)} = gaussian_vertices(run, {source}, z_r, z_rs, {plan.vertices})")
+        block.append(f"{', '.join(given)} = panel_vertices_with_adjoint(run, {vertex_arguments(plan, function)})")
     elif given:
         block.append(f"{tuple_text(given)} = scalars(run, couplings, {len(given)})")
     block += [
-        f"y = activate(run, {', '.join(names(activate.inputs))})",
+        f"y = activate(run, {', '.join([*slices, *given])})",
         "return [relayout(run, cumulant, len(weight), n, packed=False) for n, cumulant in enumerate(y, 1)]",
     ]
     parameters = "weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Sequence[Any]"

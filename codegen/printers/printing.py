@@ -1,12 +1,14 @@
 """What both printers share: how terms, sizes and a module's tables are written."""
 
+import itertools
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.codegen.affine import is_full
+from cumulantnet.codegen.affine import is_full, slice_array
 from cumulantnet.codegen.plan import Access, Array, Axis, Loop, Plan, Product, Stage, reads, writes
 from cumulantnet.diagrams.diagram import letters
 
@@ -36,15 +38,29 @@ def _number(weight: Fraction) -> str:
     return str(weight.numerator) if weight.denominator == 1 else f"{weight.numerator} / {weight.denominator}"
 
 
-def term_text(term: Product, loop: Loop) -> str:
-    factors = loop.ordered_factors(term)
-    return " * ".join(
-        [*([_number(term.weight)] if term.weight != 1 or not factors else []), *(f.name for f in factors)]
-    )
+def _signed(term: Product, loop: Loop, shown: Callable[[Access], str]) -> tuple[str, str]:
+    names = [shown(factor) for factor in loop.ordered_factors(term)]
+    size = abs(term.weight)
+    return "-" if term.weight < 0 else "+", " * ".join([*([_number(size)] if size != 1 or not names else []), *names])
 
 
-def noted(statement: str, term: Product) -> str:
-    return f"{statement}  # {term.note}" if term.note else statement
+@dataclass(frozen=True)
+class Statement:
+    """Terms that are printed as one: `sign` belongs to the first, and `comment` names their diagram."""
+
+    terms: tuple[Product, ...]
+    sign: str
+    text: str
+    comment: str
+
+
+def statements(terms: Iterable[Product], loop: Loop, shown: Callable[[Access], str]) -> Iterator[Statement]:
+    """One for each term of a diagram, and one for each run of other terms. `shown` gives each factor's name."""
+    for note, run in itertools.groupby(terms, key=lambda term: term.note):
+        for group in zip(run) if note else [tuple(run)]:
+            (sign, first), *others = (_signed(term, loop, shown) for term in group)
+            text = " ".join([first, *map(" ".join, others)])
+            yield Statement(group, sign, text, f"  # {note}" if note else "")
 
 
 def packed_place(word: str) -> str:
@@ -63,7 +79,7 @@ def packed_words(accesses: Iterable[Access]) -> list[str]:
 
 def identifiers(lines: Iterable[str]) -> set[str]:
     """The names that these lines of code use, outside strings and comments."""
-    return {name for line in lines for name in re.findall(r"(?<![.\w])[A-Za-z_]\w*", re.sub(r'"[^"]*"|#.*', "", line))}
+    return set(re.findall(r"(?<![.\w])[A-Za-z_]\w*", re.sub(r'"[^"\n]*"|#.*', "", "\n".join(lines))))
 
 
 def size_lines(stage: Stage, body: Sequence[str]) -> list[str]:
@@ -92,6 +108,17 @@ def docstring(stage: Stage) -> list[str]:
         f"Gives {listed(stage.outputs)}.",
         '"""',
     ]
+
+
+def activate_arguments(plan: Plan) -> tuple[list[str], list[str]]:
+    """What `layer` calls the slices, and the couplings or vertices after them."""
+    return names(map(slice_array, plan.slices)), names(plan.stages[0].inputs[len(plan.slices) :])
+
+
+def vertex_arguments(plan: Plan, function: str | None) -> str:
+    """For `panel_vertices`. A general activation is the expression `function` in z, or else the first coupling."""
+    activation = f"lambda z: {function}, (0.0,)" if function else "couplings[0], couplings[1] if couplings[1:] else ()"
+    return f"{activation}, z_r, z_rs, {plan.vertices}"
 
 
 def slice_calls(plan: Plan, cumulant: Callable[[int], str], first: str = "") -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Prints a plan as torch: pairwise einsums and elementwise terms, which autograd differentiates to any order."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from cumulantnet.codegen.plan import (
     Access,
@@ -17,18 +17,19 @@ from cumulantnet.codegen.plan import (
     Table,
 )
 from cumulantnet.codegen.printers.printing import (
+    activate_arguments,
     docstring,
     identifiers,
     indent,
     names,
-    noted,
     packed_place,
     packed_words,
     shape_text,
     size_lines,
     slice_calls,
-    term_text,
+    statements,
     tuple_text,
+    vertex_arguments,
 )
 
 
@@ -37,19 +38,16 @@ def definitions(plan: Plan) -> list[list[str]]:
 
 
 def entry_points(plan: Plan, summary: list[str], function: str | None) -> list[list[str]]:
-    """`layer`. A general activation is the expression `function` in z, or else the first coupling."""
-    activate = plan.stages[0]
+    slices, given = activate_arguments(plan)
     body = [f"batch, x = admit(weight, bias, cumulants, {plan.spec.input_order})"]
     body += slice_calls(plan, lambda order: f"x[{order - 1}]")
-    given = names(activate.inputs[len(plan.slices) :])
     if plan.vertices:
-        source = f"lambda z: {function}, (0.0,)" if function else "couplings[0], couplings[1] if couplings[1:] else ()"
-        body.append(f"{', '.join(given)} = gaussian_vertices({source}, z_r, z_rs, {plan.vertices})")
+        body.append(f"{', '.join(given)} = panel_vertices({vertex_arguments(plan, function)})")
     elif given:
         body.append(f"{tuple_text(given)} = couplings")
-    body.append(f"return release(batch, activate({', '.join(names(activate.inputs))}))")
+    body.append(f"return release(batch, activate({', '.join([*slices, *given])}))")
     parameters = "weight: Tensor, bias: Tensor, cumulants: Sequence[Tensor], couplings: Sequence[Any] = ()"
-    return [["def layer(", f"    {parameters}", ") -> tuple[Tensor, ...]:", *indent([*summary, *body])]]
+    return [[f"def layer({parameters}) -> tuple[Tensor, ...]:", *indent([*summary, *body])]]
 
 
 def _stage(stage: Stage) -> list[str]:
@@ -66,11 +64,11 @@ def _stage(stage: Stage) -> list[str]:
     ]
 
 
-def _set(array: Array, value: str, defined: set[Array]) -> str:
+def _set(array: Array, value: str, defined: set[Array], sign: str = "+") -> str:
     """Nothing is changed in place, so autograd may keep what it likes."""
-    statement = f"{array.name} = {array.name} + {value}" if array in defined else f"{array.name} = {value}"
+    start = f"{array.name} {sign} " if array in defined else sign.strip("+")
     defined.add(array)
-    return statement
+    return f"{array.name} = {start}{value}"
 
 
 def _step(step: Step, like: str, defined: set[Array]) -> list[str]:
@@ -94,13 +92,14 @@ def _step(step: Step, like: str, defined: set[Array]) -> list[str]:
 def _loop(loop: Loop, like: str, defined: set[Array]) -> list[str]:
     """The whole nest at once: each factor is indexed or broadcast to one axis a word of the nest."""
     body: list[str] = []
-    known: set[Access] = set()
+    shown: dict[Access, str] = {}
     for assignment in loop.assigns:
         for factor in assignment.factors:
-            if factor not in known and factor.indices:
-                body.append(f"{factor.name} = {_broadcast(factor, loop)}")
-                known.add(factor)
-        body += _assignment(assignment, loop, like, defined)
+            if factor not in shown:
+                view = _broadcast(factor, loop)
+                shown[factor] = view if view == factor.array.name else factor.name
+                body += [] if shown[factor] == view else [f"{factor.name} = {view}"]
+        body += _assignment(assignment, loop, like, defined, shown.__getitem__)
     word, axis = loop.nest[-1]
     if len(word) == 1:
         return body
@@ -128,15 +127,20 @@ def _broadcast(access: Access, loop: Loop) -> str:
     return access.array.name if set(parts) <= {":"} else f"{access.array.name}[{', '.join(parts)}]"
 
 
-def _assignment(assignment: Assign, loop: Loop, like: str, defined: set[Array]) -> Iterator[str]:
+def _assignment(
+    assignment: Assign, loop: Loop, like: str, defined: set[Array], shown: Callable[[Access], str]
+) -> Iterator[str]:
     target = assignment.target
     name = target.array.name
     summed = [axis for axis, (word, _) in enumerate(loop.nest) if word not in target.indices]
-    # The first term must be a tensor, and the sum must have every axis of the nest.
-    terms = sorted(assignment.terms, key=lambda term: not any(factor.indices for factor in term.factors))
+    # The first statement must give a tensor, and the sum must have every axis of the nest.
+    listed = sorted(
+        statements(assignment.terms, loop, shown),
+        key=lambda statement: not any(factor.indices for term in statement.terms for factor in term.factors),
+    )
     if not loop.is_spanned_by(assignment.factors):
         yield _set(target.array, f"{like}.new_zeros({shape_text(axis for _, axis in loop.nest)})", defined)
-    for term in terms:
-        yield noted(_set(target.array, term_text(term, loop), defined), term)
+    for statement in listed:
+        yield _set(target.array, statement.text, defined, statement.sign) + statement.comment
     if summed:
         yield f"{name} = {name}.sum({tuple_text(summed)})"

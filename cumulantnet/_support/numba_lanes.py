@@ -17,7 +17,7 @@ intrinsic: Any = extending.intrinsic
 
 
 class Lanes(types.Type):  # type: ignore[misc]
-    """Consecutive floats in registers. They add to and multiply with each other and with scalars."""
+    """Consecutive floats in registers. They add, subtract and multiply, with each other and with scalars."""
 
     def __init__(self, real: Any, nbytes: int) -> None:
         self.real, self.count = real, 8 * nbytes // real.bitwidth
@@ -54,6 +54,8 @@ def _define(function: Any, instruction: str) -> None:
 extending.register_model(Lanes)(lambda manager, lanes: extending.models.PrimitiveModel(manager, lanes, lanes.vector))
 _define(operator.add, "fadd")
 _define(operator.iadd, "fadd")
+_define(operator.sub, "fsub")
+_define(operator.isub, "fsub")
 _define(operator.mul, "fmul")
 
 

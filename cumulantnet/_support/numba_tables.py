@@ -7,10 +7,7 @@ from typing import Any
 import numpy as np
 
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
-
-
-def packed_size(width: int, order: int) -> int:
-    return math.comb(width + order - 1, order)
+from cumulantnet._support.shapes import packed_size
 
 
 def sorted_tuples(width: int, order: int) -> list[Array]:
@@ -40,7 +37,7 @@ def places(width: int, target: str, source: str) -> Array:
             largest = unsorted.pop()
             for i, other in enumerate(unsorted):
                 largest, unsorted[i] = np.maximum(largest, other), np.minimum(largest, other)
-            place = place + np.array([packed_size(i, len(unsorted) + 1) for i in range(width)])[largest]
+            place = place + packed_size(np.arange(width), len(unsorted) + 1)[largest]
     return np.ascontiguousarray(place, np.intp)
 
 

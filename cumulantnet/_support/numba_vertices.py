@@ -1,26 +1,14 @@
-"""Vertex values of any activation, by Gauss-Legendre panels that break at its kinks."""
+"""The vertices of a numba module that works alone, and their derivatives."""
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from cumulantnet._support.numba_machine import Array, Machine
-
-# The summed edge is cut here: at correlations near 1 that leaves about 1e-4 for ReLU.
-SERIES_TERMS = 128
+from cumulantnet._support.panels import LEAST_VARIANCE, SERIES_TERMS, gaussian_rule, hermite_and_vertices, panel_edges
 
 
-def _gaussian_rule(kinks: Sequence[float], mu: Array, std: Array) -> tuple[Array, Array]:
-    """Nodes and weights for each unit. Panels are even in standard deviations, and finer where activations bend."""
-    bends = np.clip((np.array([*kinks, *range(-8, 9)]) - mu[..., None]) / std[..., None], -12, 12)
-    edges = np.sort(np.concatenate([np.broadcast_to(np.linspace(-12, 12, 49), (*mu.shape, 49)), bends], -1))
-    (nodes, weights), spans = np.polynomial.legendre.leggauss(12), np.diff(edges)[..., None] / 2
-    x = (edges[..., :-1, None] + spans * (nodes + 1)).reshape(*mu.shape, -1)
-    return x, (spans * weights).reshape(x.shape) * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
-
-
-def gaussian_vertices(
+def panel_vertices_with_adjoint(
     run: Machine,
     phi: Callable[[Array], Array],
     kinks: Sequence[float],
@@ -30,17 +18,12 @@ def gaussian_vertices(
 ) -> tuple[Array, ...]:
     """E[phi], the vertices and Hermite coefficients of the powers of phi - E[phi], and 1 / std."""
     powers, legs, series_powers = counts
-    std = np.sqrt(np.maximum(np.einsum("grr->gr", cov).astype(float), 1e-12))
-    x, measure = _gaussian_rule(kinks, mean.astype(float), std)
-    values = phi(mean[..., None] + std[..., None] * x)
+    mu, std = mean.astype(float), np.sqrt(np.maximum(np.einsum("grr->gr", cov).astype(float), LEAST_VARIANCE))
+    x, measure = rule = gaussian_rule(np, np.sort(panel_edges(np, kinks, mu, std)))
+    values = phi(mu[..., None] + std[..., None] * x)
     shift = (values * measure).sum(-1)
-    centred = np.stack([(values - shift[..., None]) ** p for p in range(1, powers + 1)])
-    earlier, found = np.zeros_like(x), []
-    for j in range(max(SERIES_TERMS, legs) + 3):
-        found.append(np.einsum("pgrx,grx->pgr", centred, measure))
-        earlier, measure = measure, (x * measure - math.sqrt(j) * earlier) / math.sqrt(j + 1)
-    v = np.stack([found[k] * math.sqrt(math.factorial(k)) / std**k for k in range(legs + 3)], 1)
-    h = np.stack(found[1:], 2)[:series_powers]
+    h, v = hermite_and_vertices(np, rule, values - shift[..., None], std, powers, legs + 2, SERIES_TERMS + 2)
+    h = h[:series_powers]
     outputs = tuple(np.ascontiguousarray(a, run.dtype) for a in (shift, v[:, :-2], h[:, :, :-2], 1 / std))
 
     def adjoint(run: Machine) -> None:

@@ -2,6 +2,18 @@
 
 import string
 from collections.abc import Sequence
+from typing import Any, TypeVar, cast
+
+Width = TypeVar("Width")
+
+
+def packed_size(width: Width, order: int) -> Width:
+    """The number of tuples r >= s >= ... of `order` indices below `width`, a whole number or an array of them."""
+    given: Any = width
+    size: Any = 1
+    for i in range(order):
+        size = size * (given + i) // (i + 1)
+    return cast(Width, size)
 
 
 def batch_shape(shapes: Sequence[Sequence[int]], order: int) -> tuple[int, ...]:

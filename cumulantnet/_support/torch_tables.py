@@ -2,14 +2,11 @@
 
 import functools
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-
-def packed_size(width: Any, order: int) -> Any:
-    return math.prod(width + i for i in range(order)) // math.factorial(order)
+from cumulantnet._support.shapes import packed_size
 
 
 # Tables outlive the call that makes them, so they must not be inference tensors.

@@ -6,7 +6,6 @@ The index tables are shared between callers: never write to one.
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,15 +14,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cumulantnet._support.shapes import packed_size as packed_size
+
 Indices = NDArray[np.int64]
 Table = Callable[[int, int], NDArray[Any]]
 
 _LARGEST_KEPT_TABLE = 16 * 2**20
-
-
-def packed_size(width: int, order: int) -> int:
-    """The number of distinct entries of a symmetric tensor."""
-    return math.comb(width + order - 1, order) if order else 1
 
 
 def pack(dense: Tensor, order: int) -> Tensor:
