@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from cumulantnet.diagrams.expansion import derive
     from cumulantnet.report.explanation import explain
     from cumulantnet.runtime.analysis.comparison import compare
+    from cumulantnet.runtime.analysis.decomposition import decompose
     from cumulantnet.runtime.estimation.accumulator import Accumulator
     from cumulantnet.runtime.estimation.estimation import estimate
     from cumulantnet.runtime.estimation.merging import merge
@@ -45,6 +46,7 @@ __all__ = [
     "Truncation",
     "ValidityError",
     "compare",
+    "decompose",
     "derive",
     "estimate",
     "explain",
@@ -75,6 +77,7 @@ _HOMES = {
     "runtime.estimation.accumulator": ["Accumulator"],
     "runtime.networks.activations": ["Elementwise", "Polynomial", "Quadratic", "relu_polynomial"],
     "runtime.analysis.comparison": ["compare"],
+    "runtime.analysis.decomposition": ["decompose"],
     "runtime.statistics.cumulants": ["Cumulants"],
     "runtime.estimation.estimation": ["estimate"],
     "runtime.estimation.merging": ["merge"],

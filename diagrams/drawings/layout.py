@@ -126,7 +126,7 @@ def _clearest(sketch: Sketch, layouts: Points) -> Points:
     _, distinct = np.unique(promise, return_index=True)
     polished = np.array([_polished(clutter, layout) for layout in layouts[distinct[:_POLISHED]]])
     best = polished[clutter.total(polished).round(2).argmin()]
-    return _ZOOM * best if clutter.tangles(best) else best
+    return np.asarray(_ZOOM * best if clutter.tangles(best) else best)
 
 
 def _swaps(sketch: Sketch) -> list[list[int]]:
