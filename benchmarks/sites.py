@@ -100,7 +100,7 @@ class Benchmark:
         self.report("pooled rows", dense, functools.partial(cn.fit_samples, **options, **TRAINING))
 
     def convolution(self) -> None:
-        options = {"stats": self.estimated(range(10)), "steps": 5000, "batch_size": 64, "spread": 1.25}
+        options = {"stats": self.estimated(range(10)), "steps": 4000, "batch_size": 64, "spread": 1.25}
         self.report("convolution", convolutional, functools.partial(cn.fit, **options, **TRAINING))
 
     def regression(self) -> None:

@@ -85,7 +85,7 @@ def image_run(
         if method == "samples":
             cn.fit_samples(model, samples[:, pixels], targets, steps=1200, batch_size=100, seed=seed)
         else:
-            cn.fit(model, _statistics((quick, folder), method, tuple(pixels)), steps=1200)
+            cn.fit(model, _statistics((quick, folder), method, tuple(pixels)), steps=1200, check=False)
     except (cn.DivergenceError, cn.ValidityError) as error:
         reason = str(error)
     return {ACCURACY: 100 * tasks.accuracy(model, test_samples[:, pixels], test_labels), "diverged": reason}

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from scipy.linalg import block_diag
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.limits import require_at_most
@@ -155,7 +154,9 @@ def principal_directions(cov: Floats, rank: int, targets: int) -> tuple[Floats, 
     # An eigenvector's sign is up to the linear algebra library: make its largest entry positive.
     basis = np.ascontiguousarray(basis * np.sign(basis[np.abs(basis).argmax(0), np.arange(rank)]))
     factor = directions[:, :-rank] * np.sqrt(variances[:-rank].clip(0))
-    return block_diag(basis, np.eye(targets)), block_diag(factor @ factor.T, np.zeros((targets, targets)))
+    basis = np.pad(basis, (0, targets))
+    basis[inputs:, rank:] = np.eye(targets)
+    return basis, np.pad(factor @ factor.T, (0, targets))
 
 
 def _projected(source: Source, centre: Floats, basis: Floats) -> Iterator[Chunk]:

@@ -67,6 +67,8 @@ def apparent_objective(outputs: Tensor, targets: Tensor) -> str:
     as_given, as_chances, guessed = (
         float((each - targets).square().sum(1).mean()) for each in (outputs, chances[:, compared], targets.mean(0))
     )
+    # A single logit is cut elsewhere than a single output, so that reading must beat the guess clearly.
+    guessed *= 0.75 if outputs.shape[1] == 1 else 1
     # An overconfident classifier can be further from its targets than a guess is, and still be right more often.
     is_often_right = (chances.argmax(1) == truth.argmax(1)).double().mean() > (1 + 3 * truth.mean(0).max()) / 4
     return CROSS_ENTROPY if as_chances < as_given and (as_chances < guessed or is_often_right) else SQUARED_ERROR

@@ -31,8 +31,9 @@ def evaluate(
     else:
         samples, labels, _ = samples_for(network, Source(source, data_options))
         result = score(network, samples, labels, objective=None)
-        fields = {**result._asdict(), "samples": len(labels)}
-        kind = " (cross-entropy)" if result.objective == Objective.CROSS_ENTROPY.keyword else ""
+        fields, kind = {"accuracy": result.accuracy, "loss": result.loss, "samples": len(labels)}, ""
+        if result.objective == Objective.CROSS_ENTROPY.keyword:
+            fields["objective"], kind = result.objective, " (cross-entropy)"
         text = f"Accuracy {result.accuracy:.2%} and loss {result.loss:.4g}{kind} on {len(labels):,} samples"
     if as_json:
         options.print_json(fields)

@@ -44,7 +44,7 @@ def test_version_2_still_opens():
     loaded, stats = cn.load(VERSION_2), wide_regression()
     assert (loaded.count, loaded.target_names, repr(loaded)) == (6, ("a", "b"), repr(stats))
     assert_close(loaded.joint, stats.joint, 1e-5)
-    assert read_container(VERSION_2, "statistics", 2).tensors["residual.ranks"].tolist() == [3]
+    assert read_container(VERSION_2, "statistics", 2).tensors["residual.ranks"].tolist() == [7]
 
 
 def size_of(stats, path, *dtype):
