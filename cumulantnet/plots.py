@@ -6,6 +6,7 @@ Nothing here touches pyplot.
 
 import itertools
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +18,9 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.analysis.densities import Density, as_array, finite_vector
+from cumulantnet._base.limits import require_at_most
+from cumulantnet.runtime.analysis.densities import MOST_BINS, Density, as_array, finite_vector
+from cumulantnet.runtime.base.checks import whole_number
 from cumulantnet.runtime.statistics.labels import label_array, predicted_classes
 from cumulantnet.sweeps.results import Sweep
 
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
 
 __all__ = ["decision_regions", "histogram", "panels", "sweep", "training"]
 
+_MOST_PANELS = 1000
 # Okabe and Ito's palette, which readers with a colour deficiency can tell apart, and three more.
 COLOURS = (
     "#0072B2",
@@ -45,6 +49,7 @@ _MARKERS = "os^Dv<>"
 
 def panels(rows: int = 1, columns: int = 1, *, size: tuple[float, float] = (4.4, 3.3)) -> tuple[Figure, list[Axes]]:
     """A figure and its axes, row by row. `size` is that of one panel, in inches."""
+    require_at_most(whole_number(rows, "rows") * whole_number(columns, "columns"), _MOST_PANELS, "rows times columns")
     figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False).flat)
     for ax in axes:
@@ -68,6 +73,8 @@ def histogram(
     values = finite_vector(samples, "samples")
     classes = {"samples": np.ones(len(values), bool)} if labels is None else _classes(labels, len(values))
     ax = ax or panels()[1][0]
+    if isinstance(bins, Integral):
+        whole_number(bins, "bins", most=MOST_BINS)
     edges = np.histogram_bin_edges(values, bins, _bulk(values))
     margin = (edges[-1] - edges[0]) / 20
     points = np.linspace(edges[0] - margin, edges[-1] + margin, 600)

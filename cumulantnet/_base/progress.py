@@ -96,7 +96,10 @@ def _write_lines(task: Task) -> None:
 
 
 def _state(task: Task) -> str:
-    elapsed = f"{time.monotonic() - task._started:.0f} s"
-    if task.total:
-        return f"{task.done / task.total:.0%} after {elapsed}"
-    return f"{task.done:,.0f} after {elapsed}" if task.done else f"running for {elapsed}"
+    seconds = time.monotonic() - task._started
+    if not task.done:
+        return f"running for {seconds:.0f} s"
+    if not task.total:
+        return f"{task.done:,.0f} after {seconds:.0f} s"
+    share = min(task.done / task.total, 1)
+    return f"{share:.0%} after {seconds:.0f} s, about {seconds / share - seconds:.0f} s to go"

@@ -20,6 +20,7 @@ Output = int | Literal["both"] | None
 
 MACHINES = ("parity", "and", "committee")
 MAX_TABLE_UNITS = 16
+_MOST_UNITS = 10**15  # a float still tells K from K + 1
 
 
 def states(units: int) -> Iterator[State]:
@@ -38,7 +39,7 @@ def checked_machine(machine: object) -> str:
 
 
 def checked_units(decoder: Decoder, units: object) -> int:
-    count = whole(units, "the number of hidden units K")
+    count = whole(units, "the number of hidden units K", most=_MOST_UNITS)
     if isinstance(decoder, str) and checked_machine(decoder) == "committee" and count % 2 == 0:
         raise CumulantNetError(f"the committee needs an odd number of units K, or its vote can tie: got {count}")
     return count

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import betainc, expit, log_ndtr, ndtr, ndtri
 
+from cumulantnet._base.progress import tracked
 from cumulantnet.machines._sobol import Floats, uniform_points
 
 _ILLEGAL = -1e300  # a log weight; unlike -inf, it can be subtracted from itself
@@ -31,7 +32,7 @@ def state_probabilities(table: NDArray[np.int8], outputs: tuple[int, ...], q: fl
     saturated = q > _SATURATED
     costs = sizes**2 if saturated else _flip_costs(sizes, q)
     totals = np.zeros((len(sizes), table.size))
-    for total, replica in zip(totals, costs, strict=True):
+    for total, replica in zip(tracked(totals, "Integrating"), costs, strict=True):
         for chunk in _chunks(replica):
             for output in outputs:
                 _, preferences = _sweep(table == output, chunk, saturated)

@@ -21,6 +21,7 @@ from cumulantnet.machines._decoders import (
     output_by_count,
     truth_table,
 )
+from cumulantnet.machines._exact import MAX_EXACT_UNITS
 from cumulantnet.machines._sobol import Floats, mean_and_error
 
 # Large steps early leave poor minima, and small steps late can settle. No fixed margin tried stored as much.
@@ -71,8 +72,8 @@ def simulate(
     from cumulantnet.runtime.base.memory import require_memory
 
     units, outputs = checked_units(decoder, units), asked_outputs(decoder, output)
+    require_at_most(units, MAX_EXACT_UNITS, "units")
     inputs = whole(inputs_per_unit, "inputs_per_unit", 2, _MOST_PATTERN_BITS)
-    require_at_most(units * inputs, _MOST_PATTERN_BITS, "units times inputs_per_unit")
     runs, epochs = whole(runs, "runs", most=_MOST_RUNS), whole(epochs, "epochs", most=_MOST_EPOCHS)
     seed = whole(seed, "seed", 0)
     counts = _pattern_counts(loads, units * inputs)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.progress import progress
 from cumulantnet.machines._checks import non_negative, whole
 from cumulantnet.machines._decoders import (
     Decoder,
@@ -155,4 +156,5 @@ def _q_at_load(machine: str, units: int, outputs: tuple[int, ...], load: float, 
         return 0.0  # its saddle point has several branches, but every Q gives the same distribution
     if units > MAX_SADDLE_UNITS:
         raise CumulantNetError(f"the saddle point is solved for up to K = {MAX_SADDLE_UNITS}, not {units}")
-    return saddle_point(truth_table(machine, units, outputs), outputs, load, default_points(units) // 8, seed)
+    with progress("Solving for the saddle point"):
+        return saddle_point(truth_table(machine, units, outputs), outputs, load, default_points(units) // 8, seed)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.progress import tracked
 from cumulantnet.runtime.analysis.sample_moments import SampleMoments
 from cumulantnet.runtime.base.checks import finite_tensor, whole_number
 from cumulantnet.runtime.estimation.estimation import estimate
@@ -22,7 +23,7 @@ from cumulantnet.runtime.statistics.statistics import Statistics
 
 _DRAWN_ENTRIES = 2**22  # each draw factorises the covariances anew, so draws are large
 _PUSHED_ENTRIES = 2**19
-_FEWEST_SAMPLES = 10
+_FEWEST_SAMPLES, _MOST_DRAWS = 10, 10**10
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -117,7 +118,7 @@ def compare(
     width = stats.cumulants.width
 
     if samples is None:
-        count = whole_number(100_000 if count is None else count, "count", _FEWEST_SAMPLES)
+        count = whole_number(100_000 if count is None else count, "count", _FEWEST_SAMPLES, _MOST_DRAWS)
         if stats.cumulants.order > 2:
             raise CumulantNetError(
                 f"cumulants cut off at order {stats.cumulants.order} define no distribution to draw from: "
@@ -171,7 +172,7 @@ def _as_mixture(source: Cumulants | Statistics) -> Statistics:
 
 def _draws(stats: Statistics, count: int, seed: int) -> Iterator[Tensor]:
     step, seeds = max(1, _DRAWN_ENTRIES // stats.cumulants.width), np.random.default_rng(seed)
-    for start in range(0, count, step):
+    for start in tracked(range(0, count, step), "Sampling"):
         yield sample(stats, min(step, count - start), int(seeds.integers(2**63)))[0]
 
 

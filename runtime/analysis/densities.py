@@ -17,6 +17,7 @@ Array = NDArray[np.float64]
 
 _REACH = 40.0  # standard deviations beyond which a Gaussian underflows
 _POINT_WIDTH = 1e-150  # stands in for the standard deviation of a point mass
+MOST_BINS = 1_000_000
 _THRESHOLD = 0.5  # Eq. 41
 
 
@@ -181,7 +182,7 @@ def relative_kl(samples: ArrayLike | torch.Tensor, density: Density, *, bins: in
     so that one sample where a clipped density is zero does not make the result infinite.
     """
     values = finite_vector(samples, "samples")
-    bins = whole_number(bins, "bins", least=2)
+    bins = whole_number(bins, "bins", 2, MOST_BINS)
     if values.min() == values.max():
         raise CumulantNetError("all samples are equal, so their histogram has no entropy")
     counts, edges = np.histogram(values, np.linspace(values.min(), values.max(), bins + 1))

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.progress import tracked
 from cumulantnet.runtime.base.checks import finite_tensor
 from cumulantnet.runtime.statistics.labels import class_targets, model_classes, predicted_classes, sorted_classes
 from cumulantnet.runtime.statistics.objectives import (
@@ -65,7 +66,7 @@ def score(
 
 
 def _all_outputs(model: nn.Module, rows: Tensor | NDArray[Any]) -> Tensor:
-    chunks = (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE))
+    chunks = (rows[start : start + _ROWS_AT_ONCE] for start in tracked(range(0, len(rows), _ROWS_AT_ONCE), "Scoring"))
     return torch.cat([_outputs(model, finite_tensor(chunk, "samples")) for chunk in chunks])
 
 

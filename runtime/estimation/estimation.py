@@ -181,7 +181,7 @@ def _accumulated(
     executor: Executor | None,
     shard_bytes: int,
 ) -> Accumulator:
-    total = Accumulator(order)
+    total, chunks = Accumulator(order), tracked(chunks, "Summing chunks of samples")
     if executor is None:
         for chunk in chunks:
             total._add(chunk, mixtures)

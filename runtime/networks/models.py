@@ -15,6 +15,7 @@ from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.networks.activations import Polynomial, Quadratic, finite_number
 
 _THESIS_ACTIVATION = Quadratic(0.5)
+_MOST_WIDTHS = 20_000
 _MODULES: dict[str, Callable[..., nn.Module]] = {
     "relu": nn.ReLU,
     "leaky_relu": nn.LeakyReLU,
@@ -67,7 +68,9 @@ def mlp(
     Weights are drawn from N(0, weight_std^2 / inputs) and biases from N(0, bias_std^2). One seed gives
     the same network, up to rounding, in every dtype.
     """
-    sizes = list(widths) if isinstance(widths, Iterable) else []
+    sizes = list(itertools.islice(widths, _MOST_WIDTHS + 1)) if isinstance(widths, Iterable) else []
+    if len(sizes) > _MOST_WIDTHS:
+        raise CumulantNetError(f"the length of widths is above the limit of {_MOST_WIDTHS:,}")
     if len(sizes) < 2 or not all(isinstance(size, Integral) and int(size) > 0 for size in sizes):
         raise CumulantNetError(f"widths must be two or more positive whole numbers, not {widths!r}")
     if not isinstance(activation, nn.Module):
@@ -81,7 +84,9 @@ def mlp(
         raise CumulantNetError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}")
     shapes = list(itertools.pairwise(map(int, sizes)))
     entries = [inputs * outputs for inputs, outputs in shapes]
-    require_memory(dtype.itemsize * sum(entries) + 16 * max(entries), "the network's weights", "use narrower layers")
+    require_memory(
+        dtype.itemsize * sum(entries) + 16 * max(entries), "a network of these widths", "Use narrower layers."
+    )
 
     generator = private_generator(seed)
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.family import GENERAL, QUADRATIC, Family, polynomial_family
+from cumulantnet._base.limits import require_at_most
 from cumulantnet._base.spec import Couplings, Fourth, KernelSpec, Third, general_spec
 from cumulantnet.runtime.kernels.kernels import check_mask
 from cumulantnet.runtime.networks.network import Activation, read_network
@@ -17,6 +18,8 @@ from cumulantnet.runtime.propagation.truncation import Exact, Rule, TruncationLi
 from cumulantnet.runtime.statistics.cumulants import Cumulants
 
 Mask = Collection[str] | Mapping[int, Collection[str]] | None
+
+_HIGHEST_DEGREE = 64  # deriving a kernel takes a time that grows as a high power of the degree
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,7 @@ def _family(activation: Activation, rule: Rule) -> Family:
         return GENERAL
     if activation.function.alpha is not None:
         return QUADRATIC
+    require_at_most(len(coefficients) - 1, _HIGHEST_DEGREE, "the degree of a Polynomial", "wrap it in cn.Elementwise")
     powers = {power for power, value in enumerate(coefficients) if value}
     return _polynomial_family(frozenset(powers | {1} if activation.kept else powers or {0}))
 

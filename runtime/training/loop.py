@@ -1,14 +1,14 @@
 """Runs a trainer in chunks of steps, and reports its progress and its failures."""
 
-import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cumulantnet._base import progress as display
 from cumulantnet._base.errors import DivergenceError
 from cumulantnet.runtime.base.checks import whole_number
 from cumulantnet.runtime.base.memory import require_memory
@@ -41,7 +41,7 @@ def run_steps(
         taken = steps // every + 1
         require_memory(2 * taken * snapshots[0].nbytes, f"keeping {taken:,} snapshots", "Raise snapshot_every.")
     done, chunk = 0, 1
-    with _progress_bar(steps, progress, method) as show:
+    with display.progress(f"Preparing to train on {method}", steps, shown=progress) as task:
         trainer = make_trainer()
         while done < steps:
             count, start = min(chunk, steps - done, every - done % every), time.perf_counter()
@@ -58,26 +58,6 @@ def run_steps(
             losses.append(outcome.losses)
             if done % every == 0:
                 snapshots.append(snapshot())
-            show(done, outcome.losses[-1])
+            task.done, task.description = done, f"Training on {method}, loss {outcome.losses[-1]:.4g}"
             chunk = max(1, int(count * _CHUNK_SECONDS / max(time.perf_counter() - start, 1e-6)))
     return np.concatenate(losses), np.stack(snapshots) if snapshots else None
-
-
-@contextlib.contextmanager
-def _progress_bar(steps: int, visible: bool, method: str) -> Iterator[Callable[[int, float], None]]:
-    if not visible:
-        yield lambda *_: None
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-
-    columns = (
-        f"training on {method}",
-        BarColumn(),
-        MofNCompleteColumn(),
-        "{task.description}",
-        TimeRemainingColumn(elapsed_when_finished=True),
-    )
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
-        task = bar.add_task("compiling" if method == "diagrams" else "", total=steps)
-        yield lambda done, value: bar.update(task, completed=done, description=f"loss {value:.4g}")

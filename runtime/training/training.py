@@ -37,6 +37,7 @@ from cumulantnet.runtime.training.methods import DIAGRAMS, DRAWS, SAMPLES, chose
 from cumulantnet.runtime.training.trainers import TorchTrainer, Trainer
 
 _DRAWS_A_BATCH = 128
+_MOST_STEPS = 1_000_000_000  # the history holds a loss for each
 # Above this many operations a step, Python's overhead is small, and threads and skipped inputs gain more.
 _COMPILED_OPERATIONS = 3e8
 
@@ -89,7 +90,7 @@ def fit(
     A negative variance raises `ValidityError`, unless `allow_invalid`; a loss that is not finite raises
     `DivergenceError`. Either way the model keeps its last good weights.
     """
-    parameters, steps = _trainable(model), whole_number(steps, "steps", least=0)
+    parameters, steps = _trainable(model), whole_number(steps, "steps", 0, _MOST_STEPS)
     descent, seed = Descent(steps, lr, weight_decay, schedule, optimiser), whole_number(seed, "seed", least=0)
     if not isinstance(stats, Statistics):
         raise CumulantNetError(f"expected Statistics, not {type(stats).__name__}")
@@ -148,7 +149,7 @@ def fit_samples(
     snapshot_every: int | None = None,
 ) -> History:
     """As `fit`, on shuffled batches (Eq. 40). `targets` is (count, outputs), or for cross-entropy class indices."""
-    parameters, steps = _trainable(model), whole_number(steps, "steps", least=0)
+    parameters, steps = _trainable(model), whole_number(steps, "steps", 0, _MOST_STEPS)
     descent = Descent(steps, lr, weight_decay, schedule, optimiser)
     check_backend(backend)
     x, t = checked_batch(samples, targets, parameters[0], checked_objective(objective))

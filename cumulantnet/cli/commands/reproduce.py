@@ -16,7 +16,7 @@ def reproduce(
     quick: Annotated[bool, typer.Option("--quick", help="Few seeds, small sizes and no download.")] = False,
     seeds: Annotated[
         int | None,
-        typer.Option("--seeds", min=1, metavar="N", help="Seeds a setting, in place of the paper's."),
+        typer.Option("--seeds", min=1, max=10_000, metavar="N", help="Seeds a setting, in place of the paper's."),
     ] = None,
     workers: Annotated[
         int | None,

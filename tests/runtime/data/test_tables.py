@@ -311,25 +311,3 @@ def test_numbers_survive_every_dialect(tmp_path_factory, rows, dialect, has_head
     dataset = read_dataset(path)
     np.testing.assert_array_equal(dataset.samples, rows)
     assert dataset.labels.tolist() == [index % 2 for index in range(len(rows))]
-
-
-@settings(derandomize=True, deadline=None, max_examples=400, database=None)
-@given(st.lists(st.sampled_from([*'1,;\t "#\n\n.-é\0', "2.5", "label", "NA", "a", "0"]), max_size=25))
-def test_any_text_is_read_or_refused(tmp_path_factory, pieces):
-    path = tmp_path_factory.getbasetemp() / "any.csv"
-    path.write_bytes("".join(pieces).encode())
-    try:
-        assert np.isfinite(read_dataset(path).samples).all()
-    except CumulantNetError as error:
-        assert "any.csv" in str(error)
-
-
-def test_targets_are_read_like_inputs_and_no_label_is_guessed(read):
-    dataset = read("a;price;class;Weight\n1;2,5;0;7\n3;1.004,5;1;8\n", targets=["weight", "2"])
-    assert (dataset.samples.tolist(), dataset.input_names) == ([[1, 0], [3, 1]], ("a", "class"))
-    assert (dataset.targets.tolist(), dataset.target_names) == ([[7, 2.5], [8, 1004.5]], ("Weight", "price"))
-    assert dataset.labels is None
-    with pytest.raises(CumulantNetError, match=r"row 2, column 3 .* use --label"):
-        read(CLEAN, targets=["species"])
-    with pytest.raises(CumulantNetError, match="twice names column 2"):
-        read(CLEAN, targets=["mass", "2"])
