@@ -84,9 +84,7 @@ def mlp(
         raise CumulantNetError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}")
     shapes = list(itertools.pairwise(map(int, sizes)))
     entries = [inputs * outputs for inputs, outputs in shapes]
-    require_memory(
-        dtype.itemsize * sum(entries) + 16 * max(entries), "a network of these widths", "Use narrower layers."
-    )
+    require_memory(dtype.itemsize * sum(entries) + 16 * max(entries), "holding the weights", "Use narrower layers.")
 
     generator = private_generator(seed)
 
