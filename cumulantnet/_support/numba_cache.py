@@ -39,13 +39,19 @@ def _support_digest() -> bytes:
     return b"".join(_file_digest(path, 0) for path in files)
 
 
+def _code(function: Callable[..., Any]) -> bytes:
+    """With that of the compiled functions it calls. Later formats of marshal vary with reference counts."""
+    called = (getattr(function.__globals__.get(name), "py_func", function) for name in function.__code__.co_names)
+    return marshal.dumps(function.__code__, 2) + b"".join(_code(other) for other in called if other is not function)
+
+
 def _origin(function: Callable[..., Any], options: dict[str, Any]) -> bytes:
     """All that machine code depends on, but for the signature and the processor."""
     file = Path(function.__code__.co_filename)
     settings = sorted((name, sorted(value) if isinstance(value, set) else value) for name, value in options.items())
     names = repr((function.__module__, numba.__version__, llvmlite.__version__, settings)).encode()
-    # The file may have changed since it was imported. Later formats of marshal vary with reference counts.
-    return names + marshal.dumps(function.__code__, 2) + _file_digest(file, file.stat().st_mtime_ns) + _support_digest()
+    # The code too, since the file may have changed after it was imported.
+    return names + _code(function) + _file_digest(file, file.stat().st_mtime_ns) + _support_digest()
 
 
 class SealedCache:

@@ -1,130 +1,173 @@
 """The series in the correlation that sums parallel covariance lines: its argument and its length."""
 
+import bisect
+import functools
 import math
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cumulantnet._base.jit import compiled
+from cumulantnet.runtime.vertices.averages import Averages, Route
 
-Array = NDArray[np.float64]
+Array = NDArray[Any]
 
 TOLERANCE = 5e-5  # on the bound of the covariance's relative error, in Frobenius norm
 FEWEST_TERMS = 2  # second derivatives by a zero covariance need the second term
+CLOSE = 0.99  # above this correlation, the difference of two units magnifies the series' error a hundred times
+NEGLIGIBLE = 1e-12  # of the variance that a unit would have where the activation is steep
 _LARGEST_CORRELATION = 1.001
-_NEGLIGIBLE = 1e-12  # an error this small beside the input's covariance is rounding
 
 
-def spreads(cov: Tensor, floor: float, on_host: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Each unit's standard deviation, that value kept above `floor`, and its stretch; all (groups * units,).
+class Spreads(NamedTuple):
+    """Each tensor is (groups * units,).
 
     Rounding or truncation can leave a correlation above 1, where the series diverges. The narrower unit of
-    such a pair gets a stretch that brings it back to 1. None means that no unit needs one.
+    such a pair gets a stretch that brings it back to 1.
     """
-    if on_host:
-        std, scale, stretch, needed = _spreads(cov.numpy(), floor)
-        return torch.from_numpy(std), torch.from_numpy(scale), torch.from_numpy(stretch) if needed else None
-    deviation = cov.diagonal(dim1=1, dim2=2).double().clamp(min=0).sqrt()
-    floored = deviation.clamp(min=floor)
-    own, other = floored[:, :, None], floored[:, None, :]
+
+    std: Tensor
+    scale: Tensor  # the standard deviation, kept above the floor
+    stretch: Tensor | None  # None if no unit needs one
+    has_close_pairs: bool = False
+    has_faint_units: bool = False  # below the floor, but not zero
+
+
+class Series(NamedTuple):
+    """The argument of the series on the host: rho = cov inverse_std inverse_std."""
+
+    cov: Array  # (groups, units, units)
+    inverse_std: Array  # (groups * units,)
+    route: Route
+
+    def sizes(self) -> Array:
+        """|rho|, with zeros on the diagonal."""
+        groups, width, _ = self.cov.shape
+        inverse = self.inverse_std.astype(self.cov.dtype).reshape(groups, width)
+        sizes: Array = self.cov * inverse[:, :, None]
+        sizes *= inverse[:, None, :]
+        sizes.reshape(groups, -1)[:, :: width + 1] = 0
+        return np.abs(sizes, out=sizes)
+
+    def close_pairs(self, active: int) -> Array:
+        """The places (2, pairs) among all groups' units of each close pair of a group's first `active` units."""
+        if self.route is Route.COMPILED:
+            from cumulantnet.runtime.vertices import loops
+
+            pairs = np.empty((2, 0), np.int64)
+            pairs = np.empty((2, loops.close_pairs(self.cov, self.inverse_std, active, CLOSE, pairs)), np.int64)
+            loops.close_pairs(self.cov, self.inverse_std, active, CLOSE, pairs)
+            return pairs
+        width = self.cov.shape[1]
+        first, column = np.divmod(np.flatnonzero(self.sizes() > CLOSE), width)
+        row = first % width
+        return np.stack([first, first - row + column])[:, (column < row) & (row < active)]
+
+    def entries(self, pairs: Any) -> Any:
+        """Where the pairs lie in the flattened covariance."""
+        width = self.cov.shape[1]
+        return pairs[0] * width + pairs[1] % width
+
+    def correlations(self, pairs: Array) -> Array:
+        rho: Array = self.cov.ravel()[self.entries(pairs)] * self.inverse_std[pairs[0]] * self.inverse_std[pairs[1]]
+        return rho
+
+    def matrix(self, pairs: Array, values: Array) -> Tensor:
+        """The symmetric matrices that hold these values, and zero elsewhere."""
+        matrix = np.zeros(self.cov.size, self.cov.dtype)
+        matrix[self.entries(pairs)] = matrix[self.entries(pairs[::-1])] = values
+        return torch.from_numpy(matrix.reshape(self.cov.shape))
+
+
+def spreads(cov: Tensor, floor: float, precision: torch.dtype, route: Route) -> Spreads:
+    if route is Route.COMPILED:
+        from cumulantnet.runtime.vertices import loops
+
+        rows = np.empty((3, cov.shape[0] * cov.shape[1]))
+        is_stretched, has_close, has_faint = loops.spreads(cov.numpy(), floor, CLOSE, _LARGEST_CORRELATION, rows)
+        stretch = torch.from_numpy(rows[2]) if is_stretched else None
+        return Spreads(torch.from_numpy(rows[0]), torch.from_numpy(rows[1]), stretch, has_close, has_faint)
+    if route is Route.DEVICE:
+        deviation = cov.diagonal(dim1=1, dim2=2).to(precision).clamp(min=0).sqrt().flatten()
+        floored = deviation.clamp(min=floor)
+        return Spreads(deviation, floored, _stretch(cov, floored))
+    with np.errstate(all="ignore"):
+        variance = cov.numpy().diagonal(0, 1, 2).astype(float).ravel()
+        std = np.sqrt(np.maximum(variance, 0))
+        scale = np.maximum(std, floor)
+        largest = np.fmax.reduce(Series(cov.numpy(), 1 / scale, route).sizes(), axis=None)
+    is_stretched = largest > _LARGEST_CORRELATION or (variance < -_LARGEST_CORRELATION * floor**2).any()
+    stretch = _stretch(cov, torch.from_numpy(scale)) if is_stretched else None
+    has_faint = bool(std[std < floor].any())
+    return Spreads(torch.from_numpy(std), torch.from_numpy(scale), stretch, bool(largest > CLOSE), has_faint)
+
+
+def _stretch(cov: Tensor, scale: Tensor) -> Tensor:
+    own, other = scale.view(len(cov), -1, 1), scale.view(len(cov), 1, -1)
     rho = (other >= own) * cov.abs() / own / other
     rho.diagonal(dim1=1, dim2=2).sqrt_()  # a negative variance is stretched on both sides
     excess = rho.amax(2)
-    return deviation.flatten(), floored.flatten(), excess.where(excess > _LARGEST_CORRELATION, 1).flatten()
+    return excess.where(excess > _LARGEST_CORRELATION, 1).flatten()
 
 
-@compiled
-def _spreads(cov: Array, floor: float) -> tuple[Array, Array, Array, bool]:
-    groups, width, _ = cov.shape
-    std, scale, stretch = np.empty(groups * width), np.empty(groups * width), np.ones(groups * width)
-    needed = False
-    for g in range(groups):
-        own = scale[g * width : (g + 1) * width]
-        for r in range(width):
-            variance = float(cov[g, r, r])
-            std[g * width + r] = 0.0 if variance < 0 else math.sqrt(variance)
-            own[r] = max(std[g * width + r], floor)
-        for r in range(width):
-            row, limit, beyond = cov[g, r], _LARGEST_CORRELATION * own[r], 0
-            for s in range(width):  # a count vectorises, a maximum does not
-                beyond += abs(row[s]) > limit * own[s]
-            for s in range(width if beyond else 0):
-                if own[s] >= own[r] and abs(row[s]) > limit * own[s]:
-                    rho = abs(row[s]) / (own[r] * own[s])
-                    stretch[g * width + r] = max(stretch[g * width + r], math.sqrt(rho) if s == r else rho)
-                    needed = True
-    return std, scale, stretch, needed
+class Allowance(NamedTuple):
+    """The errors that the length need not answer for."""
+
+    closed: bool  # those of close pairs, which have a closed form
+    negligible: float  # one of this share of the input's variance,
+    widest: float  # which counts up to here,
+    least_terms: int  # in a series of at least this length
 
 
-@compiled
-def series_length(cov: Array, inverse_std: Array, hermite: Array, variance: Array, most: int) -> int:
+@functools.lru_cache(maxsize=16)
+def _lengths(most: int) -> Array:
+    lengths = [FEWEST_TERMS]
+    while lengths[-1] < most:
+        lengths.append(min(most, lengths[-1] + 1 + lengths[-1] // 6))
+    return np.array(lengths, np.int64)
+
+
+def series_length(series: Series, found: Averages, most: int, allowance: Allowance) -> int:
     """The number of terms that meets the tolerance in every group, or 0 if `most` terms do not.
 
-    `hermite` is (terms, groups * units), and `variance` is that of the activation. By Parseval, n terms leave
-    R = variance - sum of hermite^2, and miss at most |rho|^(n + 1) sqrt(R_r R_s) of an off-diagonal entry.
+    By Parseval, n terms leave a unit the remainder R = variance - sum of hermite^2, and miss at most
+    |rho|^(n + 1) sqrt(R_r R_s) of an off-diagonal entry. The same bound after one term gives a norm that the
+    covariance has at least. Variances are divided by the group's largest, since they are squared.
     """
-    groups, width, _ = cov.shape
-    remainder, root, power = np.empty(width), np.empty(width), np.empty(width)
-    terms = FEWEST_TERMS
-    for g in range(groups):
-        units = slice(g * width, (g + 1) * width)
-        inverse, linear, diagonal = inverse_std[units], hermite[0, units], variance[units]
-        for r in range(width):
-            remainder[r] = diagonal[r] - linear[r] ** 2
-            root[r] = math.sqrt(max(remainder[r], 0.0))
+    hermite, variance, lengths = found.hermite.numpy()[0], found.values.numpy()[1, 0], _lengths(most)
+    closed = CLOSE + 1e-6 if allowance.closed else math.inf  # above any rounding in `close_pairs`
+    if series.route is Route.COMPILED:
+        from cumulantnet.runtime.vertices import loops
 
-        # The same bound after one term gives a squared norm that the covariance has at least.
-        norm, noise = 0.0, 0.0
-        for r in range(width):
-            row, pairs = cov[g, r], 0.0
-            for s in range(r):
-                rho = abs(row[s]) * inverse[r] * inverse[s]
-                least = max(rho * (abs(linear[r] * linear[s]) - rho * root[r] * root[s]), 0.0)
-                pairs += least * least
-            norm += diagonal[r] ** 2 + 2 * pairs
-            noise += (_NEGLIGIBLE * row[r]) ** 2
-        budget = (TOLERANCE**2 * norm + noise) / 2
+        limits = TOLERANCE, closed, allowance.negligible, allowance.widest, allowance.least_terms
+        return loops.series_length(series.cov, series.inverse_std, hermite, variance, lengths, *limits)
 
-        summed = 1
-        while True:
-            for j in range(summed, terms):
-                coefficients = hermite[j, units]
-                for r in range(width):
-                    remainder[r] = max(remainder[r] - coefficients[r] ** 2, 0.0)
-            summed = terms
-            if not _exceeds(cov[g], inverse, remainder, terms + 1, budget, power, root):
-                break
-            if terms == most:
-                return 0
-            terms = min(most, terms + 1 + terms // 6)
-    return terms
+    with np.errstate(all="ignore"):
+        variance = variance.reshape(len(series.cov), -1)
+        size = np.maximum(variance.max(1, keepdims=True), 1e-300)
+        squares, variance = hermite[:most].reshape(most, *variance.shape) ** 2 / size, variance / size
+        remainders = np.maximum(variance - squares.cumsum(0), 0).astype(np.float32)
+        sizes = series.sizes().astype(np.float32, copy=False)
+        linear, root = np.sqrt(squares[0], dtype=np.float32), np.sqrt(remainders[0])
+        work = sizes * root[:, :, None]
+        work *= -root[:, None, :]
+        work += linear[:, :, None] * linear[:, None, :]
+        work *= sizes
+        least = np.maximum(work, 0, out=work).reshape(len(work), -1)
+        budget = TOLERANCE**2 * (np.vecdot(variance, variance) + np.vecdot(least, least))
+        noise = allowance.negligible * np.minimum(series.cov.diagonal(0, 1, 2), allowance.widest, dtype=float) / size
+        if allowance.closed:
+            sizes[sizes > closed] = 0
+        logarithms = np.log(sizes, out=sizes)
 
+        def suffices(terms: int) -> bool:
+            # The limit keeps clear of subnormal numbers, which are slow.
+            powers = np.exp(np.maximum(np.multiply(logarithms, 2 * terms + 2, out=work), -50, out=work), out=work)
+            remainder = remainders[terms - 1]
+            error = np.vecdot((remainder[:, None] @ powers)[:, 0], remainder)
+            return not (error > budget + (np.vecdot(noise, noise) if terms >= allowance.least_terms else 0)).any()
 
-@compiled
-def _exceeds(
-    cov: Array, inverse: Array, remainder: Array, exponent: int, budget: float, power: Array, square: Array
-) -> bool:
-    """Whether the sum of rho^(2 exponent) R_r R_s over pairs passes the budget. The last two are scratch."""
-    error = 0.0
-    for r in range(len(inverse) - 1, 0, -1):
-        row, own = cov[r], inverse[r]
-        for s in range(r):
-            rho = row[s] * own * inverse[s]
-            square[s], power[s] = rho * rho, remainder[s]
-        bits = exponent
-        while bits:
-            odd = bits & 1
-            for s in range(r):
-                factor = square[s] if square[s] > 1e-30 else 0.0  # subnormal numbers are slow
-                power[s] *= factor if odd else 1.0
-                square[s] = factor * factor
-            bits >>= 1
-        total = 0.0
-        for s in range(r):
-            total += power[s]
-        error += remainder[r] * total
-        if error > budget:
-            return True
-    return False
+        choice = bisect.bisect_left(lengths.tolist(), True, key=suffices)
+    return int(lengths[choice]) if choice < len(lengths) else 0

@@ -1,26 +1,43 @@
 """Dressed vertices: Gaussian averages of the derivatives of an activation and of its powers."""
 
+import math
 import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
-from cumulantnet.runtime.base.modes import is_last_backward, is_transformed
+from cumulantnet.runtime.base.memory import require_memory
+from cumulantnet.runtime.base.modes import is_transformed
 from cumulantnet.runtime.networks.activations import ActivationFunction
-from cumulantnet.runtime.vertices.polynomials import polynomial_table
-from cumulantnet.runtime.vertices.quadrature import quadrature_table
-from cumulantnet.runtime.vertices.relu import relu_table
-from cumulantnet.runtime.vertices.series import FEWEST_TERMS, TOLERANCE, series_length, spreads
-from cumulantnet.runtime.vertices.table import Request, Table
+from cumulantnet.runtime.vertices.averages import Averages, Extent, Route
+from cumulantnet.runtime.vertices.gradients import Averager, Window, track
+from cumulantnet.runtime.vertices.polynomials import polynomial_averages
+from cumulantnet.runtime.vertices.quadrature import quadrature_averages
+from cumulantnet.runtime.vertices.relu import relu_averages
+from cumulantnet.runtime.vertices.relu_pairs import ReluPairs, relu_correction
+from cumulantnet.runtime.vertices.resolution import resolution, values_at
+from cumulantnet.runtime.vertices.series import (
+    FEWEST_TERMS,
+    NEGLIGIBLE,
+    TOLERANCE,
+    Allowance,
+    Array,
+    Series,
+    Spreads,
+    series_length,
+    spreads,
+)
+from cumulantnet.runtime.vertices.twins import TWIN_TOLERANCE, twin_correction, unresolved_twins
 
-_TERM_LIMITS = (32, 64, 128, 512)  # tried in turn on the CPU
+TERM_LIMITS = (32, 64, 128, 512)  # tried in turn on the CPU
 _DEVICE_TERMS = 128  # elsewhere, since choosing would need a copy to the host
+_BYTES_A_TERM = 48  # for each unit and power: the average, its copy for the kernel, and what the gradient makes of them
+_MOST_TWINS_A_UNIT = 16
 _IDENTITY = (0.0, 1.0)
-
-Tabulate = Callable[[int, int], Table]  # from the numbers of legs and of terms
+_NO_PAIRS = np.empty((2, 0), np.int64)
 
 
 class Vertices(NamedTuple):
@@ -36,6 +53,8 @@ class Vertices(NamedTuple):
     values: Tensor  # (powers, legs + 1, g, m): values[p - 1, k] = E[f_p^(k)]
     hermite: Tensor  # (series_powers, g, terms, m): hermite[p - 1, :, j - 1] = std^j E[f_p^(j)] / sqrt(j!)
     inverse_std: Tensor  # (g, m)
+    # (g, m, m): what that sum lacks for a = b = 1 where units are closely correlated. Add it to the covariance.
+    correction: Tensor | None
 
 
 def gaussian_vertices(
@@ -47,73 +66,106 @@ def gaussian_vertices(
     powers: int,
     legs: int,
     series_powers: int,
+    terms: int | None = None,
+    compiled: bool = False,
 ) -> Vertices:
-    """The vertices for `mean` (g, m) and `cov` (g, m, m). The last `kept` units have the identity for phi."""
+    """The vertices for `mean` (g, m) and `cov` (g, m, m). The last `kept` units have the identity for phi.
+
+    `terms` fixes the length of the series, for a caller that answers for its accuracy.
+    With `compiled`, numba's loops give the same numbers sooner on the CPU. Without it numba is never imported.
+    """
     if is_transformed():
         raise CumulantNetError(f"torch.func and forward mode do not support {function.name}: use torch.autograd.grad")
     if mean.dtype not in (torch.float32, torch.float64):
         raise CumulantNetError(f"the model must be in float32 or float64, not {mean.dtype}")
-    dtype, shape, on_host = mean.dtype, mean.shape, _on_host(mean)
+    dtype, shape = mean.dtype, mean.shape
+    route = Route.DEVICE if not _on_host(mean) else Route.COMPILED if compiled else Route.HOST
+    precision = torch.float64 if route is not Route.DEVICE or _has_float64(mean) else torch.float32
     # A kink makes v_k grow as std^(1 - k); above this floor, products of vertices stay in the dtype's range.
-    floor = (1e-180 if dtype == torch.float64 else 1e-36) ** (1 / max(legs, 6))
-    centre, fixed_cov = mean.detach().double().contiguous().view(-1), cov.detach().contiguous()
-    std, scale, stretch = spreads(fixed_cov, floor, on_host)
+    floor = (1e-180 if dtype == torch.float64 else 1e-36) ** (1 / max(legs + 2 * (precision == torch.float32), 6))
+    centre, fixed_cov = mean.detach().to(precision).contiguous().view(-1), cov.detach().contiguous()
+    spread = spreads(fixed_cov, floor, precision, route)
+    std, scale, stretch = spread[:3]
     if function.coefficients is not None and stretch is not None:
         scale, stretch = scale * stretch, None  # a finite series is exact at any scale
     inverse_std = (scale if stretch is None else scale * stretch).reciprocal()
 
-    def tabulate(legs: int, terms: int) -> Table:
-        request = Request(max(powers, series_powers, 2), legs, series_powers, terms, floor, on_host)
+    def average(legs: int, terms: int) -> Averages:
+        extent = Extent(max(powers, series_powers, 2), legs, series_powers, terms, floor, route)
         if kept:
-            return _mixed_table(function, kept, shape, (centre, std, scale), request)
-        return _table(function, centre, std, scale, request)
+            return _mixed_averages(function, kept, shape, (centre, std, scale), extent)
+        return _averages(function, centre, std, scale, extent)
 
     tracked = torch.is_grad_enabled() and (mean.requires_grad or cov.requires_grad)
     spare = 2 if tracked else 0  # a derivative by the variance adds two legs
-    if function.coefficients is None and series_powers and on_host:
-        table, terms = _adaptive_table(tabulate, legs, spare, fixed_cov, inverse_std)
+    correction = None
+    if terms is None and function.coefficients is None and series_powers and route is not Route.DEVICE:
+        series = Series(fixed_cov.numpy(), inverse_std.numpy(), route)
+        pairs = series.close_pairs(shape[1] - kept) if spread.has_close_pairs else _NO_PAIRS
+        found, terms, pairs = _adaptive_averages(function, average, legs, spare, series, series_powers, pairs)
+        if spread.has_faint_units:
+            _check_faint_units(function, centre.view(shape)[:, : shape[1] - kept], spread, found, floor)
+        if pairs.size and (slope := _relu_slope(function)) is not None:
+            correction = relu_correction(mean, cov, ReluPairs(series, pairs, scale, terms, (1 - slope) ** 2))
+        elif pairs.size:
+            correction = twin_correction(function, centre, std, series, found, pairs, terms)
     else:
-        terms = _fixed_terms(function, series_powers)
-        table = tabulate(legs + spare, terms + spare)
+        terms = terms or _fixed_terms(function, series_powers)
+        found = average(legs + spare, terms + spare)
 
-    extent = _Extent(powers, legs, terms, shape, dtype)
+    window = Window(powers, legs, terms, shape, dtype)
     if tracked:
-        values, hermite = _track(mean, cov.diagonal(dim1=1, dim2=2), table, tabulate, scale, extent)
+        values, hermite = track(mean, cov.diagonal(dim1=1, dim2=2), found, average, scale, window)
     else:
-        values, hermite = extent.cut(table)
+        values, hermite = window.cut(found)
     if stretch is not None:  # the first term is the bare covariance line, and stays exact
         first = (hermite[:, :, :1] * stretch.view(shape)[:, None]).to(dtype)
         hermite = torch.cat([first, hermite[:, :, 1:]], dim=2)
-    return Vertices(table.shift.view(shape).to(dtype), values, hermite, inverse_std.view(shape).to(dtype))
+    return Vertices(found.shift.view(shape).to(dtype), values, hermite, inverse_std.view(shape).to(dtype), correction)
 
 
 def _on_host(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
-def _table(function: ActivationFunction, mean: Tensor, std: Tensor, scale: Tensor, request: Request) -> Table:
-    if function.coefficients is not None:
-        return polynomial_table(function.coefficients, mean, std, scale, request)
+def _has_float64(like: Tensor) -> bool:
+    try:
+        like.new_empty(0, dtype=torch.float64)
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
+def _relu_slope(function: ActivationFunction) -> float | None:
+    """The slope below zero, or None for another function."""
     if function.name in ("relu", "leaky_relu"):
-        return relu_table(function.parameters[0] if function.parameters else 0.0, mean, std, request)
+        return function.parameters[0] if function.parameters else 0.0
+    return None
+
+
+def _averages(function: ActivationFunction, mean: Tensor, std: Tensor, scale: Tensor, extent: Extent) -> Averages:
+    if function.coefficients is not None:
+        return polynomial_averages(function.coefficients, mean, std, scale, extent)
+    if (slope := _relu_slope(function)) is not None:
+        return relu_averages(slope, mean, std, extent)
     with torch.no_grad():
-        return quadrature_table(function, mean, std, request)
+        return quadrature_averages(function, mean, std, extent)
 
 
-def _mixed_table(
+def _mixed_averages(
     function: ActivationFunction,
     kept: int,
     shape: torch.Size,
     moments: tuple[Tensor, Tensor, Tensor],
-    request: Request,
-) -> Table:
+    extent: Extent,
+) -> Averages:
     mean, std, scale = moments
     units = torch.arange(len(mean), device=mean.device).view(shape)
     active, passed = units[:, :-kept].flatten(), units[:, -kept:].flatten()
-    table = Table.empty(mean, request)
-    table.put(active, _table(function, mean[active], std[active], scale[active], request))
-    table.put(passed, polynomial_table(_IDENTITY, mean[passed], std[passed], scale[passed], request))
-    return table
+    found = Averages.empty(mean, extent)
+    found.put(active, _averages(function, mean[active], std[active], scale[active], extent))
+    found.put(passed, polynomial_averages(_IDENTITY, mean[passed], std[passed], scale[passed], extent))
+    return found
 
 
 def _fixed_terms(function: ActivationFunction, series_powers: int) -> int:
@@ -122,83 +174,65 @@ def _fixed_terms(function: ActivationFunction, series_powers: int) -> int:
     return max(FEWEST_TERMS, max(len(function.coefficients) - 1, 1) * series_powers)
 
 
-def _adaptive_table(tabulate: Tabulate, legs: int, spare: int, cov: Tensor, inverse_std: Tensor) -> tuple[Table, int]:
-    for most in _TERM_LIMITS:
-        table = tabulate(legs + spare, most + spare)
-        hermite, variance = table.hermite.numpy()[0], table.values.numpy()[1, 0]
-        if terms := series_length(cov.numpy(), inverse_std.numpy(), hermite, variance, most):
-            return table, terms
-    warnings.warn(
-        f"the series in the correlation was cut at {most} terms, so a covariance may be off by more than "
-        f"{TOLERANCE:g} of its norm: units are almost perfectly correlated, and the activation is close "
-        f"to a step on their scale",
-        CumulantNetWarning,
-        stacklevel=3,
-    )
-    return table, most
+def _variation(function: ActivationFunction) -> float:
+    return resolution(function, torch.float64, torch.device("cpu")).variation
 
 
-class _Extent(NamedTuple):
-    """The part of a table that is handed out."""
-
-    powers: int
-    legs: int
-    terms: int
-    shape: torch.Size
-    dtype: torch.dtype
-
-    def cut(self, table: Table) -> tuple[Tensor, Tensor]:
-        (groups, width), (_, values, hermite) = self.shape, table
-        units = groups * width
-        values = values.as_strided((self.powers, self.legs + 1, groups, width), (values.stride(0), units, width, 1))
-        hermite = hermite.as_strided((len(hermite), groups, self.terms, width), (hermite.stride(0), width, units, 1))
-        return _packed(values, self.dtype), _packed(hermite, self.dtype)
-
-
-def _packed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    if tensor.dtype == dtype:
-        return tensor.contiguous()
-    return tensor.to(dtype, memory_format=torch.contiguous_format)
-
-
-class _Tracked(torch.autograd.Function):
-    """Gives a table its gradients: d v_k / d mean = v_(k+1) and d v_k / d variance = v_(k+2) / 2."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        mean: Tensor,
-        variance: Tensor,
-        table: Table,
-        tabulate: Tabulate,
-        scale: Tensor,
-        extent: _Extent,
-    ) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(mean, variance)
-        ctx.table, ctx.tabulate, ctx.scale, ctx.extent = table, tabulate, scale, extent
-        return extent.cut(table)
-
-    @staticmethod
-    def backward(ctx: Any, by_values: Tensor, by_hermite: Tensor) -> tuple[Tensor | None, ...]:
-        mean, variance = ctx.saved_tensors
-        powers, legs, terms, shape, _ = ctx.extent
-        if torch.is_grad_enabled():  # a higher derivative will follow, so these rows need gradients too
-            longer = _Extent(powers, legs + 2, terms + 2, shape, torch.float64)
-            table = ctx.tabulate(legs + 4, terms + 4)
-            values, hermite = _track(mean, variance, table, ctx.tabulate, ctx.scale, longer)
-        else:
-            values = ctx.table.values[:powers].unflatten(2, shape)
-            hermite = ctx.table.hermite.unflatten(2, shape).transpose(1, 2)
-        scale = ctx.scale.view(shape)
-        roots = torch.arange(2, terms + 3, dtype=scale.dtype, device=scale.device).sqrt()
-        by_hermite = by_hermite.double()
-        one_leg = (roots[:-1] @ (by_hermite * hermite[:, :, 1 : terms + 1])).sum(0) / scale
-        two_legs = (roots[:-1] * roots[1:] @ (by_hermite * hermite[:, :, 2 : terms + 2])).sum(0) / scale**2
-        by_mean = (by_values * values[:, 1 : legs + 2]).sum((0, 1)) + one_leg
-        by_variance = ((by_values * values[:, 2 : legs + 3]).sum((0, 1)) + two_legs) / 2
-        if is_last_backward():
-            ctx.table = ctx.tabulate = None
-        return by_mean.to(mean.dtype), by_variance.to(variance.dtype), None, None, None, None
+def _adaptive_averages(
+    function: ActivationFunction,
+    average: Averager,
+    legs: int,
+    spare: int,
+    series: Series,
+    series_powers: int,
+    close: Array,
+) -> tuple[Averages, int, Array]:
+    """The averages, the length of the series, and the close pairs that need a correction at that length."""
+    is_relu, units = _relu_slope(function) is not None, len(series.inverse_std)
+    if is_relu:  # the edges of higher powers have no closed form, so there close pairs lengthen the series too
+        allowance = Allowance(series_powers == 1 and close.size > 0, NEGLIGIBLE, math.inf, FEWEST_TERMS)
+    else:  # small values may be all that a function has, so they get a fair series first
+        allowance = Allowance(False, NEGLIGIBLE * _variation(function) ** 2, 1.0, TERM_LIMITS[0])
+    for most in TERM_LIMITS:
+        needed = _BYTES_A_TERM * units * most * series_powers
+        require_memory(needed, f"a series of {most} terms in the correlation of {units} units", "Use fewer groups.")
+        found = average(legs + spare, most + spare)
+        if terms := series_length(series, found, most, allowance):
+            if is_relu or not close.size:
+                return found, terms, close
+            terms, twins = unresolved_twins(series, found, close, terms, most)
+            if twins.shape[1] <= units * (_MOST_TWINS_A_UNIT if most == TERM_LIMITS[-1] else 1):
+                return found, terms, twins
+    if terms:
+        harm = f"the variance of the difference of two units may be off by more than {TWIN_TOLERANCE:.0%}"
+        cause = "many units are nearly equal, and the activation has a kink or a step on their scale"
+    else:
+        harm = f"a covariance may be off by more than {TOLERANCE:g} of its norm"
+        cause = "units are almost perfectly correlated, and the activation is close to a step on their scale"
+    message = f"the series in the correlation was cut at {most} terms, so {harm}: {cause}"
+    warnings.warn(message, CumulantNetWarning, stacklevel=3)
+    return found, most, close if is_relu else _NO_PAIRS
 
 
-_track: Callable[..., tuple[Tensor, Tensor]] = _Tracked.apply
+def _check_faint_units(
+    function: ActivationFunction, mean: Tensor, spread: Spreads, found: Averages, floor: float
+) -> None:
+    """Below the floor a unit sees only the derivatives at its mean. Warn if the function departs from these."""
+    groups, active = mean.shape
+
+    def of_active(tensor: Tensor) -> Tensor:
+        return tensor.view(groups, -1)[:, :active]
+
+    std, slope, curvature = map(of_active, (spread.std, *found.hermite[0, :2]))
+    steps = std.new_tensor([-3, -1, 1, 3])[:, None, None] * std / floor
+    at_mean = values_at(function, mean)
+    misses = values_at(function, mean + floor * steps) - at_mean - slope * steps - curvature * steps**2 / math.sqrt(2)
+    size = at_mean.abs() + (slope * mean / floor).abs() + (_variation(function) if _relu_slope(function) is None else 0)
+    allowed = math.sqrt(TOLERANCE) * found.values[1, 0].max().sqrt() + 1e-13 * size
+    if ((misses.abs() > allowed) & (std < floor)).any():
+        warnings.warn(
+            f"units with a standard deviation below {floor:.0e} lie at a kink of {function.name}, which they are too "
+            f"narrow to see in this precision, so their covariances may be wrong: scale the input up, or use float64",
+            CumulantNetWarning,
+            stacklevel=3,
+        )

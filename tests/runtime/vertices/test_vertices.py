@@ -9,10 +9,9 @@ import sympy
 import torch
 from scipy import integrate, special
 from torch import nn
+from vertex_routes import ROUTES, compute, covariance, summed_edge, tensor
 
 import cumulantnet as cn
-from cumulantnet.runtime.networks.activations import activation_function
-from cumulantnet.runtime.vertices import vertices
 
 ACTIVATIONS = {
     "relu": nn.ReLU(),
@@ -29,47 +28,12 @@ ACTIVATIONS = {
     "undeclared_kink": cn.Elementwise(torch.abs),
 }
 each_activation = pytest.mark.parametrize("module", ACTIVATIONS.values(), ids=ACTIVATIONS)
-
-
-@pytest.fixture(params=["host", "portable"])
-def route(request, monkeypatch):
-    """The CPU's route, and the one that other devices take."""
-    if request.param == "portable":
-        monkeypatch.setattr(vertices, "_on_host", lambda tensor: False)
-
-
-def tensor(values):
-    return torch.tensor(values, dtype=torch.float64)
-
-
-def compute(module, mean, cov, powers=4, legs=6, series_powers=2, kept=0):
-    return vertices.gaussian_vertices(
-        activation_function(module),
-        mean,
-        cov,
-        kept=kept,
-        powers=powers,
-        legs=legs,
-        series_powers=series_powers,
-    )
+each_route = pytest.mark.parametrize("route", ROUTES)
+each_host_route = pytest.mark.parametrize("route", ROUTES[:2])
 
 
 def independent(module, means, stds, dtype=torch.float64, **extent):
     return compute(module, tensor([means]).to(dtype), torch.diag_embed(tensor([stds]) ** 2).to(dtype), **extent)
-
-
-def summed_edge(result, cov, a=0, b=0):
-    rho = cov * result.inverse_std[:, :, None] * result.inverse_std[:, None, :]
-    total = torch.zeros_like(cov)
-    for j in reversed(range(result.hermite.shape[2])):
-        total = (total + result.hermite[a, :, j, :, None] * result.hermite[b, :, j, None, :]) * rho
-    return total
-
-
-def covariance(result, cov):
-    diagonal = torch.eye(cov.shape[-1], dtype=torch.bool)
-    variance = result.values[1, 0] - result.values[0, 0] ** 2
-    return torch.where(diagonal, torch.diag_embed(variance), summed_edge(result, cov))
 
 
 def hermite_coefficients(module, mean, std, shift, orders):
@@ -85,11 +49,9 @@ def hermite_coefficients(module, mean, std, shift, orders):
 
 
 @each_activation
-def test_values_match_adaptive_quadrature(module, monkeypatch):
+def test_values_match_adaptive_quadrature(module):
     means, stds, legs = [0.3, -1.2, 0.02, 2.0, -30.0], [1.0, 0.4, 0.015, 10.0, 100.0], 9
-    results = [independent(module, means, stds, legs=legs)]
-    monkeypatch.setattr(vertices, "_on_host", lambda tensor: False)
-    results.append(independent(module, means, stds, legs=legs))
+    results = [independent(module, means, stds, legs=legs, route=route) for route in ROUTES]
     orders = np.arange(41)
     for unit, (mean, std) in enumerate(zip(means, stds, strict=True)):
         expected = hermite_coefficients(module, mean, std, results[0].shift[0, unit].item(), orders)
@@ -118,8 +80,9 @@ Z = sympy.Symbol("z")
     ],
 )
 @pytest.mark.parametrize("std", [0.0, 1e-12, 1e-6])
+@each_route
 def test_narrow_units_give_the_derivatives(module, formula, mean, std, route):
-    result = independent(module, [mean], [std], legs=4)
+    result = independent(module, [mean], [std], legs=4, route=route)
     expected = [float(formula.diff(Z, k).subs(Z, mean)) for k in range(5)]
     assert result.shift.item() == pytest.approx(expected[0], abs=1e-11)
     assert result.values[0, 1:3, 0, 0].tolist() == pytest.approx(expected[1:3], abs=1e-9)
@@ -129,14 +92,16 @@ def test_narrow_units_give_the_derivatives(module, formula, mean, std, route):
 
 @each_activation
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@each_route
 def test_degenerate_units_stay_finite(module, dtype, route):
     mean = tensor([[0.0, 0.0, 0.7, 0.0, 0.0, 60.0, -60.0, 0.1, -0.1]]).to(dtype).requires_grad_()
     cov = torch.diag(tensor([0, -1e-9, 0, 1e-44, 2e-12, 1, 1, 1, 1]))
     cov[7, 8] = cov[8, 7] = -1
     cov[1, 3] = cov[3, 1] = cov[1, 7] = cov[7, 1] = 1e-9
     cov = cov[None].to(dtype).requires_grad_()
-    result = compute(module, mean, cov)
-    assert all(part.isfinite().all() and part.dtype == dtype and part.is_contiguous() for part in result)
+    result = compute(module, mean, cov, route=route)
+    parts = [part for part in result if part is not None]
+    assert all(part.isfinite().all() and part.dtype == dtype and part.is_contiguous() for part in parts)
     points = [0, 1, 2, 3]
     assert torch.allclose(result.shift[0, points], module(mean[0, points]), atol=1e-6)
     for first in range(7):
@@ -155,10 +120,11 @@ def test_relu_is_scale_free():
     assert torch.allclose(rescaled, large.values[..., 0, 0])
 
 
+@each_route
 def test_an_impossible_correlation_keeps_the_first_term(route):
     cov = tensor([[[1.0, 0.5, 0.2], [0.5, 1.0, 0.0], [0.2, 0.0, 1e-8]]])
     mean = tensor([[0.0, 0.0, 0.0]])
-    edge = summed_edge(compute(nn.ReLU(), mean, cov), cov)
+    edge = summed_edge(compute(nn.ReLU(), mean, cov, route=route), cov)
     assert edge[0, 0, 2].item() == pytest.approx(0.2 / 4, rel=1e-3)
     assert edge[0, 0, 1].item() == pytest.approx(arc_cosine(0.5), rel=1e-4)
 
@@ -168,25 +134,28 @@ def arc_cosine(rho):
     return (math.sqrt(1 - rho * rho) + (math.pi - math.acos(rho)) * rho - 1) / (2 * math.pi)
 
 
-def test_the_series_grows_with_the_correlation():
+@each_host_route
+def test_the_series_grows_with_the_correlation(route):
     lengths = []
     for rho in (0.0, 0.3, 0.9, 0.99, 1.0, -1.0):
         cov = tensor([[[1, 0], [0, 1]], [[1, rho], [rho, 1]]])
-        result = compute(nn.ReLU(), torch.zeros(2, 2, dtype=torch.float64), cov)
+        result = compute(nn.ReLU(), torch.zeros(2, 2, dtype=torch.float64), cov, route=route)
         expected = tensor([[arc_cosine(1), arc_cosine(rho)], [arc_cosine(rho), arc_cosine(1)]])
         assert (covariance(result, cov)[1] - expected).norm() <= 5e-5 * expected.norm()
         lengths.append(result.hermite.shape[2])
     assert lengths[0] == 2 < lengths[1] < 8 < lengths[2] < lengths[3] < lengths[4]
 
 
-def test_the_cap_warns():
+@each_host_route
+def test_the_cap_warns(route):
     with pytest.warns(cn.CumulantNetWarning, match="cut at 512 terms"):
-        compute(nn.Tanh(), tensor([[0.0, 0.0]]), torch.full((1, 2, 2), 1e4, dtype=torch.float64))
+        compute(nn.Tanh(), tensor([[0.0, 0.0]]), torch.full((1, 2, 2), 1e4, dtype=torch.float64), route=route)
 
 
-def test_dead_units_do_not_warn():
+@each_host_route
+def test_dead_units_do_not_warn(route):
     with warnings.catch_warnings(action="error"):
-        result = compute(nn.ReLU(), tensor([[-25.0, -25.0]]), torch.ones(1, 2, 2, dtype=torch.float64))
+        result = compute(nn.ReLU(), tensor([[-25.0, -25.0]]), torch.ones(1, 2, 2, dtype=torch.float64), route=route)
     assert result.hermite.shape[2] == 2
 
 
@@ -215,9 +184,10 @@ def test_first_and_second_derivatives(name):
     assert torch.autograd.gradcheck(gradient, inputs, fast_mode=True)
 
 
+@each_route
 def test_the_gradient_at_zero_covariance_is_the_linearisation(route):
     mean, cov = tensor([[0.4, -0.9]]), torch.zeros(1, 2, 2, dtype=torch.float64, requires_grad=True)
-    (gradient,) = torch.autograd.grad(covariance(compute(nn.Tanh(), mean, cov), cov).sum(), cov)
+    (gradient,) = torch.autograd.grad(covariance(compute(nn.Tanh(), mean, cov, route=route), cov).sum(), cov)
     slopes = 1 - mean[0].tanh() ** 2
     assert torch.allclose(gradient[0], torch.outer(slopes, slopes))
 
@@ -231,19 +201,21 @@ def test_kept_units_have_the_identity():
 
 
 @pytest.mark.parametrize("name", ["relu", "gelu", "elu", "cubic"])
-def test_many_units_equal_few(name):
+@each_host_route
+def test_many_units_equal_few(name, route):
     generator = torch.Generator().manual_seed(0)
     mean = torch.randn(300, 3, generator=generator, dtype=torch.float64)
     cov = torch.diag_embed((3 * torch.randn(300, 3, generator=generator, dtype=torch.float64)).exp())
-    whole = compute(ACTIVATIONS[name], mean, cov, legs=1)
+    whole = compute(ACTIVATIONS[name], mean, cov, legs=1, route=route)
     last = compute(ACTIVATIONS[name], mean[-2:], cov[-2:], legs=1)
     assert torch.allclose(whole.values[:, :, -2:], last.values, atol=1e-8)
     assert torch.allclose(whole.hermite[:, -2:], last.hermite, atol=1e-8)
 
 
-@pytest.mark.parametrize("name", ["relu", "tanh", "elu", "cubic"])
-def test_non_finite_input_gives_non_finite_output(name):
-    result = independent(ACTIVATIONS[name], [math.nan, 0.0, math.inf, 0.0], [1.0, math.nan, math.inf, 1.0])
+@pytest.mark.parametrize("name", ["relu", "tanh", "elu", "cubic", "clamp"])
+@each_host_route
+def test_non_finite_input_gives_non_finite_output(name, route):
+    result = independent(ACTIVATIONS[name], [math.nan, 0.0, math.inf, 0.0], [1.0, math.nan, math.inf, 1.0], route=route)
     assert result.values[1, 0, 0].isfinite().tolist() == [False, False, False, True]
 
 

@@ -1,0 +1,274 @@
+"""The compiled route. The modules that call these loops give the method, and do the same work without numba.
+
+Machine code is not renewed when another file changes, so constants of other modules come as arguments.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cumulantnet._base.jit import compiled
+from cumulantnet.runtime.vertices.bivariate import relu_bend_with
+
+Array = NDArray[np.float64]
+Indices = NDArray[np.int64]
+
+_TINY = 1e-300
+_BLOCK = 256  # units or pairs whose scratch arrays stay in the cache
+
+
+@compiled
+def relu_averages(
+    slope: float, mean: Array, std: Array, floor: float, tail_end: float, shift: Array, values: Array, hermite: Array
+) -> None:
+    powers, legs, terms = values.shape[0], values.shape[1] - 1, hermite.shape[1]
+    most, block = max(legs, terms), min(_BLOCK, len(mean))
+    above, below, corner = np.empty((3, powers + 1, block))  # corner[n] = (-c)^n
+    std_power, inverse_power = np.empty((powers + 1, block)), np.empty((legs + 1, block))
+    waves = np.empty((most + 2, block))  # (-1)^n He_n(t) density(t) / sqrt(n!)
+    ratio, total = np.empty(block), np.empty(block)
+    root = np.sqrt(np.arange(most + 2.0))
+
+    for start in range(0, len(mean), _BLOCK):
+        size = min(_BLOCK, len(mean) - start)
+        for r in range(size):
+            mu, sigma = mean[start + r], std[start + r]
+            t = min(max(mu / max(sigma, _TINY), -tail_end), tail_end)
+            inside = abs(t) < tail_end
+            density = math.exp(-0.5 * t * t) / math.sqrt(2 * math.pi) if inside else 0.0
+            tail = 0.5 * math.erfc(abs(t) / math.sqrt(2.0)) if inside else 0.0
+            up, down = (1 - tail, tail) if t > 0 else (tail, 1 - tail)
+            edge = sigma * density
+            mean_above, mean_below = (1 - slope) * (mu * down - edge), (slope - 1) * (mu * up + edge)
+            c = slope * mu - mean_below
+            shift[start + r], ratio[r] = c, t
+            above[0, r], below[0, r], corner[0, r], std_power[0, r] = up, down, 1.0, 1.0
+            for n in range(1, powers + 1):
+                spread, boundary = (n - 1) * sigma * sigma, edge * corner[n - 1, r]
+                older = max(n - 2, 0)
+                above[n, r] = mean_above * above[n - 1, r] + spread * above[older, r] + boundary
+                below[n, r] = mean_below * below[n - 1, r] + slope * (slope * spread * below[older, r] - boundary)
+                corner[n, r], std_power[n, r] = -c * corner[n - 1, r], max(sigma, floor) * std_power[n - 1, r]
+            waves[0, r] = density if sigma >= floor else 0.0
+            waves[1, r] = -t * waves[0, r]
+            inverse_power[0, r] = 1.0
+            for n in range(legs):
+                inverse_power[n + 1, r] = inverse_power[n, r] / max(sigma, floor)
+        for n in range(1, most - 1):
+            first, second = 1 / root[n + 1], root[n] / root[n + 1]
+            new, last, before = waves[n + 1], waves[n], waves[n - 1]
+            for r in range(size):
+                new[r] = -first * ratio[r] * last[r] - second * before[r]
+
+        for p in range(1, powers + 1):
+            for series in range(2 if p <= len(hermite) else 1):
+                falling, root_factorial = 1.0, 1.0  # p! / (p - k)! and sqrt(k!)
+                for k in range(terms + 1 if series else legs + 1):
+                    for r in range(size):
+                        total[r] = 0.0
+                    if k <= p:
+                        weight, tilt = falling / root_factorial if series else falling, slope**k
+                        for r in range(size):
+                            regular = weight * (above[p - k, r] + tilt * below[p - k, r])
+                            total[r] = regular * std_power[k, r] if series else regular
+                    jump, norm = 1.0, root[k]  # p! / (p - i)! and sqrt(k! / n!)
+                    for i in range(1, min(p, k - 1) + 1):
+                        jump, norm, n = jump * (p - i + 1), norm * root[k - i], k - 1 - i
+                        weight = jump * (1 - slope**i) / norm * (1.0 if series else root_factorial)
+                        scaling = std_power[i] if series else inverse_power[n + 1]
+                        height, wave = corner[p - i], waves[n]
+                        for r in range(size):
+                            total[r] += weight * height[r] * wave[r] * scaling[r]
+                    if k > 0 or not series:
+                        row = hermite[p - 1, k - 1, start:] if series else values[p - 1, k, start:]
+                        for r in range(size):
+                            row[r] = total[r]
+                    falling, root_factorial = falling * max(p - k, 0), root_factorial * root[k + 1]
+
+
+@compiled
+def hermite_sums(weighted: Array, u: Array, most: int) -> Array:
+    """sums[p, k, r] = sum over q of weighted[p, r, q] He_k(u[r, q]) / sqrt(k!)."""
+    powers, units, nodes = weighted.shape
+    sums = np.empty((powers, most + 1, units))
+    before, last = np.empty(nodes), np.empty(nodes)
+    for r in range(units):
+        points = u[r]
+        for q in range(nodes):
+            before[q], last[q] = 0.0, 1.0
+        for k in range(most + 1):
+            for p in range(powers):
+                row, total = weighted[p, r], 0.0
+                for q in range(nodes):
+                    total += row[q] * last[q]
+                sums[p, k, r] = total
+            first, second = 1 / math.sqrt(k + 1), math.sqrt(k / (k + 1))
+            for q in range(nodes):
+                before[q], last[q] = last[q], first * points[q] * last[q] - second * before[q]
+    return sums
+
+
+@compiled
+def spreads(cov: Array, floor: float, close: float, largest: float, out: Array) -> tuple[bool, bool, bool]:
+    """Fill the rows of `out` with std, scale and stretch. Is any unit stretched, close to another, or faint?"""
+    groups, width, _ = cov.shape
+    is_stretched = has_close = has_faint = False
+    for g in range(groups):
+        start = g * width
+        own = out[1, start : start + width]
+        for r in range(width):
+            variance = float(cov[g, r, r])
+            std = 0.0 if variance < 0 else math.sqrt(variance)
+            out[0, start + r], own[r], out[2, start + r] = std, max(std, floor), 1.0
+            has_faint |= 0 < std < floor
+        for r in range(width):
+            row, near, far, nearby, beyond = cov[g, r], close * own[r], largest * own[r], 0, 0
+            for s in range(width):  # a count vectorises, a maximum does not
+                nearby += abs(row[s]) > near * own[s]
+                beyond += abs(row[s]) > far * own[s]
+            has_close |= nearby > (abs(row[r]) > near * own[r])
+            for s in range(width if beyond else 0):
+                if own[s] >= own[r] and abs(row[s]) > far * own[s]:
+                    rho = abs(row[s]) / (own[r] * own[s])
+                    out[2, start + r] = max(out[2, start + r], math.sqrt(rho) if s == r else rho)
+                    is_stretched = True
+    return is_stretched, has_close, has_faint
+
+
+@compiled
+def close_pairs(cov: Array, inverse: Array, active: int, close: float, pairs: Indices) -> int:
+    """Count the pairs, and note those that `pairs` has room for."""
+    groups, width, _ = cov.shape
+    count = 0
+    for g in range(groups):
+        own = inverse[g * width : (g + 1) * width]
+        for r in range(active):
+            row, limit = cov[g, r], close / own[r]
+            for s in range(r):
+                if abs(row[s]) * own[s] > limit:
+                    if count < pairs.shape[1]:
+                        pairs[0, count], pairs[1, count] = g * width + r, g * width + s
+                    count += 1
+    return count
+
+
+@compiled
+def _exceeds(
+    cov: Array,
+    inverse: Array,
+    remainder: Array,
+    exponent: int,
+    budget: float,
+    closed: float,
+    power: Array,
+    square: Array,
+) -> bool:
+    """Whether the sum of rho^(2 exponent) R_r R_s over pairs passes the budget. The last two are scratch."""
+    error = 0.0
+    for r in range(len(inverse) - 1, 0, -1):
+        row, own = cov[r], inverse[r]
+        for s in range(r):
+            rho = row[s] * own * inverse[s]
+            square[s], power[s] = rho * rho, 0.0 if abs(rho) > closed else remainder[s]
+        bits = exponent
+        while bits:
+            odd = bits & 1
+            for s in range(r):
+                factor = square[s] if square[s] > 1e-30 else 0.0  # subnormal numbers are slow
+                power[s] *= factor if odd else 1.0
+                square[s] = factor * factor
+            bits >>= 1
+        total = 0.0
+        for s in range(r):
+            total += power[s]
+        error += remainder[r] * total
+        if error > budget:
+            return True
+    return False
+
+
+@compiled
+def series_length(
+    cov: Array,
+    inverse_std: Array,
+    hermite: Array,
+    variance: Array,
+    lengths: Indices,
+    tolerance: float,
+    closed: float,
+    negligible: float,
+    widest: float,
+    least_terms: int,
+) -> int:
+    groups, width, _ = cov.shape
+    remainder, linear, root, power = np.empty(width), np.empty(width), np.empty(width), np.empty(width)
+    choice = 0
+    for g in range(groups):
+        units = slice(g * width, (g + 1) * width)
+        inverse, diagonal = inverse_std[units], variance[units]
+        size = _TINY
+        for r in range(width):
+            size = max(size, diagonal[r])
+        for r in range(width):
+            linear[r] = abs(hermite[0, g * width + r]) / math.sqrt(size)
+            remainder[r] = max(diagonal[r] / size - linear[r] ** 2, 0.0)
+            root[r] = math.sqrt(remainder[r])
+
+        norm, noise = 0.0, 0.0
+        for r in range(width):
+            row, pairs = cov[g, r], 0.0
+            for s in range(r):
+                rho = abs(row[s]) * inverse[r] * inverse[s]
+                least = max(rho * (linear[r] * linear[s] - rho * root[r] * root[s]), 0.0)
+                pairs += least * least
+            norm += (diagonal[r] / size) ** 2 + 2 * pairs
+            noise += (negligible * min(row[r], widest) / size) ** 2
+
+        summed = 1
+        while True:
+            terms = lengths[choice]
+            for j in range(summed, terms):
+                coefficients = hermite[j, units]
+                for r in range(width):
+                    remainder[r] = max(remainder[r] - coefficients[r] ** 2 / size, 0.0)
+            summed, budget = terms, (tolerance**2 * norm + (noise if terms >= least_terms else 0.0)) / 2
+            if not _exceeds(cov[g], inverse, remainder, terms + 1, budget, closed, power, root):
+                break
+            if choice == len(lengths) - 1:
+                return 0
+            choice += 1
+    return int(lengths[choice])
+
+
+_relu_bend = compiled(relu_bend_with(math.exp, math.erfc))
+
+
+@compiled
+def relu_tails(ratio: Array, pairs: Indices, rho: Array, terms: int, least_gap: float, out: Array) -> None:
+    """Fill the rows of `out` with the tail and its derivatives by the two ratios and by rho."""
+    work = np.empty((7, _BLOCK))
+    t, s, power, left, right, left_before, right_before = work[0], work[1], work[2], work[3], work[4], work[5], work[6]
+    for start in range(0, len(rho), _BLOCK):
+        size, own = min(_BLOCK, len(rho) - start), rho[start:]
+        tail, by_t, by_s, by_rho = out[0, start:], out[1, start:], out[2, start:], out[3, start:]
+        for i in range(size):
+            t[i], s[i], sign = ratio[pairs[0, start + i]], ratio[pairs[1, start + i]], math.copysign(1.0, own[i])
+            low, high, gap = min(t[i], sign * s[i]), max(t[i], sign * s[i]), max(1 - abs(own[i]), least_gap)
+            tail[i], by_low, by_high, slope, at_low, at_high = _relu_bend(low, high, abs(own[i]), gap)
+            if t[i] > sign * s[i]:
+                by_low, by_high, at_low, at_high = by_high, by_low, at_high, at_low
+            by_t[i], by_s[i], by_rho[i] = by_low, sign * by_high, sign * slope
+            power[i], left[i], right[i], left_before[i], right_before[i] = own[i], at_low, at_high, 0.0, 0.0
+        for j in range(2, terms + 1):
+            first, second, share = 1 / math.sqrt(j - 1), math.sqrt((j - 2) / (j - 1)), 1 / j
+            for i in range(size):
+                left_next = -first * t[i] * left[i] - second * left_before[i]
+                right_next = -first * s[i] * right[i] - second * right_before[i]
+                slope = first * first * left[i] * right[i] * power[i]
+                power[i] *= own[i]
+                tail[i] -= share * slope * own[i]
+                by_t[i] -= share * first * left_next * right[i] * power[i]
+                by_s[i] -= share * first * left[i] * right_next * power[i]
+                by_rho[i] -= slope
+                left_before[i], right_before[i], left[i], right[i] = left[i], right[i], left_next, right_next
