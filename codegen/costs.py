@@ -93,7 +93,7 @@ def _counts(step: Step) -> dict[str, Count]:
             each_term = (*step.target.axes, step.hermite.axes[2])
             return {
                 "operations": _times(8 if step.cotangent else 3, each_term),
-                "saved": _times(1, each_term),
+                "saved": _times(1, step.target.axes),
                 "live": _times(_LIVE_TEMPORARIES, step.target.axes),
             }
         case Table():

@@ -106,7 +106,7 @@ def _activate_footprint(
             Cost("loop rho", 3 * groups * m * m, entries=groups * m * m, saved=groups * m * m, live=3 * groups * m * m),
             Cost("loop mean, repeats2", 5 * groups * m, entries=2 * groups * m, live=3 * groups * m),
             Cost(
-                "series edge11", 3 * groups * m * m * terms, entries=groups * m * m, saved=groups * m * m * terms,
+                "series edge11", 3 * groups * m * m * terms, entries=groups * m * m, saved=groups * m * m,
                 live=3 * groups * m * m
             ),
             Cost("loop cov", 4 * groups * m * m, entries=groups * m * m, live=3 * groups * m * m),

@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-import numba
 import torch
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
+
+from cumulantnet._support.numba_cache import c_function
 
 _IMPORTING_PROCESS = os.getpid()
 
@@ -52,11 +53,17 @@ def _call_share(_: Any, job: Any) -> Any:
     return types.none(job), lower
 
 
+call_share = intrinsic(_call_share)
+
+
+def _take_share(job: Any) -> None:
+    call_share(job)
+
+
 @cache
 def _member() -> Any:
     """What each thread runs. It is compiled, since Ctrl-C in a Python callback would skip a share unnoticed."""
-    call_share = intrinsic(_call_share)
-    return numba.cfunc(types.void(types.CPointer(types.int64)))(lambda job: call_share(job))
+    return c_function(_take_share, types.void(types.CPointer(types.int64)), {})
 
 
 def share(function: Any, threads: int, pointers: Sequence[int]) -> None:
