@@ -9,17 +9,17 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.spec import KernelSpec
 from cumulantnet.codegen.affine import Repeats, is_full, slice_array
 from cumulantnet.codegen.passes import needed, stage, without_copies
-from cumulantnet.codegen.plan import (
+from cumulantnet.codegen.recipe import (
     GROUPS,
     UNITS,
     Access,
     Array,
     Axis,
     Gather,
+    Instruction,
     Nest,
     Product,
     Stage,
-    Step,
     assign,
     cumulant_axes,
     layout,
@@ -27,7 +27,7 @@ from cumulantnet.codegen.plan import (
 )
 from cumulantnet.diagrams.diagram import INDICES, Diagram, letters
 from cumulantnet.diagrams.formulas import Factor, Vertex, cumulant_names
-from cumulantnet.diagrams.reduction import Atom, Summand
+from cumulantnet.diagrams.reduction import Atom, ReducedTerm
 
 _MOST_TERMS = 20_000
 _OUTPUT_NAMES = ("mean", "cov", "third", "fourth")
@@ -71,10 +71,10 @@ def nest(count: int) -> Nest:
 
 
 class Definitions(ABC):
-    """Collects the steps of an activation, and notes which slices of z they demand."""
+    """Collects the instructions of an activation, and notes which slices of z they demand."""
 
     def __init__(self) -> None:
-        self.steps: list[Step] = []
+        self.instructions: list[Instruction] = []
         self._slices: dict[Array, Repeats] = {}
         self._entries: dict[Atom, Access] = {}
 
@@ -82,7 +82,7 @@ class Definitions(ABC):
     def locate(self, atom: Atom) -> Access:
         """Where the kernel holds a factor that is no cumulant."""
 
-    def lower(self, summands: Iterable[Summand], note: str = "") -> list[Product]:
+    def lower(self, summands: Iterable[ReducedTerm], note: str = "") -> list[Product]:
         """Each symbol becomes the entry of an array. No algebra is done here."""
         return [Product(each.weight, tuple(map(self._entry, each.atoms)), note) for each in summands]
 
@@ -108,25 +108,29 @@ class Definitions(ABC):
     def define(self, name: str, count: int, terms: Iterable[Product]) -> Array:
         """A new array on `count` units."""
         array = on_units(name, count)
-        self.steps.append(assign(nest(count), entry(array, INDICES[:count]), *terms))
+        self.instructions.append(assign(nest(count), entry(array, INDICES[:count]), *terms))
         return array
 
     def activate(
         self, summary: str, always: Iterable[Repeats], constants: Iterable[Array], outputs: Sequence[Array]
     ) -> tuple[Stage, tuple[Repeats, ...]]:
         """The finished stage, and the slices that it takes before its `constants`."""
-        steps = without_copies(needed(self.steps, outputs), outputs)
-        slices, copies = self._demand(steps, always)
-        return stage("activate", summary, [*map(_given, slices), *constants], outputs, copies + steps), tuple(slices)
+        instructions = without_copies(needed(self.instructions, outputs), outputs)
+        slices, copies = self._demand(instructions, always)
+        return stage("activate", summary, [*map(_given, slices), *constants], outputs, copies + instructions), tuple(
+            slices
+        )
 
-    def _demand(self, steps: Sequence[Step], always: Iterable[Repeats]) -> tuple[list[Repeats], list[Step]]:
-        """The slices that the affine map must give, and the steps that copy the others out of them."""
-        read = {array for step in steps for array in reads(step)}
+    def _demand(
+        self, instructions: Sequence[Instruction], always: Iterable[Repeats]
+    ) -> tuple[list[Repeats], list[Instruction]]:
+        """The slices that the affine map must give, and the instructions that copy the others out of them."""
+        read = {array for instruction in instructions for array in reads(instruction)}
         used = {array: repeats for array, repeats in self._slices.items() if array in read}
         wanted = {*always, *(tuple(sorted(repeats, reverse=True)) for repeats in used.values())}
         given = [a for a in wanted if not any(b != a and _merging(b, a) for b in wanted)]
         given.sort(key=lambda repeats: (sum(repeats), repeats))
-        copies: list[Step] = []
+        copies: list[Instruction] = []
         for array, repeats in used.items():
             source, indices = next((b, indices) for b in given if (indices := _merging(b, repeats)))
             if _given(source) != array:

@@ -4,7 +4,7 @@ import string
 from dataclasses import replace
 
 from cumulantnet.codegen.passes import by_symmetry, reverse, stage
-from cumulantnet.codegen.plan import (
+from cumulantnet.codegen.recipe import (
     GROUPS,
     INPUTS,
     UNITS,
@@ -13,10 +13,10 @@ from cumulantnet.codegen.plan import (
     Contract,
     Descend,
     Gather,
+    Instruction,
     Nest,
     Stage,
-    Step,
-    Table,
+    Tabulate,
     assign,
     cumulant_axes,
     layout,
@@ -52,8 +52,8 @@ def slice_stages(repeats: Repeats) -> list[Stage]:
 def _mean() -> Stage:
     x, z = Array("x", cumulant_axes(INPUTS, 1)), slice_array((1,))
     shift = assign((("g", GROUPS), ("r", UNITS)), z.at("g r", "mu_r"), product(BIAS.at("r")))
-    steps: list[Step] = [shift, Contract(z.at("g r"), x.at("g i"), WEIGHT.at("r i"), adding=True)]
-    return stage("slice_r", "The mean of z = W x + b (Eq. 7).", [WEIGHT, x, BIAS], [z], steps, separate=True)
+    instructions: list[Instruction] = [shift, Contract(z.at("g r"), x.at("g i"), WEIGHT.at("r i"), adding=True)]
+    return stage("slice_r", "The mean of z = W x + b (Eq. 7).", [WEIGHT, x, BIAS], [z], instructions, separate=True)
 
 
 def _arranged(repeats: Repeats) -> Array:
@@ -67,11 +67,11 @@ def _arrangement(repeats: Repeats) -> Stage:
     mean = Array("mean", cumulant_axes(INPUTS, 1), constant=True)
     cumulant, arranged = Array("cumulant", cumulant_axes(INPUTS, order)), _arranged(repeats)
     summary = f"An input cumulant of order {order}, with one packed axis for each index of `slice_{letters(repeats)}`."
-    steps = [Gather(arranged, cumulant, INPUTS, (" ".join(words), layout("".join(words))))]
-    return stage(f"arrange_{letters(repeats)}", summary, [mean, cumulant], [arranged], steps)
+    instructions = [Gather(arranged, cumulant, INPUTS, (" ".join(words), layout("".join(words))))]
+    return stage(f"arrange_{letters(repeats)}", summary, [mean, cumulant], [arranged], instructions)
 
 
-def _lift(count: int) -> tuple[Array, list[Step]]:
+def _lift(count: int) -> tuple[Array, list[Instruction]]:
     """Products of `count` weights of one unit: a repeated index of z is a single index over tuples of x."""
     if count == 1:
         return WEIGHT, []
@@ -79,7 +79,7 @@ def _lift(count: int) -> tuple[Array, list[Step]]:
     lifted, orderings = Array(f"lifted{count}", (UNITS, tuples)), Array(f"orderings{count}", (tuples,), True)
     entry = product(orderings.at(word), *(WEIGHT.at(f"r {letter}") for letter in word))
     return lifted, [
-        Table(orderings, "orderings", 1),
+        Tabulate(orderings, "orderings", 1),
         assign((("r", UNITS), (word, tuples)), lifted.at(f"r {word}"), entry),
     ]
 
@@ -87,7 +87,7 @@ def _lift(count: int) -> tuple[Array, list[Step]]:
 def _chain(repeats: Repeats) -> Stage:
     """Map one axis after another. The longest comes first, since mapping it shrinks the tensor most."""
     lifts = {count: _lift(count) for count in repeats}
-    lifting = [step for _, steps in lifts.values() for step in steps]
+    lifting = [instruction for _, instructions in lifts.values() for instruction in instructions]
     x, z = _arranged(repeats), slice_array(repeats)
     current = x.at(" ".join("g" + _INPUT_INDICES[: len(repeats)]))
     chain = []
@@ -100,40 +100,46 @@ def _chain(repeats: Repeats) -> Stage:
     adjoint = reverse(chain)
     if len(repeats) > 1 and len(set(repeats)) == 1:
         d_lifted = chain[-1].left.array.cotangent
-        by_cumulant = [step for step in adjoint if isinstance(step, Contract) and step.target.array != d_lifted]
+        by_cumulant = [
+            instruction
+            for instruction in adjoint
+            if isinstance(instruction, Contract) and instruction.target.array != d_lifted
+        ]
         adjoint = [*_symmetric_derivative(chain[-1]), *by_cumulant]
     summary = f"G[{', '.join(letters(repeats))}] of z = W x + b (Eq. 6)."
-    steps, adjoint = [*lifting, *chain], [*adjoint, *reverse(lifting)]
-    return stage(f"slice_{letters(repeats)}", summary, [WEIGHT, x], [z], steps, adjoint, separate=True)
+    instructions, adjoint = [*lifting, *chain], [*adjoint, *reverse(lifting)]
+    return stage(f"slice_{letters(repeats)}", summary, [WEIGHT, x], [z], instructions, adjoint, separate=True)
 
 
-def _symmetric_derivative(last: Contract) -> list[Step]:
+def _symmetric_derivative(last: Contract) -> list[Instruction]:
     d_z, indices = last.target.array.cotangent, last.target.indices[1:]
     both = replace(d_z, name="symmetrised")
-    steps: list[Step] = []
+    instructions: list[Instruction] = []
     for index in reversed(indices):
         swapped = [{index: indices[-1], indices[-1]: index}.get(other, other) for other in indices]
-        steps.append(Gather(both, d_z, UNITS, (" ".join(indices), " ".join(swapped)), adding=bool(steps)))
-    return [*steps, by_symmetry(last, last.left.array, both)]
+        instructions.append(Gather(both, d_z, UNITS, (" ".join(indices), " ".join(swapped)), adding=bool(instructions)))
+    return [*instructions, by_symmetry(last, last.left.array, both)]
 
 
-def _packed_steps(source: Array, target: Array, order: int, transposed: bool) -> tuple[list[Step], Contract]:
-    """Map a packed tensor, never making an entry twice. Also gives the step that maps its last index."""
+def _packed_instructions(
+    source: Array, target: Array, order: int, transposed: bool
+) -> tuple[list[Instruction], Contract]:
+    """Map a packed tensor, never making an entry twice. Also gives the instruction that maps its last index."""
     old, new = (UNITS, INPUTS) if transposed else (INPUTS, UNITS)
     prefix, word = "back" if transposed else "partial", INDICES[:order]
-    steps: list[Step] = []
+    instructions: list[Instruction] = []
     for mapped in range(1, order):
         partial = Array(f"{prefix}{mapped}", (GROUPS, Axis(new.size, mapped), Axis(old.size, order - mapped)))
-        steps.append(Descend(partial, WEIGHT, source, mapped - 1, order - mapped + 1, transposed))
+        instructions.append(Descend(partial, WEIGHT, source, mapped - 1, order - mapped + 1, transposed))
         source = partial
     whole = Array(f"{prefix}{order}", (*source.axes[:2], new))
     last = Contract(whole.at("g p t"), source.at("g p i"), WEIGHT.at("i t" if transposed else "t i"))
-    return [*steps, last, Gather(target, whole, new, (word, f"{word[:-1]} {word[-1]}"))], last
+    return [*instructions, last, Gather(target, whole, new, (word, f"{word[:-1]} {word[-1]}"))], last
 
 
 def _packed_map(order: int) -> Stage:
     x, z, word = Array("x", cumulant_axes(INPUTS, order)), slice_array((1,) * order), INDICES[:order]
-    steps, last = _packed_steps(x, z, order, transposed=False)
+    instructions, last = _packed_instructions(x, z, order, transposed=False)
 
     # A packed cotangent is that of all orderings of its tuple together; `entries` shares it out among them.
     entries, mapped_back = replace(z, name="entries"), replace(x, name="mapped_back")
@@ -146,16 +152,16 @@ def _packed_map(order: int) -> Stage:
     def nest(array: Array) -> Nest:
         return tuple(zip("gpt", array.axes, strict=False))
 
-    adjoint: list[Step] = [
-        Table(shares, "orderings", -1),
+    adjoint: list[Instruction] = [
+        Tabulate(shares, "orderings", -1),
         assign(nest(z), entries.at("g p"), product(shares.at("p"), z.cotangent.at("g p"))),
-        Table(rows, "orderings", 1),
+        Tabulate(rows, "orderings", 1),
         Gather(spread, entries, UNITS, (f"{word[:-1]} {word[-1]}", word)),
         assign(nest(spread), weighted.at("g p t"), product(rows.at("p"), spread.at("g p t"), weight=order)),
         by_symmetry(last, WEIGHT, weighted),
-        *_packed_steps(entries, mapped_back, order, transposed=True)[0],
-        Table(columns, "orderings", 1),
+        *_packed_instructions(entries, mapped_back, order, transposed=True)[0],
+        Tabulate(columns, "orderings", 1),
         assign(nest(x), x.cotangent.at("g p"), product(columns.at("p"), mapped_back.at("g p")), adding=True),
     ]
     summary = f"The whole cumulant of order {order} of z = W x + b (Eq. 6), packed."
-    return stage(f"slice_{word}", summary, [WEIGHT, x], [z], steps, adjoint, separate=True)
+    return stage(f"slice_{word}", summary, [WEIGHT, x], [z], instructions, adjoint, separate=True)

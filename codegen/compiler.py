@@ -1,4 +1,4 @@
-"""The driver: a kernel's spec -> its plan -> the text of a module."""
+"""The driver: a kernel's spec -> its recipe -> the text of a module."""
 
 from functools import lru_cache
 
@@ -6,34 +6,34 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.spec import KernelSpec
 from cumulantnet.codegen.affine import slice_stages
 from cumulantnet.codegen.factors import factor_stages
-from cumulantnet.codegen.general import general_plan
-from cumulantnet.codegen.plan import Plan
-from cumulantnet.codegen.polynomial import polynomial_plan
+from cumulantnet.codegen.general import general_recipe
+from cumulantnet.codegen.polynomial import polynomial_recipe
 from cumulantnet.codegen.printers import numba_printer, torch_printer
 from cumulantnet.codegen.printers.bundle import bundled, importing
 from cumulantnet.codegen.printers.description import description
 from cumulantnet.codegen.readout import readout_stages
+from cumulantnet.codegen.recipe import Recipe
 from cumulantnet.diagrams.selection import check_mask
 
-__all__ = ["check_mask", "make_plan", "runtime_source", "standalone_source"]
+__all__ = ["check_mask", "make_recipe", "runtime_source", "standalone_source"]
 
 MAX_POLYNOMIAL_ORDER, MAX_GENERAL_ORDER, MAX_INPUT_ORDER = 6, 4, 10
 
 
 @lru_cache(maxsize=32)
-def make_plan(spec: KernelSpec) -> Plan:
+def make_recipe(spec: KernelSpec) -> Recipe:
     if spec.family is None:
         _check_order("a linear map carries", spec.order, MAX_INPUT_ORDER)
         slices = tuple((1,) * order for order in range(1, spec.order + 1))
         maps = (stage for repeats in slices for stage in slice_stages(repeats))
-        return Plan(spec, (*maps, *readout_stages(), *factor_stages()), slices)
+        return Recipe(spec, (*maps, *readout_stages(), *factor_stages()), slices)
     if spec.family.is_polynomial:
         _check_order("a polynomial's kernel gives", spec.order, MAX_POLYNOMIAL_ORDER)
         _check_order("one vertex takes", min(spec.input_order, spec.family.degree or 1), MAX_INPUT_ORDER)
-        return polynomial_plan(spec)
+        return polynomial_recipe(spec)
     _check_order("the kernel of a general activation gives", spec.order, MAX_GENERAL_ORDER)
     _check_order("the kernel of a general activation takes", spec.input_order, MAX_POLYNOMIAL_ORDER)
-    return general_plan(spec)
+    return general_recipe(spec)
 
 
 def _check_order(subject: str, order: int, most: int) -> None:
@@ -43,7 +43,7 @@ def _check_order(subject: str, order: int, most: int) -> None:
 
 def runtime_source(spec: KernelSpec, backend: str) -> str:
     """A module as the runtime loads it. Costs are alike for both backends, so the torch module describes the two."""
-    described = description(make_plan(spec)) if backend == "torch" else []
+    described = description(make_recipe(spec)) if backend == "torch" else []
     return importing(backend, _header(spec, backend), [*_definitions(spec, backend, None), *described])
 
 
@@ -53,10 +53,10 @@ def standalone_source(spec: KernelSpec, backend: str, function: str | None = Non
 
 
 def _definitions(spec: KernelSpec, backend: str, function: str | None) -> list[list[str]]:
-    plan, printer = make_plan(spec), {"torch": torch_printer, "numba": numba_printer}[backend]
+    recipe, printer = make_recipe(spec), {"torch": torch_printer, "numba": numba_printer}[backend]
     has_layer = spec.family is not None and not spec.variant
-    entry_points = printer.entry_points(plan, _layer_summary(spec, function), function) if has_layer else []
-    return [*entry_points, *printer.definitions(plan)]
+    entry_points = printer.entry_points(recipe, _layer_summary(spec, function), function) if has_layer else []
+    return [*entry_points, *printer.definitions(recipe)]
 
 
 def _formula(spec: KernelSpec) -> str:

@@ -1,21 +1,21 @@
-"""What each step costs, as polynomials in the sizes. The runtime fills in the numbers before it allocates anything."""
+"""What each instruction costs, as polynomials in the sizes. The runtime fills in the numbers before it allocates."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from cumulantnet.codegen.plan import (
+from cumulantnet.codegen.recipe import (
     Array,
     Axis,
     Contract,
     Descend,
     Gather,
+    Instruction,
     Loop,
     Product,
     Series,
     Stage,
-    Step,
-    Table,
+    Tabulate,
     accumulates,
     reads,
     writes,
@@ -58,76 +58,78 @@ def _partial_products(term: Product, loop: Loop) -> int:
     return sum(loop.is_spanned_by(factors[:length]) for length in range(shortest, len(factors)))
 
 
-def _counts(step: Step) -> dict[str, Count]:
-    match step:
+def _counts(instruction: Instruction) -> dict[str, Count]:
+    match instruction:
         case Loop():
-            axes, packed = [axis for _, axis in step.nest], step.nest[-1][0]
+            axes, packed = [axis for _, axis in instruction.nest], instruction.nest[-1][0]
             # Along a packed axis, a factor with fewer indices is copied out to the full length.
-            factors = {factor for a in step.assigns for factor in a.factors if packed not in factor.indices}
+            factors = {factor for a in instruction.assigns for factor in a.factors if packed not in factor.indices}
             copies = sum(bool(set(factor.letters) & set(packed)) for factor in factors)
-            partials = sum(_partial_products(term, step) for a in step.assigns for term in a.terms)
+            partials = sum(_partial_products(term, instruction) for a in instruction.assigns for term in a.terms)
             return {
-                "operations": _times(multiplications(step), axes),
+                "operations": _times(multiplications(instruction), axes),
                 "saved": _times(copies + partials, axes),
                 "live": _times(copies + _LIVE_TEMPORARIES, axes),
             }
         case Contract():
-            sides = (step.left, step.right)
+            sides = (instruction.left, instruction.right)
             axis = {letter: a for side in sides for letter, a in zip(side.letters, side.array.axes, strict=True)}
             return {"operations": _times(2, axis.values())}
         case Gather():
-            copy = step.source if step.scattering else step.target
+            copy = instruction.source if instruction.scattering else instruction.target
             return {"operations": _times(1, copy.axes), "tables": _times(1, copy.axes[1:])}
         case Descend():
-            new, old = step.weight.axes[:: -1 if step.transposed else 1]
-            spread = (*step.source.axes[:-1], old, step.target.axes[-1])
+            new, old = instruction.weight.axes[:: -1 if instruction.transposed else 1]
+            spread = (*instruction.source.axes[:-1], old, instruction.target.axes[-1])
             return {
-                "operations": _times(2, (*step.target.axes, old)),
-                "tables": _times(1, (old, step.target.axes[-1])),
+                "operations": _times(2, (*instruction.target.axes, old)),
+                "tables": _times(1, (old, instruction.target.axes[-1])),
                 "saved": _times(1, spread),
                 # einsum copies the spread once more, and gives every order of the mapped indices.
-                "live": _times(2, spread) + _times(step.mapped + 1, step.target.axes),
+                "live": _times(2, spread) + _times(instruction.mapped + 1, instruction.target.axes),
                 "in_torch": _times(2, (*spread, new)),
             }
         case Series():
-            each_term = (*step.target.axes, step.hermite.axes[2])
+            each_term = (*instruction.target.axes, instruction.hermite.axes[2])
             return {
-                "operations": _times(8 if step.cotangent else 3, each_term),
-                "saved": _times(1, step.target.axes),
-                "live": _times(_LIVE_TEMPORARIES, step.target.axes),
+                "operations": _times(8 if instruction.cotangent else 3, each_term),
+                "saved": _times(1, instruction.target.axes),
+                "live": _times(_LIVE_TEMPORARIES, instruction.target.axes),
             }
-        case Table():
+        case Tabulate():
             return {}
 
 
-def _label(step: Step) -> str:
-    kind = "contract" if isinstance(step, Descend) else type(step).__name__.lower()
-    label = f"{kind} {', '.join(array.name for array in writes(step))}"
+def _label(instruction: Instruction) -> str:
+    kind = "contract" if isinstance(instruction, Descend) else type(instruction).__name__.lower()
+    label = f"{kind} {', '.join(array.name for array in writes(instruction))}"
     return label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 4]} ..."
 
 
-def _new_entries(step: Step, known: set[Array]) -> Count:
-    shapes = Counter(array.axes for array in writes(step) if array not in known)
-    known.update(writes(step))
+def _new_entries(instruction: Instruction, known: set[Array]) -> Count:
+    shapes = Counter(array.axes for array in writes(instruction) if array not in known)
+    known.update(writes(instruction))
     return tuple((count, axes) for axes, count in shapes.items())
 
 
 def forward_costs(stage: Stage) -> Iterator[SymbolicCost]:
     known: set[Array] = set()
     origins = {array: {position} for position, array in enumerate(stage.inputs)}
-    for step in stage.steps:
-        sides = [origins.get(array, set()) for array in reads(step)]
-        operands = tuple(tuple(sorted(side)) for side in sides) if isinstance(step, Contract | Descend) else ()
-        for array in writes(step):
-            origins[array] = set[int]().union(*sides, origins.get(array, ()) if accumulates(step, array) else ())
-        counts = _counts(step) | {"entries": _new_entries(step, known)}
-        yield SymbolicCost(_label(step), operands=operands, serves=(), **counts)
+    for instruction in stage.instructions:
+        sides = [origins.get(array, set()) for array in reads(instruction)]
+        operands = tuple(tuple(sorted(side)) for side in sides) if isinstance(instruction, Contract | Descend) else ()
+        for array in writes(instruction):
+            origins[array] = set[int]().union(*sides, origins.get(array, ()) if accumulates(instruction, array) else ())
+        counts = _counts(instruction) | {"entries": _new_entries(instruction, known)}
+        yield SymbolicCost(_label(instruction), operands=operands, serves=(), **counts)
 
 
 def adjoint_costs(stage: Stage) -> Iterator[SymbolicCost]:
-    """These steps run in numba alone: in torch, autograd derives its own."""
+    """These instructions run in numba alone: in torch, autograd derives its own."""
     known: set[Array] = set()
-    for users, step in stage.adjoint:
-        counts, serves = _counts(step), tuple(map(stage.inputs.index, users))
-        entries = _new_entries(step, known)
-        yield SymbolicCost(_label(step), counts.get("operations", ()), entries, counts.get("tables", ()), serves=serves)
+    for users, instruction in stage.adjoint:
+        counts, serves = _counts(instruction), tuple(map(stage.inputs.index, users))
+        entries = _new_entries(instruction, known)
+        yield SymbolicCost(
+            _label(instruction), counts.get("operations", ()), entries, counts.get("tables", ()), serves=serves
+        )

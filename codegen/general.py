@@ -1,4 +1,4 @@
-"""The plan of any activation: diagrams on distinct units, and cumulants of powers where indices coincide."""
+"""The recipe of any activation: diagrams on distinct units, and cumulants of powers where indices coincide."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,24 +9,24 @@ from cumulantnet._base.family import GENERAL
 from cumulantnet._base.spec import Fourth, KernelSpec
 from cumulantnet.codegen.activation import Definitions, entry, nest, on_units, output_name, require_few_terms
 from cumulantnet.codegen.affine import Repeats, slice_stages
-from cumulantnet.codegen.plan import (
+from cumulantnet.codegen.recipe import (
     GROUPS,
     UNITS,
     Access,
     Array,
     Axis,
     Gather,
-    Plan,
     Product,
+    Recipe,
     Series,
-    Table,
+    Tabulate,
     assign,
     product,
 )
 from cumulantnet.diagrams.diagram import INDICES, Diagram, Term
 from cumulantnet.diagrams.formulas import Factor, Vertex
 from cumulantnet.diagrams.powers import from_powers, pairings
-from cumulantnet.diagrams.reduction import Atom, Summand, SummedEdge, summands
+from cumulantnet.diagrams.reduction import Atom, ReducedTerm, SummedEdge, summands
 from cumulantnet.diagrams.selection import Contribution, power_diagrams
 from cumulantnet.diagrams.stars import centre, placements
 
@@ -51,14 +51,14 @@ class _General(Definitions):
         self.spec = spec
         self.counts = (2, 0, 1)
         self._arrays: dict[str, Array] = {}
-        self.steps += [Table(SAME, "coincidence", 1), Table(APART, "coincidence", 0)]
+        self.instructions += [Tabulate(SAME, "coincidence", 1), Tabulate(APART, "coincidence", 0)]
         scales = (entry(INVERSE_STD, index) for index in "rs")
         self._correlation = self.define("rho", 2, [product(self.cumulant("rs"), *scales)])
 
     def locate(self, atom: Atom) -> Access:
         if isinstance(atom, SummedEdge):
             edge = on_units(f"edge{_digits(atom.powers)}", 2)
-            self.steps.append(Series(edge, self._correlation, HERMITE, atom.powers))
+            self.instructions.append(Series(edge, self._correlation, HERMITE, atom.powers))
             self.counts = (*self.counts[:2], max(self.counts[2], *atom.powers))
             return entry(edge, "rs")
         assert isinstance(atom, Vertex) and atom.legs is not None
@@ -87,7 +87,7 @@ class _General(Definitions):
             return self._arrays[name]
         if len(counts) == 2 and counts[0] < counts[1]:
             array = on_units(name, 2)
-            self.steps.append(Gather(array, self.held(kind, counts[::-1]), UNITS, ("r s", "s r")))
+            self.instructions.append(Gather(array, self.held(kind, counts[::-1]), UNITS, ("r s", "s r")))
         else:
             terms = self.diagrams(counts, masked=False) if kind == "powers" else self.slice(counts)
             array = self.define(name, len(counts), terms)
@@ -136,7 +136,7 @@ class _General(Definitions):
             "pairings": [product(*map(covariance, pairs), weight=n) for pairs, n in pairings("rrss").items()],
         }
         totals = [Array(name, (GROUPS,)) for name in sums]
-        self.steps += [assign(nest(2), total.at("g"), *sums[total.name], adding=True) for total in totals]
+        self.instructions += [assign(nest(2), total.at("g"), *sums[total.name], adding=True) for total in totals]
         return totals
 
     def factors(self) -> list[Array]:
@@ -179,7 +179,7 @@ class _General(Definitions):
         """The factors of a term that have the index r, and none but these."""
         (whole,) = summands(term, GENERAL)
         own = [a for a in whole.atoms if isinstance(a, Factor) and "r" in a.indices and set(a.indices) <= set(indices)]
-        return self.lower([Summand(Fraction(1), tuple(own))], note)
+        return self.lower([ReducedTerm(Fraction(1), tuple(own))], note)
 
 
 def _outputs(builder: _General) -> Iterator[Array]:
@@ -189,10 +189,10 @@ def _outputs(builder: _General) -> Iterator[Array]:
         yield from builder.traces()
 
 
-def general_plan(spec: KernelSpec) -> Plan:
+def general_recipe(spec: KernelSpec) -> Recipe:
     builder = _General(spec)
     outputs = list(_outputs(builder))
     summary = "The cumulants of phi(z). `powers21` is the cumulant of phi^2 and phi, and `repeats21` is G[r, r, s]."
     activate, slices = builder.activate(summary, [(1,), (1, 1)], [SHIFT, VERTICES, HERMITE, INVERSE_STD], outputs)
     stages = (activate, *(made for repeats in slices for made in slice_stages(repeats)))
-    return Plan(spec, stages, slices, vertices=builder.counts)
+    return Recipe(spec, stages, slices, vertices=builder.counts)

@@ -1,22 +1,22 @@
-"""Passes over steps: removal of copies and dead steps, adjoints, and loop fusion."""
+"""Passes over instructions: removal of copies and dead instructions, adjoints, and loop fusion."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from cumulantnet.codegen.plan import (
+from cumulantnet.codegen.recipe import (
     UNITS,
     Access,
     Array,
     Assign,
     Contract,
     Gather,
+    Instruction,
     Loop,
     Product,
     Series,
     Stage,
-    Step,
-    Table,
+    Tabulate,
     reads,
     writes,
 )
@@ -27,39 +27,49 @@ def stage(
     summary: str,
     inputs: Sequence[Array],
     outputs: Sequence[Array],
-    steps: Sequence[Step],
-    adjoint: Sequence[Step] | None = None,
+    instructions: Sequence[Instruction],
+    adjoint: Sequence[Instruction] | None = None,
     *,
     separate: bool = False,
 ) -> Stage:
     """Finish a stage. With `separate`, the derivative by each input can be had without the others."""
-    steps = needed(steps, outputs)
-    backward = reverse(steps) if adjoint is None else adjoint
+    instructions = needed(instructions, outputs)
+    backward = reverse(instructions) if adjoint is None else adjoint
     variables = [array for array in inputs if not array.constant]
-    guarded: list[tuple[tuple[Array, ...], Step]] = []
+    guarded: list[tuple[tuple[Array, ...], Instruction]] = []
     if separate:
         uses = {array: needed(backward, [array.cotangent]) for array in variables}
-        guarded = [(tuple(a for a in variables if step in uses[a]), step) for step in backward]
-        guarded = [(() if len(users) == len(variables) else users, step) for users, step in guarded if users]
+        guarded = [(tuple(a for a in variables if instruction in uses[a]), instruction) for instruction in backward]
+        guarded = [
+            (() if len(users) == len(variables) else users, instruction) for users, instruction in guarded if users
+        ]
     else:
-        guarded = [((), step) for step in fuse(needed(backward, [a.cotangent for a in variables]))]
-    return Stage(name, summary, tuple(inputs), tuple(outputs), tuple(fuse(steps)), tuple(guarded))
+        guarded = [((), instruction) for instruction in fuse(needed(backward, [a.cotangent for a in variables]))]
+    return Stage(name, summary, tuple(inputs), tuple(outputs), tuple(fuse(instructions)), tuple(guarded))
 
 
-def needed(steps: Sequence[Step], results: Iterable[Array]) -> list[Step]:
+def needed(instructions: Sequence[Instruction], results: Iterable[Array]) -> list[Instruction]:
     live, kept = set(results), []
-    for step in reversed(steps):
-        if live.intersection(writes(step)):
-            live.update(reads(step))
-            kept.append(step)
+    for instruction in reversed(instructions):
+        if live.intersection(writes(instruction)):
+            live.update(reads(instruction))
+            kept.append(instruction)
     return kept[::-1]
 
 
-def without_copies(steps: Sequence[Step], results: Iterable[Array]) -> list[Step]:
+def without_copies(instructions: Sequence[Instruction], results: Iterable[Array]) -> list[Instruction]:
     """Where an array only repeats another, read that one. A term that does so takes over the copy's note."""
-    writers = Counter(array for step in steps for array in writes(step))
-    kept = {*results, *(array for step in steps if not isinstance(step, Loop | Gather) for array in reads(step))}
-    gathered = {step.source for step in steps if isinstance(step, Gather)}
+    writers = Counter(array for instruction in instructions for array in writes(instruction))
+    kept = {
+        *results,
+        *(
+            array
+            for instruction in instructions
+            if not isinstance(instruction, Loop | Gather)
+            for array in reads(instruction)
+        ),
+    }
+    gathered = {instruction.source for instruction in instructions if isinstance(instruction, Gather)}
     copies: dict[Array, Assign] = {}
 
     def source(access: Access) -> Access:
@@ -78,25 +88,27 @@ def without_copies(steps: Sequence[Step], results: Iterable[Array]) -> list[Step
         is_alike = origin.indices == target.indices if target.array in gathered else origin.letters == target.letters
         return is_alike and writers[target.array] == 1 and writers[origin.array] <= 1
 
-    left: list[Step] = []
-    for step in steps:
-        if isinstance(step, Gather) and step.source in copies:
-            step = replace(step, source=copies[step.source].terms[0].factors[0].array)
-        elif isinstance(step, Loop):
-            step = Loop(step.nest, tuple(replace(a, terms=tuple(map(redirected, a.terms))) for a in step.assigns))
-            if len(step.assigns) == 1 and can_go(step.assigns[0]):
-                copies[step.assigns[0].target.array] = step.assigns[0]
+    left: list[Instruction] = []
+    for instruction in instructions:
+        if isinstance(instruction, Gather) and instruction.source in copies:
+            instruction = replace(instruction, source=copies[instruction.source].terms[0].factors[0].array)
+        elif isinstance(instruction, Loop):
+            instruction = Loop(
+                instruction.nest, tuple(replace(a, terms=tuple(map(redirected, a.terms))) for a in instruction.assigns)
+            )
+            if len(instruction.assigns) == 1 and can_go(instruction.assigns[0]):
+                copies[instruction.assigns[0].target.array] = instruction.assigns[0]
                 continue
-        left.append(step)
+        left.append(instruction)
     return left
 
 
-def reverse(steps: Sequence[Step]) -> list[Step]:
-    """The steps that add to the cotangents of what `steps` read."""
-    return [back for step in reversed(steps) for back in _adjoint(step)]
+def reverse(instructions: Sequence[Instruction]) -> list[Instruction]:
+    """The instructions that add to the cotangents of what `instructions` read."""
+    return [back for instruction in reversed(instructions) for back in _adjoint(instruction)]
 
 
-def by_symmetry(last: Contract, factor: Array, cotangent: Array) -> Step:
+def by_symmetry(last: Contract, factor: Array, cotangent: Array) -> Instruction:
     """The derivative by a factor that acts alike on each axis of a symmetric tensor.
 
     Each axis gives the same one, so the adjoint of the `last` contraction serves for all, and no partial product is
@@ -106,36 +118,40 @@ def by_symmetry(last: Contract, factor: Array, cotangent: Array) -> Step:
     return next(back for back in seeded if back.target.array == factor.cotangent)
 
 
-def _contractions(step: Contract) -> Iterator[Contract]:
-    for factor, other in ((step.left, step.right), (step.right, step.left)):
+def _contractions(instruction: Contract) -> Iterator[Contract]:
+    for factor, other in ((instruction.left, instruction.right), (instruction.right, instruction.left)):
         if not factor.array.constant:
-            yield Contract(factor.cotangent, step.target.cotangent, other, adding=True)
+            yield Contract(factor.cotangent, instruction.target.cotangent, other, adding=True)
 
 
-def _adjoint(step: Step) -> Iterator[Step]:
-    match step:
+def _adjoint(instruction: Instruction) -> Iterator[Instruction]:
+    match instruction:
         case Loop():
-            for forward in reversed(step.assigns):
-                yield from (Loop(step.nest, (derivative,)) for derivative in _derivatives(forward))
+            for forward in reversed(instruction.assigns):
+                yield from (Loop(instruction.nest, (derivative,)) for derivative in _derivatives(forward))
         case Contract():
-            yield from _contractions(step)
+            yield from _contractions(instruction)
         case Gather():
             yield replace(
-                step, target=step.source.cotangent, source=step.target.cotangent, adding=True, scattering=True
+                instruction,
+                target=instruction.source.cotangent,
+                source=instruction.target.cotangent,
+                adding=True,
+                scattering=True,
             )
         case Series():
-            d_series = step.target.cotangent
+            d_series = instruction.target.cotangent
             swapped = replace(d_series, name=f"{d_series.name}_swapped")
             yield Gather(swapped, d_series, UNITS, ("r s", "s r"))
-            if step.powers[0] == step.powers[1]:
+            if instruction.powers[0] == instruction.powers[1]:
                 yield Gather(swapped, d_series, UNITS, ("r s", "r s"), adding=True)
             else:
-                yield replace(step, cotangent=d_series)
-            yield replace(step, powers=step.powers[::-1], cotangent=swapped)
-        case Table():
+                yield replace(instruction, cotangent=d_series)
+            yield replace(instruction, powers=instruction.powers[::-1], cotangent=swapped)
+        case Tabulate():
             pass
         case _:
-            raise NotImplementedError(f"{step} needs the adjoint of its whole stage")
+            raise NotImplementedError(f"{instruction} needs the adjoint of its whole stage")
 
 
 def _derivatives(forward: Assign) -> list[Assign]:
@@ -151,21 +167,21 @@ def _derivatives(forward: Assign) -> list[Assign]:
     return [Assign(factor.cotangent, tuple(found), adding=True) for factor, found in terms.items()]
 
 
-def fuse(steps: Sequence[Step]) -> list[Step]:
-    """Merge each loop into the latest earlier one of the same nest, if no step in between is in the way."""
-    fused: list[Step] = []
-    for step in steps:
-        home = _home(fused, step) if isinstance(step, Loop) else None
+def fuse(instructions: Sequence[Instruction]) -> list[Instruction]:
+    """Merge each loop into the latest earlier one of the same nest, if no instruction in between is in the way."""
+    fused: list[Instruction] = []
+    for instruction in instructions:
+        home = _home(fused, instruction) if isinstance(instruction, Loop) else None
         if home is None:
-            fused.append(step)
+            fused.append(instruction)
         else:
             earlier = fused[home]
-            assert isinstance(earlier, Loop) and isinstance(step, Loop)
-            fused[home] = Loop(step.nest, earlier.assigns + step.assigns)
+            assert isinstance(earlier, Loop) and isinstance(instruction, Loop)
+            fused[home] = Loop(instruction.nest, earlier.assigns + instruction.assigns)
     return fused
 
 
-def _home(fused: Sequence[Step], loop: Loop) -> int | None:
+def _home(fused: Sequence[Instruction], loop: Loop) -> int | None:
     read, written = set(reads(loop)), set(writes(loop))
     for position in reversed(range(len(fused))):
         earlier = fused[position]

@@ -1,11 +1,11 @@
-"""The plan of a polynomial activation. Its diagrams are exact, also where indices coincide."""
+"""The recipe of a polynomial activation. Its diagrams are exact, also where indices coincide."""
 
 import re
 
 from cumulantnet._base.spec import Couplings, KernelSpec
 from cumulantnet.codegen.activation import Definitions, entry, output_name, require_few_terms
 from cumulantnet.codegen.affine import slice_stages
-from cumulantnet.codegen.plan import UNITS, Access, Array, Plan, Product
+from cumulantnet.codegen.recipe import UNITS, Access, Array, Product, Recipe
 from cumulantnet.diagrams.formulas import Vertex
 from cumulantnet.diagrams.reduction import Atom, Coupling, dressed_vertex, summands
 from cumulantnet.diagrams.selection import polynomial_diagrams
@@ -57,10 +57,10 @@ def _pooled_orders(spec: KernelSpec) -> tuple[int, ...]:
     return (2 * degree,) if is_top else ()
 
 
-def polynomial_plan(spec: KernelSpec) -> Plan:
+def polynomial_recipe(spec: KernelSpec) -> Recipe:
     builder = _Polynomial(spec)
     outputs = [builder.output(order) for order in range(1, spec.order + 1)]
     summary = "The cumulants of phi(z), one statement a term. Each comment names the term's diagram."
     activate, slices = builder.activate(summary, [(1,)], builder.couplings.values(), outputs)
     stages = (activate, *(made for repeats in slices for made in slice_stages(repeats)))
-    return Plan(spec, stages, slices, pooled=_pooled_orders(spec))
+    return Recipe(spec, stages, slices, pooled=_pooled_orders(spec))

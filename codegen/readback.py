@@ -7,22 +7,22 @@ import sympy
 
 from cumulantnet._base.family import QUADRATIC
 from cumulantnet._base.spec import KernelSpec
-from cumulantnet.codegen.plan import Access, Array, Gather, Loop, Plan, Product, writes
-from cumulantnet.codegen.polynomial import polynomial_plan
+from cumulantnet.codegen.polynomial import polynomial_recipe
+from cumulantnet.codegen.recipe import Access, Array, Gather, Loop, Product, Recipe, writes
 from cumulantnet.diagrams.diagram import INDICES
 from cumulantnet.diagrams.formulas import Expr, cumulant
 
 
 def kernel_cumulant(order: int, input_order: int | None = None, alpha_order: int | None = None) -> Expr:
     """What the quadratic's kernel computes as its highest cumulant."""
-    return read_back(polynomial_plan(KernelSpec(QUADRATIC, input_order or 2 * order, order, alpha_order)), order)
+    return read_back(polynomial_recipe(KernelSpec(QUADRATIC, input_order or 2 * order, order, alpha_order)), order)
 
 
-def read_back(plan: Plan, order: int) -> Expr:
+def read_back(recipe: Recipe, order: int) -> Expr:
     """One output of a polynomial's `activate`, multiplied out in the cumulants of z and the couplings."""
-    activate = plan.stages[0]
-    slices = dict(zip(activate.inputs, plan.slices, strict=False))
-    writer = {array: step for step in activate.steps for array in writes(step)}
+    activate = recipe.stages[0]
+    slices = dict(zip(activate.inputs, recipe.slices, strict=False))
+    writer = {array: instruction for instruction in activate.instructions for array in writes(instruction)}
 
     @cache
     def value(array: Array, units: str) -> Expr:
@@ -39,8 +39,8 @@ def read_back(plan: Plan, order: int) -> Expr:
                 (assign,) = (each for each in assigns if each.target.array == array)
                 unit = dict(zip(_letters(assign.target), units, strict=True))
                 return sympy.Add(*(product(term, unit) for term in assign.terms))
-            case step:
-                raise NotImplementedError(step)
+            case instruction:
+                raise NotImplementedError(instruction)
 
     def product(term: Product, unit: Mapping[str, str]) -> Expr:
         factors = (value(each.array, "".join(unit[letter] for letter in _letters(each))) for each in term.factors)

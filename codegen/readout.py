@@ -2,14 +2,14 @@
 
 from cumulantnet.codegen.affine import BIAS, WEIGHT
 from cumulantnet.codegen.passes import stage
-from cumulantnet.codegen.plan import (
+from cumulantnet.codegen.recipe import (
     GROUPS,
     INPUTS,
     UNITS,
     Array,
     Contract,
+    Instruction,
     Stage,
-    Step,
     assign,
     cumulant_axes,
     product,
@@ -22,14 +22,14 @@ def readout_stages() -> list[Stage]:
     error, gram = Array("error", (GROUPS, UNITS)), Array("gram", (INPUTS, INPUTS))
     distance, variance = Array("distance", ()), Array("variance", ())
     outputs = (("g", GROUPS), ("r", UNITS))
-    of_mean: list[Step] = [
+    of_mean: list[Instruction] = [
         assign(outputs, error.at("g r"), product(BIAS.at("r")), product(targets.at("g r"), weight=-1)),
         Contract(error.at("g r"), mean.at("g i"), WEIGHT.at("r i"), adding=True),
         assign(outputs, distance.at(), product(shares.at("g"), error.at("g r"), error.at("g r")), adding=True),
     ]
     # W^T W is shared by all groups, and W S W^T is never formed.
     spread = product(shares.at("g"), gram.at("i j"), cov.at("g i j"))
-    of_cov: list[Step] = [
+    of_cov: list[Instruction] = [
         Contract(gram.at("i j"), WEIGHT.at("r i"), WEIGHT.at("r j")),
         assign((("g", GROUPS), ("i", INPUTS), ("j", INPUTS)), variance.at(), spread, adding=True),
     ]

@@ -32,7 +32,7 @@ Atom = Factor | Coupling | SummedEdge
 
 
 @dataclass(frozen=True)
-class Summand:
+class ReducedTerm:
     """A rational number times a product. A factor that is no `Vertex` is a cumulant."""
 
     weight: Fraction
@@ -41,7 +41,7 @@ class Summand:
 
 def summands(
     term: Term, family: Family, powers: tuple[int, ...] | None = None, *, per_unit: bool = False
-) -> list[Summand]:
+) -> list[ReducedTerm]:
     """The term's formula, with constant vertices put in and the couplings multiplied out."""
     value = formula(term, family, powers, per_unit=per_unit)
     if value.is_series:
@@ -52,10 +52,10 @@ def summands(
             coefficient *= top_vertex(family, factor.indices[0] if per_unit else "") ** power
         else:
             kept += [factor] * power
-    return [Summand(weight, (*couplings, *kept)) for weight, couplings in _multiplied_out(coefficient)]
+    return [ReducedTerm(weight, (*couplings, *kept)) for weight, couplings in _multiplied_out(coefficient)]
 
 
-def dressed_vertex(family: Family, legs: int, input_order: int, *, per_unit: bool = False) -> list[Summand]:
+def dressed_vertex(family: Family, legs: int, input_order: int, *, per_unit: bool = False) -> list[ReducedTerm]:
     """v_k(r) = E[phi^(k)(z_r)]: the diagrams of the mean of the k-th derivative."""
     derivative = _derivative(family, legs)
     diagrams = bare_diagrams(1, derivative.powers, input_order)
@@ -95,7 +95,7 @@ def _fraction(number: Expr) -> Fraction:
 
 
 @lru_cache(maxsize=64)
-def _summed_edge(value: Formula) -> Summand:
+def _summed_edge(value: Formula) -> ReducedTerm:
     """In Hermite coefficients and the correlation, each number of lines has the same weight and nothing overflows."""
     left, right, line = (factor for factor, _ in value.factors)
     assert isinstance(left, Vertex) and isinstance(right, Vertex)
@@ -109,4 +109,4 @@ def _summed_edge(value: Formula) -> Summand:
         sympy.factorial(k): root**2,
     }
     weight = sympy.expand(series.function.xreplace(normalised) / (h_r * h_s * rho**k))
-    return Summand(_fraction(weight), (SummedEdge((left.power, right.power)),))
+    return ReducedTerm(_fraction(weight), (SummedEdge((left.power, right.power)),))

@@ -101,8 +101,8 @@ def _activate_footprint(
     return Footprint(
         [(groups, m), (groups, m, m)],
         [
-            Cost("table same", 0, entries=m * m),
-            Cost("table apart", 0, entries=m * m),
+            Cost("tabulate same", 0, entries=m * m),
+            Cost("tabulate apart", 0, entries=m * m),
             Cost("loop rho", 3 * groups * m * m, entries=groups * m * m, saved=groups * m * m, live=3 * groups * m * m),
             Cost("loop mean, repeats2", 5 * groups * m, entries=2 * groups * m, live=3 * groups * m),
             Cost(

@@ -221,9 +221,9 @@ def _slice_rst_footprint(weight: Shape, x: Shape) -> Footprint:
             Cost("gather z_rst", groups * m_3, entries=groups * m_3, tables=m_3),
         ],
         [
-            Cost("table shares", 0, entries=m_3),
+            Cost("tabulate shares", 0, entries=m_3),
             Cost("loop entries", 2 * groups * m_3, entries=groups * m_3),
-            Cost("table rows", 0, entries=m_2, serves=(0,)),
+            Cost("tabulate rows", 0, entries=m_2, serves=(0,)),
             Cost("gather spread", groups * m_2 * m, entries=groups * m_2 * m, tables=m_2 * m, serves=(0,)),
             Cost("loop weighted", 2 * groups * m_2 * m, entries=groups * m_2 * m, serves=(0,)),
             Cost("contract d_weight", 2 * groups * m_2 * m * n, entries=m * n, serves=(0,)),
@@ -231,7 +231,7 @@ def _slice_rst_footprint(weight: Shape, x: Shape) -> Footprint:
             Cost("contract back2", 2 * groups * n_2 * m * m, entries=groups * n_2 * m, tables=m * m, serves=(1,)),
             Cost("contract back3", 2 * groups * n_2 * m * n, entries=groups * n_2 * n, serves=(1,)),
             Cost("gather mapped_back", groups * n_3, entries=groups * n_3, tables=n_3, serves=(1,)),
-            Cost("table columns", 0, entries=n_3, serves=(1,)),
+            Cost("tabulate columns", 0, entries=n_3, serves=(1,)),
             Cost("loop d_x", 2 * groups * n_3, entries=groups * n_3, serves=(1,)),
         ],
     )

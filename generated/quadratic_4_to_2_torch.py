@@ -226,7 +226,7 @@ def _slice_rrs_footprint(weight: Shape, x: Shape) -> Footprint:
     return Footprint(
         [(groups, m, m)],
         [
-            Cost("table orderings2", 0, entries=n_2),
+            Cost("tabulate orderings2", 0, entries=n_2),
             Cost("loop lifted2", 3 * m * n_2, entries=m * n_2, saved=3 * m * n_2, live=5 * m * n_2),
             Cost("contract partial1", 2 * m * n_2 * groups * n, entries=groups * m * n, operands=((0,), (1,))),
             Cost("contract z_rrs", 2 * m * n * groups * m, entries=groups * m * m, operands=((0,), (0, 1))),
@@ -263,7 +263,7 @@ def _slice_rrss_footprint(weight: Shape, x: Shape) -> Footprint:
     return Footprint(
         [(groups, m, m)],
         [
-            Cost("table orderings2", 0, entries=n_2),
+            Cost("tabulate orderings2", 0, entries=n_2),
             Cost("loop lifted2", 3 * m * n_2, entries=m * n_2, saved=3 * m * n_2, live=5 * m * n_2),
             Cost("contract partial1", 2 * m * n_2 * groups * n_2, entries=groups * m * n_2, operands=((0,), (1,))),
             Cost("contract z_rrss", 2 * m * n_2 * groups * m, entries=groups * m * m, operands=((0,), (0, 1))),

@@ -522,9 +522,9 @@ def _slice_rst_footprint(weight: Shape, x: Shape) -> Footprint:
             Cost("gather z_rst", groups * m_3, entries=groups * m_3, tables=m_3),
         ],
         [
-            Cost("table shares", 0, entries=m_3),
+            Cost("tabulate shares", 0, entries=m_3),
             Cost("loop entries", 2 * groups * m_3, entries=groups * m_3),
-            Cost("table rows", 0, entries=m_2, serves=(0,)),
+            Cost("tabulate rows", 0, entries=m_2, serves=(0,)),
             Cost("gather spread", groups * m_2 * m, entries=groups * m_2 * m, tables=m_2 * m, serves=(0,)),
             Cost("loop weighted", 2 * groups * m_2 * m, entries=groups * m_2 * m, serves=(0,)),
             Cost("contract d_weight", 2 * groups * m_2 * m * n, entries=m * n, serves=(0,)),
@@ -532,7 +532,7 @@ def _slice_rst_footprint(weight: Shape, x: Shape) -> Footprint:
             Cost("contract back2", 2 * groups * n_2 * m * m, entries=groups * n_2 * m, tables=m * m, serves=(1,)),
             Cost("contract back3", 2 * groups * n_2 * m * n, entries=groups * n_2 * n, serves=(1,)),
             Cost("gather mapped_back", groups * n_3, entries=groups * n_3, tables=n_3, serves=(1,)),
-            Cost("table columns", 0, entries=n_3, serves=(1,)),
+            Cost("tabulate columns", 0, entries=n_3, serves=(1,)),
             Cost("loop d_x", 2 * groups * n_3, entries=groups * n_3, serves=(1,)),
         ],
     )
@@ -568,9 +568,9 @@ def _slice_rstu_footprint(weight: Shape, x: Shape) -> Footprint:
             Cost("gather z_rstu", groups * m_4, entries=groups * m_4, tables=m_4),
         ],
         [
-            Cost("table shares", 0, entries=m_4),
+            Cost("tabulate shares", 0, entries=m_4),
             Cost("loop entries", 2 * groups * m_4, entries=groups * m_4),
-            Cost("table rows", 0, entries=m_3, serves=(0,)),
+            Cost("tabulate rows", 0, entries=m_3, serves=(0,)),
             Cost("gather spread", groups * m_3 * m, entries=groups * m_3 * m, tables=m_3 * m, serves=(0,)),
             Cost("loop weighted", 2 * groups * m_3 * m, entries=groups * m_3 * m, serves=(0,)),
             Cost("contract d_weight", 2 * groups * m_3 * m * n, entries=m * n, serves=(0,)),
@@ -579,7 +579,7 @@ def _slice_rstu_footprint(weight: Shape, x: Shape) -> Footprint:
             Cost("contract back3", 2 * groups * n_3 * m * m, entries=groups * n_3 * m, tables=m * m, serves=(1,)),
             Cost("contract back4", 2 * groups * n_3 * m * n, entries=groups * n_3 * n, serves=(1,)),
             Cost("gather mapped_back", groups * n_4, entries=groups * n_4, tables=n_4, serves=(1,)),
-            Cost("table columns", 0, entries=n_4, serves=(1,)),
+            Cost("tabulate columns", 0, entries=n_4, serves=(1,)),
             Cost("loop d_x", 2 * groups * n_4, entries=groups * n_4, serves=(1,)),
         ],
     )

@@ -1,1 +1,1 @@
-"""From a plan to the text of a module."""
+"""From a recipe to the text of a module."""

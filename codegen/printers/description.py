@@ -4,34 +4,36 @@ from collections.abc import Iterator
 
 from cumulantnet.codegen.affine import is_full
 from cumulantnet.codegen.costs import Count, SymbolicCost, adjoint_costs, forward_costs, multiplications
-from cumulantnet.codegen.plan import Loop, Plan, Stage
 from cumulantnet.codegen.printers.printing import indent, shape_text, size_lines
+from cumulantnet.codegen.recipe import Loop, Recipe, Stage
 from cumulantnet.diagrams.diagram import letters
 
 
-def description(plan: Plan) -> list[list[str]]:
-    return [*map(footprint, plan.stages), _kernel(plan)]
+def description(recipe: Recipe) -> list[list[str]]:
+    return [*map(footprint, recipe.stages), _kernel(recipe)]
 
 
 def described(name: str) -> str:
     return f"Stage({name}, _{name}_footprint)"
 
 
-def _kernel(plan: Plan) -> list[str]:
+def _kernel(recipe: Recipe) -> list[str]:
     slices, in_slices = [], set()
-    for repeats in plan.slices:
+    for repeats in recipe.slices:
         indices = letters(repeats)
         stages = [f"slice_{indices}", *([] if is_full(repeats) else [f"arrange_{indices}"])]
         slices.append(f'Slice("{indices}", {", ".join(map(described, stages))}),')
         in_slices.update(stages)
     fields = ["slices=(", *indent(slices), "),"]
-    fields += [f"{stage.name}={described(stage.name)}," for stage in plan.stages if stage.name not in in_slices]
-    if plan.spec.family is None:
+    fields += [f"{stage.name}={described(stage.name)}," for stage in recipe.stages if stage.name not in in_slices]
+    if recipe.spec.family is None:
         return ["KERNEL = LinearKernel(", *indent(fields), ")"]
-    statements = sum(multiplications(step) for step in plan.stages[0].steps if isinstance(step, Loop))
+    statements = sum(
+        multiplications(instruction) for instruction in recipe.stages[0].instructions if isinstance(instruction, Loop)
+    )
     fields += [f"statements={statements},"]
-    fields += [f"pooled={plan.pooled},"] if plan.pooled else []
-    fields += [f"vertices=VertexCounts{plan.vertices},"] if plan.vertices else []
+    fields += [f"pooled={recipe.pooled},"] if recipe.pooled else []
+    fields += [f"vertices=VertexCounts{recipe.vertices},"] if recipe.vertices else []
     return ["KERNEL = ActivationKernel(", *indent(fields), ")"]
 
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from cumulantnet.codegen.plan import Access, Array, Axis, Contract
+from cumulantnet.codegen.recipe import Access, Array, Axis, Contract
 
 
 @dataclass(frozen=True)
@@ -16,9 +16,9 @@ class Stack:
     transposed: bool
 
 
-def as_matrices(step: Contract) -> tuple[Stack, Stack, Stack]:
+def as_matrices(instruction: Contract) -> tuple[Stack, Stack, Stack]:
     """(c, a, b) with c = a @ b. The runs are as long as the layouts allow, which makes the fewest products."""
-    a, b, c = step.left, step.right, step.target
+    a, b, c = instruction.left, instruction.right, instruction.target
     if c.letters[-1] not in b.letters:
         a, b = b, a
     columns = _suffix(c.letters, b.letters, a.letters)
@@ -28,7 +28,7 @@ def as_matrices(step: Contract) -> tuple[Stack, Stack, Stack]:
         found = [_stack(*view) for view in ((c, row_run, columns), (a, row_run, depth), (b, depth, columns))]
         if found[0] and found[1] and found[2] and len({batch for _, batch in filter(None, found)} - {""}) <= 1:
             return found[0][0], found[1][0], found[2][0]
-    raise NotImplementedError(f"{step} is no product of matrices")
+    raise NotImplementedError(f"{instruction} is no product of matrices")
 
 
 def _suffix(letters: str, within: str, outside: str) -> str:

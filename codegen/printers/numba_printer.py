@@ -1,24 +1,8 @@
-"""Prints a plan for numba: each stage is a Python function that launches compiled loops, and holds its adjoint."""
+"""Prints a recipe for numba: each stage is a Python function that launches compiled loops, and holds its adjoint."""
 
 import itertools
 from collections.abc import Iterable, Iterator
 
-from cumulantnet.codegen.plan import (
-    Array,
-    Axis,
-    Contract,
-    Descend,
-    Gather,
-    Loop,
-    Plan,
-    Series,
-    Stage,
-    Step,
-    Table,
-    accumulates,
-    reads,
-    writes,
-)
 from cumulantnet.codegen.printers.matrices import Stack, as_matrices
 from cumulantnet.codegen.printers.numba_loops import loop_definition, loop_launch
 from cumulantnet.codegen.printers.printing import (
@@ -31,21 +15,37 @@ from cumulantnet.codegen.printers.printing import (
     tuple_text,
     vertex_arguments,
 )
+from cumulantnet.codegen.recipe import (
+    Array,
+    Axis,
+    Contract,
+    Descend,
+    Gather,
+    Instruction,
+    Loop,
+    Recipe,
+    Series,
+    Stage,
+    Tabulate,
+    accumulates,
+    reads,
+    writes,
+)
 
 
-def definitions(plan: Plan) -> list[list[str]]:
-    return [definition for stage in plan.stages for definition in _StagePrinter(stage).definitions()]
+def definitions(recipe: Recipe) -> list[list[str]]:
+    return [definition for stage in recipe.stages for definition in _StagePrinter(stage).definitions()]
 
 
-def entry_points(plan: Plan, summary: list[str], function: str | None) -> list[list[str]]:
-    (slices, given), order = activate_arguments(plan), plan.spec.input_order
+def entry_points(recipe: Recipe, summary: list[str], function: str | None) -> list[list[str]]:
+    (slices, given), order = activate_arguments(recipe), recipe.spec.input_order
     block = [
         "weight, bias, *dense = arrays",
         "x = [relayout(run, cumulant, weight.shape[1], n, packed=True) for n, cumulant in enumerate(dense, 1)]",
-        *slice_calls(plan, lambda order: f"x[{order - 1}]", "run, "),
+        *slice_calls(recipe, lambda order: f"x[{order - 1}]", "run, "),
     ]
-    if plan.vertices:
-        block.append(f"{', '.join(given)} = panel_vertices_with_adjoint(run, {vertex_arguments(plan, function)})")
+    if recipe.vertices:
+        block.append(f"{', '.join(given)} = panel_vertices_with_adjoint(run, {vertex_arguments(recipe, function)})")
     elif given:
         block.append(f"{tuple_text(given)} = scalars(run, couplings, {len(given)})")
     block += [
@@ -99,7 +99,7 @@ class _StagePrinter:
 
     def definitions(self) -> list[list[str]]:
         stage = self.stage
-        body = [line for step in stage.steps for line in self.step(step)]
+        body = [line for instruction in stage.instructions for line in self.instruction(instruction)]
         if stage.adjoint:
             variables = tuple_text(array.name for array in stage.inputs if not array.constant)
             body += ["", "def adjoint(run: Machine) -> None:", *indent(self.adjoint()), ""]
@@ -110,10 +110,10 @@ class _StagePrinter:
         return [[head, *indent([*docstring(stage), *size_lines(stage, body), *body])], *self.loops.values()]
 
     def adjoint(self) -> list[str]:
-        read = {array for _, step in self.stage.adjoint for array in reads(step) + writes(step)}
+        read = {array for _, instruction in self.stage.adjoint for array in reads(instruction) + writes(instruction)}
         lines = [line for y in self.stage.outputs if y.cotangent in read for line in self.declare(y.cotangent, True)]
         for users, group in itertools.groupby(self.stage.adjoint, key=lambda guarded: guarded[0]):
-            block = [line for _, step in group for line in self.step(step)]
+            block = [line for _, instruction in group for line in self.instruction(instruction)]
             lines += (
                 [f"if {' or '.join(f'run.wants({name})' for name in names(users))}:", *indent(block)]
                 if users
@@ -129,34 +129,43 @@ class _StagePrinter:
             else:
                 yield f"{array.name} = run.{'zeros' if zeroed else 'empty'}({_sizes(array.axes)})"
 
-    def step(self, step: Step) -> list[str]:
-        if isinstance(step, Table):
-            self.defined.add(step.target)
-            axis = step.target.axes[0]
-            arguments = f"{axis.order}, {step.argument}" if step.kind == "orderings" else bool(step.argument)
-            return [f"{step.target.name} = {step.kind}({axis.size}, {arguments}, run.dtype)"]
+    def instruction(self, instruction: Instruction) -> list[str]:
+        if isinstance(instruction, Tabulate):
+            self.defined.add(instruction.target)
+            axis = instruction.target.axes[0]
+            arguments = (
+                f"{axis.order}, {instruction.argument}"
+                if instruction.kind == "orderings"
+                else bool(instruction.argument)
+            )
+            return [f"{instruction.target.name} = {instruction.kind}({axis.size}, {arguments}, run.dtype)"]
         # A product or a copy fills a new array whole, so it need not be cleared first.
-        fills = isinstance(step, Contract) or (isinstance(step, Gather) and not step.scattering)
-        is_fresh = fills and writes(step)[0] not in self.defined and writes(step)[0] not in self.external
-        lines = [line for a in writes(step) for line in self.declare(a, accumulates(step, a) and not is_fresh)]
-        lines += [line for a in reads(step) for line in self.declare(a, True)]
+        fills = isinstance(instruction, Contract) or (isinstance(instruction, Gather) and not instruction.scattering)
+        is_fresh = fills and writes(instruction)[0] not in self.defined and writes(instruction)[0] not in self.external
+        lines = [
+            line for a in writes(instruction) for line in self.declare(a, accumulates(instruction, a) and not is_fresh)
+        ]
+        lines += [line for a in reads(instruction) for line in self.declare(a, True)]
         return [
             *lines,
-            self.call(step, ", adding=True" if accumulates(step, writes(step)[0]) and not is_fresh else ""),
+            self.call(
+                instruction,
+                ", adding=True" if accumulates(instruction, writes(instruction)[0]) and not is_fresh else "",
+            ),
         ]
 
-    def call(self, step: Loop | Contract | Gather | Descend | Series, adding: str) -> str:
-        match step:
+    def call(self, instruction: Loop | Contract | Gather | Descend | Series, adding: str) -> str:
+        match instruction:
             case Loop():
-                base = f"_{self.stage.name}_{writes(step)[-1].name}"
+                base = f"_{self.stage.name}_{writes(instruction)[-1].name}"
                 name = next(n for n in (base + "_again" * i for i in itertools.count()) if n not in self.loops)
-                self.loops[name] = loop_definition(name, step)
-                return loop_launch(name, step)
+                self.loops[name] = loop_definition(name, instruction)
+                return loop_launch(name, instruction)
             case Contract():
-                return f"multiply(run, {', '.join(map(_stack, as_matrices(step)))}{adding})"
+                return f"multiply(run, {', '.join(map(_stack, as_matrices(instruction)))}{adding})"
             case Gather(target, source, width, layouts):
                 table = f'places({width.name}, "{layouts[0]}", "{layouts[1]}")'
-                if step.scattering:
+                if instruction.scattering:
                     return f"scatter(run, {target.name}, {source.name}, {table})"
                 return f"gather(run, {target.name}, {source.name}, {table}{adding})"
             case Descend(target, weight, source, mapped, remaining, transposed):
@@ -172,4 +181,4 @@ class _StagePrinter:
                     return f"series(run, {target.name}, {factors})"
                 results = f"d_{correlation.name}, d_{hermite.name}[{right - 1}]"
                 return f"series_adjoint(run, {cotangent.name}, {factors}, {results})"
-        raise NotImplementedError(step)
+        raise NotImplementedError(instruction)

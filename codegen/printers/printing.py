@@ -9,7 +9,7 @@ from fractions import Fraction
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.codegen.affine import is_full, slice_array
-from cumulantnet.codegen.plan import Access, Array, Axis, Loop, Plan, Product, Stage, reads, writes
+from cumulantnet.codegen.recipe import Access, Array, Axis, Loop, Product, Recipe, Stage, reads, writes
 from cumulantnet.diagrams.diagram import letters
 
 
@@ -85,8 +85,13 @@ def identifiers(lines: Iterable[str]) -> set[str]:
 def size_lines(stage: Stage, body: Sequence[str]) -> list[str]:
     """Read from the inputs the sizes that the body uses."""
     used = identifiers(body)
-    steps = [*stage.steps, *(step for _, step in stage.adjoint)]
-    axes = [axis for step in steps for array in reads(step) + writes(step) for axis in array.axes]
+    instructions = [*stage.instructions, *(instruction for _, instruction in stage.adjoint)]
+    axes = [
+        axis
+        for instruction in instructions
+        for array in reads(instruction) + writes(instruction)
+        for axis in array.axes
+    ]
     packed = [axis for axis in dict.fromkeys(axes) if axis.order > 1 and axis.name in used]
     sizes: dict[str, str] = {}
     for array in stage.inputs:
@@ -110,20 +115,20 @@ def docstring(stage: Stage) -> list[str]:
     ]
 
 
-def activate_arguments(plan: Plan) -> tuple[list[str], list[str]]:
+def activate_arguments(recipe: Recipe) -> tuple[list[str], list[str]]:
     """What `layer` calls the slices, and the couplings or vertices after them."""
-    return names(map(slice_array, plan.slices)), names(plan.stages[0].inputs[len(plan.slices) :])
+    return names(map(slice_array, recipe.slices)), names(recipe.stages[0].inputs[len(recipe.slices) :])
 
 
-def vertex_arguments(plan: Plan, function: str | None) -> str:
+def vertex_arguments(recipe: Recipe, function: str | None) -> str:
     """For `panel_vertices`. A general activation is the expression `function` in z, or else the first coupling."""
     activation = f"lambda z: {function}, (0.0,)" if function else "couplings[0], couplings[1] if couplings[1:] else ()"
-    return f"{activation}, z_r, z_rs, {plan.vertices}"
+    return f"{activation}, z_r, z_rs, {recipe.vertices}"
 
 
-def slice_calls(plan: Plan, cumulant: Callable[[int], str], first: str = "") -> Iterator[str]:
+def slice_calls(recipe: Recipe, cumulant: Callable[[int], str], first: str = "") -> Iterator[str]:
     """The statements that give `activate` its slices. `first` precedes every list of arguments."""
-    for repeats in plan.slices:
+    for repeats in recipe.slices:
         name, source = letters(repeats), cumulant(sum(repeats))
         if not is_full(repeats):
             yield f"(x_{name},) = arrange_{name}({first}{cumulant(1)}, {source})"

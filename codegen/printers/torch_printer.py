@@ -1,21 +1,7 @@
-"""Prints a plan as torch: pairwise einsums and elementwise terms, which autograd differentiates to any order."""
+"""Prints a recipe as torch: pairwise einsums and elementwise terms, which autograd differentiates to any order."""
 
 from collections.abc import Callable, Iterator
 
-from cumulantnet.codegen.plan import (
-    Access,
-    Array,
-    Assign,
-    Contract,
-    Descend,
-    Gather,
-    Loop,
-    Plan,
-    Series,
-    Stage,
-    Step,
-    Table,
-)
 from cumulantnet.codegen.printers.printing import (
     activate_arguments,
     docstring,
@@ -31,18 +17,32 @@ from cumulantnet.codegen.printers.printing import (
     tuple_text,
     vertex_arguments,
 )
+from cumulantnet.codegen.recipe import (
+    Access,
+    Array,
+    Assign,
+    Contract,
+    Descend,
+    Gather,
+    Instruction,
+    Loop,
+    Recipe,
+    Series,
+    Stage,
+    Tabulate,
+)
 
 
-def definitions(plan: Plan) -> list[list[str]]:
-    return [_stage(stage) for stage in plan.stages]
+def definitions(recipe: Recipe) -> list[list[str]]:
+    return [_stage(stage) for stage in recipe.stages]
 
 
-def entry_points(plan: Plan, summary: list[str], function: str | None) -> list[list[str]]:
-    slices, given = activate_arguments(plan)
-    body = [f"batch, x = admit(weight, bias, cumulants, {plan.spec.input_order})"]
-    body += slice_calls(plan, lambda order: f"x[{order - 1}]")
-    if plan.vertices:
-        body.append(f"{', '.join(given)} = panel_vertices({vertex_arguments(plan, function)})")
+def entry_points(recipe: Recipe, summary: list[str], function: str | None) -> list[list[str]]:
+    slices, given = activate_arguments(recipe)
+    body = [f"batch, x = admit(weight, bias, cumulants, {recipe.spec.input_order})"]
+    body += slice_calls(recipe, lambda order: f"x[{order - 1}]")
+    if recipe.vertices:
+        body.append(f"{', '.join(given)} = panel_vertices({vertex_arguments(recipe, function)})")
     elif given:
         body.append(f"{tuple_text(given)} = couplings")
     body.append(f"return release(batch, activate({', '.join([*slices, *given])}))")
@@ -54,8 +54,12 @@ def _stage(stage: Stage) -> list[str]:
     like = stage.inputs[0].name
     defined = set(stage.inputs)
     body = []
-    for step in stage.steps:
-        body += [*_loop(step, like, defined), ""] if isinstance(step, Loop) else _step(step, like, defined)
+    for instruction in stage.instructions:
+        body += (
+            [*_loop(instruction, like, defined), ""]
+            if isinstance(instruction, Loop)
+            else _instruction(instruction, like, defined)
+        )
     parameters = ", ".join(f"{a.name}: {'Tensor' if a.axes else 'float | Tensor'}" for a in stage.inputs)
     body.append(f"return {tuple_text(names(stage.outputs))}")
     return [
@@ -71,8 +75,8 @@ def _set(array: Array, value: str, defined: set[Array], sign: str = "+") -> str:
     return f"{array.name} = {start}{value}"
 
 
-def _step(step: Step, like: str, defined: set[Array]) -> list[str]:
-    match step:
+def _instruction(instruction: Instruction, like: str, defined: set[Array]) -> list[str]:
+    match instruction:
         case Contract(result, a, b):
             target = result.array
             value = f'torch.einsum("{a.letters},{b.letters}->{result.letters}", {a.array.name}, {b.array.name})'
@@ -82,9 +86,9 @@ def _step(step: Step, like: str, defined: set[Array]) -> list[str]:
             value = f"descend({weight.name}, {source.name}, {mapped}, {remaining})"
         case Series(target, correlation, hermite, (left, right)):
             value = f"series({correlation.name}, {hermite.name}[{left - 1}], {hermite.name}[{right - 1}])"
-        case Table(target, "orderings"):
+        case Tabulate(target, "orderings"):
             value = f"orderings({target.axes[0].size}, {target.axes[0].order}, {like})"
-        case Table(target, "coincidence", equal):
+        case Tabulate(target, "coincidence", equal):
             value = f"coincidence({target.axes[0].name}, {bool(equal)}, {like})"
     return [_set(target, value, defined)]
 

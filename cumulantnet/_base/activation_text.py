@@ -14,6 +14,7 @@ from fractions import Fraction
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.family import CUBIC, GENERAL, QUADRATIC, Family
+from cumulantnet._base.named_activations import NAMED_ACTIVATIONS
 
 MAX_DEGREE = 16
 _MAX_LENGTH = 1000
@@ -25,14 +26,7 @@ _MAX_BITS = 1000  # of a numerator or denominator, so that every coefficient is 
 _PARAMETER_COUNTS = {
     "quadratic": (0, 1),
     "cubic": (0, 2),
-    "relu": (0,),
-    "leaky_relu": (0, 1),
-    "gelu": (0,),
-    "silu": (0,),
-    "tanh": (0,),
-    "sigmoid": (0,),
-    "softplus": (0, 1, 2),
-    "elu": (0, 1),
+    **{name: tuple(range(len(named.defaults) + 1)) for name, named in NAMED_ACTIVATIONS.items()},
     "general": (0,),
     "relu_polynomial": (2,),
 }

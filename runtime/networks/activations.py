@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from cumulantnet._base.activation_text import relu_series
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.named_activations import NAMED_ACTIVATIONS
 
 
 def finite_number(value: Any, what: str) -> float:
@@ -143,15 +144,8 @@ def relu_polynomial(degree: int = 2, *, gamma: float = 1.0) -> Polynomial:
 
 
 _FORMULAS: dict[str, Callable[..., Tensor]] = {
-    "leaky_relu": functional.leaky_relu,
-    "relu": torch.relu,
-    "gelu": functional.gelu,
+    **{name: getattr(functional, name) for name in NAMED_ACTIVATIONS},
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
-    "silu": functional.silu,
-    "tanh": torch.tanh,
-    "sigmoid": torch.sigmoid,
-    "softplus": functional.softplus,
-    "elu": functional.elu,
 }
 
 
@@ -200,18 +194,17 @@ def _wrapped(module: Elementwise) -> ActivationFunction:
     return ActivationFunction("elementwise", kinks=module.kinks, wrapped=module)
 
 
+def _of_torch(name: str, module: Any) -> ActivationFunction:
+    if name == "gelu" and module.approximate == "tanh":
+        return named_function("gelu_tanh")
+    return named_function(name, *(getattr(module, attribute) for attribute in NAMED_ACTIVATIONS[name].defaults))
+
+
 MODULE_FUNCTIONS: dict[type[nn.Module], Callable[[Any], ActivationFunction]] = {
     Quadratic: lambda module: named_function("quadratic", module.alpha),
     Polynomial: lambda module: named_function("polynomial", *module.coefficients),
     Elementwise: _wrapped,
-    nn.ReLU: lambda module: named_function("relu"),
-    nn.LeakyReLU: lambda module: named_function("leaky_relu", module.negative_slope),
-    nn.GELU: lambda module: named_function("gelu_tanh" if module.approximate == "tanh" else "gelu"),
-    nn.SiLU: lambda module: named_function("silu"),
-    nn.Tanh: lambda module: named_function("tanh"),
-    nn.Sigmoid: lambda module: named_function("sigmoid"),
-    nn.Softplus: lambda module: named_function("softplus", module.beta, module.threshold),
-    nn.ELU: lambda module: named_function("elu", module.alpha),
+    **{getattr(nn, named.module): functools.partial(_of_torch, name) for name, named in NAMED_ACTIVATIONS.items()},
 }
 
 

@@ -11,20 +11,14 @@ from torch import nn
 
 from cumulantnet._base.activation_text import parse_activation
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.named_activations import NAMED_ACTIVATIONS
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.networks.activations import Polynomial, Quadratic, finite_number
 
 _THESIS_ACTIVATION = Quadratic(0.5)
 _MOST_WIDTHS = 20_000
 _MODULES: dict[str, Callable[..., nn.Module]] = {
-    "relu": nn.ReLU,
-    "leaky_relu": nn.LeakyReLU,
-    "gelu": nn.GELU,
-    "silu": nn.SiLU,
-    "tanh": nn.Tanh,
-    "sigmoid": nn.Sigmoid,
-    "softplus": nn.Softplus,
-    "elu": nn.ELU,
+    **{name: getattr(nn, named.module) for name, named in NAMED_ACTIVATIONS.items()},
     "quadratic": lambda alpha=0.5: Quadratic(alpha),
     "cubic": lambda alpha=0.5, beta=0.1: Polynomial([0, 1, alpha, beta]),
 }

@@ -10,7 +10,7 @@ from cumulantnet._base.activation_text import parse_activation
 from cumulantnet._base.family import GENERAL, QUADRATIC
 from cumulantnet._base.spec import KernelSpec
 from cumulantnet.cli import main
-from cumulantnet.codegen.polynomial import polynomial_plan
+from cumulantnet.codegen.polynomial import polynomial_recipe
 from cumulantnet.codegen.readback import read_back
 from cumulantnet.diagrams import reduction
 from cumulantnet.diagrams.diagram import Term
@@ -20,8 +20,8 @@ from cumulantnet.diagrams.formulas import formula
 def test_selfcheck_fails_on_a_wrong_term_in_the_kernels(monkeypatch, capsys):
     """A top vertex of 3 alpha turns 2 alpha^2 Sigma^2 into 9/2 alpha^2 Sigma^2, in the kernels alone."""
     monkeypatch.setattr(reduction, "top_vertex", lambda family, unit: 3 * sympy.Symbol("alpha"))
-    activate = polynomial_plan(KernelSpec(QUADRATIC, 2, 2)).stages[0]
-    assert activate.steps[-1].assigns[0].terms[-1].weight == Fraction(9, 2)
+    activate = polynomial_recipe(KernelSpec(QUADRATIC, 2, 2)).stages[0]
+    assert activate.instructions[-1].assigns[0].terms[-1].weight == Fraction(9, 2)
     assert main(["selfcheck"]) == 1
     printed = capsys.readouterr().out
     assert "Eq. 22, covariance, Gaussian input: kernel - published = 5*alpha**2*Sigma[r, s]**2/2" in printed
@@ -39,8 +39,8 @@ def test_selfcheck_fails_on_a_wrong_term_in_the_kernels(monkeypatch, capsys):
     ],
 )
 def test_a_kernel_reads_back_as_the_bare_expansion(text, input_order, order, alpha_order):
-    plan = polynomial_plan(KernelSpec(parse_activation(text).family, input_order, order, alpha_order))
-    assert sympy.expand(read_back(plan, order) - cn.derive(order, text, input_order, alpha_order).expr) == 0
+    recipe = polynomial_recipe(KernelSpec(parse_activation(text).family, input_order, order, alpha_order))
+    assert sympy.expand(read_back(recipe, order) - cn.derive(order, text, input_order, alpha_order).expr) == 0
 
 
 @pytest.mark.parametrize("lines", [2, 3, 7])

@@ -9,6 +9,7 @@ import typer
 from cumulantnet._base.activation_text import parse_activation
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.files import write_atomically
+from cumulantnet._base.named_activations import activation_source
 from cumulantnet._base.spec import KernelSpec, general_spec
 from cumulantnet.cli import options
 
@@ -30,7 +31,6 @@ def generate(
 ) -> None:
     """Write one layer's kernel as a self-contained Python module."""
     from cumulantnet.codegen.compiler import standalone_source
-    from cumulantnet.codegen.printers.named import named_function
 
     parsed, taken = parse_activation(activation), input_order or truncation
     options.check_output(out)
@@ -44,6 +44,8 @@ def generate(
         raise CumulantNetError(f"the vertices of {parsed.name} need a covariance: use --input-order 2 or more")
     else:
         spec = general_spec(max(taken, 2), truncation)
-        function = named_function(parsed.name, parsed.parameters, backend.value)
+        function = (
+            None if parsed.name == "general" else activation_source(parsed.name, parsed.parameters, backend.value)
+        )
     write_atomically(out, standalone_source(spec, backend.value, function))
     typer.echo(f"Wrote {out}")

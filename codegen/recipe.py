@@ -1,4 +1,4 @@
-"""A plan: straight-line steps over named arrays. It holds every decision, and no size."""
+"""A recipe: straight-line instructions over named arrays. It holds every decision, and no size."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -195,7 +195,7 @@ class Series:
 
 
 @dataclass(frozen=True)
-class Table:
+class Tabulate:
     """A constant: the `orderings` of sorted tuples to a power, or the `coincidence` of indices or its absence."""
 
     target: Array
@@ -203,68 +203,72 @@ class Table:
     argument: int
 
 
-Step = Loop | Contract | Gather | Descend | Series | Table
+Instruction = Loop | Contract | Gather | Descend | Series | Tabulate
 
 
 def assign(nest: Nest, target: Access, *terms: Product, adding: bool = False) -> Loop:
     return Loop(nest, (Assign(target, terms, adding),))
 
 
-def reads(step: Step) -> list[Array]:
-    match step:
+def reads(instruction: Instruction) -> list[Array]:
+    match instruction:
         case Loop():
-            return list(dict.fromkeys(factor.array for a in step.assigns for factor in a.factors))
+            return list(dict.fromkeys(factor.array for a in instruction.assigns for factor in a.factors))
         case Contract():
-            return [step.left.array, step.right.array]
+            return [instruction.left.array, instruction.right.array]
         case Gather():
-            return [step.source]
+            return [instruction.source]
         case Descend():
-            return [step.weight, step.source]
+            return [instruction.weight, instruction.source]
         case Series():
-            return [step.correlation, step.hermite, *([step.cotangent] if step.cotangent else [])]
-        case Table():
+            return [
+                instruction.correlation,
+                instruction.hermite,
+                *([instruction.cotangent] if instruction.cotangent else []),
+            ]
+        case Tabulate():
             return []
 
 
-def writes(step: Step) -> list[Array]:
-    match step:
+def writes(instruction: Instruction) -> list[Array]:
+    match instruction:
         case Loop():
-            return list(dict.fromkeys(a.target.array for a in step.assigns))
+            return list(dict.fromkeys(a.target.array for a in instruction.assigns))
         case Contract():
-            return [step.target.array]
+            return [instruction.target.array]
         case Series(cotangent=Array()):
-            return [step.correlation.cotangent, step.hermite.cotangent]
+            return [instruction.correlation.cotangent, instruction.hermite.cotangent]
         case _:
-            return [step.target]
+            return [instruction.target]
 
 
-def accumulates(step: Step, array: Array) -> bool:
-    """Whether the step adds to what `array` held before."""
-    match step:
+def accumulates(instruction: Instruction, array: Array) -> bool:
+    """Whether the instruction adds to what `array` held before."""
+    match instruction:
         case Loop():
-            return next(a.adding for a in step.assigns if a.target.array == array)
+            return next(a.adding for a in instruction.assigns if a.target.array == array)
         case Contract() | Gather():
-            return step.adding
+            return instruction.adding
         case Series():
-            return step.cotangent is not None
+            return instruction.cotangent is not None
         case _:
             return False
 
 
 @dataclass(frozen=True)
 class Stage:
-    """One function of a generated module. An adjoint step runs if one of the inputs beside it is wanted."""
+    """One function of a generated module. An adjoint instruction runs if one of the inputs beside it is wanted."""
 
     name: str
     summary: str
     inputs: tuple[Array, ...]
     outputs: tuple[Array, ...]
-    steps: tuple[Step, ...]
-    adjoint: tuple[tuple[tuple[Array, ...], Step], ...]
+    instructions: tuple[Instruction, ...]
+    adjoint: tuple[tuple[tuple[Array, ...], Instruction], ...]
 
 
 @dataclass(frozen=True)
-class Plan:
+class Recipe:
     spec: KernelSpec
     stages: tuple[Stage, ...]
     # The slices of the pre-activation's cumulants that `activate` takes: (2, 1) is G[r, r, s].
