@@ -5,7 +5,7 @@ from pathlib import Path
 from cumulantnet import generated
 from cumulantnet._base.family import QUADRATIC
 from cumulantnet._base.files import write_atomically
-from cumulantnet._base.spec import KernelSpec, general_spec, linear_spec
+from cumulantnet._base.spec import Fourth, KernelSpec, Third, general_spec, linear_spec
 from cumulantnet.codegen.compiler import runtime_source
 
 SHIPPED = (
@@ -15,6 +15,9 @@ SHIPPED = (
     # Eq. 97: its first layer, its inner layers, and its last one before a loss.
     *(KernelSpec(QUADRATIC, *orders, alpha_order=1) for orders in ((2, 3), (3, 3), (3, 2))),
     general_spec(2, 2),
+    # Order 3 in factors, which `predict` must not wait for: its first layer, its inner layers, and its last one.
+    *(general_spec(held, 3, third=Third.FACTORS, fourth=Fourth.TRACE) for held in (2, 4)),
+    general_spec(4, 2),
 )
 
 

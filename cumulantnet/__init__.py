@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from cumulantnet.runtime.estimation.merging import merge
     from cumulantnet.runtime.networks.activations import Elementwise, Polynomial, Quadratic, relu_polynomial
     from cumulantnet.runtime.networks.models import mlp
+    from cumulantnet.runtime.prediction.prediction import predict
     from cumulantnet.runtime.propagation.propagation import loss, plan, propagate, propagate_layers
     from cumulantnet.runtime.propagation.schedule import required_orders
     from cumulantnet.runtime.propagation.truncation import Truncation
@@ -60,6 +61,7 @@ __all__ = [
     "mlp",
     "noisy",
     "plan",
+    "predict",
     "propagate",
     "propagate_layers",
     "relu_polynomial",
@@ -86,6 +88,7 @@ _HOMES = {
     "runtime.statistics.sampling": ["sample"],
     "runtime.storage.model_files": ["load_model", "save_model"],
     "runtime.networks.models": ["mlp"],
+    "runtime.prediction.prediction": ["predict"],
     "runtime.propagation.propagation": ["loss", "plan", "propagate", "propagate_layers"],
     "runtime.propagation.schedule": ["required_orders"],
     "runtime.statistics.statistics": ["Statistics"],

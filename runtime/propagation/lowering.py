@@ -5,6 +5,7 @@ from typing import Any, Generic
 
 from cumulantnet.runtime.kernels.kernels import activation_kernel
 from cumulantnet.runtime.networks.network import Activation
+from cumulantnet.runtime.propagation.components.carrier import Carrier
 from cumulantnet.runtime.propagation.forms.inputs import input_state
 from cumulantnet.runtime.propagation.forms.state import State, Through
 from cumulantnet.runtime.propagation.forms.whole import Whole
@@ -56,17 +57,19 @@ def lower(operands: Operands, rule: Rule, mask: Mask, objective: Objective[Resul
     is_shallow = len(planned.blocks) == len(planned.specs) == 1
     pooled = activation_kernel(planned.specs[0]).pooled if is_shallow and objective.pools else ()
     state, visits = input_state(builder, pooled, objective.skips_constant_inputs), []
+    carrier = Carrier(builder, planned, rule.components)
     for block in planned.blocks:
         builder.block = block.position
         through = Through(builder, state.width, block.position)
-        after, entering_cov = PASSAGES[type(block.vertex)](block, state, through)
+        before = carrier.pooled(state)
+        after, entering_cov = PASSAGES[type(block.vertex)](block, carrier.entering(block, state, through), through)
         after = _projected(builder, after) if objective.project else after
-        visits.append(Visit(block, state, through, entering_cov, after))
+        visits.append(Visit(block, before, through, entering_cov, carrier.pooled(after)))
         state = after
     builder.block = len(visits)
     readout = Through(builder, state.width, len(visits))
     is_pooled = bool(pooled) and source.groups > 1
-    results = objective.lower(Course(builder, planned, visits, state, readout, is_pooled))
+    results = objective.lower(Course(builder, planned, visits, carrier.pooled(state), readout, is_pooled))
 
     everything = builder.program()
     at_once = everything.towards(results.now)

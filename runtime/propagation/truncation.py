@@ -7,6 +7,7 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.checks import whole_number
 
 _MOST_EXACT_ORDER = 4
+_MOST_COMPONENTS = 2500
 
 
 @dataclass(frozen=True)
@@ -15,17 +16,20 @@ class Truncation:
 
     `alpha_order` cuts the terms that have a higher cumulant as input or output after this many nonlinear
     vertices; Eq. 97 is `Truncation(3, alpha_order=1)`. `wide` keeps the diagrams that lead in 1/width, and at
-    order 3 holds them in factors.
+    order 3 holds them in factors. With `components`, each group travels as a mixture of at most that many, and
+    results are pooled.
     """
 
     order: int
     alpha_order: int | None = None
     wide: bool = False
+    components: int = 1  # a default on the class, which also serves pickles that lack the field
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "order", whole_number(self.order, "the order of a truncation"))
         if self.alpha_order is not None:
             object.__setattr__(self, "alpha_order", whole_number(self.alpha_order, "alpha_order", least=0))
+        object.__setattr__(self, "components", whole_number(self.components, "components", most=_MOST_COMPONENTS))
         if not isinstance(self.wide, bool):
             raise CumulantNetError(f"wide must be True or False, not {self.wide!r}")
         if self.wide and self.alpha_order is not None:
@@ -43,6 +47,7 @@ class Exact:
     order = 2
     alpha_order = None
     wide = False
+    components = 1
 
     def _carried(self, demand: int, after: str) -> int:
         if demand > _MOST_EXACT_ORDER:

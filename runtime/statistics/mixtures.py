@@ -57,20 +57,23 @@ def mixed(components: Cumulants, shares: Tensor, order: int, members: Sequence[T
     forms[1:2] = [pack(cov, 2) for cov in forms[1:2]]
     shares = shares.to(forms[0].dtype)
     if members:
-        each = [_mixture_series([form[rows] for form in forms], shares[rows], order) for rows in members]
+        each = [mixture_series([form[rows] for form in forms], shares[rows], order) for rows in members]
         series = [torch.stack(parts) for parts in zip(*each, strict=True)]
     else:
-        series = _mixture_series(forms, shares, order)
+        series = mixture_series(forms, shares, order)
     series[1:2] = [unpack(cov, width, 2) for cov in series[1:2]]
     return Cumulants._trusted(series)
 
 
-def _mixture_series(forms: list[Tensor], shares: Tensor, order: int) -> list[Tensor]:
-    """Packed orders from 1 up. Moments mix linearly; around the mixture's mean they do not cancel."""
-    shares = shares / shares.sum()
+def mixture_series(forms: list[Tensor], shares: Tensor, order: int) -> list[Tensor]:
+    """Packed orders from 1 up. Moments mix linearly; around the mixture's mean they do not cancel.
+
+    `shares` is (components,), or has the batch axes of the forms too.
+    """
+    shares = (shares / shares.sum(-1, keepdim=True))[..., None, :]
     origin = forms[0][..., :1, :].detach()  # the means may share a large offset
     means = forms[0] - origin
     mean = shares @ means
-    centred = [torch.zeros_like(means[..., :1]), means - mean[..., None, :], *forms[1:]]
-    moments = [shares @ moment for moment in moments_from_cumulants(centred, order)]
-    return [origin[..., 0, :] + mean, *cumulants_from_central_moments(moments)[2:]]
+    centred = [torch.zeros_like(means[..., :1]), means - mean, *forms[1:]]
+    moments = [(shares @ moment)[..., 0, :] for moment in moments_from_cumulants(centred, order)]
+    return [(origin + mean)[..., 0, :], *cumulants_from_central_moments(moments)[2:]]

@@ -1,0 +1,1 @@
+"""`predict`: the cheapest way to a stated error, among sampling and the expansions."""

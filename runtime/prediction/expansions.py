@@ -1,0 +1,125 @@
+"""The expansions that `predict` may use: what they cost, and how far off they are.
+
+They run in torch, on shipped kernels, so nothing is compiled. Times are nominal, counted from operations, so that
+a seed gives the same answer on a busy machine as on an idle one.
+"""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
+from cumulantnet.runtime.base.memory import fits
+from cumulantnet.runtime.kernels.backends import TORCH
+from cumulantnet.runtime.networks.layers import read_stack
+from cumulantnet.runtime.networks.maps import Operator
+from cumulantnet.runtime.networks.network import Activation, read_network
+from cumulantnet.runtime.prediction.answers import Answer
+from cumulantnet.runtime.prediction.forward import Forward
+from cumulantnet.runtime.prediction.inputs import Inputs
+from cumulantnet.runtime.propagation.lowering import Lowered, lowered
+from cumulantnet.runtime.propagation.objectives import Course, CumulantSlots, Output, OutputSlots
+from cumulantnet.runtime.propagation.operands import Operands
+from cumulantnet.runtime.propagation.program.costs import Plan, plan_of
+from cumulantnet.runtime.propagation.program.running import fed, run
+from cumulantnet.runtime.propagation.source import Source
+from cumulantnet.runtime.propagation.truncation import Rule, Truncation
+
+# Nominal seconds on one core: for an operation in a matrix product, for any other, and for one step of a plan.
+_PRODUCT, _ELEMENTWISE, _STEP = 1.3e-11, 3e-10, 2e-5
+_NORMAL_NUMBER, _UNIT, _VERTICES = 6e-9, 1e-9, 5e-4
+_WORTH_RECORDING = 0.1
+_BYTES_AT_ONCE = 2**28
+# What the vertices and the summed edge promise.
+_MEAN_ACCURACY, _COV_ACCURACY = 1e-5, 1e-4
+
+
+@dataclass(frozen=True)
+class _MeanAndCovariance(Output):
+    def order(self, rule: Rule) -> int:
+        return 2
+
+    def lower(self, course: Course) -> OutputSlots:
+        return OutputSlots(CumulantSlots(course.state.whole(course.readout, 2), ()), ())
+
+
+def readable_network(forward: Forward, inputs: Inputs, samples: float) -> Sequence[Any] | None:
+    """The model as linear maps and activations. None for any other, and where `samples` are quicker than reading."""
+    if forward.is_random or forward.like.dtype not in (torch.float32, torch.float64):
+        return None
+    width, seconds = inputs.centres.shape[1], 2 * forward.size * _PRODUCT + inputs.dimensions * _NORMAL_NUMBER
+    try:
+        network = read_stack(forward.model, forward.shape, width)
+        if network is None and samples * seconds > _WORTH_RECORDING:
+            network = read_network(forward.model, width, forward.shape)
+    except CumulantNetError:
+        return None
+    return network if network and all(isinstance(vertex, Activation) for vertex in network[1::2]) else None
+
+
+class Expansions:
+    def __init__(self, network: Sequence[Any], like: Tensor, inputs: Inputs) -> None:
+        self.network, self._like = network, like
+        # A Gaussian reaches the only activation, so order 2 leaves nothing out.
+        self.is_exact = len(network) <= 3
+        self.seconds_a_sample = inputs.dimensions * _NORMAL_NUMBER
+        for step in network[::2]:
+            if isinstance(step, Operator):
+                self.seconds_a_sample += step.operations * _PRODUCT + step.outputs * _UNIT
+            elif step.weight is not None:
+                self.seconds_a_sample += 2 * step.weight.numel() * _PRODUCT + len(step.weight) * _UNIT
+
+    def samples_as_dear(self, inputs: Inputs, order: int, components: int = 1) -> float:
+        """For each group."""
+        try:
+            plan = self._plan(inputs, order, components)
+        except CumulantNetError:
+            return torch.inf
+        work = sum(step.operations * (_PRODUCT if step.is_product else _ELEMENTWISE) for step in plan.steps)
+        calls = len(plan.steps) * _STEP + len(self.network) // 2 * _VERTICES
+        seconds = work + calls / min(len(inputs), _groups_at_once(plan))
+        return seconds / self.seconds_a_sample if fits(plan.peak_bytes) else torch.inf
+
+    def expand(self, inputs: Inputs, order: int, components: int = 1) -> Answer | None:
+        """With the errors that it has where it is exact. None where a vertex is refused, or warns."""
+        step, parts = _groups_at_once(self._plan(inputs, order, components)), []
+        with warnings.catch_warnings(action="error", category=CumulantNetWarning):
+            try:
+                for start in range(0, len(inputs), step):
+                    operands, found = self._lowered(inputs[start : start + step], order, components)
+                    values = run(found.program, TORCH, fed(found.program, operands), operands.source)
+                    parts.append([values[slot.index].cpu().double() for slot in found.results.now])
+            except (CumulantNetError, CumulantNetWarning):
+                return None
+        mean, cov = map(torch.cat, zip(*parts, strict=True))
+        return Answer(mean, cov, *(mean.new_full((len(mean),), error) for error in (_MEAN_ACCURACY, _COV_ACCURACY)))
+
+    def _plan(self, inputs: Inputs, order: int, components: int) -> Plan:
+        return plan_of(self._lowered(inputs[:1], order, components)[1].program, TORCH)
+
+    def _lowered(self, inputs: Inputs, order: int, components: int) -> tuple[Operands, Lowered[OutputSlots]]:
+        operands = Operands(self.network[::2], self.network[1::2], Source(inputs.cumulants(), self._like))
+        rule = Truncation(order, wide=True, components=components)  # `wide` takes polynomials to the same kernels
+        return operands, lowered(operands, rule, None, _MeanAndCovariance())
+
+
+def _groups_at_once(plan: Plan) -> int:
+    return max(1, _BYTES_AT_ONCE // max(plan.peak_bytes, 1))
+
+
+def with_errors(third: Answer, second: Answer, pilot: Answer) -> Answer:
+    """Order 3 with its errors: its step from order 2, shrunk as the series shrinks, unless the pilot shows more."""
+    step, cov_step = third.distances(second)
+    ratio = cov_step.sqrt()
+    missed, cov_missed = pilot.distances(third)
+    error = torch.maximum(third.error + ratio * step, _beyond_noise(missed, pilot.error))
+    cov_error = torch.maximum(third.cov_error + ratio * cov_step, _beyond_noise(cov_missed, pilot.cov_error))
+    return third._replace(error=error.nan_to_num(torch.inf), cov_error=cov_error)
+
+
+def _beyond_noise(distance: Tensor, noise: Tensor) -> Tensor:
+    return distance.where(~(distance <= 2.5 * noise), 0)
