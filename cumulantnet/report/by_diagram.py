@@ -41,7 +41,12 @@ def contributions(
 ) -> Iterator[Contribution]:
     """`whole` has one group a class."""
     specs = activation_kernels(subject.model, whole.stats.cumulants, truncation, subject.input_shape)
-    parts = [(layer, spec.family, part) for layer, spec in enumerate(specs) for part in selection.kernel_diagrams(spec)]
+    parts = [
+        (layer, spec.family, part)
+        for layer, spec in enumerate(specs)
+        if spec
+        for part in selection.kernel_diagrams(spec)
+    ]
     entries = sum(whole.layers[layer].after.width ** part.order for layer, _, part in parts)
     require_memory(
         8 * len(subject.class_names) * entries,

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.estimation.chunks import Source
+from cumulantnet.runtime.networks.joint import on_samples
+from cumulantnet.runtime.networks.models import private_generator
 from cumulantnet.runtime.networks.network import Affine, Operation, read_network, sample_shape
 from cumulantnet.runtime.statistics.labels import (
     checked_names,
@@ -109,8 +111,9 @@ class Subject:
 
 
 def _states(operations: Sequence[Operation], state: Tensor) -> Iterator[Tensor]:
+    generator = private_generator(0)
     for position, operation in enumerate(operations):
-        state = operation(state)
+        state = on_samples(operation, state, generator)
         if position % 2 == 0:
             if not state.abs().max() < _LARGEST:
                 raise CumulantNetError(f"the network's values overflow or are NaN after {operation.name}")

@@ -14,6 +14,8 @@ from cumulantnet._base.progress import tracked
 from cumulantnet.runtime.analysis.sample_moments import SampleMoments
 from cumulantnet.runtime.base.checks import finite_tensor, whole_number
 from cumulantnet.runtime.estimation.estimation import estimate
+from cumulantnet.runtime.networks.joint import on_samples
+from cumulantnet.runtime.networks.models import private_generator
 from cumulantnet.runtime.networks.network import Operation, read_network
 from cumulantnet.runtime.propagation.propagation import propagate_layers
 from cumulantnet.runtime.propagation.truncation import TruncationLike
@@ -141,7 +143,8 @@ def compare(
             raise CumulantNetError("a comparison needs covariances: use a truncation of order 2 or more")
         predictions = [_pooled(layer.after, stats.weights) for layer in layers]
         moments = [SampleMoments(layer.after.width) for layer in layers]
-        _push(read_network(model, width, input_shape), batches, moments, layers[-1].after.mean.device)
+        operations, device = read_network(model, width, input_shape), layers[-1].after.mean.device
+        _push(operations, batches, moments, device, private_generator(whole_number(seed, "seed", 0) % 2**64))
     results = (
         LayerComparison(layer.name, predicted, *sampled.result())
         for layer, predicted, sampled in zip(layers, predictions, moments, strict=True)
@@ -188,13 +191,14 @@ def _push(
     batches: Iterator[Tensor],
     moments: list[SampleMoments],
     device: torch.device,
+    generator: torch.Generator,
 ) -> None:
     step = max(256, _PUSHED_ENTRIES // max(layer.width for layer in moments))
     for batch in batches:
         for chunk in batch.split(step):
             state, layers = chunk.to(device, torch.float64), iter(moments)
             for position, operation in enumerate(operations):
-                state = operation(state)
+                state = on_samples(operation, state, generator)
                 if position % 2 or operation is operations[-1]:
                     layer = next(layers)
                     layer.add(state[:, : layer.width])

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from cumulantnet import generated
+from cumulantnet._base.contractions import Contraction, GateTerm
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.files import cache_folder, write_atomically
 from cumulantnet._base.progress import progress
@@ -31,6 +32,19 @@ def _compiler() -> ModuleType:
 @cache
 def check_mask(ids: tuple[str, ...], specs: tuple[KernelSpec, ...]) -> None:
     _compiler().check_mask(ids, specs)
+
+
+def product_kernel(order: int, input_order: int, *, passing: bool, noisy: bool) -> tuple[Contraction, ...]:
+    """It takes milliseconds to derive, as does a gate's, so neither is stored."""
+    from cumulantnet.codegen import products
+
+    return products.product_kernel(order, min(input_order, 2 * order), passing, noisy)
+
+
+def gate_kernel(*marks: int) -> tuple[GateTerm, ...]:
+    from cumulantnet.codegen import products
+
+    return products.gate_kernel(marks)
 
 
 @cache

@@ -7,6 +7,7 @@ from numbers import Integral
 from torch import nn
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet.runtime.networks.fusion import fuse
 from cumulantnet.runtime.networks.graph import ancestry
 from cumulantnet.runtime.networks.layers import read_stack
 from cumulantnet.runtime.networks.liveness import Layout, layout_of
@@ -58,7 +59,7 @@ class _Recording:
         self._layout: Layout | None = None
 
     def operations(self) -> list[Operation]:
-        nodes = ancestry([replay(self.tape).node])
+        nodes = ancestry([fuse(replay(self.tape).node)])
         self._layout = self._layout or layout_of(nodes)
         return lower(nodes, self._layout, math.prod(self.tape.shape), self.tape.like)
 

@@ -11,6 +11,7 @@ from cumulantnet.runtime.propagation.forms.state import State, Through
 from cumulantnet.runtime.propagation.forms.whole import Whole
 from cumulantnet.runtime.propagation.objectives import Course, Objective, Results, Visit
 from cumulantnet.runtime.propagation.operands import Operands
+from cumulantnet.runtime.propagation.passages.joint import JOINT_PASSAGES
 from cumulantnet.runtime.propagation.passages.passage import Passage
 from cumulantnet.runtime.propagation.passages.tiles import pass_any_activation
 from cumulantnet.runtime.propagation.program.builder import Builder
@@ -19,7 +20,7 @@ from cumulantnet.runtime.propagation.schedule import Mask, Schedule, schedule
 from cumulantnet.runtime.propagation.truncation import Rule
 from cumulantnet.runtime.propagation.validity import nearest_valid
 
-PASSAGES: dict[type, Passage] = {Activation: pass_any_activation}
+PASSAGES: dict[type, Passage] = {Activation: pass_any_activation, **JOINT_PASSAGES}
 _MOST_REMEMBERED = 128
 
 

@@ -13,6 +13,7 @@ from cumulantnet._base.family import GENERAL, QUADRATIC, Family, polynomial_fami
 from cumulantnet._base.limits import require_at_most
 from cumulantnet._base.spec import Couplings, Fourth, KernelSpec, Third, general_spec
 from cumulantnet.runtime.kernels.kernels import check_mask
+from cumulantnet.runtime.networks.joint import Gate, JointVertex
 from cumulantnet.runtime.networks.network import Activation, read_network
 from cumulantnet.runtime.propagation.truncation import Exact, Rule, TruncationLike, as_rule
 from cumulantnet.runtime.statistics.cumulants import Cumulants
@@ -31,6 +32,7 @@ class Block:
     held: int  # the highest order that enters
     order: int  # the highest order that it gives
     spec: KernelSpec | None  # the kernel of an activation
+    parts: tuple["Block", ...] = ()  # of a gate beyond order 2: its activation and its product
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,8 @@ def schedule(vertices: Sequence[Any], held: int, rule: Rule, mask: Mask, order: 
     blocks = _blocks(vertices, held, rule, order)
     if mask is not None:
         # An id is checked against every order of the rule, so that one mask serves `propagate` and `loss`.
-        masks = iter(_masks(mask, tuple(b.spec for b in _blocks(vertices, held, rule, rule.order) if b.spec)))
-        blocks = [replace(b, spec=replace(b.spec, mask=next(masks))) if b.spec else b for b in blocks]
+        masks = _masks(mask, tuple(block.spec for block in _blocks(vertices, held, rule, rule.order)))
+        blocks = [replace(b, spec=replace(b.spec, mask=masks[b.position])) if b.spec else b for b in blocks]
     return Schedule(tuple(blocks), order)
 
 
@@ -63,10 +65,10 @@ def activation_kernels(
     cumulants: Cumulants,
     truncation: TruncationLike = 2,
     input_shape: Sequence[int] | None = None,
-) -> list[KernelSpec]:
-    """The kernel that `propagate` uses at each activation."""
+) -> list[KernelSpec | None]:
+    """The kernel that `propagate` uses at each vertex; None where that is no activation."""
     rule, vertices = as_rule(truncation), read_network(model, cumulants.width, input_shape)[1::2]
-    return list(schedule(vertices, cumulants.order, rule, None, rule.order).specs)
+    return [block.spec for block in schedule(vertices, cumulants.order, rule, None, rule.order).blocks]
 
 
 def _family(activation: Activation, rule: Rule) -> Family:
@@ -115,12 +117,13 @@ def _blocks(vertices: Sequence[Any], held: int, rule: Rule, last_order: int) -> 
             alpha_order = rule.alpha_order if max(held, order) > 2 else None
             couplings = Couplings.PER_UNIT if vertex.kept else Couplings.SHARED
             spec = KernelSpec(_family(vertex, rule), held, order, alpha_order, couplings=couplings)
-        blocks.append(Block(position, vertex, held, order, spec))
+        parts = _blocks(vertex.parts, held, rule, order) if isinstance(vertex, Gate) and max(held, order) > 2 else ()
+        blocks.append(Block(position, vertex, held, order, spec, tuple(parts)))
         held = order
     return blocks
 
 
-def _masks(mask: Mask, specs: tuple[KernelSpec, ...]) -> list[tuple[str, ...]]:
+def _masks(mask: Mask, specs: tuple[KernelSpec | None, ...]) -> list[tuple[str, ...]]:
     if not isinstance(mask, Mapping):
         return [_checked_ids(mask, specs)] * len(specs)
     for position in mask:
@@ -131,12 +134,14 @@ def _masks(mask: Mask, specs: tuple[KernelSpec, ...]) -> list[tuple[str, ...]]:
     return [_checked_ids(mask.get(position, ()), (spec,)) for position, spec in enumerate(specs)]
 
 
-def _checked_ids(ids: object, specs: tuple[KernelSpec, ...]) -> tuple[str, ...]:
+def _checked_ids(ids: object, specs: tuple[KernelSpec | None, ...]) -> tuple[str, ...]:
     if isinstance(ids, str) or not isinstance(ids, Collection) or not all(isinstance(name, str) for name in ids):
         raise CumulantNetError(f'a mask is a collection of diagram ids, such as ["rr"], not {ids!r}')
     listed = tuple(sorted(set(ids)))
+    if listed and not any(specs):
+        raise CumulantNetError(f"the mask names {listed[0]!r}, but only an activation's diagrams can be masked")
     if listed:
-        check_mask(listed, specs)
+        check_mask(listed, tuple(spec for spec in specs if spec))
     return listed
 
 
@@ -152,9 +157,11 @@ def required_orders(
     )
     width = prod(input_shape) if input_shape else inputs or (first.in_features if first else 1)
     degree = 1
-    for operation in read_network(model, width, input_shape):
-        if isinstance(operation, Activation):
-            if operation.function.coefficients is None:
-                raise CumulantNetError(f"{operation.name} is no polynomial, so every order reaches the output")
-            degree *= max(len(operation.function.coefficients) - 1, int(operation.kept > 0))
+    for vertex in read_network(model, width, input_shape)[1::2]:
+        if isinstance(vertex, Activation) and vertex.function.coefficients is not None:
+            degree *= max(len(vertex.function.coefficients) - 1, int(vertex.kept > 0))
+        elif isinstance(vertex, JointVertex) and vertex.degree is not None:
+            degree *= vertex.degree
+        else:
+            raise CumulantNetError(f"{vertex.name} is no polynomial, so every order reaches the output")
     return degree, 2 * degree

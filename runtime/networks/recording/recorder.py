@@ -43,6 +43,7 @@ _BLANKS = frozenset(
     {"lift_fresh", "new_empty_strided", *(f"new_{word}" for word in ("empty", "zeros", "ones", "full"))}
     | {f"{word}_like" for word in ("empty", "zeros", "ones", "full")}
 )
+_UNMARKED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
 _EXPORTS = frozenset({"numpy", "tolist", "__array__", "__dlpack__"})  # they pass the dispatcher by
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _NO_STATISTICS = "it has no running statistics, so its result depends on the batch"
@@ -130,7 +131,7 @@ class _Recorder(Sandbox):
             result = self.execute(func, args, options)
             self._recorded(lambda: self._fill(result, DECOMPOSITIONS[kind](*args, **options)), operands)
             return result
-        if is_traced and (func.is_view or kind == "_unsafe_view" or torch.Tag.inplace_view in func.tags):
+        if is_traced and (func.is_view or kind in _UNMARKED_VIEWS or torch.Tag.inplace_view in func.tags):
             if func is torch.ops.aten.view.dtype and args[1] != args[0].dtype:
                 raise self.places.here(self.function).refusal("it reads the bits of a number as another type")
             return self.execute(func, args, options)
@@ -144,14 +145,21 @@ class _Recorder(Sandbox):
         """One of our own activation modules, as a single step."""
         if self.is_paused:
             return formula(z)
-        self.is_paused, self.function = True, type(module).__name__
+        self.function = type(module).__name__
+        return self.single_step("activation", lambda z, module: formula(z), (z, module), {})
+
+    def single_step(
+        self, kind: str, function: Callable[..., Tensor], args: tuple[Any, ...], options: dict[str, Any]
+    ) -> Tensor:
+        """Record a function of `args[0]` whole, and none of the operations inside it."""
+        self.is_paused = True
         try:
 
             def run() -> tuple[Tensor, list[Tensor]]:
-                result = formula(z)
-                return result, [z] * (memory_of(result) == memory_of(z))
+                result = function(*args, **options)
+                return result, [args[0]] * (memory_of(result) == memory_of(args[0]))
 
-            result: Tensor = self._step("activation", lambda z, module: formula(z), (z, module), {}, run)
+            result: Tensor = self._step(kind, function, args, options, run)
             return result
         finally:
             self.is_paused = False
@@ -261,6 +269,8 @@ class _Functions(TorchFunctionMode):
             if func is functional.batch_norm and (kwargs or {}).get("training"):
                 reason = _NO_STATISTICS if args[1] is None else TRAINING_MODE
                 raise recorder.places.here(name).refusal(reason)
+            if func in (functional.rms_norm, torch.rms_norm) and args and recorder.is_traced(args[0]):
+                return recorder.single_step("rms_norm", func, args, kwargs or {})
             if func is torch.lstm and args[0].dtype != torch.float64:  # for which oneDNN has no fused operation
                 wider = substituted(args, Tensor, lambda item: item.double() if item.is_floating_point() else item)
                 return tuple(result.to(args[0].dtype) for result in func(*wider, **(kwargs or {})))

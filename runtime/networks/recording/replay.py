@@ -85,7 +85,7 @@ class _Replay:
 
         options = {key: item for key, item in step.options.items() if key != "out"}
         arguments, options = substituted((step.arguments, options), Known | Traced, operand)
-        call = Call(step.kind, step.place.name, tuple(step.results.values()))
+        call = Call(step.kind, step.place.name, tuple(step.results.values()), step.operation)
         try:
             results = _by_rule(call, arguments, options)
         except CumulantNetError as error:

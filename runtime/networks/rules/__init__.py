@@ -1,6 +1,6 @@
 """What each ATen operation does to values of the graph. Importing a module enters its rules in the table."""
 
-from cumulantnet.runtime.networks.rules import elementwise, linear, maxima, moves
+from cumulantnet.runtime.networks.rules import draws, elementwise, linear, maxima, moves, products, rows
 from cumulantnet.runtime.networks.rules.table import DECOMPOSITIONS, RULES, Call
 
-__all__ = ["DECOMPOSITIONS", "RULES", "Call", "elementwise", "linear", "maxima", "moves"]
+__all__ = ["DECOMPOSITIONS", "RULES", "Call", "draws", "elementwise", "linear", "maxima", "moves", "products", "rows"]

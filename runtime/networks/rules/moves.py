@@ -16,7 +16,7 @@ _MOVED: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("cat", "stack", "flip", "roll", "rot90", "repeat", "tril", "triu", "diag_embed"), (0,)),
     **dict.fromkeys(("index", "_unsafe_index", "index_select", "gather", "take", "masked_select", "embedding"), (0,)),
     **dict.fromkeys(("pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "im2col", "block_diag"), (0,)),
-    **dict.fromkeys(("diagonal_copy", "narrow_copy", "unsafe_split", "unsafe_split_with_sizes"), (0,)),
+    **dict.fromkeys(("diagonal_copy", "narrow_copy"), (0,)),
     **{f"{kind}_pad{axes}d": (0,) for kind in ("reflection", "replication") for axes in (1, 2, 3)},
     **{f"{kind}{axes}d": (0,) for kind in ("upsample_nearest", "_upsample_nearest_exact") for axes in (1, 2, 3)},
     **dict.fromkeys(("slice_scatter", "select_scatter", "diagonal_scatter"), (0, 1)),

@@ -24,6 +24,7 @@ class Call(NamedTuple):
     kind: str
     name: str  # for the vertices that the rule makes
     results: tuple[Tensor, ...]  # on the probe: read only their shapes and dtypes
+    overload: Any  # the operation as it was called
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,0 +1,1 @@
+"""Cumulants through the vertices that join several units: whole cumulants in, whole cumulants out."""
