@@ -28,13 +28,12 @@ from cumulantnet.runtime.statistics.objectives import CROSS_ENTROPY
 from cumulantnet.runtime.statistics.statistics import Statistics
 from cumulantnet.runtime.storage.model_files import save_model
 from cumulantnet.runtime.storage.statistics_files import load
-from cumulantnet.runtime.training.closure_check import drawn_loss
+from cumulantnet.runtime.training.closure_check import MOST_CHECKED_SAMPLES, drawn_loss
 from cumulantnet.runtime.training.methods import DRAWS
 from cumulantnet.runtime.training.training import History, fit, fit_samples
 
 _TEST_SHARE = 0.2
 _BIAS_STD = 0.75
-_PREDICTING_BATCHES = 8
 
 
 def run(source: Source, settings: Settings, out: Path | None) -> dict[str, object]:
@@ -47,7 +46,7 @@ def run(source: Source, settings: Settings, out: Path | None) -> dict[str, objec
         inputs, outputs = data.cumulants.width, data._outputs
         on = settings.coding(has_components=not _is_by_class(data))
     else:
-        inputs, outputs = data.samples.shape[1], _targets(data).shape[1]
+        inputs, outputs = data.samples.shape[1], _some_rows(data, 1)[1].shape[1]
         on = settings.coding(has_components=mixture is not None)
     # With a logit for each class, the largest wins, and no reader has to know where to cut a single one.
     widths = [inputs, *[budget.width] * budget.depth, max(outputs, 2) if objective == CROSS_ENTROPY else outputs]
@@ -88,7 +87,7 @@ def run(source: Source, settings: Settings, out: Path | None) -> dict[str, objec
             batch_size=settings.batch_size,
             spread=settings.spread,
             allow_invalid=settings.allow_invalid,
-            check=(scaled.samples, _targets(scaled)) if isinstance(scaled, Dataset) else True,
+            check=_some_rows(scaled, MOST_CHECKED_SAMPLES) if isinstance(scaled, Dataset) else True,
             **shared,
         )
         predicted = None if stats.joint else _predicted_loss(model, stats, history, settings)
@@ -133,6 +132,12 @@ def _targets(data: Dataset) -> NDArray[np.float64]:
     return class_targets(len(data.class_names)).numpy()[labels_of(data)] if data.targets is None else data.targets
 
 
+def _some_rows(data: Dataset, most: int) -> tuple[NDArray[Any], NDArray[np.float64]]:
+    """Samples and their targets. One-hot targets for all rows could outweigh the data."""
+    chosen = data.rows(np.random.default_rng(0).permutation(len(data.samples)) < most)
+    return chosen.samples, _targets(chosen)
+
+
 def _figures(model: nn.Module, data: Dataset, objective: str) -> dict[str, Any]:
     if data.targets is None:
         return score(model, data.samples, labels_of(data), objective)._asdict()
@@ -143,7 +148,7 @@ def _figures(model: nn.Module, data: Dataset, objective: str) -> dict[str, Any]:
 def _predicted_loss(model: nn.Module, stats: Statistics, history: History, settings: Settings) -> float:
     objective = settings.objective.keyword
     if history.method == DRAWS:
-        return drawn_loss(model, stats, objective, batches=_PREDICTING_BATCHES)
+        return drawn_loss(model, stats, objective)
     backend = "torch" if stats.joint else settings.backend.value  # one evaluation in float64 is not worth compiling
     return loss(model, stats, _truncation(settings), backend, objective=objective, allow_invalid=True).item()
 
@@ -217,6 +222,8 @@ def _statistics(
         if on is Coding.COMPONENTS and settings.components is None:
             raise CumulantNetError("--on components needs --components C, the number of Gaussians a class")
         stats = statistics_of(data, order or 2, settings.rank, settings.components or 1, settings.seed)
+    if stats.joint and stats.cumulants.order <= 2 and len(stats.labels) == 1 and settings.depth != 0:
+        note("one Gaussian can only teach a straight line; for a curve, estimate with --components or --input-order 4")
     if stats.cumulants.order <= 2 and settings.truncation in (None, "1", "2"):
         reason = "needs an --input-order or --truncation above 2"
         refuse_options({"--alpha-order": settings.alpha_order}, reason)

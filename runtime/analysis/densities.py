@@ -194,6 +194,8 @@ def relative_kl(samples: ArrayLike | torch.Tensor, density: Density, *, bins: in
 def output_targets(outputs: Cumulants, stats: Statistics) -> Array:
     """The targets, (groups, outputs), once they are known to belong to these output cumulants."""
     _require_cumulants(outputs)
+    if stats.joint:
+        raise CumulantNetError("this needs one target a group, and in a regression the targets vary within each")
     targets = as_array(stats.targets, "targets")
     if targets.shape != (*outputs.batch_shape, outputs.width):
         raise CumulantNetError(

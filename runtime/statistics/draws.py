@@ -38,7 +38,10 @@ class Draws:
         self._normal = torch.Generator().manual_seed(int(self._random.integers(2**63)))
         self._means = held.mean.detach().to(like)
         self._factors: list[Tensor] = []
-        if held.order > 1:
+        self._deviations = None  # of independent inputs
+        if held._noise is not None and held.order > 1:
+            self._deviations = (spread * held._noise.detach()).to(like).expand_as(self._means)
+        elif held.order > 1:
             require_memory(self._means.nbytes * held.width, f"drawing from {len(weights)} groups", "Use a lower rank.")
             self._factors = [(spread * covariance_factor(cov)).to(like) for cov in held.cov]
         self._frame, self._residual = None, None
@@ -64,6 +67,8 @@ class Draws:
         sizes = self._random.multinomial(count, self._weights)
         groups = torch.from_numpy(np.repeat(np.arange(len(sizes)), sizes)).to(self._means.device)
         rows = self._means[groups]
+        if self._deviations is not None:
+            rows.addcmul_(self._noise(count, rows.shape[1]), self._deviations[groups])
         for part, factor in zip(rows.split(sizes.tolist()), self._factors, strict=False):
             if len(part):
                 part.addmm_(self._noise(len(part), len(factor)), factor)

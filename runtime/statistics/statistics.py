@@ -20,6 +20,8 @@ from cumulantnet.runtime.statistics.mixtures import pooled
 from cumulantnet.runtime.statistics.packing import packed_size
 from cumulantnet.runtime.statistics.saving import save
 
+_MOST_ROWS = 2**53  # which float64 still counts exactly
+
 
 class Statistics:
     """Groups (classes, or the mixture components of classes) along the one batch axis of `cumulants`.
@@ -61,7 +63,7 @@ class Statistics:
         names = _counted_names(class_names, "class_names", len(classes), "classes")
         self._class_names = tuple(map(str, classes)) if names is None else names
         self._input_names = _counted_names(input_names, "input_names", cumulants.width, "inputs")
-        self._count = None if count is None else whole_number(count, "count")
+        self._count = None if count is None else whole_number(count, "count", most=_MOST_ROWS)
 
     @classmethod
     def _for_regression(

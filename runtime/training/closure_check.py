@@ -19,13 +19,15 @@ from cumulantnet.runtime.propagation.truncation import Exact
 from cumulantnet.runtime.statistics.objectives import CROSS_ENTROPY
 from cumulantnet.runtime.statistics.statistics import Statistics
 from cumulantnet.runtime.training.batches import Batch, DrawnBatches, checked_batch
-from cumulantnet.runtime.training.methods import is_exact
+from cumulantnet.runtime.training.methods import DIAGRAMS, is_exact
 
-_LEAST_CHECKED_STEPS = 20  # fewer exploit nothing, and would be slowed by the check
-_DRAWS_AT_ONCE, _SAMPLES_AT_ONCE, _MOST_SAMPLES = 1024, 2048, 16384
-_CONFIRMING_BATCHES = 8
+LEAST_CHECKED_STEPS = 20  # fewer exploit nothing, and would be slowed by the check
+_LAST_STEPS = 3
+_ROWS_AT_ONCE, _THOROUGH_BATCHES, MOST_CHECKED_SAMPLES = 512, 16, 16384
+_QUICK_OPERATIONS = 1e9  # a training that is shorter gets one batch of draws, so that its check stays a small part
 # A warning needs this many times the predicted loss, and this share of a constant network's loss on top of it.
 _FACTOR, _SHARE = 2.0, 0.05
+_FACTOR_FOR_A_STAND_IN = 3.0  # Gaussians reach where the data does not, and a network may be wrong there
 
 
 def samples_to_check(check: Any, like: Tensor, objective: str) -> Batch | None:
@@ -37,64 +39,66 @@ def samples_to_check(check: Any, like: Tensor, objective: str) -> Batch | None:
 
 
 @torch.no_grad()
-def check_closure(
+def check_against_draws(
     model: nn.Module,
     stats: Statistics,
     run: Evaluation[LossSlots],
     objective: str,
     losses: NDArray[np.float64],
-    samples: Batch | None,
     input_shape: Sequence[int] | None,
 ) -> None:
-    """Higher cumulants cannot be drawn from. Without samples, both sides then take means and covariances alone."""
-    if len(losses) < _LEAST_CHECKED_STEPS:
+    """Higher cumulants cannot be drawn from, so both sides then take the means and covariances alone."""
+    order, vertices = stats.cumulants.order, [block.vertex for block in run.lowered.schedule.blocks]
+    if order == 1 or isinstance(run.rule, Exact) or (run.rule.order > 1 and is_exact(vertices, objective)):
         return
-    predicted, order = float(losses[-1]), stats.cumulants.order
-    if samples:
-        measured, source, witness = _sampled_loss(model, samples, objective), "the statistics", "the samples"
-    else:
-        vertices = [block.vertex for block in run.lowered.schedule.blocks]
-        if order == 1 or isinstance(run.rule, Exact) or (run.rule.order > 1 and is_exact(vertices, objective)):
-            return
-        source, witness = "the statistics" if order == 2 else "the means and covariances", "draws from them"
-        if order > 2:
-            stats = stats.truncated(2)
-            demand = loss_objective(objective, stats, checked=False)
-            run = Evaluation(model, stats, demand, run.rule, "torch", input_shape)
-            predicted = float(loss_of(run).value)
-        measured = drawn_loss(model, stats, objective, input_shape)
-    if not _is_far_above(measured, predicted, stats, objective):
-        return
-    run.refresh()  # the last step came after the last loss
-    predicted = float(loss_of(run).value)
-    measured = measured if samples else drawn_loss(model, stats, objective, input_shape, _CONFIRMING_BATCHES)
-    if _is_far_above(measured, predicted, stats, objective):
-        warnings.warn(
-            f"training has exploited the closure: {source} predict a loss of {predicted:.3g}, but {witness} give "
-            f'{measured:.3g}. Train with method="draws" (--method draws), more components or fewer layers',
-            CumulantNetWarning,
-            stacklevel=6,
-        )
+    predicted, source, factor = final_loss(losses), "the statistics", _FACTOR
+    if order > 2:
+        stats, source, factor = stats.truncated(2), "the means and covariances", _FACTOR_FOR_A_STAND_IN
+        demand = loss_objective(objective, stats, checked=False)
+        predicted = float(loss_of(Evaluation(model, stats, demand, run.rule, "torch", input_shape)).value)
+    is_quick = len(losses) * run.plan.operations < _QUICK_OPERATIONS
+    measured = drawn_loss(model, stats, objective, input_shape, 1 if is_quick else _THOROUGH_BATCHES)
+    if _is_far_above(measured, factor, predicted, stats, objective):
+        _warn(f"{source} predict a loss of {predicted:.3g}, but draws from them give {measured:.3g}", DIAGRAMS)
+
+
+def check_against_samples(
+    model: nn.Module, stats: Statistics, objective: str, predicted: float, samples: Batch, method: str
+) -> None:
+    rows = torch.from_numpy(np.random.default_rng(0).permutation(len(samples.samples))[:MOST_CHECKED_SAMPLES])
+    parts = (Batch(samples.samples[part], samples.targets[part]) for part in rows.split(_ROWS_AT_ONCE))
+    measured = _mean_loss(model, parts, objective)
+    if _is_far_above(measured, _FACTOR, predicted, stats, objective):
+        _warn(f"the statistics predict a loss of {predicted:.3g}, but the samples give {measured:.3g}", method)
+
+
+def final_loss(losses: NDArray[np.float64]) -> float:
+    """The last step came after the last loss, and large steps make it swing."""
+    return float(losses[-_LAST_STEPS:].max())
 
 
 def drawn_loss(
-    model: nn.Module, stats: Statistics, objective: str, input_shape: Sequence[int] | None = None, batches: int = 1
+    model: nn.Module,
+    stats: Statistics,
+    objective: str,
+    input_shape: Sequence[int] | None = None,
+    batches: int = _THOROUGH_BATCHES,
 ) -> float:
     """On fresh draws from the groups' means and covariances."""
-    return _mean_loss(model, DrawnBatches(model, stats, input_shape, _DRAWS_AT_ONCE, seed=0)(batches), objective)
+    return _mean_loss(model, DrawnBatches(model, stats, input_shape, _ROWS_AT_ONCE, seed=0)(batches), objective)
 
 
-def _sampled_loss(model: nn.Module, samples: Batch, objective: str) -> float:
-    rows = torch.from_numpy(np.random.default_rng(0).permutation(len(samples.samples))[:_MOST_SAMPLES])
-    parts = (Batch(samples.samples[part], samples.targets[part]) for part in rows.split(_SAMPLES_AT_ONCE))
-    return _mean_loss(model, parts, objective)
+def _warn(finding: str, method: str) -> None:
+    if method == DIAGRAMS:
+        cause, advice = "the closure", 'Try method="draws" (--method draws), more components or fewer layers'
+    else:
+        cause, advice = "what the statistics leave out", "Try more components, a higher rank or a bounded activation"
+    warnings.warn(f"training has exploited {cause}: {finding}. {advice}", CumulantNetWarning, stacklevel=7)
 
 
-def _is_far_above(measured: float, predicted: float, stats: Statistics, objective: str) -> bool:
+def _is_far_above(measured: float, factor: float, predicted: float, stats: Statistics, objective: str) -> bool:
     """Written so that NaN counts."""
-    return not (
-        measured <= _FACTOR * predicted or measured <= predicted + _SHARE * _loss_of_a_constant(stats, objective)
-    )
+    return not (measured <= factor * predicted or measured <= predicted + _SHARE * _constant_loss(stats, objective))
 
 
 def _mean_loss(model: nn.Module, batches: Iterable[Batch], objective: str) -> float:
@@ -105,7 +109,8 @@ def _mean_loss(model: nn.Module, batches: Iterable[Batch], objective: str) -> fl
     return total / count
 
 
-def _loss_of_a_constant(stats: Statistics, objective: str) -> float:
+@torch.no_grad()
+def _constant_loss(stats: Statistics, objective: str) -> float:
     weights, targets = stats.weights.cpu().double(), stats.targets.cpu().double()
     mean = weights @ targets
     if objective == CROSS_ENTROPY:

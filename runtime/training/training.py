@@ -30,7 +30,14 @@ from cumulantnet.runtime.statistics.objectives import (
 )
 from cumulantnet.runtime.statistics.statistics import Statistics
 from cumulantnet.runtime.training.batches import Batches, DrawnBatches, checked_batch
-from cumulantnet.runtime.training.closure_check import check_closure, samples_to_check
+from cumulantnet.runtime.training.closure_check import (
+    LEAST_CHECKED_STEPS,
+    check_against_draws,
+    check_against_samples,
+    drawn_loss,
+    final_loss,
+    samples_to_check,
+)
 from cumulantnet.runtime.training.descent import Descent, OptimiserLike, ScheduleLike, size_of
 from cumulantnet.runtime.training.loop import run_steps
 from cumulantnet.runtime.training.methods import DIAGRAMS, DRAWS, SAMPLES, chosen_method
@@ -102,12 +109,18 @@ def fit(
         DRAWS: {"batch_size": batch_size is not None, "spread": spread is not None},
     }
     method, reason = chosen_method(method, model, stats, objective, input_shape, given)
+    # A mask and `allow_invalid` are for studying a failure.
+    is_checked = check and steps >= LEAST_CHECKED_STEPS and mask is None and not allow_invalid
     watch = parameters, steps, progress, snapshot_every, method
     if method == DRAWS:
         size = _DRAWS_A_BATCH if batch_size is None else whole_number(batch_size, "batch_size")
         draws = DrawnBatches(model, stats, input_shape, size, seed, 1 if spread is None else size_of(spread, "spread"))
         trainer = _on_batches(model, objective, parameters, descent, draws)
-        return History(*run_steps(lambda: trainer, *watch), method, reason)
+        history = History(*run_steps(lambda: trainer, *watch), method, reason)
+        if samples and is_checked:
+            predicted = drawn_loss(model, stats, objective, input_shape)
+            check_against_samples(model, stats, objective, predicted, samples, method)
+        return history
 
     fresh = private_generator(seed % 2**64) if objective == CROSS_ENTROPY else None
     demand = loss_objective(objective, stats, not allow_invalid, fresh)
@@ -125,8 +138,10 @@ def fit(
         return compiled or TorchTrainer(evaluate, parameters, descent)
 
     history = History(*run_steps(make_trainer, *watch, run.lowered.schedule), method, reason)
-    if check and mask is None and not allow_invalid:  # those two are for studying a failure
-        check_closure(model, stats, run, objective, history.loss, samples, input_shape)
+    if samples and is_checked:
+        check_against_samples(model, stats, objective, final_loss(history.loss), samples, method)
+    elif is_checked:
+        check_against_draws(model, stats, run, objective, history.loss, input_shape)
     return history
 
 

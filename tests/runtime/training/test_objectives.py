@@ -66,6 +66,34 @@ def test_regression_through_a_convolution():
     assert_close([cn.loss(model, stats, backend="torch", input_shape=(1, 3))], [expected], 1e-11)
 
 
+class Skipping(nn.Module):
+    """Its skip branch shares the kept units with the targets."""
+
+    def __init__(self, join):
+        super().__init__()
+        self.left, self.right, self.join = network([3, 4, 2]), network([3, 2]), join
+
+    def forward(self, x):
+        return self.join(self, x)
+
+
+@pytest.mark.parametrize(
+    "join", [lambda own, x: own.left(x) + own.right(x), lambda own, x: own.right(x) * x[:, :2] + x[:, 1:]]
+)
+def test_regression_beside_skip_branches_and_products(join):
+    model, stats = Skipping(join), cn.estimate(SAMPLES, targets=TARGETS, order=4)
+    expected = (model(torch.tensor(SAMPLES)) - torch.tensor(TARGETS)).square().sum(1).mean()
+    assert_close([cn.loss(model, stats, backend="torch")], [expected], 1e-11)
+
+
+def test_a_perfect_fit_in_float32_is_no_negative_variance():
+    model = cn.mlp([3, 5, 1], seed=0)
+    stats = cn.estimate(SAMPLES, targets=network([3, 5, 1])(torch.tensor(SAMPLES)).detach(), order=4)
+    assert abs(cn.fit(model, stats, 20, 1e-8, backend="torch").loss).max() < 1e-5
+    with pytest.raises(cn.CumulantNetError, match="targets vary"):
+        cn.densities.predicted_accuracy(cn.propagate(model, stats.cumulants, backend="torch"), stats)
+
+
 def test_regression_on_gaussian_groups_is_exact_through_any_one_activation():
     stats, model = cn.estimate(SAMPLES[:, 2:], targets=TARGETS[:, 1], components=2), network([1, 4, 1], nn.Tanh())
     expected = by_quadrature(stats, lambda rows, _: (model(rows[:, :1]) - rows[:, 1:])[:, 0] ** 2)
@@ -83,6 +111,12 @@ def test_draws_have_each_groups_weight_mean_and_covariance(rank):
     assert_close(
         [found.weights, *found.cumulants], [stats.weights, stats.cumulants.mean, stats.cumulants.cov / 4], 0.02
     )
+
+
+def test_draws_around_noisy_inputs():
+    centres, std = torch.tensor([[0.0, 5], [9, 1]]), torch.tensor([0.5, 2])
+    rows, groups = Draws(cn.noisy(centres, std), torch.ones(2), centres, seed=0, spread=2).take(50_000)
+    assert_close([(rows - centres[groups]).T.cov() / std / std[:, None]], [4 * torch.eye(2)], 0.06)
 
 
 @pytest.mark.parametrize(
@@ -161,6 +195,12 @@ def test_an_exploited_closure_warns(witness):
     with pytest.warns(cn.CumulantNetWarning, match=f"exploited the closure.*{witness}") as caught:
         cn.fit(model, cn.estimate(samples, labels), 300, 1e-2, check=check)
     assert caught[0].filename == __file__
+
+
+def test_rows_that_the_statistics_do_not_describe_warn_after_draws_too():
+    stats = cn.estimate(SAMPLES, targets=SAMPLES[:, 0])
+    with pytest.warns(cn.CumulantNetWarning, match="what the statistics leave out"):
+        cn.fit(network([3, 1]), stats, 50, 0.1, method="draws", check=(SAMPLES, -SAMPLES[:, 0]))
 
 
 @pytest.mark.filterwarnings("error")
