@@ -1,7 +1,8 @@
 """Rewrites of a graph that make it cheaper or more exact.
 
 Noise that is read only once moves into the product or sum that reads it, and so never becomes units of the state.
-An activation that is read only by an elementwise product joins it as a gate.
+An activation that is read only by an elementwise product joins it as a gate. Either may be scaled, shifted and
+rearranged on its way.
 """
 
 from collections import Counter
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.networks.graph import (
@@ -32,30 +34,51 @@ from cumulantnet.runtime.networks.noise import Noise
 from cumulantnet.runtime.networks.operations import Activation
 
 
-class _Drawn(NamedTuple):
-    """A node that is `noise`, which is made of these entries of one draw."""
+class _Entries(NamedTuple):
+    """A node whose entry i is an affine function of entry `index[i]` of a draw or an activation."""
 
-    draw: VertexNode
-    entries: Index
-    noise: Noise
+    origin: VertexNode
+    index: Index
+    steps: tuple[Node, ...] = ()  # from the origin to the node
+
+    @property
+    def noise(self) -> Noise | None:
+        """The node as noise, if its entries are independent."""
+        vertex = self.origin.vertex
+        if not isinstance(vertex, AddedNoise) or np.bincount(self.index).max() > 1:
+            return None
+        noise = vertex.noise.rearranged(lambda x: x[self.index])
+        offset, scale = self.offset_and_scale(noise.scale)
+        return replace(noise, offset=offset + scale * noise.offset, scale=scale * noise.scale)
+
+    def offset_and_scale(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        both = torch.stack([like.new_zeros(self.origin.size), like.new_ones(self.origin.size)])
+        for step in self.steps:
+            if isinstance(step, Gather):
+                both = both[:, step.index]
+            elif isinstance(step, Mapped):
+                both = step.part(both)
+            else:
+                shift = sum(term.entries.to(like) for term in step.inputs if isinstance(term, Constant))
+                both = torch.stack([both[0] + shift, both[1]])
+        return both[0], both[1]
 
 
-def fuse(output: Node) -> Node:
+def fuse(output: Node, like: Tensor) -> Node:
+    """`like` has the dtype and device of the model."""
     nodes = ancestry([output])
     if not any(isinstance(node, VertexNode) and isinstance(node.vertex, JointVertex) for node in nodes):
         return output
     _require_independent_draws(nodes)
-    private, gates = _private_noise(nodes), _private_activations(nodes)
+    private = _private_entries(nodes)
     rebuilt: dict[Node, Node] = {}
     for node in nodes:
-        inputs = [rebuilt[source] for source in node.inputs]
-        noises = [private.get(source) for source in node.inputs]
+        inputs, found = [rebuilt[source] for source in node.inputs], [private.get(source) for source in node.inputs]
         fused = None
-        if isinstance(node, Sum) and node not in private:
-            fused = _with_added_noise(node, inputs, noises)
+        if isinstance(node, Sum):
+            fused = _with_added_noise(node, inputs, found)
         elif isinstance(node, VertexNode) and isinstance(node.vertex, Product):
-            fused = _with_noise(node.vertex, inputs, noises)
-            fused = fused or _as_gate(node.vertex, inputs, [source in gates for source in node.inputs])
+            fused = _with_noise(node.vertex, inputs, found) or _as_gate(node.vertex, inputs, found, rebuilt, like)
         rebuilt[node] = fused or (with_inputs(node, inputs) if inputs else node)
     return rebuilt[output]
 
@@ -70,59 +93,52 @@ def _require_independent_draws(nodes: Sequence[Node]) -> None:
             )
 
 
-def _drawn(node: Node, drawn: dict[Node, _Drawn]) -> _Drawn | None:
-    if isinstance(node, VertexNode) and isinstance(node.vertex, AddedNoise):
-        return _Drawn(node, np.arange(node.size), node.vertex.noise)
+def _entries(node: Node, known: dict[Node, _Entries]) -> _Entries | None:
+    if isinstance(node, VertexNode):
+        is_origin = isinstance(node.vertex, AddedNoise | Activation) and not node.vertex.kept
+        return _Entries(node, np.arange(node.size)) if is_origin else None
     variables = [source for source in node.inputs if not isinstance(source, Constant)]
-    if len(variables) != 1 or variables[0] not in drawn:
+    is_entrywise = isinstance(node, Gather | Sum) or (isinstance(node, Mapped) and isinstance(node.part, Rearrangement))
+    if not is_entrywise or len(variables) != 1 or variables[0] not in known:
         return None
-    draw, entries, noise = drawn[variables[0]]
-    if isinstance(node, Gather):
-        index = torch.from_numpy(node.index)
-        return _Drawn(draw, entries[node.index], noise.rearranged(lambda x: x[index.to(x.device)]))
-    if isinstance(node, Sum):
-        shift = sum(source.entries.to(noise.offset) for source in node.inputs if isinstance(source, Constant))
-        return _Drawn(draw, entries, replace(noise, offset=noise.offset + shift))
-    if isinstance(node, Mapped) and isinstance(node.part, Rearrangement):
-        offset, scale = node.part(torch.stack([noise.offset, noise.scale]))
-        return _Drawn(draw, entries, replace(noise, offset=offset, scale=scale))
-    return None
+    origin, index, steps = known[variables[0]]
+    return _Entries(origin, index[node.index] if isinstance(node, Gather) else index, (*steps, node))
 
 
-def _private_noise(nodes: Sequence[Node]) -> dict[Node, tuple[Noise, str]]:
-    """The nodes of independent entries of which nothing else in the graph knows, each with the name of its draw."""
-    drawn: dict[Node, _Drawn] = {}
-    reads: dict[Node, Index] = {}
+def _private_entries(nodes: Sequence[Node]) -> dict[Node, _Entries]:
+    """The nodes made of entries that only one operation reads."""
+    known: dict[Node, _Entries] = {}
+    readers: dict[Node, Index] = {}
     for node in nodes:
-        if found := _drawn(node, drawn):
-            drawn[node] = found
-            continue
-        for draw, entries, _ in (drawn[source] for source in node.inputs if source in drawn):
-            reads[draw] = reads.get(draw, 0) + np.bincount(entries, minlength=draw.size)
+        if found := _entries(node, known):
+            known[node] = found
+        if not found or found.origin is node:
+            for origin, index, _ in (known[source] for source in node.inputs if source in known):
+                readers[origin] = readers.get(origin, 0) + np.bincount(index, minlength=origin.size).clip(max=1)
     return {
-        node: (noise, draw.name)
-        for node, (draw, entries, noise) in drawn.items()
-        if draw in reads and (reads[draw][entries] == 1).all()
+        node: found
+        for node, found in known.items()
+        if found.origin in readers and (readers[found.origin][found.index] == 1).all()
     }
 
 
-def _with_added_noise(node: Sum, inputs: list[Node], noises: list[tuple[Noise, str] | None]) -> Node | None:
-    for position, found in enumerate(noises):
+def _with_added_noise(node: Sum, inputs: list[Node], private: list[_Entries | None]) -> Node | None:
+    for position, found in enumerate(private):
         others = inputs[:position] + inputs[position + 1 :]
-        if found and not all(isinstance(other, Constant) for other in others):
-            rest = others[0] if len(others) == 1 else Sum(tuple(others), node.size)
-            return through(AddedNoise(found[0], name=found[1]), [Value(rest, (node.size,))], (node.size,)).node
+        if found and not all(isinstance(other, Constant) for other in others) and (noise := found.noise):
+            rest = Value(others[0] if len(others) == 1 else Sum(tuple(others), node.size), (node.size,))
+            return through(AddedNoise(noise, name=found.origin.name), [rest], rest.shape).node
     return None
 
 
-def _with_noise(product: Product, inputs: list[Node], noises: list[tuple[Noise, str] | None]) -> Node | None:
-    sizes, (left, right) = product.sizes, noises
+def _with_noise(product: Product, inputs: list[Node], private: list[_Entries | None]) -> Node | None:
+    sizes, (left, right) = product.sizes, (found and found.noise for found in private)
     if right:
-        vertex = replace(product, noise=right[0].rearranged(lambda x: x.reshape(sizes.b)))
+        vertex = replace(product, noise=right.rearranged(lambda x: x.reshape(sizes.b)))
         return through(vertex, [Value(inputs[0], sizes.a)], sizes.y).node
     if left:  # a b is the transpose of b^T a^T
         swapped = Sizes(sizes.n, sizes.j, sizes.k, sizes.i)
-        vertex = replace(product, sizes=swapped, noise=left[0].rearranged(lambda x: x.reshape(sizes.a).mT))
+        vertex = replace(product, sizes=swapped, noise=left.rearranged(lambda x: x.reshape(sizes.a).mT))
         return _transposed(through(vertex, [_transposed(Value(inputs[1], sizes.b))], swapped.y)).node
     return None
 
@@ -131,29 +147,21 @@ def _transposed(value: Value) -> Value:
     return value.take(value.positions.swapaxes(1, 2))
 
 
-def _private_activations(nodes: Sequence[Node]) -> set[Node]:
-    """Activations, and entries gathered from them, that have one reader."""
-    readers = Counter(source for node in nodes for source in node.inputs)
-    found: set[Node] = set()
-    for node in nodes:
-        is_activation = isinstance(node, VertexNode) and isinstance(node.vertex, Activation) and not node.vertex.kept
-        if readers[node] == 1 and (is_activation or (isinstance(node, Gather) and node.inputs[0] in found)):
-            found.add(node)
-    return found
-
-
-def _as_gate(product: Product, inputs: list[Node], is_private: list[bool]) -> Node | None:
-    sizes = product.sizes
-    if sizes.k > 1 or not any(is_private):
-        return None
-    operands = [Value(node, shape).expand(sizes.y) for node, shape in zip(inputs, (sizes.a, sizes.b), strict=True)]
-    side = int(is_private[1])
-    gate = operands[side].node
-    source, index = (gate.inputs[0], gate.index) if isinstance(gate, Gather) else (gate, np.arange(gate.size))
-    assert isinstance(source, VertexNode) and isinstance(source.vertex, Activation)
-    function = source.vertex.function
-    if function.kinks and np.bincount(index).max() > 1:
-        return None  # between two copies of one unit, the series of a kink's derivative is slow
-    before = Value(source.inputs[0], (source.size,)).take(index)
-    vertex = Gate(function, product.outputs, name=product.name)
-    return through(vertex, [before, operands[1 - side]], sizes.y).node
+def _as_gate(
+    product: Product, inputs: list[Node], private: list[_Entries | None], rebuilt: dict[Node, Node], like: Tensor
+) -> Node | None:
+    sizes, shapes = product.sizes, (product.sizes.a, product.sizes.b)
+    for side in (1, 0) if sizes.k == 1 else ():
+        if not (found := private[side]) or not isinstance(activation := found.origin.vertex, Activation):
+            continue
+        index = np.broadcast_to(found.index.reshape(shapes[side]), sizes.y)
+        if activation.function.kinks and np.bincount(index.ravel()).max() > 1:
+            continue  # between two copies of one unit, the series of a kink's derivative is slow
+        b = Value(rebuilt[found.origin.inputs[0]], (found.origin.size,)).take(index)
+        a = Value(inputs[1 - side], shapes[1 - side]).expand(sizes.y)
+        gate = through(Gate(activation.function, product.outputs, name=product.name), [b, a], sizes.y)
+        if not all(isinstance(step, Gather) for step in found.steps):
+            offset, scale = (x.reshape(shapes[side]) for x in found.offset_and_scale(like))
+            gate = gate * scale + a * offset if any(isinstance(step, Sum) for step in found.steps) else gate * scale
+        return gate.node
+    return None

@@ -59,7 +59,7 @@ class _Recording:
         self._layout: Layout | None = None
 
     def operations(self) -> list[Operation]:
-        nodes = ancestry([fuse(replay(self.tape).node)])
+        nodes = ancestry([fuse(replay(self.tape).node, self.tape.like)])
         self._layout = self._layout or layout_of(nodes)
         return lower(nodes, self._layout, math.prod(self.tape.shape), self.tape.like)
 

@@ -30,7 +30,8 @@ class Places:
         """The place of a running call of a torch function."""
         module, line = self._innermost(traceback.walk_stack(sys._getframe()))
         name = self._name(module)
-        if type(module).forward.__module__.startswith(_LAYERS) and not module._modules and not line[1]:
+        is_single = not module._modules and not isinstance(module, nn.RNNBase)
+        if type(module).forward.__module__.startswith(_LAYERS) and is_single and not line[1]:
             return Place(name, line[0])
         earlier = self._uses[function + name]
         self._uses[function + name] += 1

@@ -1,6 +1,5 @@
 """Run a model on one sample, and write down each ATen operation."""
 
-import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +18,9 @@ from cumulantnet.runtime.networks.recording.sandbox import (
     DRAWS,
     TRAINING_MODE,
     Sandbox,
+    decomposed,
     fixed_draw,
+    is_composite,
     kind_of,
     memory_of,
     written_by,
@@ -44,8 +45,9 @@ _BLANKS = frozenset(
     | {f"{word}_like" for word in ("empty", "zeros", "ones", "full")}
 )
 _UNMARKED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
+# The vertices inside these are named after their own operations.
+_WHOLE_LAYERS = frozenset({"multi_head_attention_forward", "scaled_dot_product_attention", "gru", "lstm"})
 _EXPORTS = frozenset({"numpy", "tolist", "__array__", "__dlpack__"})  # they pass the dispatcher by
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _NO_STATISTICS = "it has no running statistics, so its result depends on the batch"
 _CONTROL_FLOW = (
     "it hands values that depend on the input to Python, as control flow on them does. One graph must serve all inputs"
@@ -123,8 +125,8 @@ class _Recorder(Sandbox):
             return self.execute(func, args, options)
         operands = tensors_in((args, options))
         is_traced = any(map(self.is_traced, operands))
-        if _is_composite(func):  # torch has decomposed these, except in inference mode and inside a decomposition
-            return self._recorded(lambda: func._op_dk(_COMPOSITE, *args, **options), operands)
+        if is_composite(func):  # torch has decomposed these, except in inference mode and inside a decomposition
+            return self._recorded(lambda: decomposed(func, args, options), operands)
         if kind in DRAWS and self._fixes_draws:
             return self._recorded(lambda: fixed_draw(func, args, options), operands)
         if is_traced and kind in DECOMPOSITIONS:
@@ -220,7 +222,7 @@ class _Recorder(Sandbox):
         passes_gradient = has_gradients and kind != "detach" and kind not in DRAWS.keys() - {"native_dropout"}
         if (passes_gradient or written) and any(map(self._is_trainable, sources)):
             tape.trainable.update(results)
-        place = self.places.here(self.function or kind) if is_traced else None
+        place = self.places.here(self.function or kind.strip("_")) if is_traced else None
         tape.steps.append(Step(kind, operation, arguments, settings, results, has_gradients, place))
         return result
 
@@ -263,7 +265,7 @@ class _Functions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         recorder, name = self._recorder, getattr(func, "__name__", "")
         if not recorder.is_paused and not isinstance(func, torch._ops.OpOverload):
-            recorder.function = name.strip("_")
+            recorder.function = "" if name in _WHOLE_LAYERS else name.strip("_")
             if name in _EXPORTS:
                 recorder.export([args[0]])
             if func is functional.batch_norm and (kwargs or {}).get("training"):
@@ -275,13 +277,6 @@ class _Functions(TorchFunctionMode):
                 wider = substituted(args, Tensor, lambda item: item.double() if item.is_floating_point() else item)
                 return tuple(result.to(args[0].dtype) for result in func(*wider, **(kwargs or {})))
         return func(*args, **(kwargs or {}))
-
-
-@functools.cache
-def _is_composite(operation: Any) -> bool:
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    name = operation.name()
-    return torch._C._dispatch_has_kernel(name) and has_kernel(name, _COMPOSITE) and not has_kernel(name, "CPU")
 
 
 def _in_autograd_function() -> bool:

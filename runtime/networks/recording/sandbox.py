@@ -1,6 +1,7 @@
 """Runs a model so that nothing of it changes, and no random number is drawn."""
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from cumulantnet.runtime.networks.recording.tape import substituted, tensors_in
 DRAWS = {"bernoulli": 1.0, "native_dropout": 1.0, "exponential": 0.7}
 DRAWS |= dict.fromkeys(("normal", "randn", "randn_like", "rand", "rand_like", "uniform"), 0.7)
 TRAINING_MODE = "its training mode would change the answer: call model.eval() first"
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _LOCKS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _LOCK_OF_LOCKS = threading.Lock()
 
@@ -44,6 +46,17 @@ def written_by(operation: Any, arguments: tuple[Any, ...], options: dict[str, An
     return tensors_in([given.get(name) for name in writes])
 
 
+@functools.cache
+def is_composite(operation: Any) -> bool:
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    name = operation.name()
+    return torch._C._dispatch_has_kernel(name) and has_kernel(name, _COMPOSITE) and not has_kernel(name, "CPU")
+
+
+def decomposed(operation: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    return operation._op_dk(_COMPOSITE, *arguments, **options)
+
+
 class Sandbox(TorchDispatchMode):
     """Writes to tensors from outside go to copies of them, and each draw is a fixed number."""
 
@@ -59,6 +72,9 @@ class Sandbox(TorchDispatchMode):
         return False  # torch would load its compiler, for a second or more
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if is_composite(func):  # in inference mode torch has not decomposed it, and it may hide a draw
+            with self:
+                return decomposed(func, args, kwargs or {})
         return self.execute(func, args, kwargs or {})
 
     def run(self, samples: Tensor) -> Any:

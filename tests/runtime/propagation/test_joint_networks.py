@@ -115,6 +115,7 @@ GATES = {
     "SwiGLU": lambda: gated(nn.SiLU()),
     "GEGLU": lambda: gated(nn.GELU()),
     "quadratic": lambda: gated(cn.Quadratic()),
+    "shifted": lambda: gated(lambda z: 1 - 2 * z.tanh()),
     "nn.GLU": lambda: nn.Sequential(nn.Linear(3, 8), nn.GLU(), nn.Linear(4, 2)),
     "one gate for all": lambda: Model(lambda x, a: x * a(x).sigmoid(), nn.Linear(3, 1)),
 }
@@ -272,6 +273,11 @@ def test_models_of_sequences_against_sampling(name):
     assert cov_error < 0.06
 
 
+def test_a_gate_that_is_read_twice_stays_one_vertex():
+    model = seeded(lambda: Model(lambda x, a: (t := a(x).sigmoid()) * x + (1 - t) * x, nn.Linear(3, 3)))
+    assert [type(vertex).__name__ for vertex in read_network(model, 3)[1::2]] == ["Activation", "Product", "Product"]
+
+
 def classifier():
     encoder = nn.TransformerEncoderLayer(4, 2, 6, 0.1, batch_first=True)
     return Model(lambda x, block, head: head(block(x.view(-1, 2, 4)).mean(1)), encoder, nn.Linear(4, 1))
@@ -294,6 +300,13 @@ def test_an_encoder_with_dropout_on_both_backends():
         weight -= 2 * step
         below = cn.loss(model, stats, backend="torch")
     assert float(above - below) / 2 == pytest.approx(float((gradients[0][0] * step).sum()), rel=1e-3)
+
+
+def test_an_encoder_with_dropout_in_inference_mode():
+    model, x = seeded(classifier), cn.noisy(torch.randn(1, 8), 0.1)
+    with torch.inference_mode():
+        found = cn.propagate(model, x, backend="torch")
+    assert_close([found.cov], [cn.propagate(model, x, backend="torch").cov])
 
 
 def test_an_encoder_with_dropout_is_planned_compared_and_fitted():
