@@ -167,7 +167,10 @@ class Value:
         if not isinstance(factor, Tensor) and factor == 1:
             return self
         shape = np.broadcast_shapes(self.shape, getattr(factor, "shape", ()))
-        return self.expand(shape).mapped(Rearrangement(math.prod(shape), None, _flat(factor, shape)), shape)
+        sizes = (1,) * len(shape) + tuple(getattr(factor, "shape", ()))
+        shared = itertools.takewhile(lambda pair: pair[1] == 1, zip(shape[::-1], sizes[::-1], strict=False))
+        scale = Rearrangement(math.prod(shape), None, _flat(factor, shape), math.prod(size for size, _ in shared))
+        return self.expand(shape).mapped(scale, shape)
 
     __rmul__ = __mul__
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cumulantnet.runtime.networks import graph
+from cumulantnet.runtime.networks.branches import joined_branches
 from cumulantnet.runtime.networks.graph import Concatenation, Constant, Gather, Index, Mapped, Node, Source, Sum
 from cumulantnet.runtime.networks.liveness import Layout
 from cumulantnet.runtime.networks.maps import Affine, LinearMap, Operator, Part, Rearrangement, RowMap
@@ -68,7 +69,7 @@ def _restate(targets: Sequence[Node], held: dict[Node, Node], horizons: dict[Nod
 def _linear_map(target: Node, state: Source, like: Tensor, name: str) -> LinearMap:
     nodes = graph.ancestry([target])
     bias = _bias(nodes, like)
-    parts = _parts(nodes, state)
+    parts = _parts(nodes, state, like)
     if not parts:
         return Affine(None, bias, name)
     if (matrix := _one_matrix(parts, state.size)) is not None:
@@ -118,7 +119,7 @@ def _columns(index: Index, rows: Tensor) -> Tensor:
     return rows[:, torch.from_numpy(index).to(rows.device)]
 
 
-def _parts(nodes: list[Node], state: Source) -> tuple[Part, ...]:
+def _parts(nodes: list[Node], state: Source, like: Tensor) -> tuple[Part, ...]:
     """The linear part of the last node: single parts as long as the way from the state does not fork, then the rest."""
     readers: dict[Node, list[Node]] = {state: []}
     for node in nodes:
@@ -139,7 +140,8 @@ def _parts(nodes: list[Node], state: Source) -> tuple[Part, ...]:
     if start is not nodes[-1]:
         rest = [node for node in nodes if (node.serial > start.serial and node in readers) or node is nodes[-1]]
         operations = sum(node.part.operations if isinstance(node, Mapped) else node.size for node in rest)
-        parts.append(RowMap(lambda rows: _evaluate(rest, {start: rows}), nodes[-1].size, operations))
+        joined = functools.partial(joined_branches, rest, start, like)
+        parts.append(RowMap(lambda rows: _evaluate(rest, {start: rows}), nodes[-1].size, operations, None, joined))
     return tuple(parts)
 
 

@@ -9,6 +9,8 @@ from torch.nn import functional
 
 from cumulantnet.runtime.base.memory import require_memory
 
+Image = tuple[int, int, int]  # channels, height, width
+
 
 @dataclass(slots=True, eq=False)
 class Affine:
@@ -28,14 +30,14 @@ class Convolution:
     """The state, seen as one image of `shape` (channels, height, width), through a convolution with zero padding."""
 
     weight: Tensor
-    shape: tuple[int, int, int]
+    shape: Image
     stride: tuple[int, int] = (1, 1)
     padding: tuple[int, int] = (0, 0)
     dilation: tuple[int, int] = (1, 1)
     groups: int = 1
 
     @property
-    def output_shape(self) -> tuple[int, int, int]:
+    def output_shape(self) -> Image:
         sides = zip(self.shape[1:], self.weight.shape[2:], self.stride, self.padding, self.dilation, strict=True)
         height, width = ((n + 2 * pad - gap * (k - 1) - 1) // step + 1 for n, k, step, pad, gap in sides)
         return len(self.weight), height, width
@@ -49,6 +51,14 @@ class Convolution:
     def operations(self) -> int:
         return 2 * self.outputs * self.weight[0].numel()
 
+    def ungrouped(self) -> Tensor:
+        """The weight of the same convolution with one group."""
+        if self.groups == 1:
+            return self.weight
+        blocks: Tensor = self.weight.unflatten(0, (self.groups, -1))
+        choice = torch.eye(self.groups, dtype=blocks.dtype, device=blocks.device)
+        return (blocks[:, :, None] * choice[:, None, :, None, None, None]).flatten(2, 3).flatten(0, 1)
+
     def __call__(self, rows: Tensor) -> Tensor:
         settings = self.stride, self.padding, self.dilation, self.groups
         return functional.conv2d(rows.reshape(-1, *self.shape), self.weight.to(rows), None, *settings).flatten(1)
@@ -61,6 +71,7 @@ class Rearrangement:
     outputs: int
     sources: Tensor | None = None
     scale: Tensor | None = None
+    run: int = 1  # so many consecutive outputs share their scale, as those of one channel may
 
     @property
     def operations(self) -> int:
@@ -79,6 +90,8 @@ class RowMap:
     outputs: int
     operations: int
     matrix: Tensor | None = None  # where the function applies it to each run of consecutive inputs
+    # The same map as one convolution of an image of the given shape, where it is one.
+    as_convolution: Callable[[Image | None], Convolution | None] = lambda shape: None
 
     @classmethod
     def of_matrix(cls, matrix: Tensor, runs: int = 1) -> "RowMap":

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cumulantnet._support.interface import Shape
-from cumulantnet.runtime.networks.maps import Convolution
+from cumulantnet.runtime.networks.maps import Convolution, Image
 
 Window = tuple[slice, slice]
 ALL = slice(None)
@@ -23,7 +23,7 @@ def radii(band: Shape) -> tuple[int, int]:
     return band[1] // 2, band[2] // 2
 
 
-def image_shape(band: Shape) -> tuple[int, int, int]:
+def image_shape(band: Shape) -> Image:
     return band[5], band[3], band[4]
 
 
@@ -36,12 +36,12 @@ def neighbours(band: Shape) -> Iterator[tuple[tuple[int, int], Window, Window]]:
         yield (dy + ry, dx + rx), own, other
 
 
-def channels_last(values: Tensor, shape: tuple[int, int, int]) -> Tensor:
+def channels_last(values: Tensor, shape: Image) -> Tensor:
     """(count, units) -> (count, height, width, channels)."""
     return values.reshape(-1, *shape).permute(0, 2, 3, 1)
 
 
-def from_variances(shape: tuple[int, int, int], variance: Tensor) -> Tensor:
+def from_variances(shape: Image, variance: Tensor) -> Tensor:
     return channels_last(variance, shape).diag_embed()[:, None, None]
 
 
@@ -102,7 +102,7 @@ def second_taps(band: Shape, step: Convolution) -> Iterator[tuple[int, int, tupl
 
 def convolved(step: Convolution, band: Tensor) -> Tensor:
     """The filter on the band's own index, and then on its neighbour's."""
-    filters = _ungrouped(step).to(band).permute(2, 3, 1, 0).contiguous()
+    filters = step.ungrouped().to(band).permute(2, 3, 1, 0).contiguous()
     half = band.new_zeros(half_shape(band.shape, step))
     for ky, kx, target, source in taps(band.shape, step):
         half[target] += band[source].contiguous() @ filters[ky, kx]
@@ -115,26 +115,20 @@ def convolved(step: Convolution, band: Tensor) -> Tensor:
     return result.mT * inside[..., None, None]
 
 
-def _ungrouped(step: Convolution) -> Tensor:
-    if step.groups == 1:
-        return step.weight
-    blocks: Tensor = step.weight.unflatten(0, (step.groups, -1))
-    choice = torch.eye(step.groups, dtype=blocks.dtype, device=blocks.device)
-    return (blocks[:, :, None] * choice[:, None, :, None, None, None]).flatten(2, 3).flatten(0, 1)
-
-
 def dense_rows(band: Tensor, first: int, last: int) -> Tensor:
     """(groups, channels, last - first, width, units): the rows of the covariance for these lines of the image."""
-    (groups, spans), (channels, height, width) = (len(band), band.shape[1:3]), image_shape(band.shape)
-    ry, rx = radii(band.shape)
-    padded = band.new_zeros(groups, channels, last - first, width, channels, height + 2 * ry, width + 2 * rx)
-    g, b, y, x, a, down, across = padded.stride()
-    # One step along the image moves both the row and its patch of neighbours.
-    shape = (groups, *spans, last - first, width, channels, channels)
-    padded.as_strided(shape, (g, down, across, y + down, x + across, a, b), first * down).copy_(
-        band[:, :, :, first:last]
-    )
-    return padded[..., ry : ry + height, rx : rx + width].flatten(4)
+    channels, height, width = image_shape(band.shape)
+    rows = band.new_zeros(len(band), channels, last - first, width, channels, height, width)
+    g, b, y, x, a, down, across = rows.stride()
+    for place, (lines, columns), (other_lines, other_columns) in neighbours(band.shape):
+        top, bottom = max(lines.start, first), min(lines.stop, last)
+        if top < bottom:
+            part = band[(ALL, *place, slice(top, bottom), columns)]
+            start = (top - first) * y + columns.start * x
+            start += (top - lines.start + other_lines.start) * down + other_columns.start * across
+            # One step along the image moves both the row and its neighbour.
+            rows.as_strided(part.shape, (g, y + down, x + across, a, b), start).copy_(part)
+    return rows.flatten(4)
 
 
 def dense(band: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from functools import partial, reduce
 from torch import Tensor
 
 from cumulantnet._support.interface import Shape, Slice
-from cumulantnet.runtime.networks.maps import Convolution, Part, Rearrangement
+from cumulantnet.runtime.networks.maps import Convolution, Image, Part, Rearrangement, RowMap
 from cumulantnet.runtime.propagation.forms import bands
 from cumulantnet.runtime.propagation.forms.state import Mapped, Through, diagonal, for_all_groups
 from cumulantnet.runtime.propagation.program.builder import Builder
@@ -52,9 +52,10 @@ class Diagonal:
                 "rearrange", partial(_rearranged, part), self.variance, shape=shape, tracked=tracked
             )
             return Diagonal(variance, self.groups)
-        return self.as_image(builder, part.shape).after(builder, part) if isinstance(part, Convolution) else None
+        step = part.as_convolution(None) if isinstance(part, RowMap) else part
+        return self.as_image(builder, step.shape).after(builder, step) if step else None
 
-    def as_image(self, builder: Builder, shape: tuple[int, int, int] | None = None) -> Local:
+    def as_image(self, builder: Builder, shape: Image | None = None) -> Local:
         """Without a shape, as a column of single units."""
         channels, height, width = shape = shape or (1, self.variance.shape[1], 1)
         size = (self.variance.shape[0], 1, 1, height, width, channels, channels)
@@ -98,13 +99,16 @@ class Local:
                 "scale", function, self.band, shape=shape, operations=2 * size, scratch=size, tracked=tracked
             )
             return Local(band, self.groups)
-        if not isinstance(part, Convolution) or part.shape != bands.image_shape(shape):
+        dense_products = shape[0] * (self.units + part.outputs) * part.operations
+        step = part.as_convolution(bands.image_shape(shape)) if isinstance(part, RowMap) else part
+        if not isinstance(step, Convolution) or step.shape != bands.image_shape(shape):
             return None
+        part, tracked = step, _is_trained(step)
         half, result = bands.half_shape(shape, part), bands.convolved_shape(shape, part)
         reads = sum(_size(source, shape) for *_, source in bands.taps(shape, part))
         reads += sum(_size(source, half) for *_, source in bands.second_taps(shape, part))
         products = 2 * reads * result[5]
-        if products > shape[0] * (self.units + part.outputs) * part.operations * part.groups:
+        if products > dense_products * part.groups:
             return None
         scratch = 2 * math.prod(half) + 2 * math.prod(result) + (reads if tracked or self.band.tracked else 0)
         function = partial(bands.convolved, part)
@@ -135,12 +139,11 @@ def _slice(form: Sparse, through: Through, wanted: Slice) -> Slot:
     form, rest = carried(form, through)
     local = form.as_image(builder)
     band, n = local.band, local.units
-    count, _, _, height, width, *_ = band.shape
+    count, height = band.shape[0], band.shape[3]
     if not rest and wanted.indices == "rr":
         return for_all_groups(
             builder, builder.compute("variances", bands.variances, band, shape=(count, m)), form.groups
         )
-    margin = (1 + (band.shape[1] - 1) / height) * (1 + (band.shape[2] - 1) / width)
     if rest:
         lines = max(1, min(height, _ROW_ENTRIES * height // (count * n * n)))
         tracked = any(map(_is_trained, rest))
@@ -152,11 +155,11 @@ def _slice(form: Sparse, through: Through, wanted: Slice) -> Slot:
             band,
             shape=(count, m, m),
             products=count * (n + m) * sum(part.operations for part in rest),
-            scratch=int(rows * n * (1 + margin)) + (rows + count * m) * widest + 3 * count * n * m,
+            scratch=rows * n + (rows + count * m) * widest + 3 * count * n * m,
             tracked=tracked,
         )
     else:
-        cov = builder.compute("dense", bands.dense, band, shape=(count, m, m), scratch=int(count * m * m * margin))
+        cov = builder.compute("dense", bands.dense, band, shape=(count, m, m))
     return for_all_groups(builder, cov if wanted.indices == "rs" else diagonal(builder, cov), form.groups)
 
 

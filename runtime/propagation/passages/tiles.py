@@ -25,7 +25,10 @@ from cumulantnet.runtime.propagation.schedule import Block
 
 # Cutting tiles out and putting them back costs about as much as their kernel.
 _TILE_OVERHEAD = 2
+# The vertices of a unit are tabulated anew in each of its tiles, so tiles go in batches of about this many units.
+_BATCH_UNITS = 2**16
 ALL = bands.ALL
+Neighbour = tuple[tuple[int, int], bands.Window, bands.Window]
 
 
 def pass_any_activation(block: Block, state: State, through: Through) -> Passed:
@@ -60,18 +63,28 @@ def _in_tiles(builder: Builder, block: Block, mean: Slot, local: Local, is_diago
     means = builder.compute("join means", partial(_joined_means, band.shape), means, shape=mean.shape)
     if not covs:
         return whole_state([means])
-    if pairs := _pair_count(band.shape):
-        covs.append(activated("cut pairs", partial(_pairs, kept), pairs, 2)[1])
-    joined = builder.compute("join tiles", partial(_joined, band.shape, kept), *covs, shape=band.shape)
+    for batch in _batches(band.shape):
+        count = sum(_area(own) for _, own, _ in batch)
+        pairs = activated("cut pairs", partial(_pairs, batch, kept), count, 2)[1]
+        covs.append(
+            builder.compute("across", partial(_across, kept), pairs, shape=(groups * count, channels, channels))
+        )
+    joined = builder.compute("join tiles", partial(_joined, band.shape), *covs, shape=band.shape)
     form: Sparse = Local(joined, groups)
     if is_diagonal:
         form = Diagonal(builder.compute("variances", bands.variances, joined, shape=mean.shape), groups)
     return State((Whole(means, means), form), groups, units)
 
 
-def _later_neighbours(band: Shape) -> list[tuple[tuple[int, int], bands.Window, bands.Window]]:
+def _later_neighbours(band: Shape) -> list[Neighbour]:
     """Half of the offsets. The other half are the same pairs, seen from their other end."""
     return [neighbour for neighbour in bands.neighbours(band) if neighbour[0] > bands.radii(band)]
+
+
+def _batches(band: Shape) -> list[list[Neighbour]]:
+    groups, _, _, height, width, channels, _ = band
+    neighbours, size = _later_neighbours(band), max(1, _BATCH_UNITS // (2 * groups * height * width * channels))
+    return [neighbours[start : start + size] for start in range(0, len(neighbours), size)]
 
 
 def _area(window: bands.Window) -> int:
@@ -91,13 +104,13 @@ def _joined_means(band: Shape, means: Tensor) -> Tensor:
     return means.reshape(band[0], -1, band[5]).mT.flatten(1)
 
 
-def _pairs(kept: int, mean: Tensor, band: Tensor) -> tuple[Tensor, Tensor]:
+def _pairs(neighbours: list[Neighbour], kept: int, mean: Tensor, band: Tensor) -> tuple[Tensor, Tensor]:
     """A tile's units are the activated channels of a position and of its neighbour, then the kept ones of both."""
     channels, centre = band.shape[5], band[(ALL, *bands.radii(band.shape))]
     mean = bands.channels_last(mean, bands.image_shape(band.shape))
     kinds = [slice(channels - kept), slice(channels - kept, channels)][: 1 + bool(kept)]
     means, covs = [], []
-    for place, own, other in _later_neighbours(band.shape):
+    for place, own, other in neighbours:
         across = band[(ALL, *place, *own)]
         blocks = [[centre[(ALL, *own)], across.mT], [across, centre[(ALL, *other)]]]
         ends = [mean[(ALL, *own)], mean[(ALL, *other)]]
@@ -111,17 +124,20 @@ def _pairs(kept: int, mean: Tensor, band: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat(means), torch.cat(covs)
 
 
-def _joined(shape: Shape, kept: int, centre: Tensor, pairs: Tensor | None = None) -> Tensor:
+def _across(kept: int, pairs: Tensor) -> Tensor:
+    """The covariance of each neighbour with its position."""
+    active = pairs.shape[1] // 2 - kept
+    rows = torch.cat([pairs[:, active : 2 * active], pairs[:, 2 * active + kept :]], 1)
+    return torch.cat([rows[..., :active], rows[..., 2 * active : 2 * active + kept]], 2)
+
+
+def _joined(shape: Shape, centre: Tensor, *across: Tensor) -> Tensor:
     groups, _, _, height, width, channels, _ = shape
     band, (ry, rx) = centre.new_zeros(shape), bands.radii(shape)
     band[:, ry, rx] = centre.reshape(groups, height, width, channels, channels)
-    if pairs is None:
-        return band
-    active = channels - kept
-    rows = torch.cat([pairs[:, active : 2 * active], pairs[:, 2 * active + kept :]], 1)
-    across = torch.cat([rows[..., :active], rows[..., 2 * active : 2 * active + kept]], 2)
-    neighbours = _later_neighbours(shape)
-    parts = across.split([groups * _area(own) for _, own, _ in neighbours])
+    neighbours, parts = _later_neighbours(shape), list[Tensor]()
+    for batch, blocks in zip(_batches(shape), across, strict=True):
+        parts += blocks.split([groups * _area(own) for _, own, _ in batch])
     for ((dy, dx), own, other), part in zip(neighbours, parts, strict=True):
         part = part.reshape(groups, own[0].stop - own[0].start, -1, channels, channels)
         band[(ALL, dy, dx, *own)] = part

@@ -64,7 +64,20 @@ def test_a_million_noisy_inputs_need_no_dense_covariance():
         _ = x.cov
 
 
+class Residual(nn.Module):
+    def __init__(self, inputs, outputs, stride):
+        super().__init__()
+        first, second = nn.Conv2d(inputs, outputs, 3, stride, 1), nn.Conv2d(outputs, outputs, 1)
+        self.branch = nn.Sequential(first, nn.BatchNorm2d(outputs), nn.Tanh(), second, nn.BatchNorm2d(outputs))
+        self.shortcut = nn.Conv2d(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x):
+        return torch.tanh(self.branch(x) + self.shortcut(x))
+
+
 MODELS = {
+    "residual": lambda: [Residual(2, 2, 1), Residual(2, 3, 2), nn.Flatten(), nn.Linear(108, 2)],
+    "maximum": lambda: [nn.Conv2d(2, 3, 1), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(108, 2)],
     "dense": lambda: [nn.Flatten(), nn.Linear(288, 5), nn.Tanh(), nn.Linear(5, 2)],
     "activation first": lambda: [nn.ReLU(), nn.Flatten(), nn.Linear(288, 2)],
     "convolutions": lambda: [
@@ -85,3 +98,11 @@ def test_noisy_inputs_give_what_their_dense_covariance_gives(name, backend):
         out = list(cn.propagate(model, x, backend=backend, input_shape=(2, 12, 12)))
         results.append([*out, *torch.autograd.grad(probe(out), [inputs, std, *model.parameters()])])
     assert_close(*results, 1e-4)  # the two choose the length of a summed edge apart
+
+
+def test_a_residual_network_on_a_large_image_stays_local():
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 2)
+    model = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.ReLU(), Residual(4, 4, 1), Residual(4, 8, 2), *head).eval()
+    with torch.no_grad():
+        plan = cn.plan(model, cn.noisy(torch.zeros(1, 3, 96, 96), 0.1))
+    assert plan.peak_bytes < 4 * (4 * 96 * 96) ** 2 / 5  # a fifth of one dense covariance
