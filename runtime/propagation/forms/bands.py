@@ -7,10 +7,12 @@ and zero where the first lies outside the image.
 
 import itertools
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from cumulantnet._support.interface import Shape
 from cumulantnet.runtime.networks.maps import Convolution, Image
@@ -137,10 +139,15 @@ def dense(band: Tensor) -> Tensor:
 
 def through_rows(linear: Callable[[Tensor], Tensor], lines: int, band: Tensor) -> Tensor:
     """The dense covariance after any linear map of rows. No more than `lines` of the image are written out at once."""
-    halves = []
-    for first in range(0, band.shape[3], lines):
+
+    def mapped(band: Tensor, first: int) -> Tensor:
         rows = dense_rows(band, first, min(first + lines, band.shape[3]))
-        halves.append(linear(rows.flatten(0, 3)).unflatten(0, rows.shape[:4]))
+        return linear(rows.flatten(0, 3)).reshape(*rows.shape[:4], -1)
+
+    # The backward pass writes the rows out again, or autograd would keep them all.
+    is_recomputed = lines < band.shape[3] and torch.is_grad_enabled()
+    each = partial(checkpoint, mapped, use_reentrant=False, preserve_rng_state=False) if is_recomputed else mapped
+    halves = [each(band, first) for first in range(0, band.shape[3], lines)]
     half = (torch.cat(halves, 2) if halves[1:] else halves[0]).flatten(1, 3)
     return linear(half.mT.flatten(0, 1)).reshape(len(band), half.shape[2], -1)
 

@@ -147,7 +147,7 @@ def _slice(form: Sparse, through: Through, wanted: Slice) -> Slot:
     if rest:
         lines = max(1, min(height, _ROW_ENTRIES * height // (count * n * n)))
         tracked = any(map(_is_trained, rest))
-        rows = count * n * (height if tracked or band.tracked else lines) // height
+        rows = count * n * lines // height
         widest = max(part.outputs for part in rest)
         cov = builder.compute(
             "map band",

@@ -10,6 +10,7 @@ from torch import nn
 import cumulantnet as cn
 from cumulantnet.runtime.networks.maps import Convolution
 from cumulantnet.runtime.propagation.forms import bands
+from cumulantnet.runtime.propagation.passages import tiles
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -30,9 +31,11 @@ def test_a_band_through_any_two_convolutions_is_the_dense_covariance(seed):
         matrix = scale[:, None] * step(torch.eye(cov.shape[1]).double()).T
         band, cov, shape = bands.scaled(bands.convolved(step, band), scale), matrix @ cov @ matrix.T, step.output_shape
         assert_close([bands.dense(band), bands.variances(band)], [cov, cov.diagonal(dim1=1, dim2=2)])
-    weight = torch.randn(3, cov.shape[1], generator=generator).double()
+    weight = torch.randn(3, cov.shape[1], generator=generator).double().requires_grad_()
     found = [bands.through_matrix(weight, band), bands.through_rows(lambda rows: rows @ weight.T, 2, band)]
     assert_close(found, [weight @ cov @ weight.T] * 2)
+    by_matrix, by_rows = (torch.autograd.grad(probe([result]), weight) for result in found)
+    assert_close(by_matrix, by_rows)
 
 
 def test_noisy_inputs_have_the_cumulants_that_they_describe():
@@ -88,7 +91,8 @@ MODELS = {
 
 
 @pytest.mark.parametrize(("name", "backend"), [*((name, "torch") for name in MODELS), ("convolutions", "numba")])
-def test_noisy_inputs_give_what_their_dense_covariance_gives(name, backend):
+def test_noisy_inputs_give_what_their_dense_covariance_gives(name, backend, monkeypatch):
+    monkeypatch.setattr(tiles, "_BATCH_UNITS", 5000)
     with torch.random.fork_rng():
         torch.manual_seed(0)
         model = nn.Sequential(*MODELS[name]()).double().eval()
