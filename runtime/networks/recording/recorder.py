@@ -44,6 +44,8 @@ _BLANKS = frozenset(
     {"lift_fresh", "new_empty_strided", *(f"new_{word}" for word in ("empty", "zeros", "ones", "full"))}
     | {f"{word}_like" for word in ("empty", "zeros", "ones", "full")}
 )
+_MASK_CHECK = "_nested_tensor_from_mask_left_aligned"  # of nn.TransformerEncoder; it reads only the mask
+_ASSERTION = "_is_all_true"  # by which torch.distributions checks its arguments
 _UNMARKED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
 # The vertices inside these are named after their own operations.
 _WHOLE_LAYERS = frozenset({"multi_head_attention_forward", "scaled_dot_product_attention", "gru", "lstm"})
@@ -137,6 +139,10 @@ class _Recorder(Sandbox):
             if func is torch.ops.aten.view.dtype and args[1] != args[0].dtype:
                 raise self.places.here(self.function).refusal("it reads the bits of a number as another type")
             return self.execute(func, args, options)
+        if kind == _MASK_CHECK and not self.is_traced(args[1]):
+            return self.execute(func, args, options)
+        if kind == _ASSERTION and is_traced:  # the probe is no real input, so it need not pass
+            return self._blank(self.execute(func, args, options).fill_(True))
         if kind in _BLANKS:
             return self._blank(self.execute(func, args, options))
         self.tape.is_random |= kind in DRAWS

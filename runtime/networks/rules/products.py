@@ -111,6 +111,15 @@ def _summed_outer_product(call: Call, x: Value, dim: Sequence[int] | None = None
     return product[batch.ravel(), i[:, 0], j[:, 0]].reshape(call.shape) * (1 / n.shape[1] if call.kind == "mean" else 1)
 
 
+@rule("prod")
+def _product_along(call: Call, x: Value, dim: int | None = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    factors = x.reshape([-1, 1]) if dim is None else x.take(np.moveaxis(x.positions, dim, 0))
+    while (pairs := factors.shape[0] // 2) > 0:
+        products = multiplied(factors[:pairs], factors[pairs : 2 * pairs], call.name)
+        factors = joined([products, factors[2 * pairs :]]).reshape([-1, *factors.shape[1:]])
+    return factors.reshape(call.shape)
+
+
 @rule("convolution", "_convolution")
 def _convolution_by_value(call: Call, x: Any, weight: Any, bias: Any, *settings: Any) -> Any:
     """The product of the image's patches with the weights, as in a Bayesian layer."""

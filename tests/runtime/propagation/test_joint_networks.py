@@ -164,6 +164,7 @@ NOISY = {
     "added": lambda: between(Model(lambda x: x + 0.3 * torch.randn_like(x))),
     "uniform": lambda: between(Model(lambda x: x * torch.empty_like(x).uniform_(0.5, 2))),
     "shared": lambda: between(Model(lambda x: x + torch.normal(1.0, 0.5, (len(x), 1)))),
+    "a distribution": lambda: Model(lambda x: torch.distributions.Normal(x, functional.softplus(x)).rsample()),
     "a mask read twice": lambda: Model(twice, nn.Linear(3, 3)),
 }
 
@@ -254,6 +255,7 @@ SEQUENCES = {
     "masked attention": lambda: attending(attn_mask=CAUSAL),
     "encoder": encoding,
     "masked encoder": lambda: encoding(CAUSAL, torch.tensor([False, True, False]), norm_first=True, activation="gelu"),
+    "prod": lambda: Model(lambda x: x.cumsum(1).prod(1)),
     "RNN": lambda: recurrent(nn.RNN, num_layers=2),
     "GRU": lambda: recurrent(nn.GRU, bidirectional=True),
     "LSTM": lambda: recurrent(nn.LSTM, proj_size=2),
@@ -276,6 +278,15 @@ def test_models_of_sequences_against_sampling(name):
 def test_a_gate_that_is_read_twice_stays_one_vertex():
     model = seeded(lambda: Model(lambda x, a: (t := a(x).sigmoid()) * x + (1 - t) * x, nn.Linear(3, 3)))
     assert [type(vertex).__name__ for vertex in read_network(model, 3)[1::2]] == ["Activation", "Product", "Product"]
+
+
+def test_padding_in_a_stack_of_encoders_hides_its_token():
+    stack = seeded(lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 6, batch_first=True), 1)).eval()
+    padded = Model(lambda x, stack: stack(x, src_key_padding_mask=CAUSAL[1].expand(len(x), -1))[:, :2], stack)
+    x = torch.randn(1, 3, 4).double()
+    found = cn.propagate(padded, cn.noisy(x, 0.05), backend="torch")
+    expected = cn.propagate(stack, cn.noisy(x[:, :2], 0.05), backend="torch")
+    assert_close([found.mean, found.cov], [expected.mean, expected.cov], 1e-4)
 
 
 def classifier():
