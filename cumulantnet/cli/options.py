@@ -16,7 +16,7 @@ import typer
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.files import status_of
 
-ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A model that `train --out` saved.")]
+ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A model that `train --out` saved, or an ONNX file.")]
 Source = Annotated[
     str,
     typer.Argument(metavar="SOURCE", help="xor, hills, digits, mnist, or a CSV, TSV, ARFF, npy, npz or IDX file."),

@@ -187,14 +187,13 @@ def dataset_for(model: "nn.Module", source: Source) -> Dataset:
 
 def samples_for(model: "nn.Module", source: Source) -> tuple[NDArray[Any], NDArray[Any], tuple[str, ...]]:
     """The samples of `dataset_for`, their labels, and the model's classes. Labels are indices if it names none."""
-    from torch import nn
+    from cumulantnet.runtime.analysis.scores import output_count
 
     refuse_options({"--target": source.options.target or None}, "is for regression, and this needs classes")
     dataset = dataset_for(model, source)
     labels = labels_of(dataset)
-    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
     own_names = getattr(model, "class_names", None)
-    class_names = tuple(own_names or _unnamed_classes(dataset, layers))
+    class_names = tuple(own_names or _unnamed_classes(dataset, output_count(model, dataset.samples)))
     indices = positions_among(dataset.class_names, class_names)
     if None in indices:
         unknown = dataset.class_names[indices.index(None)]
@@ -206,7 +205,7 @@ def samples_for(model: "nn.Module", source: Source) -> tuple[NDArray[Any], NDArr
     )
 
 
-def _unnamed_classes(dataset: Dataset, layers: Sequence["nn.Linear"]) -> Sequence[str]:
+def _unnamed_classes(dataset: Dataset, outputs: int) -> Sequence[str]:
     """A model that was saved without class names knows the data's sorted classes, or else 0, 1, ..."""
-    count = max(2, layers[-1].out_features) if layers else len(dataset.class_names)
+    count = max(2, outputs)
     return dataset.class_names if len(dataset.class_names) == count else [str(index) for index in range(count)]

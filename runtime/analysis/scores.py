@@ -65,6 +65,10 @@ def score(
     return Score(right.double().mean().item(), sample_losses(outputs, targets, objective).mean().item(), objective)
 
 
+def output_count(model: nn.Module, samples: NDArray[Any]) -> int:
+    return _all_outputs(model, samples[:1]).shape[1]
+
+
 def _all_outputs(model: nn.Module, rows: Tensor | NDArray[Any]) -> Tensor:
     chunks = (rows[start : start + _ROWS_AT_ONCE] for start in tracked(range(0, len(rows), _ROWS_AT_ONCE), "Scoring"))
     return torch.cat([_outputs(model, finite_tensor(chunk, "samples")) for chunk in chunks])

@@ -159,6 +159,7 @@ class ActivationFunction:
     coefficients: tuple[float, ...] | None = None
     alpha: float | None = None
     wrapped: Elementwise | None = None
+    expression: Callable[[Tensor], Tensor] | None = None  # several of torch's operations, as a hashable value
 
     @property
     def torch_only(self) -> bool:
@@ -167,6 +168,8 @@ class ActivationFunction:
     def __call__(self, z: Tensor) -> Tensor:
         if self.wrapped is not None:
             return self.wrapped.function(z.clone())  # the user's function may work in place
+        if self.expression is not None:
+            return self.expression(z)
         if self.coefficients is not None:
             return _horner(self.coefficients, z)
         return _FORMULAS[self.name](z, *self.parameters)

@@ -199,7 +199,9 @@ class Value:
 
 def _flat(entries: Tensor | float, shape: tuple[int, ...]) -> Tensor:
     if not isinstance(entries, Tensor):
-        return torch.full((math.prod(shape),), entries, dtype=torch.float64, device="cpu")
+        entries = torch.tensor(entries, dtype=torch.float64, device="cpu")
+    if entries.numel() == 1 < math.prod(shape):
+        return entries.reshape(1).expand(math.prod(shape))  # the stride of zero shows that it is one number
     if entries.ndim == 1 and len(entries) == math.prod(shape):
         return entries  # a layer's bias stays the parameter itself
     return entries.expand(shape).reshape(-1)

@@ -23,6 +23,15 @@ class Layout(NamedTuple):
     horizons: tuple[int, ...]  # for each node, the last stage that reads it; the output is read after them all
 
 
+def outline_of(nodes: Sequence[Node]) -> list[object]:
+    """Graphs with equal outlines have the same layout."""
+    positions = {node: position for position, node in enumerate(nodes)}
+    return [
+        (type(node), node.size, *map(positions.get, node.inputs), isinstance(node, Gather) and node.index.tobytes())
+        for node in nodes
+    ]
+
+
 def layout_of(nodes: Sequence[Node]) -> Layout:
     """`nodes` is the ancestry of the output, which comes last."""
     vertices = _in_order([node for node in nodes if isinstance(node, VertexNode)], nodes)

@@ -12,10 +12,8 @@ from cumulantnet.runtime.networks import graph
 from cumulantnet.runtime.networks.branches import joined_branches
 from cumulantnet.runtime.networks.graph import Concatenation, Constant, Gather, Index, Mapped, Node, Source, Sum
 from cumulantnet.runtime.networks.liveness import Layout
-from cumulantnet.runtime.networks.maps import Affine, LinearMap, Operator, Part, Rearrangement, RowMap
+from cumulantnet.runtime.networks.maps import Affine, LinearMap, Operator, Part, Rearrangement, RowMap, is_small
 from cumulantnet.runtime.networks.operations import Operation
-
-_SMALL_MATRIX = 2**16  # entries, up to which one product beats a chain of parts
 
 
 def lower(nodes: Sequence[Node], layout: Layout, width: int, like: Tensor) -> list[Operation]:
@@ -75,7 +73,7 @@ def _linear_map(target: Node, state: Source, like: Tensor, name: str) -> LinearM
     if (matrix := _one_matrix(parts, state.size)) is not None:
         return Affine(matrix, bias, name)
     operator = Operator(state.size, parts, like.new_zeros(target.size) if bias is None else bias.to(like), name)
-    return operator.as_matrix() if state.size * max(state.size, target.size) <= _SMALL_MATRIX else operator
+    return operator.as_matrix() if is_small(state.size, target.size) else operator
 
 
 def _bias(nodes: list[Node], like: Tensor) -> Tensor | None:

@@ -10,6 +10,12 @@ from torch.nn import functional
 from cumulantnet.runtime.base.memory import require_memory
 
 Image = tuple[int, int, int]  # channels, height, width
+_SMALL_MATRIX = 2**16  # entries
+
+
+def is_small(inputs: int, outputs: int) -> bool:
+    """Whether a map's matrix is quick to form, and one product with it beats a chain of parts."""
+    return inputs * max(inputs, outputs) <= _SMALL_MATRIX
 
 
 @dataclass(slots=True, eq=False)

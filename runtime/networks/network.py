@@ -9,8 +9,7 @@ from torch import nn
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.networks.fusion import fuse
 from cumulantnet.runtime.networks.graph import ancestry
-from cumulantnet.runtime.networks.layers import read_stack
-from cumulantnet.runtime.networks.liveness import Layout, layout_of
+from cumulantnet.runtime.networks.liveness import Layout, layout_of, outline_of
 from cumulantnet.runtime.networks.lowering import lower
 from cumulantnet.runtime.networks.maps import Affine
 from cumulantnet.runtime.networks.operations import Activation, Operation
@@ -18,6 +17,8 @@ from cumulantnet.runtime.networks.recording.checking import check
 from cumulantnet.runtime.networks.recording.recorder import record
 from cumulantnet.runtime.networks.recording.replay import replay
 from cumulantnet.runtime.networks.recording.tape import Tape
+from cumulantnet.runtime.networks.recording.transforms import untransformed
+from cumulantnet.runtime.networks.stacks import read_stack
 
 __all__ = ["Activation", "Affine", "Operation", "Reader", "read_network", "sample_shape"]
 
@@ -42,13 +43,18 @@ class Reader:
             return self._recording.operations()
         if (operations := read_stack(self._model, self._shape, self._width)) is not None:
             return operations
-        recording = _Recording(record(self._model, self._shape))
-        operations = recording.operations()
-        if recording.tape.is_random:
-            steady = _Recording(record(self._model, self._shape, fixes_draws=True))
-            check(self._model, steady.tape, steady.operations())
-        else:
-            check(self._model, recording.tape, operations)
+        with untransformed(self._model) as stand_ins:
+            recording = _Recording(record(self._model, self._shape))
+            operations = recording.operations()
+            if recording.tape.is_random:
+                steady = _Recording(record(self._model, self._shape, fixes_draws=True))
+                check(self._model, steady.tape, steady.operations())
+            else:
+                check(self._model, recording.tape, operations)
+        if stand_ins:
+            given = recording.tape.given
+            given |= {slot: stand_ins[id(tensor)][1] for slot, tensor in given.items() if id(tensor) in stand_ins}
+            return recording.operations()
         self._recording = recording
         return operations
 
@@ -56,11 +62,13 @@ class Reader:
 class _Recording:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
-        self._layout: Layout | None = None
+        self._outline: list[object] = []
+        self._layout = Layout((), ())
 
     def operations(self) -> list[Operation]:
         nodes = ancestry([fuse(replay(self.tape).node, self.tape.like)])
-        self._layout = self._layout or layout_of(nodes)
+        if (outline := outline_of(nodes)) != self._outline:
+            self._outline, self._layout = outline, layout_of(nodes)
         return lower(nodes, self._layout, math.prod(self.tape.shape), self.tape.like)
 
 
@@ -68,7 +76,7 @@ def sample_shape(model: nn.Module, width: int, input_shape: Sequence[int] | None
     """The shape in which the model takes one sample. A loaded model remembers its own."""
     if not isinstance(model, nn.Module):
         raise CumulantNetError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    if input_shape is None and type(model) is nn.Sequential:
+    if input_shape is None and (type(model) is nn.Sequential or hasattr(type(model), "knows_input_shape")):
         input_shape = vars(model).get("input_shape")
     if input_shape is None:
         return (width,)

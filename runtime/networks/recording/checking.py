@@ -1,6 +1,7 @@
 """Hold the operations that were read against the model itself, on a batch that the recording has not seen."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
@@ -9,8 +10,9 @@ from torch import Tensor, nn
 from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
 from cumulantnet.runtime.networks.layers import layer_name
 from cumulantnet.runtime.networks.models import private_generator
+from cumulantnet.runtime.networks.recording.recorder import record_batch
 from cumulantnet.runtime.networks.recording.sandbox import Sandbox
-from cumulantnet.runtime.networks.recording.tape import Tape
+from cumulantnet.runtime.networks.recording.tape import Place, Tape
 
 _SCALES = (1.0, 0.3, 3.0, 0.1, 1.0)  # of the samples; the last is made positive, for roots and logarithms
 
@@ -33,9 +35,10 @@ def check(model: nn.Module, tape: Tape, operations: Sequence[Callable[[Tensor], 
         raise CumulantNetError(f"cannot propagate through {name}: it does not give one output for each sample")
     expected, tolerance = expected.reshape(ours.shape), _tolerance(tape)
     if _differ(ours, expected, tolerance):
-        raise CumulantNetError(
-            f"cannot propagate through {name}: on a batch it does not do what it did on one sample. It mixes the "
-            f"samples, depends on the size of the batch, or draws random numbers outside torch"
+        place = _first_difference(model, tape, samples, tolerance) or Place(name, "")
+        raise place.refusal(
+            "on a batch it does not do what it did on one sample. It mixes the samples, depends on the size of "
+            "the batch, or draws random numbers outside torch"
         )
     if with_gradients and _differ(_gradient(ours, parameters), _gradient(expected, parameters), tolerance):
         warnings.warn(
@@ -44,6 +47,23 @@ def check(model: nn.Module, tape: Tape, operations: Sequence[Callable[[Tensor], 
             CumulantNetWarning,
             stacklevel=2,
         )
+
+
+def _first_difference(model: nn.Module, tape: Tape, samples: Tensor, tolerance: float) -> Place | None:
+    """The first step that gave a number on the probe which it does not give when the probe stands among others."""
+    batch = torch.cat([samples[:2].reshape(-1, *tape.shape), tape.probe[:1]])
+    among_others = defaultdict(list)
+    for step in record_batch(model, tape, batch).steps:
+        if step.place:
+            among_others[step.kind, step.place.line] += [result.flatten().double() for result in step.results.values()]
+    for step in tape.steps:
+        if step.place and (found := among_others[step.kind, step.place.line]):
+            own, pool = next(iter(step.results.values())).detach().flatten().double(), torch.cat(found).sort().values
+            above = torch.searchsorted(pool, own).clamp(max=len(pool) - 1)
+            distance = torch.minimum((pool[above] - own).abs(), (pool[above - 1] - own).abs())
+            if own.numel() and distance.max() > tolerance * own.abs().max():
+                return step.place
+    return None
 
 
 def _tolerance(tape: Tape) -> float:

@@ -17,7 +17,6 @@ from cumulantnet.runtime.networks.recording.tape import Place
 
 _CALL = nn.Module._call_impl.__code__
 _LIBRARIES = ("torch.", "cumulantnet.")
-_LAYERS = ("torch.nn.", "cumulantnet.")
 
 
 class Places:
@@ -30,8 +29,7 @@ class Places:
         """The place of a running call of a torch function."""
         module, line = self._innermost(traceback.walk_stack(sys._getframe()))
         name = self._name(module)
-        is_single = not module._modules and not isinstance(module, nn.RNNBase)
-        if type(module).forward.__module__.startswith(_LAYERS) and is_single and not line[1]:
+        if not module._modules and not isinstance(module, nn.RNNBase) and not line[1]:
             return Place(name, line[0])
         earlier = self._uses[function + name]
         self._uses[function + name] += 1
@@ -44,7 +42,7 @@ class Places:
         calls = (frame.f_locals["args"] for frame, _ in frames if frame.f_code is _CALL)
         given = next((item for item in next(calls, ()) if isinstance(item, torch.Tensor)), None)
         if type(module) is nn.Linear and given is not None:
-            require_features(module, tuple(given.shape[1:]), self._name(module))
+            require_features(module.weight, tuple(given.shape[1:]), self._name(module))
         own = shape if given is None else tuple(given.shape[1:])
         advice = ". If the model takes samples with more axes, state the shape of one as input_shape="
         return Place(self._name(module), line).refusal(

@@ -20,6 +20,7 @@ from cumulantnet.runtime.networks.recording.sandbox import (
     Sandbox,
     decomposed,
     fixed_draw,
+    gives_operand,
     is_composite,
     kind_of,
     memory_of,
@@ -79,6 +80,12 @@ def record(model: nn.Module, shape: tuple[int, ...], fixes_draws: bool = False) 
     raise failures[-1]
 
 
+def record_batch(model: nn.Module, tape: Tape, samples: Tensor) -> Tape:
+    """The steps on different samples, only to be set beside those of `tape`."""
+    with torch.inference_mode(False), torch.no_grad():
+        return _Recorder(model, Tape(tape.shape, tape.like, samples), fixes_draws=True).record()
+
+
 class _Recorder(Sandbox):
     def __init__(self, model: nn.Module, tape: Tape, fixes_draws: bool) -> None:
         super().__init__(model)
@@ -90,6 +97,7 @@ class _Recorder(Sandbox):
         self._sharers: dict[int, list[tuple[int, Tensor]]] = {}  # by memory, the Known tensors in it
         self._detached: set[int] | None = None  # inside a decomposition, the memory of its detached operands
         self._written: set[int] = set()  # the memory of Known tensors that some step has changed
+        self._varying: set[int] = set()  # the memory of what was computed from trainable tensors, even if detached
         self._refusal: CumulantNetError | None = None
 
     def record(self) -> Tape:
@@ -119,7 +127,7 @@ class _Recorder(Sandbox):
         if any(map(self.is_traced, operands)):
             self._refusal = self.places.here(self.function).refusal(_CONTROL_FLOW)
             raise self._refusal
-        self.tape.reads_constants = True
+        self.tape.reads_constants |= any(map(self._varies, operands))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         options, kind = kwargs or {}, kind_of(func)
@@ -146,7 +154,7 @@ class _Recorder(Sandbox):
         if kind in _BLANKS:
             return self._blank(self.execute(func, args, options))
         self.tape.is_random |= kind in DRAWS
-        written = written_by(func, args, options)
+        written = written_by(func, args, options) if gives_operand(func) else []
         return self._step(kind, func, args, options, lambda: (self.execute(func, args, options), written))
 
     def _activate(self, module: nn.Module, formula: Callable[[Tensor], Tensor], z: Tensor) -> Tensor:
@@ -214,6 +222,7 @@ class _Recorder(Sandbox):
                 self._written.add(memory)
             if not is_traced:
                 results[self._know(tensor)] = tensor
+                self._varying.update([memory] * any(map(self._varies, operands)))
                 continue
             slot = next(self._slots)
             results[slot] = tensor
@@ -249,6 +258,9 @@ class _Recorder(Sandbox):
         if memory_of(tensor) in self._written:
             self.tape.written.add(slot)
         return slot
+
+    def _varies(self, tensor: Tensor) -> bool:
+        return tensor.requires_grad or memory_of(tensor) in self._varying
 
     def _is_trainable(self, operand: Known | Traced) -> bool:
         if isinstance(operand, Known):

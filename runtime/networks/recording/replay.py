@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.networks.graph import Source, Value, constant, joined
+from cumulantnet.runtime.networks.graph import Node, Source, Value, constant, joined
 from cumulantnet.runtime.networks.recording.tape import (
     INPUT,
     Known,
@@ -33,6 +33,7 @@ class _Replay:
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
         self._tensors = {slot: given.clone() if slot in tape.written else given for slot, given in tape.given.items()}
+        self._views: dict[tuple[Node | bytes, ...], Node] = {}
         copies, size = len(tape.probe), tape.probe[0].numel()
         sample = Value(Source((), size, name="input"), (1, *tape.shape))
         self._values: dict[Key, Value | CumulantNetError] = {(INPUT, False): sample.expand((copies, *tape.shape))}
@@ -114,7 +115,11 @@ class _Replay:
             parts.append(part)
         if operand.index is None:
             return Value(parts[0].node, operand.shape)
-        return joined(parts).take(operand.index.reshape(operand.shape))
+        # Two reads of one view give one node, so that rules can tell that they are the same value.
+        view: tuple[Node | bytes, ...] = *(part.node for part in parts), operand.index.tobytes()
+        if view not in self._views:
+            self._views[view] = joined(parts).take(operand.index).node
+        return Value(self._views[view], operand.shape)
 
 
 def _by_rule(call: Call, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:

@@ -57,6 +57,11 @@ def decomposed(operation: Any, arguments: tuple[Any, ...], options: dict[str, An
     return operation._op_dk(_COMPOSITE, *arguments, **options)
 
 
+def gives_operand(operation: Any) -> bool:
+    """Whether an operation that writes has no result but what it has written."""
+    return all(result.alias_info for result in operation._schema.returns)
+
+
 class Sandbox(TorchDispatchMode):
     """Writes to tensors from outside go to copies of them, and each draw is a fixed number."""
 
@@ -81,7 +86,7 @@ class Sandbox(TorchDispatchMode):
         """The model's output for a batch, which it may overwrite."""
         self._own[memory_of(samples)] = samples
         try:
-            with _restored(self.model), torch._C._DisableAutocast(), self:
+            with restored(self.model), torch._C._DisableAutocast(), self:
                 return self.model(samples)
         except CumulantNetError:
             raise
@@ -103,7 +108,7 @@ class Sandbox(TorchDispatchMode):
         if self._copies and not operation.is_view and torch.Tag.inplace_view not in operation.tags:
             arguments, options = substituted((arguments, options), Tensor, self._redirected)
         result = fixed_draw(operation, arguments, options) if kind in DRAWS else operation(*arguments, **options)
-        if written and isinstance(result, Tensor):
+        if written and isinstance(result, Tensor) and gives_operand(operation):
             return written[0]
         for tensor in tensors_in(result):
             if kind == "lift_fresh" or memory_of(tensor) not in originals:
@@ -146,7 +151,7 @@ def fixed_draw(operation: Any, arguments: tuple[Any, ...], options: dict[str, An
 
 
 @contextlib.contextmanager
-def _restored(model: nn.Module) -> Iterator[None]:
+def restored(model: nn.Module) -> Iterator[None]:
     """Undo what forward stores on the modules. One thread at a time runs a model, or they would undo each other."""
     with _LOCK_OF_LOCKS:
         lock = _LOCKS.setdefault(id(model), threading.RLock())

@@ -64,7 +64,7 @@ def _dropout(call: Call, x: Any, p: float, train: bool | None) -> Any:
     return multiplied(x, _draw(call, "bernoulli", 1 - p) * (1 / (1 - p)), call.name)
 
 
-@rule("gt", "ge", "lt", "le")
+@rule("gt", "ge", "lt", "le", first=True)
 def _threshold(call: Call, x: Any, level: Any) -> Any:
     """torch.rand(...) > p. The mask shares the zeros of the uniform draw, by which `fusion` sees if both are read."""
     node = getattr(x, "node", None)

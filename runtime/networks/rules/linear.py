@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cumulantnet.runtime.networks.graph import Value, constant
+from cumulantnet.runtime.networks.layers import folded_batch_norm
 from cumulantnet.runtime.networks.maps import Convolution
 from cumulantnet.runtime.networks.rules.table import Call, any_value, rule
 
@@ -201,8 +202,6 @@ def _batch_norm(
 ) -> Any:
     if any_value(weight, bias, mean, variance) or training is not False:
         return NotImplemented
-    gain = torch.rsqrt(variance + rest[-1])
-    gain = gain if weight is None else gain * weight
-    offset = -gain * mean if bias is None else bias - gain * mean
+    gain, offset = folded_batch_norm(weight, bias, mean, variance, rest[-1])
     channels = -1, *[1] * (len(x.shape) - 2)
     return x * gain.reshape(channels) + offset.reshape(channels)

@@ -9,39 +9,13 @@ import weakref
 import pytest
 import torch
 from example_models import Custom, ResidualNet, every_layer, randomised
+from faithful import assert_faithful, custom
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
 
 import cumulantnet as cn
-from cumulantnet.runtime.networks.network import Activation, Affine, read_network
-
-
-def assert_faithful(model, shape):
-    """Values and gradients agree with the model's own. Returns the operations."""
-    samples = torch.randn(5, *shape, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
-    operations = read_network(model, math.prod(shape), shape)
-    assert [type(op) for op in operations] == [Affine, Activation] * (len(operations) // 2) + [Affine]
-    result = samples.flatten(1)
-    for operation in operations:
-        result = operation(result)
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-
-    def with_gradients(output):
-        wanted = parameters if output.requires_grad else []
-        return [
-            output,
-            *(torch.autograd.grad(output.sin().sum(), wanted, materialize_grads=True) if wanted else ()),
-        ]
-
-    ours = with_gradients(result)
-    for got, expected in zip(ours, with_gradients(model(samples.clone()).reshape(5, -1)), strict=True):
-        torch.testing.assert_close(got, expected, rtol=1e-10, atol=1e-10)
-    return operations
-
-
-def custom(forward):
-    return randomised(Custom(forward))
+from cumulantnet.runtime.networks.network import read_network
 
 
 def test_a_lone_linear_layer_gives_its_parameters():
@@ -71,7 +45,10 @@ def test_a_lone_linear_layer_gives_its_parameters():
     ],
 )
 def test_sequentials(layers, shape):
-    assert_faithful(randomised(nn.Sequential(*layers)), shape)
+    model = randomised(nn.Sequential(*layers))
+    assert_faithful(model, shape)
+    model.register_forward_hook(lambda module, inputs, output: None)  # now it has to be recorded
+    assert_faithful(model, shape)
 
 
 def in_place_reaches_other_names(self, x):
@@ -215,9 +192,9 @@ def test_hooks_that_change_the_result_are_followed(attach):
         (Custom(lambda self, x: x[:, torch.randperm(4)]), "random numbers from randperm"),
         (Custom(lambda self, x: x * x.max(1, keepdim=True).indices), "result 1 of max"),
         (Custom(lambda self, x: x.long() * 1.0), "rounds"),
-        (Custom(lambda self, x: x - x.mean(0)), "mixes the samples"),
-        (Custom(lambda self, x: x.cumsum(0)), "mixes the samples"),
-        (Custom(lambda self, x: x / x.size(0)), "size of the batch"),
+        (Custom(lambda self, x: x - x.mean(0)), r"(?s)mean in layer 1.*mixes the samples.*x\.mean"),
+        (Custom(lambda self, x: x.cumsum(0)), "cumsum in layer 1.*mixes the samples"),
+        (Custom(lambda self, x: x / x.size(0)), "div in layer 1.*size of the batch"),
         (Custom(lambda self, x: x + random.random()), "random numbers outside torch"),
         (Custom(lambda self, x: x.T), "mixes the samples"),
         (Custom(lambda self, x: x.sum()), "one output for each sample"),

@@ -36,6 +36,44 @@ def test_every_layer_comes_back(path, dtype):
     assert loaded.class_names is loaded.input_names is loaded.input_shape is None
 
 
+def newer_layers():
+    """The layers of format 2, with arguments other than the defaults. They take 32 inputs."""
+    volumes = [nn.Conv3d(1, 2, 1), nn.BatchNorm3d(2), nn.ConvTranspose3d(2, 2, 1, 2, output_padding=1), nn.MaxPool3d(2)]
+    images = [nn.ReflectionPad2d((1, 0, 0, 1)), nn.ZeroPad2d(1), nn.Upsample(scale_factor=(2, 2), mode="bilinear")]
+    images += [nn.MaxPool2d(3, 2, 1, ceil_mode=True), nn.GroupNorm(2, 4, 0.1), nn.PReLU(4), nn.PixelShuffle(2)]
+    images += [nn.InstanceNorm2d(1, affine=True), nn.AdaptiveMaxPool2d((3, 4)), nn.Flatten(1, 2)]
+    block = nn.TransformerEncoderLayer(4, 2, 3, 0.2, "gelu", 0.01, batch_first=True, norm_first=True)
+    tokens = [block, nn.TransformerEncoder(block, 2, nn.LayerNorm(4, 0.1, bias=False), False), nn.RMSNorm(4, 0.1)]
+    rest = [nn.Hardtanh(-2, 1.5), nn.CELU(0.5), nn.SELU(), nn.Mish(), nn.Hardswish(), nn.Softshrink(0.01), nn.GLU()]
+    rest += [nn.Threshold(-0.1, 0.2), nn.RReLU(0.1, 0.2), nn.Softsign(), nn.ReLU6(), nn.Flatten(), nn.LogSoftmax(1)]
+    return nn.Sequential(nn.Unflatten(1, (1, 2, 4, 4)), *volumes, nn.Flatten(1, 2), *images, *tokens, *rest)
+
+
+def test_newer_layers_come_back_and_only_they_need_format_2(path):
+    model, samples = randomised(newer_layers()), torch.linspace(-3, 3, 96, dtype=torch.float64).reshape(3, 32)
+    cn.save_model(model, path)
+    assert read_container(path, "model", 2).version == 2
+    for loaded in (cn.load_model(path), cn.load_model(FIXTURES / "model-v2.safetensors")):
+        torch.testing.assert_close(loaded(samples), model(samples))
+        assert repr(loaded) == repr(model) and not any(part.training for part in loaded.modules())
+    cn.save_model(every_layer(), path)
+    assert read_container(path, "model", 2).version == 1
+
+
+def nested(depth):
+    model = nn.Sequential(nn.Linear(1, 1))
+    for _ in range(depth - 1):
+        model = nn.Sequential(model)
+    return model
+
+
+def test_nesting_has_a_limit(path):
+    cn.save_model(nested(100), path)
+    assert len(list(cn.load_model(path).modules())) == 101
+    with pytest.raises(cn.CumulantNetError, match=r"nesting.*limit of 100"):
+        cn.save_model(nested(2000), path)
+
+
 def test_names_and_shape_survive_two_saves(path):
     model = nn.Sequential(OrderedDict(conv=nn.Conv1d(1, np.int64(2), 2), flat=nn.Flatten()))
     cn.save_model(model, path, class_names=["ä,b", "<c>"], input_names=["x", "y", "z"], input_shape=[1, 3])
@@ -82,6 +120,7 @@ def resized():
         (nn.Sequential(nn.Sequential(ResidualNet())), r"layer 0\.0 \(ResidualNet\)"),
         (nn.Sequential(cn.Elementwise(torch.sin)), r"layer 0 \(Elementwise\).*no code"),
         (nn.Sequential(hooked()), "hooks"),
+        (nn.Sequential(nn.TransformerEncoderLayer(4, 2, 4, activation=torch.tanh)), "its activation"),
         (nn.Sequential(resized()), "could not be rebuilt"),
     ],
 )
@@ -110,7 +149,7 @@ def first_layer(header):
         (lambda path: path.write_bytes(path.read_bytes()[:-4] + b"1234"), "checksum"),
         (lambda path: torch.save(nn.Linear(1, 1), path), "not a cumulantnet model"),
         (lambda path: safetensors.torch.save_file({"w": torch.ones(1)}, path), "not a cumulantnet model"),
-        (lambda path: rewritten(path, lambda header, tensors: None, version=2), "newer"),
+        (lambda path: rewritten(path, lambda header, tensors: None, version=3), "newer"),
         (lambda path: rewritten(path, lambda header, tensors: tensors.pop("0.bias")), r"0\.bias"),
         (lambda path: rewritten(path, lambda h, t: first_layer(h).update(type="LSTM")), "unknown layer"),
         (
