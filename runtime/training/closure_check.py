@@ -38,7 +38,6 @@ def samples_to_check(check: Any, like: Tensor, objective: str) -> Batch | None:
     return checked_batch(check[0], check[1], like, objective)
 
 
-@torch.no_grad()
 def check_against_draws(
     model: nn.Module,
     stats: Statistics,
@@ -55,7 +54,8 @@ def check_against_draws(
     if order > 2:
         stats, source, factor = stats.truncated(2), "the means and covariances", _FACTOR_FOR_A_STAND_IN
         demand = loss_objective(objective, stats, checked=False)
-        predicted = float(loss_of(Evaluation(model, stats, demand, run.rule, "torch", input_shape)).value)
+        with torch.no_grad():
+            predicted = float(loss_of(Evaluation(model, stats, demand, run.rule, "torch", input_shape)).value)
     is_quick = len(losses) * run.plan.operations < _QUICK_OPERATIONS
     measured = drawn_loss(model, stats, objective, input_shape, 1 if is_quick else _THOROUGH_BATCHES)
     if _is_far_above(measured, factor, predicted, stats, objective):
@@ -93,7 +93,7 @@ def _warn(finding: str, method: str) -> None:
         cause, advice = "the closure", 'Try method="draws" (--method draws), more components or fewer layers'
     else:
         cause, advice = "what the statistics leave out", "Try more components, a higher rank or a bounded activation"
-    warnings.warn(f"training has exploited {cause}: {finding}. {advice}", CumulantNetWarning, stacklevel=7)
+    warnings.warn(f"training has exploited {cause}: {finding}. {advice}", CumulantNetWarning, stacklevel=6)
 
 
 def _is_far_above(measured: float, factor: float, predicted: float, stats: Statistics, objective: str) -> bool:
