@@ -9,7 +9,9 @@ from pathlib import Path
 from cumulantnet.runtime.kernels import buffers
 
 
-def interleaved(sides: Sequence[Callable[[], object]], seconds: float) -> list[float]:
+def interleaved(
+    sides: Sequence[Callable[[], object]], seconds: float, clock: Callable[[], float] = time.perf_counter
+) -> list[float]:
     """The best warm time of each side. They take turns, so that a busy machine slows both."""
     for side in sides:
         side()
@@ -18,9 +20,9 @@ def interleaved(sides: Sequence[Callable[[], object]], seconds: float) -> list[f
         for i, side in enumerate(sides):
             # Two runs a turn: the first refills the caches that the other side has emptied.
             for _ in range(2):
-                start = time.perf_counter()
+                start = clock()
                 side()
-                best[i] = min(best[i], time.perf_counter() - start)
+                best[i] = min(best[i], clock() - start)
         rounds += 1
     return best
 

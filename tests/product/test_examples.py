@@ -30,9 +30,23 @@ def test_the_example_of_a_generated_module(tmp_path, monkeypatch):
     assert max(mean_error, cov_error) < 5e-3
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_of_a_page_lead_somewhere(page):
+    text = re.sub(r"```.*?```|`.*?`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], f"{file}#{anchor}"
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if "```python" in p.read_text("utf-8")], ids=lambda page: page.name)
 def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
-    text = (ROOT / page).read_text(encoding="utf-8")
+    text = page.read_text(encoding="utf-8")
     blocks = list(re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
     assert blocks
     monkeypatch.chdir(tmp_path)
@@ -42,4 +56,4 @@ def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
         for block in blocks:
             # The blank lines make a traceback point at the page's own line.
             code = "\n" * text.count("\n", 0, block.start(1)) + block[1]
-            exec(compile(code, str(ROOT / page), "exec"), namespace)
+            exec(compile(code, str(page), "exec"), namespace)
