@@ -21,6 +21,7 @@ _COMMANDS = (
     "merge",
     "train",
     "evaluate",
+    "predict",
     "explain",
     "reproduce",
     "machine",

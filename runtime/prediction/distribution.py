@@ -1,8 +1,8 @@
 """Chances and quantiles. No list of cumulants fixes them, so they always come from samples of the real model."""
 
 import math
+from collections import deque
 from collections.abc import Iterator
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -24,22 +24,25 @@ class Distribution:
         self._forward, self._inputs, self._seed = forward, inputs, seed
         self.samples = samples // REPLICATES * REPLICATES
         self._kept: list[Tensor] = []
+        self._wins: list[Tensor] = []
 
     def _batches(self) -> Iterator[Tensor]:
         """(groups, samples, outputs)."""
         if self._kept:
             yield from self._kept
             return
-        entries, kept = self.samples * self._forward.outputs, []
+        entries, kept, wins = self.samples * self._forward.outputs, [], []
         require_memory(24 * entries, f"sorting {self.samples:,} samples of the output", "Use a larger tolerance.")
         step = max(1, min(_MOST_KEPT // 8 // entries, ENTRIES_AT_ONCE // REPLICATES // self._inputs.dimensions))
         with progress("Sampling the outputs", len(self._inputs)) as task:
             for start in range(0, len(self._inputs), step):
                 outputs = self._draw(self._inputs[start : start + step], self._seed + start)
                 kept += [outputs] if len(self._inputs) * entries <= _MOST_KEPT else []
+                is_largest = (outputs == outputs.amax(2, keepdim=True)).to(outputs)
+                wins.append((is_largest / is_largest.sum(2, keepdim=True)).mean(1))  # outputs that tie share a sample
                 yield outputs
                 task.advance(len(outputs))
-        self._kept = kept
+        self._kept, self._wins = kept, wins
 
     @torch.no_grad()
     def _draw(self, inputs: Inputs, seed: int) -> Tensor:
@@ -51,14 +54,12 @@ class Distribution:
             raise forward.not_finite()
         return outputs
 
-    @cached_property
+    @property
     def wins(self) -> Tensor:
-        """The chance of each output to be the largest. Outputs that tie share the sample."""
-        shares = []
-        for outputs in self._batches():
-            is_largest = (outputs == outputs.amax(2, keepdim=True)).to(outputs)
-            shares.append((is_largest / is_largest.sum(2, keepdim=True)).mean(1))
-        return torch.cat(shares)
+        """The chance of each output to be the largest. Any pass over the samples finds it."""
+        if not self._wins:
+            deque(self._batches(), maxlen=0)
+        return torch.cat(self._wins)
 
     def above(self, threshold: float) -> Tensor:
         return torch.cat([(outputs > threshold).to(outputs).mean(1) for outputs in self._batches()])

@@ -13,7 +13,8 @@ from cumulantnet.runtime.prediction.points import REPLICATES, Points
 
 # The error of one output passes 1.5 times this many standard errors in one case of twenty.
 MARGIN = 1.3
-# Samples cannot show an event that none of them met. One of this size, in standard deviations, is allowed for.
+# Samples cannot show an event that none of them met. One is allowed for: of this many standard deviations,
+# or twice the size of the outliers that they did meet.
 _UNSEEN_EVENT = 4.0
 _FEWEST_POINTS, _MOST_GROWTH = 16, 4
 # Independent samples pass this multiple of their expected error once in 50,000 cases.
@@ -99,7 +100,9 @@ class Sampler:
         scatter = (means.var(1).sum(1) * self._points.count / total_variance(cov)).sqrt().nan_to_num(1, 1)
         # The mean of n independent samples is off by 1 / sqrt(n) standard deviations, whatever their distribution.
         bounded = scatter if self._forward.is_random else scatter.clamp(max=1)
-        error = (MARGIN * bounded / math.sqrt(count)).clamp(min=_UNSEEN_EVENT / count)
+        typical_outlier = (self._fourth[groups] / count).sqrt() / total_variance(cov)
+        unseen = (2 * typical_outlier).nan_to_num(0).clamp(_UNSEEN_EVENT, MARGIN * math.sqrt(count)) / count
+        error = torch.maximum(MARGIN * bounded / math.sqrt(count), unseen)
         excess = (self._fourth[groups] / count / cov.square().sum((1, 2)) - 1).clamp(min=0).nan_to_num(0, 0)
         mean = self._centre[groups].cpu().double() + means.mean(1)
         return Answer(mean, cov, error, MARGIN * (excess / count).sqrt()), is_controlled, scatter

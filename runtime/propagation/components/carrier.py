@@ -43,26 +43,21 @@ class Carrier:
         """The state for this block's vertex."""
         if not self._splits_at(block, state):
             return state
-        builder, width, vertex = self._builder, through.outputs, block.vertex
+        builder, count, width, vertex = self._builder, self._components, through.outputs, block.vertex
         is_activation = isinstance(vertex, Activation)
         bend = partial(activation_remainder, vertex) if is_activation else partial(joint_remainder, vertex.kept)
         parts: Sequence[Slot] = [self._shares or builder.full((state.groups, 1), 1.0), *state.whole(through, 2)]
-        strongest = STRONGEST if state.order == 2 else _STRONGEST_BESIDE_HIGHER_ORDERS
-        for finer, coarser in self._counts(block):
-            parts = _split(builder, parts, finer, partial(split, bend=bend, carried=self._components, most=strongest))
-            parts = _merged(builder, parts, coarser) if coarser < finer else parts
+        if state.order == 2:
+            # The merge undoes the splits that matter less than the differences that were there before.
+            counts, most = [3 * count] * (1 if self._shares else _FIRST_PASSES), STRONGEST
+        else:
+            counts, most = [count | 1], _STRONGEST_BESIDE_HIGHER_ORDERS
+        for finer in counts:
+            parts = _split(builder, parts, finer, partial(split, bend=bend, carried=count, most=most))
+            parts = _merged(builder, parts, count) if parts[0].shape[1] > count else parts
         self._shares, mean, cov = parts
         forms = (*whole_state([mean, cov]).forms, *state.forms[2:])
         return _Split(forms, mean.shape[0], width, mean, cov, state)
-
-    def _counts(self, block: Block) -> list[tuple[int, int]]:
-        """Up to how many components to split, and down to how many to merge, in turn. Each split adds two."""
-        count = self._components
-        if self._shares:  # the merge undoes the splits that matter less than the differences that are there
-            return [(3 * count, count)]
-        # Going back and forth spreads the first components evenly. A merge would blur the higher orders.
-        passes = _FIRST_PASSES if count > 5 and block.order <= 2 else 0
-        return [*[(count | 1, count // 3 | 1)] * passes, (count | 1, count)]
 
     def _splits_at(self, block: Block, state: State) -> bool:
         # The last vertex gives mean and covariance without any closure, so a split could only blur them.
@@ -167,6 +162,7 @@ def _merged(builder: Builder, parts: Sequence[Slot], goal: int) -> Sequence[Slot
 def _split(builder: Builder, parts: Sequence[Slot], goal: int, splitter: Callable[..., Mixture]) -> Sequence[Slot]:
     (groups, count), width = parts[0].shape, parts[1].shape[1]
     splits = list(rounds(count, goal))
+    made = count + 2 * sum(splits)
     judged = count + 3 * sum(splits[:-1])
     # Each round makes the mixture anew. Autograd keeps the parts that were judged.
     alive = 2 * goal + (judged + sum(splits) if any(part.tracked for part in parts) else 0)
@@ -174,7 +170,7 @@ def _split(builder: Builder, parts: Sequence[Slot], goal: int, splitter: Callabl
         "split components",
         lambda *tensors: _as_batch(splitter(_as_mixture(*tensors), goal)),
         *parts,
-        shapes=_shapes(groups, goal, width),
+        shapes=_shapes(groups, made, width),
         operations=groups * width**2 * (judged * (2 * POWER_STEPS + 6) + 2 * sum(splits)),
         scratch=groups * width * (alive * width + 4 * GRID_POINTS * judged),
     )

@@ -14,10 +14,10 @@ from torch import Tensor
 from cumulantnet.runtime.propagation.components.mixture import Bend, Mixture, root, take, tie_breakers
 
 POWER_STEPS = 8
-STRONGEST = 0.8  # the largest share of a direction's variance that a split takes
+STRONGEST = 0.85  # the largest share of a direction's variance that a split takes
 # Three parts leave ripples in a unit's density, which grow with the share of its variance that they take. Later splits
 # do not smooth them, so that share falls, with this power, as the number of a component's descendants grows.
-_OF_A_UNIT, _CARE = 0.65, 1 / 6
+_OF_A_UNIT, _CARE = 0.5, 0.1
 
 
 class _Direction(NamedTuple):
@@ -34,7 +34,7 @@ def rounds(count: int, goal: int) -> Iterator[int]:
 
 
 def split(mixture: Mixture, goal: int, bend: Bend, carried: int, most: float = STRONGEST) -> Mixture:
-    """`goal` is the count of components plus an even number, and `carried` the count that meets the vertex."""
+    """Into at most `goal` components, of which `carried` will meet the vertex."""
     found = _best_direction(mixture, bend)
     for splits in rounds(mixture.shares.shape[1], goal):
         benefit = mixture.shares * tie_breakers(mixture.shares) * found.remainder * found.explained
@@ -45,7 +45,7 @@ def split(mixture: Mixture, goal: int, bend: Bend, carried: int, most: float = S
         share = (allowed / take(found.explained, chosen).clamp(min=0.01)).clamp(max=most)
         parts = _in_three(parents, share.sqrt()[..., None] * take(found.step, chosen))
         mixture = Mixture(*_joined(mixture, others, parts))
-        if mixture.shares.shape[1] < goal:
+        if mixture.shares.shape[1] + 2 <= goal:
             found = _Direction(*_joined(found, others, _best_direction(parts, bend)))
     return mixture
 
@@ -81,5 +81,6 @@ def _best_direction(mixture: Mixture, bend: Bend) -> _Direction:
         vector = torch.nn.functional.normalize(scale * times_cov(scale * vector), dim=-1)
     step = times_cov(scale * vector)
     step = step / root((scale * vector * step).sum(-1, keepdim=True))
-    total = remainder.sum(-1)
-    return _Direction(step, total, (remainder * (step / std).square().clamp(max=1)).sum(-1) / root(total) ** 2)
+    total, along = remainder.sum(-1), (step / std).square().clamp(max=1)
+    # Ripples grow with the cube of the share, so the units that lie along the direction count most.
+    return _Direction(step, total, root((remainder * along**3).sum(-1) / root(total) ** 2) ** (2 / 3))
