@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_CACHED_ENTRIES = 2**17  # a block of this size stays in the processor's cache through all terms
+
 
 def series(rho: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """sum_j left[j, r] right[j, s] rho[r, s]^(j + 1)."""
@@ -23,6 +25,23 @@ def _slope(rho: Tensor, left: Tensor, right: Tensor) -> Tensor:
         return torch.zeros_like(rho)
     counts = torch.arange(1, left.shape[1], dtype=left.dtype, device=left.device)
     return _power_sum(rho, counts[:, None] * left[:, 1:], right[:, 1:])
+
+
+def _is_small(rho: Tensor, factors: Tensor) -> bool:
+    """Whether all terms at once cost less than two calls for each."""
+    return rho.numel() <= 2**11 and rho.numel() * factors.shape[1] <= _CACHED_ENTRIES
+
+
+def _powers(rho: Tensor, terms: int) -> Tensor:
+    return torch.cat([torch.ones_like(rho)[:, None], rho[:, None].expand(-1, terms - 1, -1, -1)], 1).cumprod(1)
+
+
+def _horner(rho: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    *lower, (left_j, right_j) = zip(left[..., None].unbind(1), right[:, :, None].unbind(1), strict=True)
+    total = left_j * right_j
+    for left_j, right_j in reversed(lower):
+        total = torch.addcmul(total * rho, left_j, right_j)
+    return total
 
 
 class _OfThreeTensors(torch.autograd.Function):
@@ -43,12 +62,14 @@ class _OfThreeTensors(torch.autograd.Function):
 class _PowerSum(_OfThreeTensors):
     @staticmethod
     def forward(rho: Tensor, left: Tensor, right: Tensor) -> Tensor:
-        pairs = zip(left[..., None].unbind(1), right[:, :, None].unbind(1), strict=True)
-        *lower, (left_j, right_j) = pairs
-        total = left_j * right_j
-        for left_j, right_j in reversed(lower):  # Horner's rule
-            total = torch.addcmul(total * rho, left_j, right_j)
-        return total
+        if _is_small(rho, left):
+            return (left[..., None] * right[:, :, None] * _powers(rho, left.shape[1])).sum(1)
+        if rho.is_cpu and rho.numel() > _CACHED_ENTRIES and len(rho) > 1:
+            parts = zip(*(tensor.chunk(2) for tensor in (rho, left, right)), strict=True)
+            return torch.cat([_PowerSum.forward(*part) for part in parts])
+        rows = max(1, _CACHED_ENTRIES // rho.shape[2]) if rho.is_cpu and len(rho) == 1 else rho.shape[1]
+        blocks = zip(rho.split(rows, 1), left.split(rows, 2), strict=True)
+        return torch.cat([_horner(*block, right) for block in blocks], 1)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, ...]:
@@ -67,6 +88,8 @@ class _RowSums(_OfThreeTensors):
 
     @staticmethod
     def forward(rho: Tensor, weight: Tensor, right: Tensor) -> Tensor:
+        if _is_small(rho, right):
+            return (weight[:, None] * right[:, :, None] * _powers(rho, right.shape[1])).sum(3)
         sums = []
         for j, right_j in enumerate(right[:, :, None].unbind(1)):
             weight = weight * rho if j else weight

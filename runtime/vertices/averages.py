@@ -67,7 +67,7 @@ def density(u: Tensor) -> Tensor:
 
 
 @functools.lru_cache(maxsize=64)
-def _recurrence(most: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def hermite_recurrence(most: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """With He_k / sqrt(k!) = norms[k] y_k, one operation gives y_(k+1) = y_(k-1) + steps[k] u y_k."""
     norms = [1.0, 1.0]
     for k in range(1, most):
@@ -77,7 +77,7 @@ def _recurrence(most: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
 
 def hermite_rows(u: Tensor, weight: Tensor, most: int) -> tuple[Iterator[Tensor], Tensor]:
     """Rows for k = 0 to `most`, and the column of norms that turns them into weight He_k(u) / sqrt(k!)."""
-    norms, steps = _recurrence(most)
+    norms, steps = hermite_recurrence(most)
 
     def rows() -> Iterator[Tensor]:
         before, last = torch.zeros_like(u), weight

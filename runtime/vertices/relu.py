@@ -12,19 +12,21 @@ With slope a and shift c, f_p is (z - c)^p above zero and (a z - c)^p below. So 
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cumulantnet.runtime.vertices.averages import Averages, Extent, Route, constants, density, hermite_functions
+from cumulantnet.runtime.vertices.averages import Averages, Extent, Route, constants, hermite_recurrence
 
 TAIL = 30.0  # in standard deviations; the density is below 1e-195 there, and counts as zero
 
 
 def relu_averages(slope: float, mean: Tensor, std: Tensor, extent: Extent) -> Averages:
     if extent.route is not Route.COMPILED:
-        return _in_torch(slope, mean, std, extent)
+        with np.errstate(all="ignore"):
+            return _portable(slope, mean, std, extent)
     from cumulantnet.runtime.vertices import loops
 
     units = mean.shape[0]
@@ -51,44 +53,57 @@ def _norms(i: int, terms: int, dtype: torch.dtype, device: torch.device) -> Tens
     return constants(tuple(math.perm(k, i + 1) ** -0.5 for k in range(i + 1, terms + 1)), dtype, device)
 
 
-def _half_line_powers(slope: float, mean: Tensor, std: Tensor, t: Tensor, edge: Tensor, powers: int) -> Tensor:
-    """above[n], below[n] and (-c)^n for n = 0 to `powers`, as (powers + 1, 3, units)."""
-
-    def column(*numbers: float) -> Tensor:
-        return constants(numbers, mean.dtype, mean.device)
-
-    halves = torch.erfc(t * column(-(0.5**0.5), 0.5**0.5)) * (t * column(1, -1) > -TAIL) / 2
-    up, down = halves
-    mean_above, mean_below = (1 - slope) * (mean * down - edge), (slope - 1) * torch.addcmul(edge, mean, up)
-    means = torch.stack([mean_above, mean_below, mean_below - slope * mean])
-    variances, edges = std * std * column(1, slope**2, 0), edge * column(1, -slope, 0)
-    rows = [torch.stack([up, down, torch.ones_like(up)])]
-    for n in range(1, powers + 1):
-        row = torch.addcmul(means * rows[-1], edges, rows[-1][2])
-        rows.append(row.addcmul_(variances, rows[-2], value=n - 1) if n > 1 else row)
-    return torch.stack(rows)
-
-
-def _in_torch(slope: float, mean: Tensor, std: Tensor, extent: Extent) -> Averages:
-    powers, legs, series_powers, terms, floor, _ = extent
+def _portable(slope: float, mean: Tensor, std: Tensor, extent: Extent) -> Averages:
+    """The arrays are NumPy's on the host, where its calls cost a third of torch's."""
+    powers, legs, series_powers, terms, floor, route = extent
     limits, place = torch.finfo(mean.dtype), (mean.dtype, mean.device)
-    t, scale = (mean / std.clamp(min=limits.tiny)).clamp(-TAIL, TAIL), std.clamp(min=floor)
-    height = density(t) * (t.abs() < TAIL)
-    rows = _half_line_powers(slope, mean, std, t, std * height, powers)
-    regular, jumps = (_weights(slope, powers, *place) @ rows.flatten(0, 1)).view(2, powers, powers + 1, -1)
-    waves = hermite_functions(-t, height * (std >= floor), max(legs, terms, 2) - 2)
+    xp: Any = np if route is Route.HOST else torch
 
-    values = mean.new_zeros(powers, legs + 1, len(mean))
+    def own(tensor: Tensor) -> Any:
+        return tensor.numpy() if xp is np else tensor
+
+    def as_tensor(array: Any) -> Tensor:
+        return torch.from_numpy(array) if xp is np else array
+
+    def zeros(*shape: int) -> Any:
+        return own(mean.new_zeros(*shape, len(mean)))
+
+    mu, sigma = own(mean), own(std)
+    t, scale = (mu / sigma.clip(min=limits.tiny)).clip(-TAIL, TAIL), sigma.clip(min=floor)
+    inside, beyond = abs(t) < TAIL, own(torch.erfc(as_tensor(abs(t) / math.sqrt(2))))
+    height, tail = inside * xp.exp(-0.5 * t * t) / math.sqrt(2 * math.pi), inside * beyond / 2
+    up, down, edge = xp.where(t > 0, 1 - tail, tail), xp.where(t > 0, tail, 1 - tail), sigma * height
+
+    # Each row holds above[n], below[n] and (-c)^n.
+    mean_above, mean_below = (1 - slope) * (mu * down - edge), (slope - 1) * (mu * up + edge)
+    means, rows = xp.stack([mean_above, mean_below, mean_below - slope * mu]), zeros(powers + 1, 3)
+    variances = sigma * sigma * own(constants((1, slope**2, 0), *place))
+    edges = edge * own(constants((1, -slope, 0), *place))
+    rows[0, 0], rows[0, 1], rows[0, 2] = up, down, 1
+    for n in range(powers):
+        rows[n + 1] = means * rows[n] + edges * rows[n, 2] + n * variances * rows[max(n - 1, 0)]
+    parts = own(_weights(slope, powers, *place)) @ rows.reshape(-1, len(mean))
+    regular, jumps = parts.reshape(2, powers, powers + 1, -1)
+
+    most = max(legs, terms, 2) - 2
+    norms, steps = (own(constants(numbers, *place)) for numbers in hermite_recurrence(most))
+    before, waves = 0.0, [height * (sigma >= floor)]
+    for step in -t * steps:
+        before, wave = waves[-1], before + step * waves[-1]
+        waves.append(wave)
+    waves = norms * xp.stack(waves)
+
+    values = zeros(powers, legs + 1)
     values[:, : powers + 1] = regular[:, : legs + 1]
     if legs > 1:
-        roots = constants(tuple(max(n, 1) ** 0.5 for n in range(legs - 1)), *place)
-        deltas = waves[: legs - 1] * (roots / scale).cumprod(0).clamp(max=limits.max)
+        roots = own(constants(tuple(max(n, 1) ** 0.5 for n in range(legs - 1)), *place))
+        deltas = waves[: legs - 1] * (roots / scale).cumprod(0).clip(max=limits.max)
         for i in range(1, min(powers, legs - 1) + 1):
-            values[:, i + 1 :].addcmul_(jumps[:, i, None], deltas[: legs - i])
+            values[:, i + 1 :] += jumps[:, i, None] * deltas[: legs - i]
 
-    hermite, scaling = mean.new_zeros(series_powers, terms, len(mean)), scale
+    hermite = zeros(series_powers, terms)
     for i in range(1, min(series_powers, terms) + 1):
-        hermite[:, i - 1].addcmul_(regular[:series_powers, i], scaling, value=math.factorial(i) ** -0.5)
-        hermite[:, i:].addcmul_(jumps[:series_powers, i, None] * scaling, _norms(i, terms, *place) * waves[: terms - i])
-        scaling = scaling * scale
-    return Averages(-rows[1, 2], values, hermite)
+        scaling, weighted = scale**i, own(_norms(i, terms, *place)) * waves[: terms - i]
+        hermite[:, i - 1] += regular[:series_powers, i] * scaling / math.sqrt(math.factorial(i))
+        hermite[:, i:] += jumps[:series_powers, i, None] * scaling * weighted
+    return Averages(*map(as_tensor, (-means[2], values, hermite)))

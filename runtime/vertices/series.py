@@ -122,21 +122,21 @@ class Allowance(NamedTuple):
 
 
 @functools.lru_cache(maxsize=16)
-def _lengths(most: int) -> Array:
-    lengths = [FEWEST_TERMS]
+def _lengths(failed: int, most: int) -> Array:
+    lengths = [max(FEWEST_TERMS, failed + 1 + failed // 6)]
     while lengths[-1] < most:
         lengths.append(min(most, lengths[-1] + 1 + lengths[-1] // 6))
     return np.array(lengths, np.int64)
 
 
-def series_length(series: Series, found: Averages, most: int, allowance: Allowance) -> int:
-    """The number of terms that meets the tolerance in every group, or 0 if `most` terms do not.
+def series_length(series: Series, found: Averages, failed: int, most: int, allowance: Allowance) -> int:
+    """The number of terms that meets the tolerance in every group, or 0 if `most` terms do not. `failed` do not.
 
     By Parseval, n terms leave a unit the remainder R = variance - sum of hermite^2, and miss at most
     |rho|^(n + 1) sqrt(R_r R_s) of an off-diagonal entry. The same bound after one term gives a norm that the
     covariance has at least. Variances are divided by the group's largest, since they are squared.
     """
-    hermite, variance, lengths = found.hermite.numpy()[0], found.values.numpy()[1, 0], _lengths(most)
+    hermite, variance, lengths = found.hermite.numpy()[0], found.values.numpy()[1, 0], _lengths(failed, most)
     closed = CLOSE + 1e-6 if allowance.closed else math.inf  # above any rounding in `close_pairs`
     if series.route is Route.COMPILED:
         from cumulantnet.runtime.vertices import loops
@@ -169,5 +169,6 @@ def series_length(series: Series, found: Averages, most: int, allowance: Allowan
             error = np.vecdot((remainder[:, None] @ powers)[:, 0], remainder)
             return not (error > budget + (np.vecdot(noise, noise) if terms >= allowance.least_terms else 0)).any()
 
-        choice = bisect.bisect_left(lengths.tolist(), True, key=suffices)
-    return int(lengths[choice]) if choice < len(lengths) else 0
+        if not suffices(most):
+            return 0
+        return int(lengths[bisect.bisect_left(lengths.tolist(), True, hi=len(lengths) - 1, key=suffices)])

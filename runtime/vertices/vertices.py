@@ -193,16 +193,18 @@ def _adaptive_averages(
         allowance = Allowance(series_powers == 1 and close.size > 0, NEGLIGIBLE, math.inf, FEWEST_TERMS)
     else:  # small values may be all that a function has, so they get a fair series first
         allowance = Allowance(False, NEGLIGIBLE * _variation(function) ** 2, 1.0, TERM_LIMITS[0])
+    failed = 0
     for most in TERM_LIMITS:
         needed = _BYTES_A_TERM * units * most * series_powers
         require_memory(needed, f"a series of {most} terms in the correlation of {units} units", "Use fewer groups.")
         found = average(legs + spare, most + spare)
-        if terms := series_length(series, found, most, allowance):
+        if terms := series_length(series, found, failed, most, allowance):
             if is_relu or not close.size:
                 return found, terms, close
             terms, twins = unresolved_twins(series, found, close, terms, most)
             if twins.shape[1] <= units * (_MOST_TWINS_A_UNIT if most == TERM_LIMITS[-1] else 1):
                 return found, terms, twins
+        failed = most
     if terms:
         harm = f"the variance of the difference of two units may be off by more than {TWIN_TOLERANCE:.0%}"
         cause = "many units are nearly equal, and the activation has a kink or a step on their scale"

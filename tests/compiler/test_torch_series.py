@@ -3,11 +3,20 @@
 import pytest
 import torch
 
+from cumulantnet._support import torch_series
 from cumulantnet._support.torch_series import series
 
 
 def plain(rho, left, right):
     return sum(left[:, j, :, None] * right[:, j, None, :] * rho ** (j + 1) for j in range(left.shape[1]))
+
+
+@pytest.fixture(autouse=True, params=["at once", "term by term", "in blocks"])
+def sizes(request, monkeypatch):
+    if request.param != "at once":
+        monkeypatch.setattr(torch_series, "_is_small", lambda *_: False)
+    if request.param == "in blocks":
+        monkeypatch.setattr(torch_series, "_CACHED_ENTRIES", 6)
 
 
 def inputs(terms):
