@@ -123,11 +123,13 @@ def spreads(cov: Array, floor: float, close: float, largest: float, out: Array) 
             out[0, start + r], own[r], out[2, start + r] = std, max(std, floor), 1.0
             has_faint |= 0 < std < floor
         for r in range(width):
-            row, near, far, nearby, beyond = cov[g, r], close * own[r], largest * own[r], 0, 0
+            row, near, far, nearby = cov[g, r], close * own[r], largest * own[r], 0
             for s in range(width):  # a count vectorises, a maximum does not
                 nearby += abs(row[s]) > near * own[s]
+            is_close, beyond = nearby > (abs(row[r]) > near * own[r]), 0
+            has_close |= is_close
+            for s in range(width if is_close or row[r] < 0 else 0):
                 beyond += abs(row[s]) > far * own[s]
-            has_close |= nearby > (abs(row[r]) > near * own[r])
             for s in range(width if beyond else 0):
                 if own[s] >= own[r] and abs(row[s]) > far * own[s]:
                     rho = abs(row[s]) / (own[r] * own[s])
@@ -202,7 +204,7 @@ def series_length(
     least_terms: int,
 ) -> int:
     groups, width, _ = cov.shape
-    remainder, linear, root, power = np.empty(width), np.empty(width), np.empty(width), np.empty(width)
+    remainder, linear, square, power = np.empty(width), np.empty(width), np.empty(width), np.empty(width)
     choice = 0
     for g in range(groups):
         units = slice(g * width, (g + 1) * width)
@@ -211,19 +213,20 @@ def series_length(
         for r in range(width):
             size = max(size, diagonal[r])
         for r in range(width):
-            linear[r] = abs(hermite[0, g * width + r]) / math.sqrt(size)
-            remainder[r] = max(diagonal[r] / size - linear[r] ** 2, 0.0)
-            root[r] = math.sqrt(remainder[r])
+            linear[r] = hermite[0, g * width + r] ** 2 / size
+            remainder[r] = max(diagonal[r] / size - linear[r], 0.0)
 
-        norm, noise = 0.0, 0.0
+        norm, first_term, rest, noise = 0.0, 0.0, 0.0, 0.0
         for r in range(width):
-            row, pairs = cov[g, r], 0.0
+            row, own, of_first, of_rest = cov[g, r], inverse[r], 0.0, 0.0
             for s in range(r):
-                rho = abs(row[s]) * inverse[r] * inverse[s]
-                least = max(rho * (linear[r] * linear[s] - rho * root[r] * root[s]), 0.0)
-                pairs += least * least
-            norm += (diagonal[r] / size) ** 2 + 2 * pairs
+                rho = row[s] * own * inverse[s]
+                of_first += rho * rho * linear[s]
+                of_rest += (rho * rho) * (rho * rho) * remainder[s]
+            first_term, rest = first_term + of_first * linear[r], rest + of_rest * remainder[r]
+            norm += (diagonal[r] / size) ** 2
             noise += (negligible * min(row[r], widest) / size) ** 2
+        norm += 2 * max(math.sqrt(first_term) - math.sqrt(rest), 0.0) ** 2
 
         summed = 1
         while True:
@@ -233,7 +236,7 @@ def series_length(
                 for r in range(width):
                     remainder[r] = max(remainder[r] - coefficients[r] ** 2 / size, 0.0)
             summed, budget = terms, (tolerance**2 * norm + (noise if terms >= least_terms else 0.0)) / 2
-            if not _exceeds(cov[g], inverse, remainder, terms + 1, budget, closed, power, root):
+            if not _exceeds(cov[g], inverse, remainder, terms + 1, budget, closed, power, square):
                 break
             if choice == len(lengths) - 1:
                 return 0
@@ -247,28 +250,42 @@ _relu_bend = compiled(relu_bend_with(math.exp, math.erfc))
 @compiled
 def relu_tails(ratio: Array, pairs: Indices, rho: Array, terms: int, least_gap: float, out: Array) -> None:
     """Fill the rows of `out` with the tail and its derivatives by the two ratios and by rho."""
-    work = np.empty((7, _BLOCK))
-    t, s, power, left, right, left_before, right_before = work[0], work[1], work[2], work[3], work[4], work[5], work[6]
+    # One array with fixed offsets, since only then can LLVM tell the rows apart and vectorise the series.
+    work = np.empty(12 * _BLOCK)
+    tail, by_t, by_s, by_rho, t, s = 0, _BLOCK, 2 * _BLOCK, 3 * _BLOCK, 4 * _BLOCK, 5 * _BLOCK
+    own, power, left, right, left_before, right_before = (
+        6 * _BLOCK,
+        7 * _BLOCK,
+        8 * _BLOCK,
+        9 * _BLOCK,
+        10 * _BLOCK,
+        11 * _BLOCK,
+    )
     for start in range(0, len(rho), _BLOCK):
-        size, own = min(_BLOCK, len(rho) - start), rho[start:]
-        tail, by_t, by_s, by_rho = out[0, start:], out[1, start:], out[2, start:], out[3, start:]
+        size = min(_BLOCK, len(rho) - start)
         for i in range(size):
-            t[i], s[i], sign = ratio[pairs[0, start + i]], ratio[pairs[1, start + i]], math.copysign(1.0, own[i])
-            low, high, gap = min(t[i], sign * s[i]), max(t[i], sign * s[i]), max(1 - abs(own[i]), least_gap)
-            tail[i], by_low, by_high, slope, at_low, at_high = _relu_bend(low, high, abs(own[i]), gap)
-            if t[i] > sign * s[i]:
+            first, second, signed = ratio[pairs[0, start + i]], ratio[pairs[1, start + i]], rho[start + i]
+            sign, gap = math.copysign(1.0, signed), max(1 - abs(signed), least_gap)
+            low, high = min(first, sign * second), max(first, sign * second)
+            bend, by_low, by_high, slope, at_low, at_high = _relu_bend(low, high, abs(signed), gap)
+            if first > sign * second:
                 by_low, by_high, at_low, at_high = by_high, by_low, at_high, at_low
-            by_t[i], by_s[i], by_rho[i] = by_low, sign * by_high, sign * slope
-            power[i], left[i], right[i], left_before[i], right_before[i] = own[i], at_low, at_high, 0.0, 0.0
+            row = (bend, by_low, sign * by_high, sign * slope, first, second, signed, signed, at_low, at_high, 0.0, 0.0)
+            for k in range(12):
+                work[k * _BLOCK + i] = row[k]
         for j in range(2, terms + 1):
-            first, second, share = 1 / math.sqrt(j - 1), math.sqrt((j - 2) / (j - 1)), 1 / j
+            step, lag, share = 1 / math.sqrt(j - 1), math.sqrt((j - 2) / (j - 1)), 1 / j
             for i in range(size):
-                left_next = -first * t[i] * left[i] - second * left_before[i]
-                right_next = -first * s[i] * right[i] - second * right_before[i]
-                slope = first * first * left[i] * right[i] * power[i]
-                power[i] *= own[i]
-                tail[i] -= share * slope * own[i]
-                by_t[i] -= share * first * left_next * right[i] * power[i]
-                by_s[i] -= share * first * left[i] * right_next * power[i]
-                by_rho[i] -= slope
-                left_before[i], right_before[i], left[i], right[i] = left[i], right[i], left_next, right_next
+                at_t, at_s, lower = work[left + i], work[right + i], work[power + i]
+                next_t = -step * work[t + i] * at_t - lag * work[left_before + i]
+                next_s = -step * work[s + i] * at_s - lag * work[right_before + i]
+                slope, higher = step * step * at_t * at_s * lower, lower * work[own + i]
+                work[tail + i] -= share * slope * work[own + i]
+                work[by_t + i] -= share * step * next_t * at_s * higher
+                work[by_s + i] -= share * step * at_t * next_s * higher
+                work[by_rho + i] -= slope
+                work[left_before + i], work[right_before + i] = at_t, at_s
+                work[left + i], work[right + i], work[power + i] = next_t, next_s, higher
+        for k in range(4):
+            for i in range(size):
+                out[k, start + i] = work[k * _BLOCK + i]

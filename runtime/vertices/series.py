@@ -42,14 +42,14 @@ class Series(NamedTuple):
     inverse_std: Array  # (groups * units,)
     route: Route
 
-    def sizes(self) -> Array:
-        """|rho|, with zeros on the diagonal."""
+    def squares(self) -> Array:
+        """rho^2 in float32, with zeros on the diagonal."""
         groups, width, _ = self.cov.shape
         inverse = self.inverse_std.astype(self.cov.dtype).reshape(groups, width)
-        sizes: Array = self.cov * inverse[:, :, None]
-        sizes *= inverse[:, None, :]
-        sizes.reshape(groups, -1)[:, :: width + 1] = 0
-        return np.abs(sizes, out=sizes)
+        rho: Array = self.cov * inverse[:, :, None]
+        rho *= inverse[:, None, :]
+        rho.reshape(groups, -1)[:, :: width + 1] = 0
+        return np.square(rho, out=rho).astype(np.float32, copy=False)
 
     def close_pairs(self, active: int) -> Array:
         """The places (2, pairs) among all groups' units of each close pair of a group's first `active` units."""
@@ -61,7 +61,8 @@ class Series(NamedTuple):
             loops.close_pairs(self.cov, self.inverse_std, active, CLOSE, pairs)
             return pairs
         width = self.cov.shape[1]
-        first, column = np.divmod(np.flatnonzero(self.sizes() > CLOSE), width)
+        with np.errstate(all="ignore"):
+            first, column = np.divmod(np.flatnonzero(self.squares() > CLOSE**2), width)
         row = first % width
         return np.stack([first, first - row + column])[:, (column < row) & (row < active)]
 
@@ -97,7 +98,7 @@ def spreads(cov: Tensor, floor: float, precision: torch.dtype, route: Route) -> 
         variance = cov.numpy().diagonal(0, 1, 2).astype(float).ravel()
         std = np.sqrt(np.maximum(variance, 0))
         scale = np.maximum(std, floor)
-        largest = np.fmax.reduce(Series(cov.numpy(), 1 / scale, route).sizes(), axis=None)
+        largest = np.sqrt(np.fmax.reduce(Series(cov.numpy(), 1 / scale, route).squares(), axis=None))
     is_stretched = largest > _LARGEST_CORRELATION or (variance < -_LARGEST_CORRELATION * floor**2).any()
     stretch = _stretch(cov, torch.from_numpy(scale)) if is_stretched else None
     has_faint = bool(std[std < floor].any())
@@ -133,7 +134,7 @@ def series_length(series: Series, found: Averages, failed: int, most: int, allow
     """The number of terms that meets the tolerance in every group, or 0 if `most` terms do not. `failed` do not.
 
     By Parseval, n terms leave a unit the remainder R = variance - sum of hermite^2, and miss at most
-    |rho|^(n + 1) sqrt(R_r R_s) of an off-diagonal entry. The same bound after one term gives a norm that the
+    |rho|^(n + 1) sqrt(R_r R_s) of an off-diagonal entry. The first term less that bound gives a norm that the
     covariance has at least. Variances are divided by the group's largest, since they are squared.
     """
     hermite, variance, lengths = found.hermite.numpy()[0], found.values.numpy()[1, 0], _lengths(failed, most)
@@ -147,27 +148,35 @@ def series_length(series: Series, found: Averages, failed: int, most: int, allow
     with np.errstate(all="ignore"):
         variance = variance.reshape(len(series.cov), -1)
         size = np.maximum(variance.max(1, keepdims=True), 1e-300)
-        squares, variance = hermite[:most].reshape(most, *variance.shape) ** 2 / size, variance / size
-        remainders = np.maximum(variance - squares.cumsum(0), 0).astype(np.float32)
-        sizes = series.sizes().astype(np.float32, copy=False)
-        linear, root = np.sqrt(squares[0], dtype=np.float32), np.sqrt(remainders[0])
-        work = sizes * root[:, :, None]
-        work *= -root[:, None, :]
-        work += linear[:, :, None] * linear[:, None, :]
-        work *= sizes
-        least = np.maximum(work, 0, out=work).reshape(len(work), -1)
-        budget = TOLERANCE**2 * (np.vecdot(variance, variance) + np.vecdot(least, least))
+        shares, variance = hermite[:most].reshape(most, *variance.shape) ** 2 / size, variance / size
+        remainders = np.maximum(variance - shares.cumsum(0), 0).astype(np.float32)
+        squares = series.squares()
+        powers = squares * squares
+
+        def total(matrix: Array, vector: Array) -> Any:
+            return np.vecdot((vector[:, None] @ matrix)[:, 0], vector)
+
+        least = np.sqrt(total(squares, shares[0].astype(np.float32))) - np.sqrt(total(powers, remainders[0]))
+        budget = TOLERANCE**2 * (np.vecdot(variance, variance) + np.maximum(least, 0) ** 2)
         noise = allowance.negligible * np.minimum(series.cov.diagonal(0, 1, 2), allowance.widest, dtype=float) / size
         if allowance.closed:
-            sizes[sizes > closed] = 0
-        logarithms = np.log(sizes, out=sizes)
+            squares[squares > closed**2] = 0
+
+        def is_met(terms: int) -> bool:
+            """With rho^(2 terms + 2) in `powers`."""
+            allowed = budget + (np.vecdot(noise, noise) if terms >= allowance.least_terms else 0)
+            return not (total(powers, remainders[terms - 1]) > allowed).any()
+
+        for terms in range(FEWEST_TERMS, 5) if not failed else ():  # wide layers seldom need more
+            powers *= squares
+            if is_met(terms):
+                return terms
+        logarithms = np.log(squares, out=squares)
 
         def suffices(terms: int) -> bool:
             # The limit keeps clear of subnormal numbers, which are slow.
-            powers = np.exp(np.maximum(np.multiply(logarithms, 2 * terms + 2, out=work), -50, out=work), out=work)
-            remainder = remainders[terms - 1]
-            error = np.vecdot((remainder[:, None] @ powers)[:, 0], remainder)
-            return not (error > budget + (np.vecdot(noise, noise) if terms >= allowance.least_terms else 0)).any()
+            np.exp(np.maximum(np.multiply(logarithms, terms + 1, out=powers), -50, out=powers), out=powers)
+            return is_met(terms)
 
         if not suffices(most):
             return 0

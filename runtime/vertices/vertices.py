@@ -32,7 +32,7 @@ from cumulantnet.runtime.vertices.series import (
 )
 from cumulantnet.runtime.vertices.twins import TWIN_TOLERANCE, twin_correction, unresolved_twins
 
-TERM_LIMITS = (32, 64, 128, 512)  # tried in turn on the CPU
+TERM_LIMITS: tuple[int, ...] = (32, 64, 128, 512)  # tried in turn on the CPU
 _DEVICE_TERMS = 128  # elsewhere, since choosing would need a copy to the host
 _BYTES_A_TERM = 48  # for each unit and power: the average, its copy for the kernel, and what the gradient makes of them
 _MOST_TWINS_A_UNIT = 16
@@ -193,8 +193,11 @@ def _adaptive_averages(
         allowance = Allowance(series_powers == 1 and close.size > 0, NEGLIGIBLE, math.inf, FEWEST_TERMS)
     else:  # small values may be all that a function has, so they get a fair series first
         allowance = Allowance(False, NEGLIGIBLE * _variation(function) ** 2, 1.0, TERM_LIMITS[0])
-    failed = 0
-    for most in TERM_LIMITS:
+    failed, limits = 0, TERM_LIMITS
+    if is_relu and close.size and (units <= 256 or series.cov.shape[1] >= 256):
+        # Such a series is long, and here a failed try costs more than terms that go unused.
+        limits = (96 if allowance.closed else 192, TERM_LIMITS[-1])
+    for most in limits:
         needed = _BYTES_A_TERM * units * most * series_powers
         require_memory(needed, f"a series of {most} terms in the correlation of {units} units", "Use fewer groups.")
         found = average(legs + spare, most + spare)
