@@ -84,7 +84,7 @@ def accuracy(model: nn.Module, samples: Tensor | ArrayLike, labels: Tensor | Arr
 
 def _mixture_task(means: NDArray[np.float64], weights: NDArray[np.float64]) -> MixtureTask:
     labels = np.array([0, 0, 1, 1])
-    cumulants = Cumulants(means, _VARIANCE * torch.eye(2, dtype=torch.float64).repeat(4, 1, 1))
+    cumulants = Cumulants(means, _VARIANCE * torch.eye(2, dtype=torch.float64).repeat(4, 1, 1), gaussian=True)
     components = Statistics(cumulants, weights, labels[:, None], labels)
     # In both tasks the best boundaries are parallel to the axes, and each cell goes to its likelier class.
     across, up = (_interval_masses(centres, weights) for centres in means.T)

@@ -21,6 +21,7 @@ from cumulantnet.runtime.propagation.regression import carrying_targets, of_diff
 from cumulantnet.runtime.propagation.schedule import Mask
 from cumulantnet.runtime.propagation.source import Source
 from cumulantnet.runtime.propagation.truncation import TruncationLike, as_rule
+from cumulantnet.runtime.propagation.validity import warn_if_inexact
 from cumulantnet.runtime.statistics.cumulants import Cumulants
 from cumulantnet.runtime.statistics.statistics import Statistics
 
@@ -50,6 +51,7 @@ class Evaluation(Generic[Results]):
         network: Sequence[Any] = self._read()
         self.like = checked_like(network[::2], cumulants.mean)
         self._lower(network, Source(given, self.like))
+        warn_if_inexact(self.lowered.schedule, cumulants)
         self.backend = chosen_backend(backend, self.lowered.schedule, self.lowered.program, self.like, repeats)
 
     def _lower(self, network: Sequence[Any], source: Source) -> None:

@@ -17,7 +17,7 @@ from cumulantnet.runtime.propagation.outcomes import cumulants_of, loss_of
 from cumulantnet.runtime.propagation.program.costs import Plan
 from cumulantnet.runtime.propagation.schedule import Mask
 from cumulantnet.runtime.propagation.truncation import TruncationLike
-from cumulantnet.runtime.propagation.validity import cause, invalid, is_indefinite
+from cumulantnet.runtime.propagation.validity import cause, impossible_higher_orders, invalid, is_indefinite
 from cumulantnet.runtime.statistics.cumulants import Cumulants
 from cumulantnet.runtime.statistics.objectives import SQUARED_ERROR
 from cumulantnet.runtime.statistics.statistics import Statistics
@@ -93,7 +93,7 @@ def _expect(given: Cumulants | Statistics, kind: type) -> Cumulants | Statistics
 def _report(run: Evaluation[Any], model: nn.Module, name: str, result: Cumulants, negative: str | None = None) -> bool:
     """Refuse a model with NaN, and warn of a result that is no distribution's. True if there was a warning."""
     is_safe = run.lowered.schedule.is_safe
-    if (not run.like.is_cpu and is_safe) or run.like.is_meta or is_functorch_active():
+    if (not run.like.is_cpu and is_safe and result.order < 4) or run.like.is_meta or is_functorch_active():
         return False
     if not all(math.isfinite(form.detach().sum()) for form in result._forms if isinstance(form, Tensor)):
         require_finite_parameters(model)
@@ -101,6 +101,11 @@ def _report(run: Evaluation[Any], model: nn.Module, name: str, result: Cumulants
     elif negative or (not is_safe and result.order > 1 and is_indefinite(result.cov)):
         finding = f"a variance after {negative} is negative" if negative else f"the covariance of {name} is indefinite"
         problem = f"{finding}, because {cause(run.lowered.schedule)}; project=True gives the nearest valid covariance"
+    elif impossible := impossible_higher_orders(result):
+        problem = (
+            f"no distribution has the cumulants of {name}: {impossible}. Unless the input's are impossible too, the "
+            f"expansion fails here: use Truncation(components=) or predict"
+        )
     else:
         return False
     warnings.warn(problem, CumulantNetWarning, stacklevel=4)

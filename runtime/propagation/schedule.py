@@ -39,6 +39,7 @@ class Block:
 class Schedule:
     blocks: tuple[Block, ...]
     order: int  # of the result
+    lacks: int | None = None  # the order that an exact result needs of the input, if the input stops below it
 
     @cached_property
     def specs(self) -> tuple[KernelSpec, ...]:
@@ -57,7 +58,8 @@ def schedule(vertices: Sequence[Any], held: int, rule: Rule, mask: Mask, order: 
         # An id is checked against every order of the rule, so that one mask serves `propagate` and `loss`.
         masks = _masks(mask, tuple(block.spec for block in _blocks(vertices, held, rule, rule.order)))
         blocks = [replace(b, spec=replace(b.spec, mask=masks[b.position])) if b.spec else b for b in blocks]
-    return Schedule(tuple(blocks), order)
+    needed = blocks[0].order * (_degree(vertices[0], rule) or 1) if blocks and isinstance(rule, Exact) else 0
+    return Schedule(tuple(blocks), order, needed if needed > held else None)
 
 
 def activation_kernels(
@@ -112,7 +114,7 @@ def _blocks(vertices: Sequence[Any], held: int, rule: Rule, last_order: int) -> 
             held = 4 if blocks and blocks[-1].spec and blocks[-1].spec.fourth is Fourth.TRACE else held
             third = Third.FACTORS if order == 3 and rule.wide else Third.WHOLE
             fourth = Fourth.TRACE if order == 3 and any(is_general[position + 1 :][:1]) else Fourth.WHOLE
-            spec = general_spec(max(held, 2), order, third=third, fourth=fourth)
+            spec = general_spec(max(held, 2), order, rule.budget, third, fourth)
         elif isinstance(vertex, Activation):
             alpha_order = rule.alpha_order if max(held, order) > 2 else None
             couplings = Couplings.PER_UNIT if vertex.kept else Couplings.SHARED

@@ -8,6 +8,7 @@ from cumulantnet.runtime.base.checks import whole_number
 
 _MOST_EXACT_ORDER = 4
 _MOST_COMPONENTS = 2500
+_MOST_BUDGET = 8
 
 
 @dataclass(frozen=True)
@@ -17,19 +18,27 @@ class Truncation:
     `alpha_order` cuts the terms that have a higher cumulant as input or output after this many nonlinear
     vertices; Eq. 97 is `Truncation(3, alpha_order=1)`. `wide` keeps the diagrams that lead in 1/width, and at
     order 3 holds them in factors. With `components`, each group travels as a mixture of at most that many, and
-    results are pooled.
+    results are pooled. `budget` is the cost up to which the diagrams of an activation that is no polynomial are kept;
+    by default, the least that lets every order through.
     """
 
     order: int
     alpha_order: int | None = None
     wide: bool = False
     components: int = 1  # a default on the class, which also serves pickles that lack the field
+    budget: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "order", whole_number(self.order, "the order of a truncation"))
         if self.alpha_order is not None:
             object.__setattr__(self, "alpha_order", whole_number(self.alpha_order, "alpha_order", least=0))
         object.__setattr__(self, "components", whole_number(self.components, "components", most=_MOST_COMPONENTS))
+        if self.budget is not None:
+            object.__setattr__(self, "budget", whole_number(self.budget, "budget", most=_MOST_BUDGET))
+            if self.alpha_order is not None:
+                raise CumulantNetError("alpha_order is for polynomials and budget for other activations: give one")
+            if self.wide and self.order == 3 and self.budget < 2:
+                raise CumulantNetError("the factors of order 3 cost 2: give a budget of 2 or more, or leave out wide")
         if not isinstance(self.wide, bool):
             raise CumulantNetError(f"wide must be True or False, not {self.wide!r}")
         if self.wide and self.alpha_order is not None:
@@ -48,6 +57,7 @@ class Exact:
     alpha_order = None
     wide = False
     components = 1
+    budget = None
 
     def _carried(self, demand: int, after: str) -> int:
         if demand > _MOST_EXACT_ORDER:

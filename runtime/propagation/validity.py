@@ -1,12 +1,16 @@
 """A truncated list of cumulants is no distribution. This module notices when that shows, and can mend it."""
 
+import itertools
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cumulantnet._base.errors import ValidityError
+from cumulantnet._base.errors import CumulantNetWarning, ValidityError
 from cumulantnet.runtime.propagation.schedule import Schedule
+from cumulantnet.runtime.statistics.cumulants import Cumulants
+from cumulantnet.runtime.statistics.realisability import impossibility, own_cumulants
 
 SAFE_ALTERNATIVES = (
     "Safe alternatives: truncation 2 on Gaussian or mixture statistics (components); or, for a polynomial first "
@@ -42,6 +46,26 @@ def cause(schedule: Schedule) -> str:
 def invalid(schedule: Schedule, finding: str) -> ValidityError:
     study = "To run on and study the failure, pass allow_invalid=True (--allow-invalid)."
     return ValidityError(f"{finding}, because {cause(schedule)}. {SAFE_ALTERNATIVES} {study}")
+
+
+def warn_if_inexact(schedule: Schedule, given: Cumulants) -> None:
+    if schedule.lacks and not given._is_gaussian and given._noise is None:
+        gaussian = ", or if it is Gaussian say so with Cumulants(mean, cov, gaussian=True)" if given.order <= 2 else ""
+        warnings.warn(
+            f'truncation="exact" needs the input up to order {schedule.lacks}, and it holds order {given.order}. The '
+            f"others count as zero, so the result is not exact: give more orders{gaussian}",
+            CumulantNetWarning,
+            stacklevel=5,
+        )
+
+
+def impossible_higher_orders(result: Cumulants) -> str | None:
+    """Why no distribution has them. Orders that are computed only when they are read are not judged."""
+    held = list(itertools.takewhile(lambda form: isinstance(form, Tensor), result._forms))
+    if len(held) < 4:
+        return None
+    higher = (own_cumulants(result._packed(order), result.width, order) for order in range(3, len(held) + 1))
+    return impossibility([result.cov.diagonal(dim1=-2, dim2=-1), *higher])
 
 
 def _factorable(cov: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import numbers
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,10 +14,11 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
 from cumulantnet.runtime.base.checks import finite_tensor, require_semidefinite, require_symmetric, whole_number
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.statistics.packing import pack, packed_size, unpack
+from cumulantnet.runtime.statistics.realisability import impossibility
 
 Form = Tensor | Callable[[], Tensor]
 
@@ -29,6 +31,8 @@ class Cumulants:
     `Cumulants(mean, cov, third, ...)` takes arrays, tensors or lists. Order n has the shape
     `batch_shape + (width,) * n`, and `cumulants[n]` returns it. Tensors are kept, not copied: gradients reach
     them, and a change in place shows in later results.
+
+    `gaussian` states that the orders above 2 are zero, and not merely unknown.
     """
 
     _forms: tuple[Form, ...]
@@ -36,11 +40,18 @@ class Cumulants:
     _reduced: Subspace | None = None
     _noise: Tensor | None = None  # of independent inputs: the deviations, (groups, width) or (1, width) for all
     _sample_shape: tuple[int, ...] | None = None
+    _is_gaussian: bool = False
     _memo: dict[Any, Any]
 
     def __init__(
-        self, mean: Tensor | ArrayLike, cov: Tensor | ArrayLike | None = None, *higher: Tensor | ArrayLike
+        self,
+        mean: Tensor | ArrayLike,
+        cov: Tensor | ArrayLike | None = None,
+        *higher: Tensor | ArrayLike,
+        gaussian: bool = False,
     ) -> None:
+        if gaussian and higher:
+            raise CumulantNetError("a Gaussian has only a mean and a covariance: leave out the higher orders")
         orders = (mean,) if cov is None and not higher else (mean, cov, *higher)
         self._given = _validated(orders)
         dtype = functools.reduce(torch.promote_types, (given.dtype for given in self._given), torch.float32)
@@ -48,7 +59,12 @@ class Cumulants:
             given if order == 1 and given.dtype == dtype else functools.partial(_stored_form, given, order, dtype)
             for order, given in enumerate(self._given, 1)
         )
-        self._memo = {}
+        self._memo, self._is_gaussian = {}, bool(gaussian)
+        if len(orders) > 3 and not self._given[0].is_meta:
+            units = torch.arange(self.width, device=self._given[0].device)
+            own = [given[(..., *[units] * order)].to(dtype) for order, given in enumerate(self._given[1:], 2)]
+            if finding := impossibility(own):
+                warnings.warn(f"no distribution has these cumulants: {finding}", CumulantNetWarning, stacklevel=2)
 
     @classmethod
     def _trusted(cls, forms: Sequence[Form]) -> Cumulants:
