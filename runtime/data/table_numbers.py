@@ -25,7 +25,7 @@ _GRAMMAR = {
 
 def read_number(cell: str, mark: str) -> float | None:
     """The value of a cell under this decimal mark, or None if it is no finite number."""
-    text = cell.translate(_PLAIN).strip()
+    text = (cell if cell.isascii() else cell.translate(_PLAIN)).strip()
     found = _GRAMMAR[mark].fullmatch(text)
     if not found:
         return None
@@ -36,7 +36,7 @@ def read_number(cell: str, mark: str) -> float | None:
 
 
 def is_number(cell: str) -> bool:
-    return any(read_number(cell, mark) is not None for mark in DECIMAL_MARKS)
+    return read_number(cell, ".") is not None or read_number(cell, ",") is not None
 
 
 def read_numbers(cells: Sequence[str], mark: str) -> list[float] | None:

@@ -62,18 +62,17 @@ class TableText:
         try:
             for line in iter(functools.partial(stream.readline, _LONGEST_LINE + 1), ""):
                 if "\0" in line:
-                    raise self._no_text()
+                    raise self._no_text("it holds a NUL character")
                 if len(line) > _LONGEST_LINE:
                     raise CumulantNetError(f"a line is longer than the limit of {_LONGEST_LINE:,} characters")
                 # Joined files carry a byte-order mark in the middle, and DOS ends a file with Ctrl-Z.
                 yield line.lstrip("\ufeff").rstrip("\x1a")
         except UnicodeError as error:
-            raise self._no_text() from error
+            raise self._no_text("it is cut off or damaged") from error
 
-    def _no_text(self) -> CumulantNetError:
+    def _no_text(self, cause: str) -> CumulantNetError:
         return CumulantNetError(
-            f"this is no CSV, ARFF or other text in {self.encoding}, or it is cut off or damaged; "
-            "name the encoding with --encoding"
+            f"this is no CSV, ARFF or other text in {self.encoding}, or {cause}; name its encoding with --encoding"
         )
 
     def rows(self) -> Iterator[Row]:
@@ -108,7 +107,9 @@ def detect_encoding(content: bytes) -> str:
 
     found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS, compat_names=False)
     if found["encoding"] is None:
-        raise CumulantNetError("this is no CSV, TSV, ARFF, npy, npz or IDX file; if it is text, pass --encoding")
+        raise CumulantNetError(
+            "this is no CSV, TSV, ARFF, npy, npz or IDX file; if it is text with control characters, pass --encoding"
+        )
     return found["encoding"]
 
 

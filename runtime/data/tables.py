@@ -29,19 +29,17 @@ _SUMMARIES = {"total", "totals", "grandtotal", "sum", "mean", "average", "summe"
 
 
 def read_table(text: TableText, reading: Reading, guess_label: bool = True) -> Dataset:
-    text, separator_is_guessed = separated(text, reading)
-    layout = find_layout(first_rows(text.rows(), reading.header), reading)
-    columns = choose_columns(layout, reading, guess_label)
+    with progress("Working out the table's layout"):
+        text, separator_is_guessed = separated(text, reading)
+        layout = find_layout(first_rows(text.rows(), reading.header), reading)
+        columns = choose_columns(layout, reading, guess_label)
+        notes = header_notes(layout) if reading.header is None else []
+        notes += separator_notes(text, layout) if separator_is_guessed else []
     numeric = columns.inputs + columns.targets
     mark = reading.decimal or _decimal_mark(_data_rows(text, layout, []), layout, numeric, text.separator)
     skipped: list[Row] = []
     dataset = collect(text, _data_rows(text, layout, skipped), layout, columns, mark, reading, [])
-    notes = [
-        *(header_notes(layout) if reading.header is None else []),
-        *(separator_notes(text, layout) if separator_is_guessed else []),
-        *_skip_notes(skipped, text.separator),
-    ]
-    return dataclasses.replace(dataset, notes=(*notes, *dataset.notes))
+    return dataclasses.replace(dataset, notes=(*notes, *_skip_notes(skipped, text.separator), *dataset.notes))
 
 
 def collect(
@@ -178,7 +176,9 @@ def _bad_number(
 ) -> CumulantNetError:
     index = next(index for index in numeric if read_number(cells[index], mark) is None)
     cell = cells[index]
-    if not cell:
+    if not cell and not layout.values(index):
+        problem = f"the value is missing; if the column is empty, leave it out with --ignore {index + 1}"
+    elif not cell:
         problem = "the value is missing; fill it in or delete the row"
     elif is_missing(cell):
         problem = f"the value is missing ({cell!r}); fill it in or delete the row"
@@ -188,7 +188,7 @@ def _bad_number(
         problem = f"{cell[:60]!r} is not a number; for classes use --label in place of --target"
     elif layout.holds_text(index):
         problem = f"{cell[:60]!r} is not a number; leave the column out with --ignore {index + 1}"
-    elif not is_number(cell[:1]) and number == layout.sample[0].number and layout.header:
+    elif layout.header and number == layout.sample[0].number and not any(map(is_number, cells)):
         problem = f"{cell[:60]!r} is not a number; if this row names the columns, pass --header {number}"
     else:
         problem = f"{cell[:60]!r} is not a finite number"
