@@ -96,7 +96,9 @@ class TableText:
                     yield Row(number, cells)
                 number = reader.line_num + 1
         except csv.Error as error:
-            raise CumulantNetError(f"row {number}: {error}; is a quotation mark left open?") from error
+            too_long = f"a cell is longer than the limit of {csv.field_size_limit():,} characters"
+            cause = too_long if "limit" in str(error) else error
+            raise CumulantNetError(f"row {number}: {cause}; is a quotation mark left open?") from error
 
     def _swallows_rows(self, cell: str) -> bool:
         return any(numeric_share(line, self.separator) >= 0.5 for line in cell.split("\n")[1:])
