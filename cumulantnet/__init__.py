@@ -1,7 +1,7 @@
 """A compiler and runtime for the statistics of neural networks.
 
-The names in `__all__`, and the modules `densities`, `estimators`, `machines`, `plots` and `tasks`, are public.
-Everything else is private. Names load on first use, so that `derive` and `--help` need no torch.
+The names in `__all__`, and the modules `densities`, `estimators`, `machines`, `plots`, `symbols` and `tasks`, are
+public. Everything else is private. Names load on first use, so that `derive` and `--help` need no torch.
 """
 
 import importlib
@@ -71,7 +71,7 @@ __all__ = [
     "sweep",
 ]
 
-_MODULES = ("densities", "estimators", "machines", "plots", "tasks")
+_MODULES = ("densities", "estimators", "machines", "plots", "symbols", "tasks")
 _HOMES = {
     "sweeps.sweeps": ["sweep"],
     "diagrams.expansion": ["derive"],

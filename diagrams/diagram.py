@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
 from math import factorial, prod
@@ -99,7 +99,17 @@ class Term:
 
 
 @dataclass(frozen=True)
-class Diagram(Term):
+class Shown:
+    """A diagram that a notebook can show, once its expansion has said how it is drawn."""
+
+    _as_svg: Callable[[Any], str] | None = field(default=None, compare=False, repr=False, kw_only=True)
+
+    def _repr_svg_(self) -> str | None:
+        return self._as_svg(self) if self._as_svg else None
+
+
+@dataclass(frozen=True)
+class Diagram(Term, Shown):
     """All terms that differ only in the labels of their outputs, held as the canonical one."""
 
     @classmethod

@@ -1,40 +1,63 @@
 """`derive`: one output cumulant of an activation, as a sum of diagrams."""
 
-import bisect
-import html
-import itertools
-import json
 import math
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
-from functools import cached_property
-from typing import overload
+from functools import cached_property, partial
+from typing import Any, overload
 
+import numpy as np
 import sympy
 
 from cumulantnet._base.activation_text import ParsedActivation, parse_activation
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.family import Family
+from cumulantnet._base.progress import progress, tracked
 from cumulantnet._base.spec import Budget, KernelSpec
 from cumulantnet.diagrams.diagram import INDICES, Diagram, Term
-from cumulantnet.diagrams.drawings.drawable import Drawable
-from cumulantnet.diagrams.drawings.sketch import Heading, Summand
+from cumulantnet.diagrams.drawings.sketch import Entry
 from cumulantnet.diagrams.enumeration import MAX_ORDER, bare_diagrams, dressed_diagrams, general_diagrams
-from cumulantnet.diagrams.formulas import Expr, Formula, cumulant_names, formula, polynomial_coefficient
-from cumulantnet.diagrams.product_formulas import PRODUCT, product_formula, product_summand
+from cumulantnet.diagrams.formulas import Factor, Formula, Vertex, formula, polynomial_text
+from cumulantnet.diagrams.product_formulas import PRODUCT, product_entry, product_formula
 from cumulantnet.diagrams.products import ProductDiagram, ProductTerm, product_diagrams
-from cumulantnet.diagrams.selection import polynomial_diagrams, within_alpha_order
-from cumulantnet.diagrams.sketches import summand
+from cumulantnet.diagrams.reduction import derivative_of
+from cumulantnet.diagrams.selection import polynomial_diagrams
+from cumulantnet.diagrams.sketches import entry, shown
+from cumulantnet.diagrams.sums import numerics, vertex_values
+from cumulantnet.diagrams.sums.composition import Layers
+from cumulantnet.diagrams.sums.diagram_sum import DiagramSum, Note, cut_notes, input_note
+from cumulantnet.diagrams.sums.diagram_sum import Terms as Terms  # released pickles name it here
+from cumulantnet.diagrams.sums.network import MOST_DEPTH, NetworkExpansion
+from cumulantnet.diagrams.sums.vertex_values import Array
+from cumulantnet.diagrams.symbols import Expr, index, symbol, vertex_of
 
 _MAX_BUDGET = 12
 _MAX_DIAGRAMS = 25_000
-_TERMS_WRITTEN_OUT = 100  # a longer formula shows one term a diagram unless all are asked for
-_MAX_TERMS = 1_000_000
-_NOTEBOOK_DRAWINGS = 64
 
 
+@overload
+def derive(
+    order: int,
+    activation: str = ...,
+    input_order: int | None = ...,
+    alpha_order: int | None = ...,
+    *,
+    dressed: bool = ...,
+    budget: int | None = ...,
+) -> "Expansion": ...
+@overload
+def derive(
+    order: int,
+    activation: str = ...,
+    input_order: int | None = ...,
+    alpha_order: int | None = ...,
+    *,
+    dressed: bool = ...,
+    budget: int | None = ...,
+    depth: int | None,
+    truncation: int | None = ...,
+) -> "Expansion | NetworkExpansion": ...
 def derive(
     order: int,
     activation: str = "quadratic",
@@ -43,7 +66,9 @@ def derive(
     *,
     dressed: bool = False,
     budget: int | None = None,
-) -> "Expansion":
+    depth: int | None = None,
+    truncation: int | None = None,
+) -> "Expansion | NetworkExpansion":
     """The cumulant of y = phi(z) of this order, in the cumulants of z up to `input_order` (None: all).
 
     `activation` is "quadratic", "cubic", a polynomial in z, a name such as "relu" or "general",
@@ -51,71 +76,72 @@ def derive(
     `alpha_order` cuts the terms that have a higher cumulant as input or output. `dressed` sums the cumulants
     on one unit into its vertex. `budget` bounds a diagram's cost in powers of 1/width. An activation that is
     no polynomial always has a budget, by default the one that `propagate` uses.
+
+    With `depth`, it is the cumulant of a network with that many activations, each between two linear maps.
+    `alpha_order` and `budget` then hold in each layer, and `truncation` is the order carried between layers.
     """
     order = _integer("order", order, 1, MAX_ORDER)
     input_order = None if input_order is None else _integer("input_order", input_order, 1)
     alpha_order = None if alpha_order is None else _integer("alpha_order", alpha_order, 0)
     budget = None if budget is None else _integer("budget", budget, 0, _MAX_BUDGET)
-    if isinstance(activation, str) and activation.strip() == PRODUCT.name:
+    is_product = isinstance(activation, str) and activation.strip() == PRODUCT.name
+    family, activation = PRODUCT if is_product else _with_values(parse_activation(activation)), activation.strip()
+    if depth is not None:
+        depth = _integer("depth", depth, 1, MOST_DEPTH)
+        truncation = None if truncation is None else _integer("truncation", truncation, order)
+        if is_product or not family.is_polynomial:
+            raise CumulantNetError(
+                f"only polynomials compose to a finite formula, and {activation} is none: derive one layer, use a "
+                "polynomial such as relu_polynomial(1, 4), or take the kernels of a given network from `decompose`"
+            )
+        if dressed:
+            raise CumulantNetError("dressed vertices would hide the layers before them: leave out depth or dressed")
+        _refuse_hopeless(order, family, input_order)
+        layers = Layers(family, input_order, truncation, alpha_order, budget)
+        with progress("Composing diagrams"):
+            return NetworkExpansion.of(order, activation, depth, layers)
+    if truncation is not None:
+        raise CumulantNetError("truncation is the order between layers, and needs a depth; one layer has input_order")
+    if not family.is_polynomial and budget is None:
+        budget = min(Budget.least(input_order or 2, order).on(order), _MAX_BUDGET)
+    with progress("Listing diagrams"):
+        diagrams = shown(
+            _diagrams(order, family, input_order, alpha_order, budget, dressed), partial(_entry_of, family)
+        )
+    return Expansion(order, activation, input_order, alpha_order, budget, diagrams, family)
+
+
+def _diagrams(
+    order: int, family: Family, input_order: int | None, alpha_order: int | None, budget: int | None, dressed: bool
+) -> Sequence[Diagram]:
+    if family == PRODUCT:
         if dressed or (alpha_order, budget) != (None, None):
             raise CumulantNetError("a product keeps all its diagrams: it takes no alpha_order, budget or dressing")
-        return Expansion(order, PRODUCT.name, input_order, None, None, product_diagrams(order, input_order), PRODUCT)
-    family = _with_values(parse_activation(activation))
-    _refuse_hopeless(order, family, input_order)
-    diagrams: Sequence[Diagram]
+        return product_diagrams(order, input_order)
     if not family.is_polynomial:
+        assert budget is not None
         if alpha_order is not None:
-            raise CumulantNetError(f"{activation} has no alpha to count; bound its diagrams with a budget")
-        if budget is None:
-            budget = min(Budget.least(input_order or 2, order).on(order), _MAX_BUDGET)
-        diagrams = general_diagrams(order, budget, input_order)
-    elif budget is not None and dressed:
+            raise CumulantNetError("an activation that is no polynomial has no alpha to count; give it a budget")
+        try:
+            return general_diagrams(order, budget, input_order)
+        except CumulantNetError:
+            raise CumulantNetError(
+                f"order {order} has too many diagrams within the budget {budget}; "
+                "lower the budget, the order or the input order"
+            ) from None
+    _refuse_hopeless(order, family, input_order)
+    if budget is not None and dressed:
         raise CumulantNetError("a budget selects the bare diagrams of a polynomial, so they cannot be dressed")
-    elif dressed and alpha_order is not None and order > 1:
-        spec = KernelSpec(family, input_order or order * family.degree, order, alpha_order)
-        diagrams = polynomial_diagrams(spec, order)
-    elif dressed and (alpha_order is None or family.degree <= 2):
-        diagrams = dressed_diagrams(order, family.degree, input_order)
-    else:
-        diagrams = [
-            diagram
-            for diagram in bare_diagrams(order, family.powers, input_order)
-            if within_alpha_order(diagram, alpha_order) and (budget is None or diagram.cost <= budget)
-        ]
-    return Expansion(order, activation.strip(), input_order, alpha_order, budget, tuple(diagrams), family)
-
-
-class Terms(Sequence[Term]):
-    """The terms of some diagrams. They are counted without being listed."""
-
-    def __init__(self, diagrams: Sequence[Diagram]) -> None:
-        self._diagrams = diagrams
-        self._starts = [0, *itertools.accumulate(diagram.multiplicity for diagram in diagrams)]
-
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def __iter__(self) -> Iterator[Term]:
-        return itertools.chain.from_iterable(diagram.terms() for diagram in self._diagrams)
-
-    @overload
-    def __getitem__(self, position: int) -> Term: ...
-    @overload
-    def __getitem__(self, position: slice) -> list[Term]: ...
-    def __getitem__(self, position: int | slice) -> Term | list[Term]:
-        chosen = range(len(self))[position]
-        if isinstance(chosen, range):
-            return [self[each] for each in chosen]
-        which = bisect.bisect_right(self._starts, chosen) - 1
-        return next(itertools.islice(self._diagrams[which].terms(), chosen - self._starts[which], None))
-
-    def __repr__(self) -> str:
-        return f"<{len(self):,} terms>"
+    if dressed and alpha_order is not None and order > 1:
+        return polynomial_diagrams(KernelSpec(family, input_order or order * family.degree, order, alpha_order), order)
+    if dressed and (alpha_order is None or family.degree <= 2):
+        return dressed_diagrams(order, family.degree, input_order)
+    return Layers(family, input_order, None, alpha_order, budget).diagrams(1, order)
 
 
 @dataclass(frozen=True, repr=False)
-class Expansion(Drawable[Diagram]):
-    """A sum of diagrams: one for each class of terms that differ only in the labels of their outputs."""
+class Expansion(DiagramSum[Diagram, Term]):
+    """One cumulant of an activation's output, as a sum of diagrams."""
 
     order: int
     activation: str
@@ -126,140 +152,148 @@ class Expansion(Drawable[Diagram]):
     _family: Family
 
     @cached_property
-    def terms(self) -> Terms:
-        return Terms(self.diagrams)
+    def is_truncated(self) -> bool:
+        """Whether diagrams were left out that the stated input has."""
+        if not self._family.is_polynomial:
+            gaussian_series_is_whole = self.input_order == 2 and self.order <= 2 and bool(self.diagrams)
+            return not (gaussian_series_is_whole or self.input_order == 1)
+        if self.alpha_order is None and self.budget is None:
+            return False
+        cut = Layers(self._family, self.input_order, None, self.alpha_order, self.budget)
+        return len(cut.diagrams(1, self.order)) < len(Layers(self._family, self.input_order).diagrams(1, self.order))
 
     @cached_property
-    def expr(self) -> Expr:
-        """The sum of all terms, in the indexed symbols mu, Sigma, G3, G4, ... and v0, v1, ..."""
-        self._check_size()
-        return sympy.Add(*map(self.term_expr, self.terms))
+    def vertices(self) -> dict[Expr, Expr]:
+        """Each v[legs, unit] of `expr`, written in the cumulants of its unit."""
+        dressed = [diagram for diagram in self.diagrams if diagram.form != "bare"]
+        all_legs = {index("k") if d.is_summed_edge else sympy.Integer(legs) for d in dressed for legs in d.legs}
+        return {
+            self._vertex[legs, unit]: self._vertex_formula(legs, unit)
+            for legs in sorted(all_legs, key=sympy.default_sort_key)
+            for unit in self.indices
+        }
+
+    @property
+    def explicit(self) -> Expr:
+        """`expr` with its vertices written out: closed forms for polynomials and ReLU, and integrals otherwise."""
+        return self.expr.xreplace(self.vertices)
 
     def term_expr(self, term: Term) -> Expr:
         """The sympy expression of one term, or of a diagram's first term."""
-        return self._formula(term).expr()
+        value = self._formula(term).expr()
+        return value if self._family.is_polynomial else value.xreplace({symbol("v"): self._vertex})
 
-    def text(self, *, all_terms: bool = False) -> str:
-        """One line a diagram, with its id. In a long formula, [m] stands for m relabellings of a term."""
-        lines = []
-        for diagram, formulas in self._rows(all_terms):
-            lines.append((f"  {formulas[0].text()}{_bracket(diagram, formulas, ' ')}", f"  # {diagram.id}"))
-            lines += [(f"  {other.text()}", "") for other in formulas[1:]]
-        width = min(max((len(line) for line, _ in lines), default=0), 72)
-        body = [(line.ljust(width) + comment).rstrip() for line, comment in lines] or ["  0"]
-        left = f"{cumulant_names(self.order)[0]}_y[{','.join(INDICES[: self.order])}] ="
-        return "\n".join([*(f"# {note}" for note in self._notes(all_terms)), left, *body])
+    def evaluate(self, cumulants: Any, phi: Callable[[Array], Any] | None = None, /, **couplings: float) -> Array:
+        """The cumulant as an array (..., units, ..., units), given those of z. Orders not given are zero.
 
-    def latex(self, *, all_terms: bool = False) -> str:
-        """An `aligned` block for a math environment. In a long formula, [m] stands for m relabellings."""
-        summands = [
-            each.latex() + _bracket(diagram, formulas, r"\,")
-            for diagram, formulas in self._rows(all_terms)
-            for each in formulas
-        ]
-        lines = [" ".join(summands[start : start + 3]) for start in range(0, len(summands), 3)]
-        body = " \\\\\n  &".join(lines).removeprefix("+ ") or "0"
-        return f"\\begin{{aligned}}\n{self._left_side()} ={{}} &{body}\n\\end{{aligned}}"
+        `cumulants` is Cumulants, or a list of the mean, the covariance and so on; for a product, those of a followed
+        by b. Couplings get their numbers by name, as in `alpha=0.5`. "general" needs `phi`, a function of arrays.
+        """
+        values = numerics.coupling_values(self._family, couplings)
+        is_general = not self._family.is_polynomial and self._parsed.name == "general"
+        if not callable(phi) if is_general else phi is not None:
+            raise CumulantNetError('a function of NumPy arrays follows the cumulants for "general", and only for it')
+        highest = self.input_order or self.order * self._family.degree or (self.budget or 0) + 2
+        if self._family.is_polynomial:
+            return numerics.for_each_group(cumulants, highest, partial(self._polynomial_cumulant, values))
 
-    def json(self, *, all_terms: bool = False) -> str:
-        """One JSON object. With `all_terms`, each diagram also lists the cumulants of each of its terms."""
-        if all_terms:
-            self._check_size()
-        diagrams = []
-        for diagram in self.diagrams:
-            first = self._formula(diagram)
-            diagrams.append(
-                {
-                    "id": diagram.id,
-                    "form": diagram.form,
-                    "legs": diagram.legs,
-                    "cumulants": diagram.factors,
-                    "weight": str(diagram.weight),
-                    "coefficient": str(first.coefficient),
-                    "multiplicity": diagram.multiplicity,
-                    "cost": diagram.cost,
-                    "text": first.text().removeprefix("+ "),
-                    "latex": first.latex().removeprefix("+ "),
-                }
-                | ({"terms": [term.factors for term in diagram.terms()]} if all_terms else {})
-            )
-        settings = ("order", "activation", "input_order", "alpha_order", "budget")
-        counts = {"diagram_count": len(self.diagrams), "term_count": len(self.terms)}
-        return json.dumps({name: getattr(self, name) for name in settings} | counts | {"diagrams": diagrams})
+        def on_units(units: int) -> Sequence[Diagram]:
+            return general_diagrams(units, self.budget or 0, self.input_order)
 
-    def __str__(self) -> str:
-        return self.text()
+        function = phi or vertex_values.activation_function(self._parsed)
+        of_group = partial(numerics.general_cumulant, self.order, on_units, function)
+        return numerics.for_each_group(cumulants, highest, of_group)
 
-    def __repr__(self) -> str:
-        return f"<Expansion of {self._summary()}>"
+    def _polynomial_cumulant(self, couplings: dict[Expr, Expr], cumulants: list[Array]) -> Array:
+        units, odd = divmod(len(cumulants[0]), 2) if self._family == PRODUCT else (len(cumulants[0]), 0)
+        if odd:
+            raise CumulantNetError("a product needs the cumulants of a followed by b, so an even number of units")
 
-    def _repr_html_(self) -> str:
-        try:
-            picture: str = self._first(_NOTEBOOK_DRAWINGS)
-        except CumulantNetError as error:
-            picture = f"<p>{html.escape(str(error))}</p>"
-        if len(self.diagrams) > _NOTEBOOK_DRAWINGS:
-            below = f"<p>These are the first {_NOTEBOOK_DRAWINGS}; <code>.render(folder)</code> draws all.</p>"
-        else:
-            below = f"<p>$${html.escape(self.latex())}$$</p>"
-        return f'<div style="overflow-x:auto">{picture}</div>{below}'
+        def operand(factor: Factor) -> numerics.Operand:
+            if isinstance(factor, Vertex):
+                means = (numerics.contracted(each, 1, operand, couplings) for each in self._dressing(factor.legs or 0))
+                return sum(means, np.zeros(units)), factor.indices
+            found = numerics.cumulant_operand(cumulants, factor)
+            if found is None or self._family != PRODUCT:
+                return found
+            halves = tuple(slice(units) if name[0] == "a" else slice(units, None) for name in factor.indices)
+            return found[0][halves], [name[-1] for name in factor.indices]
+
+        terms = (
+            (diagram.multiplicity, numerics.contracted(self._formula(diagram), self.order, operand, couplings))
+            for diagram in tracked(self.diagrams, "Evaluating")
+        )
+        return numerics.summed(terms, units, self.order)
+
+    @cached_property
+    def _parsed(self) -> ParsedActivation:
+        return parse_activation(self.activation)
+
+    @cached_property
+    def _vertex(self) -> Expr:
+        if self._family.is_polynomial or self._parsed.name == "general":
+            return symbol("v")
+        return vertex_of(str(vertex_values.activation_formula(self._parsed)))
+
+    def _dressing(self, legs: int) -> list[Formula]:
+        """The terms of a polynomial's dressed vertex, on the unit r."""
+        derivative = derivative_of(self._family, legs)
+        return [formula(diagram, derivative) for diagram in bare_diagrams(1, derivative.powers, self.input_order)]
+
+    def _vertex_formula(self, legs: Expr, unit: Expr) -> Expr:
+        if not self._family.is_polynomial:
+            return vertex_values.vertex_formula(self._parsed, legs, unit)
+        return sympy.Add(*(each.expr() for each in self._dressing(int(legs)))).xreplace({self.indices[0]: unit})
 
     def _formula(self, term: Term) -> Formula:
         return product_formula(term) if isinstance(term, ProductTerm) else formula(term, self._family)
 
-    def _summand(self, diagram: Diagram) -> Summand:
-        return product_summand(diagram) if isinstance(diagram, ProductDiagram) else summand(diagram, self._family)
+    def _entry(self, diagram: Diagram) -> Entry:
+        return _entry_of(self._family, diagram)
 
-    def _heading(self) -> Heading:
-        conditions = ("$[m]$: the sum of $m$ relabellings",) * (len(self.terms) > len(self.diagrams))
-        conditions += ("$y = a b$, where legs of $a$ are dashed",) * (self._family == PRODUCT)
-        return Heading(self._left_side(), "=", self._summary(), conditions)
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("order", "activation", "input_order", "alpha_order", "budget")}
 
-    def _left_side(self) -> str:
-        return f"{cumulant_names(self.order)[1]}_{{y,{INDICES[: self.order]}}}"
+    def _fields(self, diagram: Diagram, *, all_terms: bool) -> dict[str, Any]:
+        fields = {"form": diagram.form, "legs": diagram.legs, "cumulants": diagram.factors, "cost": diagram.cost}
+        terms = {"terms": [term.factors for term in diagram.terms()]} if all_terms else {}
+        return {**fields, "weight": str(diagram.weight), **terms}
 
-    def _summary(self) -> str:
+    def _described(self) -> list[str]:
         words = [f"order {self.order}", " ".join(self.activation.split())]
-        words.append("any input" if self.input_order is None else f"input order {self.input_order}")
+        if self.input_order is not None:
+            words.append(f"input order {self.input_order}")
+        elif not self.is_truncated:
+            words.append("any input")
+        elif self.diagrams:  # a general vertex reads its unit's variance
+            read = max(2 * (not self._family.is_polynomial), *(diagram.input_order for diagram in self.diagrams))
+            words.append(f"reads the input up to order {read}")
         words += [f"alpha order {self.alpha_order}"] if self.alpha_order is not None else []
-        words += [f"budget {self.budget}"] if self.budget is not None else []
-        counts = [(len(self.diagrams), "diagram"), (len(self.terms), "term")]
-        return f"{', '.join(words)}: " + ", ".join(f"{n:,} {noun}{'s' * (n != 1)}" for n, noun in counts)
+        return words + [f"budget {self.budget}"] * (self.budget is not None)
 
-    def _notes(self, all_terms: bool) -> Iterator[str]:
-        yield self._summary()
-        forms = {diagram.form for diagram in self.diagrams}
-        if self._family == PRODUCT:
-            yield "y[r] = a[r] b[r]; the indices a_r and b_r stand for a[r] and b[r]"
-        elif "general" in forms:
-            yield "vk[r] = E[phi^(k)(z)] for z ~ N(mu[r], Sigma[r,r])" + "; the units differ" * (self.order > 1)
+    def _notes(self) -> Iterator[Note]:
+        is_general = not self._family.is_polynomial
+        if is_general and self.order > 1:
+            yield Note("the units differ", f"for distinct units ${', '.join(INDICES[: self.order])}$")
+        if self.input_order is not None and (is_general or self.input_order < self.order * self._family.degree):
+            yield input_note("a, b" if self._family == PRODUCT else "z", self.input_order)
+        if self.is_truncated:
+            yield from cut_notes(self.alpha_order, self.budget)
+        if is_general:
+            yield from vertex_values.vertex_notes(self._parsed)
+        elif self._family == PRODUCT:
+            yield Note("y[r] = a[r] b[r]; the indices a_r and b_r stand for a[r] and b[r]", "for $y_r = a_r b_r$")
         else:
-            z = sympy.Symbol("z")
-            powers = (polynomial_coefficient(self._family, k) * z**k for k in self._family.powers)
-            yield f"y = phi(z) = {sympy.Add(*powers)}" + "; vk[r] = E[phi^(k)(z[r])]" * ("dressed" in forms)
-        if not self._writes_out(all_terms):
-            yield "[m] stands for the sum of the m distinct relabellings of a term"
+            yield Note(f"y = phi(z) = {polynomial_text(self._family)}", "")
+            if any(diagram.form == "dressed" for diagram in self.diagrams):
+                yield Note("v[k,r] = E[phi^(k)(z[r])]", r"$v_k(r) = \langle \phi^{(k)}(z_r) \rangle$", is_drawn=False)
 
-    def _writes_out(self, all_terms: bool) -> bool:
-        return all_terms or len(self.terms) <= _TERMS_WRITTEN_OUT
-
-    def _rows(self, all_terms: bool) -> Iterator[tuple[Diagram, list[Formula]]]:
-        if all_terms:
-            self._check_size()
-        for diagram in self.diagrams:
-            terms = diagram.terms() if self._writes_out(all_terms) else [diagram]
-            yield diagram, [self._formula(term) for term in terms]
-
-    def _check_size(self) -> None:
-        if len(self.terms) > _MAX_TERMS:
-            raise CumulantNetError(
-                f"{len(self.terms):,} terms are too many to write out (the limit is {_MAX_TERMS:,}); "
-                "use the diagrams, or iterate over the terms"
-            )
+    def _legend(self) -> tuple[str, ...]:
+        return ("legs of $a$ are dashed",) * (self._family == PRODUCT)
 
 
-def _bracket(diagram: Diagram, written: Sequence[Formula], space: str) -> str:
-    return f"{space}[{diagram.multiplicity}]" if len(written) < diagram.multiplicity else ""
+def _entry_of(family: Family, diagram: Diagram) -> Entry:
+    return product_entry(diagram) if isinstance(diagram, ProductDiagram) else entry(diagram, family)
 
 
 def _integer(name: str, value: object, least: int, most: float = math.inf) -> int:
@@ -283,9 +317,5 @@ def _with_values(parsed: ParsedActivation) -> Family:
     """The family with exact numbers for the couplings that were given values, as in quadratic(1/3)."""
     if not (parsed.family.couplings and parsed.parameters):
         return parsed.family
-    coefficients = []
-    for value in parsed.numeric_coefficients():
-        simple = Fraction(value).limit_denominator()
-        exact = simple if float(simple) == value else Fraction(repr(value))
-        coefficients.append(((exact, ()),) if exact else ())
+    coefficients = [((vertex_values.exact(value), ()),) if value else () for value in parsed.numeric_coefficients()]
     return Family(parsed.name, tuple(coefficients))

@@ -5,14 +5,13 @@ from collections import Counter
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache, lru_cache
-from typing import Any
 
 import sympy
 
 from cumulantnet._base.family import Family
 from cumulantnet.diagrams.diagram import INDICES, Term, symmetry_factor
-
-Expr = Any  # sympy has no type annotations
+from cumulantnet.diagrams.symbols import Expr as Expr
+from cumulantnet.diagrams.symbols import index, symbol
 
 _GREEK = re.compile(
     "alpha|beta|gamma|delta|epsilon|zeta|eta|theta|iota|kappa|lambda|mu|nu|xi|pi|rho|sigma|tau|upsilon|phi|"
@@ -44,6 +43,13 @@ class Vertex(Factor):
     legs: int | None
     power: int
 
+    @property
+    def text(self) -> str:
+        return f"{self.name}[{_SUMMED if self.legs is None else self.legs},{self.indices[0]}]"
+
+    def expr(self) -> Expr:
+        return symbol(self.name)[index(_SUMMED) if self.legs is None else self.legs, index(self.indices[0])]
+
 
 @dataclass(frozen=True)
 class Formula:
@@ -57,7 +63,7 @@ class Formula:
         powers = [factor.expr() ** power for factor, power in self.factors]
         if not self.is_series:
             return sympy.Mul(self.coefficient, *powers)
-        lines = _index(_SUMMED)
+        lines = index(_SUMMED)
         summand = sympy.Mul(*powers[:-1], powers[-1] ** lines) / _edge_symmetry()
         return sympy.Sum(summand, (lines, 1, sympy.oo))
 
@@ -95,8 +101,8 @@ def formula(term: Term, family: Family, repeats: tuple[int, ...] | None = None, 
     """
     factors: list[Factor] = []
     if term.form != "bare":
-        for index, legs, power in zip(INDICES, term.legs, repeats or (1,) * term.order, strict=False):
-            factors.append(_vertex(_SUMMED if term.is_summed_edge else legs, index, power))
+        for unit, legs, power in zip(INDICES, term.legs, repeats or (1,) * term.order, strict=False):
+            factors.append(_vertex(_SUMMED if term.is_summed_edge else legs, unit, power))
     factors += map(cumulant, term.factors)
     units = INDICES if per_unit else [""] * term.order
     vertices = tuple(sorted(zip(term.legs, units, strict=False))) if term.form == "bare" else ()
@@ -105,8 +111,8 @@ def formula(term: Term, family: Family, repeats: tuple[int, ...] | None = None, 
 
 @cache
 def cumulant(indices: str) -> Factor:
-    name, symbol = cumulant_names(len(indices))
-    return Factor(name, tuple(indices), f"{symbol}_{{{indices}}}")
+    name, latex = cumulant_names(len(indices))
+    return Factor(name, tuple(indices), f"{latex}_{{{indices}}}")
 
 
 def cumulant_names(order: int) -> tuple[str, str]:
@@ -137,16 +143,19 @@ def polynomial_coefficient(family: Family, power: int, unit: str = "") -> Expr:
     return sympy.Add(*(sympy.Mul(sympy.Rational(factor), *map(coupling, names)) for factor, names in monomials))
 
 
+def polynomial_text(family: Family) -> str:
+    return str(sympy.Add(*(polynomial_coefficient(family, k) * sympy.Symbol("z") ** k for k in family.powers)))
+
+
 def _edge_symmetry() -> Expr:
     """That of any diagram, for k covariances between two units."""
-    return symmetry_factor({(1, 1): _index(_SUMMED)}, sympy.factorial)
+    return symmetry_factor({(1, 1): index(_SUMMED)}, sympy.factorial)
 
 
 @cache
-def _vertex(legs: int | str, index: str, power: int) -> Vertex:
-    name, indices = ("v", (_SUMMED, index)) if legs == _SUMMED else (f"v{legs}", (index,))
-    name, latex = name + (f"_{power}" if power > 1 else ""), f"{vertex_latex(legs, power)}({index})"
-    return Vertex(name, indices, latex, legs if isinstance(legs, int) else None, power)
+def _vertex(legs: int | str, unit: str, power: int) -> Vertex:
+    name, latex = "v" + (f"_{power}" if power > 1 else ""), f"{vertex_latex(legs, power)}({unit})"
+    return Vertex(name, (unit,), latex, legs if isinstance(legs, int) else None, power)
 
 
 def _raised(factor: Factor, power: int | str) -> str:
@@ -157,13 +166,9 @@ def _raised(factor: Factor, power: int | str) -> str:
     return f"{factor.latex}^{{{power}}}"
 
 
-def _index(name: str) -> Expr:
-    return sympy.Symbol(name, integer=True)  # so it differs from a coupling of the same name
-
-
 @cache
 def _indexed(name: str, indices: tuple[str, ...]) -> Expr:
-    return sympy.IndexedBase(name)[tuple(map(_index, indices))]
+    return symbol(name)[tuple(map(index, indices))]
 
 
 @lru_cache(maxsize=4096)
@@ -180,7 +185,7 @@ def _printed(coefficient: Expr) -> tuple[str, tuple[str, ...], tuple[str, ...]]:
         sign, couplings = "-", -couplings
     words, pieces = ([str(number)], [sympy.latex(number)]) if number != 1 else ([], [])
     if couplings != 1:
-        names = {symbol: coupling_latex(symbol.name) for symbol in couplings.free_symbols}
+        names = {each: coupling_latex(each.name) for each in couplings.free_symbols}
         latex = sympy.latex(couplings, symbol_names=names)
         words.append(f"({couplings})" if couplings.is_Add else str(couplings))
         pieces.append(f"({latex})" if couplings.is_Add else latex)

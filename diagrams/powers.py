@@ -14,11 +14,11 @@ from math import factorial
 Powers = tuple[int, ...]
 
 
-def _set_partitions(items: Sequence[int]) -> Iterator[list[list[int]]]:
+def set_partitions(items: Sequence[int]) -> Iterator[list[list[int]]]:
     if not items:
         yield []
         return
-    for blocks in _set_partitions(items[1:]):
+    for blocks in set_partitions(items[1:]):
         yield [[items[0]], *blocks]
         for position, block in enumerate(blocks):
             yield [*blocks[:position], [items[0], *block], *blocks[position + 1 :]]
@@ -26,7 +26,7 @@ def _set_partitions(items: Sequence[int]) -> Iterator[list[list[int]]]:
 
 def pairings(indices: str) -> Counter[tuple[str, ...]]:
     """The moment of a centred Gaussian with these sorted indices, as products of covariances (Wick's theorem)."""
-    partitions = (blocks for blocks in _set_partitions(range(len(indices))) if set(map(len, blocks)) == {2})
+    partitions = (blocks for blocks in set_partitions(range(len(indices))) if set(map(len, blocks)) == {2})
     return Counter(tuple(sorted(indices[i] + indices[j] for i, j in blocks)) for blocks in partitions)
 
 
@@ -35,7 +35,7 @@ def _moment(powers: Powers) -> list[list[Powers]]:
     present = [unit for unit, power in enumerate(powers) if power]
     return [
         [tuple(power * (unit in block) for unit, power in enumerate(powers)) for block in blocks]
-        for blocks in _set_partitions(present)
+        for blocks in set_partitions(present)
     ]
 
 
@@ -47,7 +47,7 @@ def from_powers(repeats: Powers) -> tuple[tuple[int, tuple[Powers, ...]], ...]:
     """
     units = [unit for unit, count in enumerate(repeats) for _ in range(count)]
     total: Counter[tuple[Powers, ...]] = Counter()
-    for blocks in _set_partitions(units):
+    for blocks in set_partitions(units):
         coefficient = (-1) ** (len(blocks) - 1) * factorial(len(blocks) - 1)
         moments = [_moment(tuple(block.count(unit) for unit in range(len(repeats)))) for block in blocks]
         for choice in itertools.product(*moments):

@@ -7,7 +7,7 @@ import sympy
 
 from cumulantnet._base.family import Family
 from cumulantnet.diagrams.diagram import INDICES
-from cumulantnet.diagrams.drawings.sketch import Summand
+from cumulantnet.diagrams.drawings.sketch import Entry
 from cumulantnet.diagrams.formulas import Factor, Formula, cumulant_names
 from cumulantnet.diagrams.products import Leg, ProductDiagram, ProductTerm
 from cumulantnet.diagrams.sketches import described, sketch
@@ -28,7 +28,7 @@ def _cumulant(legs: tuple[Leg, ...]) -> Factor:
     return Factor(name, indices, f"{symbol}_{{{' '.join(indices)}}}")
 
 
-def product_summand(diagram: ProductDiagram) -> Summand:
+def product_entry(diagram: ProductDiagram) -> Entry:
     """Legs of the colour a are dashed."""
     drawn = sketch(diagram, PRODUCT, dashed=diagram.marked)
     nodes = tuple(replace(node, mark="ring", label="") if node.mark == "dot" else node for node in drawn.nodes)

@@ -57,7 +57,7 @@ def summands(
 
 def dressed_vertex(family: Family, legs: int, input_order: int, *, per_unit: bool = False) -> list[ReducedTerm]:
     """v_k(r) = E[phi^(k)(z_r)]: the diagrams of the mean of the k-th derivative."""
-    derivative = _derivative(family, legs)
+    derivative = derivative_of(family, legs)
     diagrams = bare_diagrams(1, derivative.powers, input_order)
     return [summand for diagram in diagrams for summand in summands(diagram, derivative, per_unit=per_unit)]
 
@@ -65,10 +65,10 @@ def dressed_vertex(family: Family, legs: int, input_order: int, *, per_unit: boo
 @lru_cache(maxsize=256)
 def top_vertex(family: Family, unit: str) -> Expr:
     """The dressed vertex with the most legs. It has none left to close on a cumulant, so it is a constant."""
-    return polynomial_coefficient(_derivative(family, family.degree), 0, unit)
+    return polynomial_coefficient(derivative_of(family, family.degree), 0, unit)
 
 
-def _derivative(family: Family, times: int) -> Family:
+def derivative_of(family: Family, times: int) -> Family:
     coefficients = [
         tuple((perm(power, times) * number, names) for number, names in coefficient)
         for power, coefficient in enumerate(family.coefficients)

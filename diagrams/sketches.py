@@ -1,27 +1,54 @@
 """A diagram as something to draw: outputs outside, marked vertices, and cumulants as circles."""
 
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from fractions import Fraction
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
 import sympy
 
 from cumulantnet._base.family import Family
 from cumulantnet.diagrams.canonical import Incidence
-from cumulantnet.diagrams.diagram import INDICES, Diagram, Term
-from cumulantnet.diagrams.drawings.sketch import Line, Mark, Node, Sketch, Style, Summand
+from cumulantnet.diagrams.diagram import INDICES, Diagram, Shown, Term
+from cumulantnet.diagrams.drawings.drawable import drawings_as_svg
+from cumulantnet.diagrams.drawings.sketch import Entry, Line, Mark, Node, Sketch, Style
 from cumulantnet.diagrams.formulas import Formula, coupling_latex, formula, vertex_latex
 
 _MARKS: dict[str, Mark] = {"bare": "dot", "dressed": "square", "general": "diamond"}
+Member = TypeVar("Member", bound=Shown)
 
 
-def summand(diagram: Diagram, family: Family, repeats: tuple[int, ...] | None = None) -> Summand:
+class Weighted(Protocol):
+    @property
+    def id(self) -> str: ...
+    @property
+    def multiplicity(self) -> int: ...
+    @property
+    def weight(self) -> Fraction: ...
+
+
+def shown(diagrams: Iterable[Member], drawn: Callable[[Any], Entry]) -> tuple[Member, ...]:
+    """Copies that a notebook can show."""
+    as_svg = partial(_as_svg, drawn)
+    return tuple(replace(diagram, _as_svg=as_svg) for diagram in diagrams)
+
+
+def _as_svg(drawn: Callable[[Any], Entry], diagram: Shown) -> str:
+    return str(drawings_as_svg([drawn(diagram)])[0])
+
+
+def entry(diagram: Diagram, family: Family, repeats: tuple[int, ...] | None = None) -> Entry:
     """`repeats` gives the powers of the activation that the outputs carry."""
     drawn = sketch(diagram, family, repeats)
     return described(diagram, drawn, formula(diagram, family, repeats))
 
 
-def described(diagram: Diagram, drawn: Sketch, value: Formula) -> Summand:
+def described(diagram: Weighted, drawn: Sketch, value: Formula) -> Entry:
     sign, *pieces = value.pieces()
     count, is_series = diagram.multiplicity, value.is_series
     factor = pieces[:2] if is_series else [sympy.latex(sympy.Rational(diagram.weight))] * (diagram.weight != 1)
-    return Summand(
+    return Entry(
         drawn,
         diagram.id,
         title=value.text().removeprefix("+ "),

@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
 from cumulantnet.diagrams.drawings.drawable import drawings_as_svg
-from cumulantnet.diagrams.sketches import summand
+from cumulantnet.diagrams.sketches import entry
 from cumulantnet.report import by_layer, by_order, charts
 from cumulantnet.report.by_diagram import Contribution
 from cumulantnet.report.explanation import Explanation
@@ -58,13 +58,13 @@ def _scatters(layer: by_layer.LayerCheck) -> dict[str, charts.Scatter]:
 
 
 def _drawings(contributions: Sequence[Contribution]) -> dict[Contribution, Markup]:
-    summands = {
-        each: summand(each._part.diagram, each._family, each._part.repeats)
+    entries = {
+        each: entry(each._part.diagram, each._family, each._part.repeats)
         for each in contributions
         if each._part.diagram
     }
     try:
-        return dict(zip(summands, map(Markup, drawings_as_svg([*summands.values()], caption=False)), strict=True))
+        return dict(zip(entries, map(Markup, drawings_as_svg([*entries.values()], caption=False)), strict=True))
     except CumulantNetError as error:
         warnings.warn(f"the page shows formulas without drawings: {error}", CumulantNetWarning, stacklevel=5)
         return {}

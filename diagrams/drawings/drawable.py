@@ -15,7 +15,7 @@ from cumulantnet._base.progress import tracked
 from cumulantnet.diagrams.drawings import pages
 from cumulantnet.diagrams.drawings.drawing import draw
 from cumulantnet.diagrams.drawings.picture import POINT, Inset, Picture
-from cumulantnet.diagrams.drawings.sketch import Heading, Summand
+from cumulantnet.diagrams.drawings.sketch import Entry, Heading
 from cumulantnet.diagrams.drawings.svg import Svg, as_svg
 from cumulantnet.diagrams.drawings.tikz import as_tikz, rows_as_tikz
 
@@ -24,9 +24,8 @@ _LEAST_POINTS, _MOST_POINTS = 72, 14_400  # the latter is the largest page of a 
 _SUFFIXES = {"svg": ".svg", "pdf": ".pdf", "tikz": ".tex"}
 _FORMATS = {suffix: name for name, suffix in _SUFFIXES.items()} | {".tikz": "tikz"}
 _OTHER_PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".eps", ".ps", ".pgf", ".tif", ".tiff", ".webp")
-# In points: a screen, and the text of a page of LaTeX's article class.
-_WIDTHS = {"svg": 650.0, "pdf": 345.0, "tikz": 345.0}
-_PAGE_HEIGHT = 550.0
+TEXT_WIDTH, _PAGE_HEIGHT = 345.0, 550.0  # in points, of LaTeX's article class
+_WIDTHS = {"svg": 650.0, "pdf": TEXT_WIDTH, "tikz": TEXT_WIDTH}
 
 
 class Named(Protocol):
@@ -71,7 +70,7 @@ class Drawable(ABC, Generic[Member]):
     diagrams: tuple[Member, ...]
 
     @abstractmethod
-    def _summand(self, diagram: Member) -> Summand: ...
+    def _entry(self, diagram: Member) -> Entry: ...
 
     @abstractmethod
     def _heading(self) -> Heading: ...
@@ -123,11 +122,11 @@ class Drawable(ABC, Generic[Member]):
         elif diagram is not None:
             path, whole = path / _file_name(self._find(diagram).id, look), self._files(diagram, look)
         else:
-            summands, graphs = self._drawn(self.diagrams)
-            for summand, graph in tracked(list(zip(summands, graphs, strict=True)), "Writing diagrams"):
-                files[path / _file_name(summand.id, look)] = _alone(summand, graph, look)
+            entries, graphs = self._drawn(self.diagrams)
+            for entry, graph in tracked(list(zip(entries, graphs, strict=True)), "Writing diagrams"):
+                files[path / _file_name(entry.id, look)] = _alone(entry, graph, look)
             path /= _file_name("equation" if equation else "sheet", look)
-            whole = _together(self._heading(), summands, graphs, look)
+            whole = _together(self._heading(), entries, graphs, look)
         for number, content in enumerate(whole, 1):
             files[path if number == 1 else path.with_stem(f"{path.stem}-{number}")] = content
         for target, content in files.items():
@@ -143,8 +142,8 @@ class Drawable(ABC, Generic[Member]):
             return _together(self._heading(), *self._drawn(self.diagrams), look)
         if look.equation:
             raise CumulantNetError("an equation holds all diagrams; ask either for it or for one diagram")
-        (summand,), (graph,) = self._drawn([self._find(diagram)])
-        return [_alone(summand, graph, look)]
+        (entry,), (graph,) = self._drawn([self._find(diagram)])
+        return [_alone(entry, graph, look)]
 
     def _find(self, diagram: Member | str) -> Member:
         for candidate in self.diagrams:
@@ -152,20 +151,20 @@ class Drawable(ABC, Generic[Member]):
                 return candidate
         raise CumulantNetError(f"this expansion has no diagram {diagram!r}")
 
-    def _drawn(self, diagrams: Sequence[Member]) -> tuple[list[Summand], list[Picture]]:
+    def _drawn(self, diagrams: Sequence[Member]) -> tuple[list[Entry], list[Picture]]:
         if len(diagrams) > _MOST_DRAWINGS:
             raise CumulantNetError(
                 f"{len(diagrams):,} diagrams are too many to draw (the limit is {_MOST_DRAWINGS:,}); "
                 "lower the order or the input order"
             )
-        summands = [self._summand(diagram) for diagram in diagrams]
-        return summands, draw([summand.sketch for summand in summands])
+        entries = [self._entry(diagram) for diagram in diagrams]
+        return entries, draw([entry.sketch for entry in entries])
 
 
-def drawings_as_svg(summands: Sequence[Summand], *, caption: bool = True) -> list[Svg]:
+def drawings_as_svg(entries: Sequence[Entry], *, caption: bool = True) -> list[Svg]:
     """Each with its formula underneath."""
-    graphs = zip(summands, draw([summand.sketch for summand in summands]), strict=True)
-    return [as_svg(pages.captioned(summand, graph, caption=caption), summand.title) for summand, graph in graphs]
+    graphs = zip(entries, draw([entry.sketch for entry in entries]), strict=True)
+    return [as_svg(pages.captioned(entry, graph, caption=caption), entry.title) for entry, graph in graphs]
 
 
 def _file_format(path: Path, asked: str | None) -> str | None:
@@ -184,25 +183,25 @@ def _file_name(name: str, look: _Look) -> str:
     return name.replace(":", "-") + _SUFFIXES[look.format]
 
 
-def _alone(summand: Summand, graph: Picture, look: _Look) -> bytes:
-    picture = pages.captioned(summand, graph, formula=look.captions, caption=look.captions)
+def _alone(entry: Entry, graph: Picture, look: _Look) -> bytes:
+    picture = pages.captioned(entry, graph, formula=look.captions, caption=look.captions)
     limits = [(look.width, picture.size.real), (look.height, picture.size.imag)]
     scale = min([1.0, *(_pixels(most) / size for most, size in limits if most)])
     picture = Picture((Inset(Picture(picture.parts, frame=picture.frame), scale=scale),))
-    return as_tikz(picture).encode() if look.format == "tikz" else _encoded([picture], summand.title, look)[0]
+    return as_tikz(picture).encode() if look.format == "tikz" else _encoded([picture], entry.title, look)[0]
 
 
-def _together(heading: Heading, summands: list[Summand], graphs: list[Picture], look: _Look) -> list[bytes]:
+def _together(heading: Heading, entries: list[Entry], graphs: list[Picture], look: _Look) -> list[bytes]:
     width = _WIDTHS[look.format]
     if look.format == "svg" and not look.equation:  # a single image should not be a ribbon
         width = min(max(width, 110 * math.sqrt(len(graphs))), _MOST_POINTS)
     width = _pixels(look.width or width)
     if look.equation:
-        rows = pages.equation(heading, summands, graphs, width, captions=look.captions)
+        rows = pages.equation(heading, entries, graphs, width, captions=look.captions)
     else:
         drawings = [
-            pages.captioned(summand, graph, formula=look.captions, caption=look.captions)
-            for summand, graph in tracked(list(zip(summands, graphs, strict=True)), "Typesetting formulas")
+            pages.captioned(entry, graph, formula=look.captions, caption=look.captions)
+            for entry, graph in tracked(list(zip(entries, graphs, strict=True)), "Typesetting formulas")
         ]
         rows = pages.sheet(heading if look.captions else None, drawings, width)
     if look.format == "tikz":

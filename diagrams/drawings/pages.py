@@ -15,7 +15,7 @@ from cumulantnet.diagrams.drawings.picture import (
     Shape,
     Text,
 )
-from cumulantnet.diagrams.drawings.sketch import Heading, Summand
+from cumulantnet.diagrams.drawings.sketch import Entry, Heading
 from cumulantnet.diagrams.drawings.typesetting import THIN_SPACE, tex_width, word_as_math, words, wrapped
 
 _FORMULA_ROOM = 260  # pixels; a formula may be this wide even under a narrower drawing
@@ -24,22 +24,22 @@ _AXIS = 0.25 * FONT_SIZE  # the height of a minus sign
 _SPACE = 6  # between the parts of an equation
 
 
-def captioned(summand: Summand, graph: Picture, *, formula: bool = True, caption: bool = True) -> Picture:
+def captioned(entry: Entry, graph: Picture, *, formula: bool = True, caption: bool = True) -> Picture:
     """The graph above its formula and its caption. The origin is below the graph's middle."""
     corner, far = graph.box
     room = max(graph.size.real, _FORMULA_ROOM)
     parts: list[Shape | Inset] = [Inset(graph, -complex((corner + far).real / 2, far.imag))]
     y = 4.0
     if formula:
-        for line in wrapped(summand.formula, room / FONT_SIZE, lambda piece: tex_width(piece) + THIN_SPACE):
+        for line in wrapped(entry.formula, room / FONT_SIZE, lambda piece: tex_width(piece) + THIN_SPACE):
             y += 26
             parts.append(Math(tuple(line), 1j * y))
         y += 10
     if caption:
-        for text in _lines(summand.caption, room, _CAPTION_SIZE):
+        for text in _lines(entry.caption, room, _CAPTION_SIZE):
             y += 14
             parts.append(Text(text, 1j * y, _CAPTION_SIZE))
-    return Picture(tuple(parts), summand.title, (1j * y,))
+    return Picture(tuple(parts), entry.title, (1j * y,))
 
 
 def sheet(heading: Heading | None, drawings: Sequence[Picture], width: float) -> list[Picture]:
@@ -62,20 +62,20 @@ def sheet(heading: Heading | None, drawings: Sequence[Picture], width: float) ->
 
 
 def equation(
-    heading: Heading, summands: Sequence[Summand], graphs: Sequence[Picture], width: float, *, captions: bool
+    heading: Heading, entries: Sequence[Entry], graphs: Sequence[Picture], width: float, *, captions: bool
 ) -> list[Picture]:
     """Rows that read: left side = factor graph [multiplicity] + ..., and then the conditions."""
     indent = min(FONT_SIZE, width / 20)
     items = [_within(_row([_math(heading.left_side), _math(heading.relation)]), width - indent - _SPACE)]
-    for number, (summand, graph) in enumerate(zip(summands, graphs, strict=True)):
+    for number, (entry, graph) in enumerate(zip(entries, graphs, strict=True)):
         parts = [_math("+")] if number else []
-        parts += [_math(*summand.factor)] if summand.factor else []
+        parts += [_math(*entry.factor)] if entry.factor else []
         corner, far = graph.box
-        under = [Text(summand.id, complex((corner + far).real / 2, far.imag + 13), _CAPTION_SIZE)] * captions
+        under = [Text(entry.id, complex((corner + far).real / 2, far.imag + 13), _CAPTION_SIZE)] * captions
         parts.append(Inset(Picture((Inset(graph), *under)), -0.5j * (corner + far).imag))
-        parts += [_math(f"[{summand.multiplicity}]")] if summand.multiplicity > 1 else []
+        parts += [_math(f"[{entry.multiplicity}]")] if entry.multiplicity > 1 else []
         items.append(_within(_row(parts), width - indent - _SPACE))
-    items += [] if summands else [_math("0")]
+    items += [] if entries else [_math("0")]
     lines = wrapped(items, width - indent, lambda item: _width(item) + _SPACE)
     rows = [_row(line, indent * (number > 0), padding=_SPACE) for number, line in enumerate(lines)]
     return [*rows, *_conditions(heading, width, indent)]

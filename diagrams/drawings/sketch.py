@@ -47,7 +47,7 @@ class Sketch:
 
 
 @dataclass(frozen=True)
-class Summand:
+class Entry:
     """A sketch, and what is written around it. Formulas are LaTeX, in the pieces between which they may break."""
 
     sketch: Sketch

@@ -23,6 +23,7 @@ from cumulantnet.runtime.analysis.hermite import HermiteSeries, along_each_axis,
 from cumulantnet.runtime.base.checks import whole_number
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.base.modes import without_autocast
+from cumulantnet.runtime.networks.joint import on_samples
 from cumulantnet.runtime.networks.models import private_generator
 from cumulantnet.runtime.networks.network import read_network
 from cumulantnet.runtime.networks.operations import Operation
@@ -184,10 +185,8 @@ def _checked_on_draws(
     for start in tracked(range(0, draws, _DRAWS_AT_ONCE), "Checking on draws"):
         normal = torch.randn(min(_DRAWS_AT_ONCE, draws - start), len(factor), generator=generator)
         y = x = parts._mean + normal.to(factor) @ factor
-        with torch.random.fork_rng(devices=[]):  # dropout draws from the global generator
-            torch.default_generator.manual_seed(int(torch.randint(2**62, (), generator=generator)))
-            for operation in operations:
-                y = operation(y)
+        for operation in operations:
+            y = on_samples(operation, y, generator)
         errors.append(torch.stack([(y - polynomial(x)).square().sum(1) for polynomial in polynomials]).cpu())
     squares = torch.cat(errors, 1).double()
     gains, total = -squares.diff(dim=0), squares[0].mean()

@@ -33,7 +33,7 @@ def test_the_terms_are_the_connected_partitions_of_the_legs(order, input_order):
 
 def test_the_covariance_of_gaussian_products():
     """Bohrnstedt and Goldberger's formula."""
-    mu, sigma = sympy.IndexedBase("mu"), sympy.IndexedBase("Sigma")
+    mu, sigma = cn.symbols.mu, cn.symbols.Sigma
     a, b, c, d = sympy.symbols("a_r b_r a_s b_s", integer=True)
     linear = sum(
         mu[x] * mu[u] * sigma[y, v] for (x, y), (u, v) in itertools.product([(a, b), (b, a)], [(c, d), (d, c)])

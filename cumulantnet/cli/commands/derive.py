@@ -16,6 +16,13 @@ Budget = Annotated[
     int | None,
     typer.Option("--budget", min=0, metavar="B", help="The highest cost of a diagram, in powers of 1/width."),
 ]
+Depth = Annotated[
+    int | None,
+    typer.Option("--depth", min=1, metavar="L", help="A whole network: L activations, each between two linear maps."),
+]
+Truncation = Annotated[
+    int | None, typer.Option("--truncation", min=1, metavar="K", help="With --depth: the order carried between layers.")
+]
 
 
 class Format(enum.StrEnum):
@@ -31,12 +38,37 @@ def derive(
     activation: options.Activation = "quadratic",
     dressed: Dressed = False,
     budget: Budget = None,
+    depth: Depth = None,
+    truncation: Truncation = None,
     output_format: Annotated[Format, typer.Option("--format", help="How to print it.")] = Format.text,
     all_terms: Annotated[bool, typer.Option("--all-terms", help="Write out every term, however many.")] = False,
+    short: Annotated[bool, typer.Option("--short", help="Write one term a diagram, and [m] for its m terms.")] = False,
+    width: Annotated[
+        float | None, typer.Option("--width", metavar="PT", help="LaTeX: the width of a row in points. Default: 345.")
+    ] = None,
+    environment: Annotated[
+        str | None,
+        typer.Option("--environment", metavar="NAME", help="LaTeX: aligned; or align or align*, which break pages."),
+    ] = None,
+    no_notes: Annotated[bool, typer.Option("--no-notes", help="LaTeX: leave out the conditions.")] = False,
 ) -> None:
-    """Print one cumulant of an activation's output. It is written in the cumulants of the input."""
+    """Print one cumulant of the output of an activation or a network. It is written in those of the input."""
     from cumulantnet.diagrams import expansion
+    from cumulantnet.diagrams.drawings.drawable import TEXT_WIDTH
 
-    result = expansion.derive(order, activation, input_order, alpha_order, dressed=dressed, budget=budget)
-    printers = {Format.text: result.text, Format.latex: result.latex, Format.json: result.json}
-    typer.echo(printers[output_format](all_terms=all_terms))
+    if output_format is not Format.latex:
+        options.refuse_options(
+            {"--width": width, "--environment": environment, "--no-notes": no_notes}, "needs --format latex"
+        )
+    result = expansion.derive(
+        order, activation, input_order, alpha_order, dressed=dressed, budget=budget, depth=depth, truncation=truncation
+    )
+    if output_format is Format.latex:
+        width, environment = TEXT_WIDTH if width is None else width, environment or "aligned"
+        typer.echo(
+            result.latex(all_terms=all_terms, short=short, width=width, environment=environment, notes=not no_notes)
+        )
+    elif output_format is Format.json:
+        typer.echo(result.json(all_terms=all_terms))
+    else:
+        typer.echo(result.text(all_terms=all_terms, short=short))

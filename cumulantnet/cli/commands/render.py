@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from cumulantnet.cli import options
-from cumulantnet.cli.commands.derive import Budget, Dressed, InputOrder, Order
+from cumulantnet.cli.commands.derive import Budget, Depth, Dressed, InputOrder, Order, Truncation
 
 
 class Format(enum.StrEnum):
@@ -26,6 +26,8 @@ def render(
     activation: options.Activation = "quadratic",
     dressed: Dressed = False,
     budget: Budget = None,
+    depth: Depth = None,
+    truncation: Truncation = None,
     output_format: Annotated[
         Format | None, typer.Option("--format", help="Default: that of the file's name; svg in a folder.")
     ] = None,
@@ -39,7 +41,9 @@ def render(
     from cumulantnet.diagrams.expansion import derive
 
     options.check_output(out / "sheet.svg" if out.is_dir() else out)
-    expansion = derive(order, activation, input_order, alpha_order, dressed=dressed, budget=budget)
+    expansion = derive(
+        order, activation, input_order, alpha_order, dressed=dressed, budget=budget, depth=depth, truncation=truncation
+    )
     paths = expansion.render(
         out, output_format, diagram=diagram, equation=equation, captions=captions, width=width, height=height
     )

@@ -1,0 +1,144 @@
+"""Formulas as numbers. What is evaluated is the very `Formula` that is printed."""
+
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import sympy
+
+from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.family import GENERAL, Family
+from cumulantnet._base.progress import tracked
+from cumulantnet.diagrams.diagram import INDICES, Diagram
+from cumulantnet.diagrams.formulas import Factor, Formula, Vertex, formula
+from cumulantnet.diagrams.powers import Powers, from_powers, set_partitions
+from cumulantnet.diagrams.sums.vertex_values import Array, hermite_coefficients
+from cumulantnet.diagrams.symbols import Expr
+
+# The array of a factor and the index of each of its axes; None for a cumulant that the input does not hold.
+Operand = tuple[Array, Sequence[str]] | None
+_MOST_ENTRIES = 10**8
+_MOST_INDICES = 52  # of numpy's einsum
+_MOST_GENERAL_ORDER = 6
+
+
+def as_array(values: Any, name: str) -> Array:
+    try:
+        array = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values, dtype=float)
+    except (TypeError, ValueError) as error:
+        raise CumulantNetError(f"{name} must be an array of real numbers: {error}") from None
+    if not np.isfinite(array).all():
+        raise CumulantNetError(f"{name} must be finite")
+    return array
+
+
+def for_each_group(cumulants: Any, highest: int, evaluate: Callable[[list[Array]], Array]) -> Array:
+    """`cumulants` is Cumulants, or a sequence of the mean, the covariance, and so on, with any batch axes."""
+    if isinstance(cumulants, str | Mapping) or not hasattr(cumulants, "__len__") or not len(cumulants):
+        raise CumulantNetError("expected Cumulants, or a list of the mean, the covariance and any higher cumulants")
+    orders = zip(range(1, max(highest, 1) + 1), cumulants, strict=False)
+    mean, *higher = (as_array(values, f"the cumulant of order {order}") for order, values in orders)
+    if not mean.ndim or not mean.size:
+        raise CumulantNetError(f"the mean must have the shape (..., units), not {mean.shape}")
+    for order, array in enumerate(higher, 2):
+        if array.shape != (shape := mean.shape + mean.shape[-1:] * (order - 1)):
+            raise CumulantNetError(f"the cumulant of order {order} has the shape {array.shape}, not {shape}")
+    results = [evaluate([array[group] for array in (mean, *higher)]) for group in np.ndindex(mean.shape[:-1])]
+    return np.reshape(results, mean.shape[:-1] + results[0].shape)
+
+
+def coupling_values(family: Family, given: Mapping[str, Any]) -> dict[Expr, Expr]:
+    for name, value in given.items():
+        if name not in family.couplings:
+            raise CumulantNetError(
+                f"{name} is no coupling; this activation has {', '.join(family.couplings) or 'none'}"
+            )
+        if not isinstance(value, numbers.Real) or not math.isfinite(value):
+            raise CumulantNetError(f"{name} must be a finite number, not {value!r}")
+    if missing := [name for name in family.couplings if name not in given]:
+        raise CumulantNetError(f"give a number for {', '.join(missing)}, as in {missing[0]}=0.5")
+    return {sympy.Symbol(name): sympy.Float(value) for name, value in given.items()}
+
+
+def cumulant_operand(cumulants: Sequence[Array], factor: Factor) -> Operand:
+    order = len(factor.indices)
+    return (cumulants[order - 1], factor.indices) if order <= len(cumulants) else None
+
+
+def zeros(units: int, order: int) -> Array:
+    if units**order > _MOST_ENTRIES:
+        raise CumulantNetError(
+            f"order {order} of {units:,} units has {units**order:,} entries, and the limit is {_MOST_ENTRIES:,}"
+        )
+    return np.zeros((units,) * order)
+
+
+def contracted(value: Formula, order: int, operand: Callable[[Factor], Operand], couplings: dict[Expr, Expr]) -> Any:
+    """An array with one axis for each output, or a number that stands for all its entries."""
+    numbered = {name: number for number, name in enumerate(INDICES[:order])}
+    arguments: list[Any] = []
+    for factor, power in value.factors:
+        if (found := operand(factor)) is None:
+            return 0.0
+        arguments += [found[0], [numbered.setdefault(name, len(numbered)) for name in found[1]]] * power
+    if len(numbered) > _MOST_INDICES:
+        raise CumulantNetError(f"a term has {len(numbered)} indices, and at most {_MOST_INDICES} can be evaluated")
+    coefficient = float(value.coefficient.xreplace(couplings))
+    path = ("greedy", _MOST_ENTRIES) if len(numbered) > order else False
+    return coefficient * (np.einsum(*arguments, range(order), optimize=path) if arguments else 1)
+
+
+def summed(values: Iterable[tuple[int, Any]], units: int, order: int) -> Array:
+    """From each diagram's multiplicity and first term: the mean over all relabellings restores the other terms."""
+    total = zeros(units, order)
+    for multiplicity, value in values:
+        total += multiplicity * value
+    for last in range(1, order):
+        total = sum((total.swapaxes(axis, last) for axis in range(last)), total) / (last + 1)
+    return total
+
+
+def general_cumulant(
+    order: int, diagrams: Callable[[int], Sequence[Diagram]], phi: Callable[[Array], Any], cumulants: list[Array]
+) -> Array:
+    """`diagrams(m)` are those on m distinct units. Entries with repeated indices come from powers of phi."""
+    if order > _MOST_GENERAL_ORDER:
+        raise CumulantNetError(f"a general activation is evaluated up to order {_MOST_GENERAL_ORDER}, not {order}")
+    mean, units = cumulants[0], len(cumulants[0])
+    result, cov = zeros(units, order), cumulants[1] if len(cumulants) > 1 else zeros(units, 2)
+    std = np.sqrt(cov.diagonal().clip(0))
+    inverse = np.divide(1, std, out=np.zeros(units), where=std > 0)
+    shift, hermite = hermite_coefficients(phi, mean, std, order)
+
+    def operand(factor: Factor) -> Operand:
+        if not isinstance(factor, Vertex):
+            return cumulant_operand(cumulants, factor)
+        assert factor.legs is not None
+        scale = math.sqrt(math.factorial(factor.legs)) * inverse**factor.legs
+        return scale * hermite[factor.power - 1, factor.legs], factor.indices
+
+    def series(first: int, second: int) -> Array:
+        total, correlation = zeros(units, 2), (cov * inverse * inverse[:, None]).clip(-1, 1)
+        for left, right in zip(hermite[first - 1, :0:-1], hermite[second - 1, :0:-1], strict=True):
+            total = (total + left[:, None] * right) * correlation
+        return total
+
+    @cache
+    def of_powers(powers: Powers) -> Array:
+        present = tuple(power for power in powers if power)
+        total = zeros(units, len(present))
+        for term in (term for diagram in diagrams(len(present)) for term in diagram.terms()):
+            value = formula(term, GENERAL, present)
+            total += series(*present) if value.is_series else contracted(value, len(present), operand, {})
+        return total.reshape([units if power else 1 for power in powers])
+
+    # Coarser patterns of equal indices come later, and overwrite the entries that they share with finer ones.
+    for blocks in tracked(sorted(set_partitions(range(order)), key=len, reverse=True), "Evaluating"):
+        products = from_powers(tuple(map(len, blocks)))
+        grids = np.indices((units,) * len(blocks), sparse=True)
+        where = tuple(grid for output in range(order) for grid, b in zip(grids, blocks, strict=True) if output in b)
+        result[where] = sum(count * math.prod(map(of_powers, factors)) for count, factors in products)
+    return result + shift if order == 1 else result

@@ -1,0 +1,154 @@
+"""The vertices v_k = E[phi^(k)(z)] of the named activations under a Gaussian, as formulas and as numbers.
+
+By parts, v_k = std^-k E[phi(mean + std u) He_k(u)] for a standard normal u. That needs no derivative of phi.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import sympy
+from numpy.typing import NDArray
+
+from cumulantnet._base.activation_text import ParsedActivation
+from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.named_activations import NAMED_ACTIVATIONS
+from cumulantnet.diagrams.sums.diagram_sum import Note
+from cumulantnet.diagrams.symbols import Expr, index, symbol
+
+Array = NDArray[np.float64]
+SERIES_TERMS = 400  # of a summed edge
+_REACH = 13  # standard deviations, beyond which every Hermite function times the density is below 1e-18
+_Z, _U = sympy.symbols("z u", real=True)
+
+
+def exact(value: float) -> Fraction:
+    """The simple fraction or the decimal that was typed."""
+    simple = Fraction(value).limit_denominator()
+    return simple if float(simple) == value else Fraction(repr(value))
+
+
+def activation_formula(activation: ParsedActivation, z: Expr = _Z) -> Expr:
+    a, *threshold = (sympy.Rational(exact(each)) for each in _parameters(activation))
+    softplus = sympy.log(1 + sympy.exp(a * z)) / a if a else z
+    return {
+        "relu": sympy.Max(0, z),
+        "leaky_relu": a * z + (1 - a) * sympy.Max(0, z),
+        "gelu": z * (1 + sympy.erf(z / sympy.sqrt(2))) / 2,
+        "silu": z / (1 + sympy.exp(-z)),
+        "tanh": sympy.tanh(z),
+        "sigmoid": 1 / (1 + sympy.exp(-z)),
+        "softplus": sympy.Piecewise((z, a * z > threshold[0]), (softplus, True)) if threshold else softplus,
+        "elu": sympy.Max(0, z) + a * (sympy.exp(sympy.Min(0, z)) - 1),
+        "general": sympy.Function("phi")(z),
+    }[activation.name]
+
+
+def vertex_formula(activation: ParsedActivation, legs: Expr, unit: Expr) -> Expr:
+    """In the unit's mu and Sigma. `legs` may be a symbol, which then stands for 1 or more."""
+    mean, std = symbol("mu")[unit], sympy.sqrt(symbol("Sigma")[unit, unit])
+    if not _has_closed_form(activation):
+        integrand = activation_formula(activation, mean + std * _U) * sympy.hermite_prob(legs, _U) * _density(_U)
+        return sympy.Integral(integrand, (_U, -sympy.oo, sympy.oo)) / std**legs
+    if legs.is_Integer:
+        return _relu_vertex(activation, legs, mean / std, std)
+    first, higher = (_relu_vertex(activation, each, mean / std, std) for each in (1, legs))
+    return sympy.Piecewise((first, sympy.Eq(legs, 1)), (higher, True))
+
+
+def vertex_notes(activation: ParsedActivation) -> Iterator[Note]:
+    yield Note(
+        "v[k,r] = E[phi^(k)(z)] for z ~ N(mu[r], Sigma[r,r])",
+        r"$v_k(r) = \langle \phi^{(k)}(z) \rangle$ for $z \sim \mathcal{N}(\mu_r, \Sigma_{rr})$",
+        is_drawn=False,
+    )
+    if activation.name == "general":
+        return
+    phi = activation_formula(activation)
+    latex = sympy.latex(phi) if not phi.is_Piecewise else sympy.latex(phi.args[1].expr)
+    beyond = f", but $z$ for ${sympy.latex(phi.args[0].cond)}$" if phi.is_Piecewise else ""
+    yield Note(f"y = phi(z) = {phi}", rf"$\phi(z) = {latex}${beyond}", is_drawn=False)
+    if not _has_closed_form(activation):
+        integral = "Integral(phi(mu[r] + sqrt(Sigma[r,r])*u)*hermite_prob(k, u)*exp(-u**2/2), (u, -oo, oo))"
+        yield Note(f"v[k,r] = {integral}/(sqrt(2*pi)*Sigma[r,r]**(k/2))", "")
+        return
+    ratio, std = sympy.symbols("x sigma")
+    for legs in (0, 1, index("k")):
+        value, rest = _relu_vertex(activation, legs, ratio, std), " for k >= 2" * (legs == index("k"))
+        latex = rf"$v_{legs}(r) =$ ${sympy.latex(value)}$" + r" for $k \geq 2$" * bool(rest)
+        yield Note(f"v[{legs},r] = {value}{rest}", latex, is_drawn=False)
+    yield Note(
+        "sigma = sqrt(Sigma[r,r]); x = mu[r]/sigma", r"$\sigma^2 = \Sigma_{rr}$, $x = \mu_r / \sigma$", is_drawn=False
+    )
+
+
+def activation_function(activation: ParsedActivation) -> Callable[[Array], Any]:
+    """For arrays, and without the overflow of the formula as it is written."""
+    from scipy.special import expit, ndtr
+
+    a, threshold, *_ = *_parameters(activation), math.inf
+    functions: dict[str, Callable[[Array], Any]] = {
+        "relu": lambda z: np.maximum(z, 0),
+        "leaky_relu": lambda z: np.where(z > 0, z, a * z),
+        "gelu": lambda z: z * ndtr(z),
+        "silu": lambda z: z * expit(z),
+        "tanh": np.tanh,
+        "sigmoid": expit,
+        "softplus": lambda z: np.where(a * z > threshold, z, np.logaddexp(0, a * z) / a),
+        "elu": lambda z: np.where(z > 0, z, a * np.expm1(np.minimum(z, 0))),
+    }
+    return functions[activation.name]
+
+
+def hermite_coefficients(phi: Callable[[Array], Any], mean: Array, std: Array, powers: int) -> tuple[Array, Array]:
+    """E[phi] (units,), and std^k v_k / sqrt(k!) of each power of phi - E[phi] (powers, terms + 1, units)."""
+    u, weights = _nodes(mean, std)
+    values = np.asarray(phi(mean[:, None] + std[:, None] * u), dtype=float)
+    if values.shape != u.shape or not np.isfinite(values).all():
+        raise CumulantNetError("phi must map a NumPy array to finite values of the same shape")
+    shift = (weights * values).sum(1)
+    weighted = weights * (values - shift[:, None]) ** np.arange(1, powers + 1)[:, None, None]
+    rows, hermite, before = [], np.ones_like(u), np.zeros_like(u)
+    for k in range(SERIES_TERMS + 1):
+        rows.append(np.einsum("prq,rq->pr", weighted, hermite))
+        hermite, before = (u * hermite - math.sqrt(k) * before) / math.sqrt(k + 1), hermite
+    return shift, np.stack(rows, axis=1)
+
+
+def _nodes(mean: Array, std: Array) -> tuple[Array, Array]:
+    """Gauss-Legendre panels in u. They meet and grow finer at z = 0, where activations bend."""
+    steps = 2.0 ** np.arange(-4, 7)
+    bends = (np.array([0, *steps, *-steps]) - mean[:, None]) / np.where(std > 0, std, 1)[:, None]
+    even = np.tile(np.linspace(-_REACH, _REACH, 8 * _REACH + 1), (len(mean), 1))
+    edges = np.sort(np.concatenate([even, bends.clip(-_REACH, _REACH)], axis=1))[..., None]
+    points, weights = np.polynomial.legendre.leggauss(12)
+    halves = np.diff(edges, axis=1) / 2
+    u = (edges[:, :-1] + halves * (1 + points)).reshape(len(mean), -1)
+    return u, (halves * weights).reshape(u.shape) * np.exp(-u * u / 2) / math.sqrt(math.tau)
+
+
+def _parameters(activation: ParsedActivation) -> tuple[float, ...]:
+    """Those given, or the default of the first. ReLU has the slope 0; the threshold of softplus counts if given."""
+    named = NAMED_ACTIVATIONS.get(activation.name)
+    return activation.parameters or (next(iter(named.defaults.values() if named else ()), 0.0),)
+
+
+def _has_closed_form(activation: ParsedActivation) -> bool:
+    return activation.name in ("relu", "leaky_relu")
+
+
+def _density(u: Expr) -> Expr:
+    return sympy.exp(-(u**2) / 2) / sympy.sqrt(2 * sympy.pi)
+
+
+def _relu_vertex(activation: ParsedActivation, legs: Expr, ratio: Expr, std: Expr) -> Expr:
+    """The first derivative is a step, and the higher ones are a delta function and its derivatives."""
+    slope = sympy.Rational(exact(_parameters(activation)[0]))
+    step = slope + (1 - slope) * (1 + sympy.erf(ratio / sympy.sqrt(2))) / 2
+    if legs == 0:
+        return std * (ratio * step + (1 - slope) * _density(ratio))
+    if legs == 1:
+        return step
+    return (1 - slope) * (-1) ** legs * sympy.hermite_prob(legs - 2, ratio) * _density(ratio) / std ** (legs - 1)
