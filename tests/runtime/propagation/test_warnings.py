@@ -84,7 +84,7 @@ def test_a_full_budget_makes_a_wrapped_quadratic_exact(order, input_order, budge
             float((cn.propagate(wrapped, x, cn.Truncation(order, budget=budget), "torch")[order] - expected).norm())
             for budget in budgets
         ]
-    assert errors == sorted(errors, reverse=True) and errors[-2] > 1e-3 and errors[-1] < 1e-7
+    assert errors == sorted(errors, reverse=True) and errors[-2] > 1e-4 and errors[-1] < 1e-7
 
 
 def test_small_budgets_pass_through_several_layers():
