@@ -15,9 +15,9 @@ from torch import Tensor
 from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
 from cumulantnet.runtime.base.memory import fits
 from cumulantnet.runtime.kernels.backends import TORCH
-from cumulantnet.runtime.networks.layers import read_stack
 from cumulantnet.runtime.networks.maps import Operator
 from cumulantnet.runtime.networks.network import Activation, read_network
+from cumulantnet.runtime.networks.stacks import read_stack
 from cumulantnet.runtime.prediction.answers import Answer
 from cumulantnet.runtime.prediction.forward import Forward
 from cumulantnet.runtime.prediction.inputs import Inputs
