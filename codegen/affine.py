@@ -1,7 +1,9 @@
 """Stages for the affine map z = W x + b, one for each slice of a cumulant that is demanded."""
 
 import string
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 from cumulantnet.codegen.passes import by_symmetry, reverse, stage
 from cumulantnet.codegen.recipe import (
@@ -25,7 +27,7 @@ from cumulantnet.codegen.recipe import (
 from cumulantnet.diagrams.diagram import INDICES, letters
 
 WEIGHT, BIAS = Array("weight", (UNITS, INPUTS)), Array("bias", (UNITS,))
-_INPUT_INDICES = "ijklopqefh"
+_INPUT_INDICES = "ijkpqefhoz"
 
 Repeats = tuple[int, ...]
 
@@ -40,7 +42,8 @@ def slice_array(repeats: Repeats) -> Array:
     return Array(f"z_{letters(repeats)}", axes)
 
 
-def slice_stages(repeats: Repeats) -> list[Stage]:
+@cache
+def slice_stages(repeats: Repeats) -> Sequence[Stage]:
     order = sum(repeats)
     if order == 1:
         return [_mean()]

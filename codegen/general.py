@@ -8,7 +8,7 @@ from fractions import Fraction
 from cumulantnet._base.family import GENERAL
 from cumulantnet._base.spec import Fourth, KernelSpec
 from cumulantnet.codegen.activation import Definitions, entry, nest, on_units, output_name, require_few_terms
-from cumulantnet.codegen.affine import Repeats, slice_stages
+from cumulantnet.codegen.affine import Repeats
 from cumulantnet.codegen.recipe import (
     GROUPS,
     UNITS,
@@ -194,5 +194,4 @@ def general_recipe(spec: KernelSpec) -> Recipe:
     outputs = list(_outputs(builder))
     summary = "The cumulants of phi(z). `powers21` is the cumulant of phi^2 and phi, and `repeats21` is G[r, r, s]."
     activate, slices = builder.activate(summary, [(1,), (1, 1)], [SHIFT, VERTICES, HERMITE, INVERSE_STD], outputs)
-    stages = (activate, *(made for repeats in slices for made in slice_stages(repeats)))
-    return Recipe(spec, stages, slices, vertices=builder.counts)
+    return Recipe(spec, (activate,), slices, vertices=builder.counts)

@@ -4,7 +4,6 @@ import re
 
 from cumulantnet._base.spec import Couplings, KernelSpec
 from cumulantnet.codegen.activation import Definitions, entry, output_name, require_few_terms
-from cumulantnet.codegen.affine import slice_stages
 from cumulantnet.codegen.recipe import UNITS, Access, Array, Product, Recipe
 from cumulantnet.diagrams.formulas import Vertex
 from cumulantnet.diagrams.reduction import Atom, Coupling, dressed_vertex, summands
@@ -62,5 +61,4 @@ def polynomial_recipe(spec: KernelSpec) -> Recipe:
     outputs = [builder.output(order) for order in range(1, spec.order + 1)]
     summary = "The cumulants of phi(z), one statement a term. Each comment names the term's diagram."
     activate, slices = builder.activate(summary, [(1,)], builder.couplings.values(), outputs)
-    stages = (activate, *(made for repeats in slices for made in slice_stages(repeats)))
-    return Recipe(spec, stages, slices, pooled=_pooled_orders(spec))
+    return Recipe(spec, (activate,), slices, pooled=_pooled_orders(spec))

@@ -270,7 +270,7 @@ class Stage:
 @dataclass(frozen=True)
 class Recipe:
     spec: KernelSpec
-    stages: tuple[Stage, ...]
+    stages: tuple[Stage, ...]  # without those of the slices, which are alike in all kernels
     # The slices of the pre-activation's cumulants that `activate` takes: (2, 1) is G[r, r, s].
     slices: tuple[tuple[int, ...], ...]
     # Input orders that a loss may average over the groups first, as it is linear in them.

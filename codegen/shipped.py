@@ -5,11 +5,11 @@ from pathlib import Path
 from cumulantnet import generated
 from cumulantnet._base.family import QUADRATIC
 from cumulantnet._base.files import write_atomically
-from cumulantnet._base.spec import Fourth, KernelSpec, Third, general_spec, linear_spec
+from cumulantnet._base.spec import SHARED_LINEAR, Fourth, KernelSpec, Third, general_spec
 from cumulantnet.codegen.compiler import runtime_source
 
 SHIPPED = (
-    linear_spec(4),
+    SHARED_LINEAR,
     # Samples; Gaussian, alone and after input of orders 3 and 4; orders 3 and 4 in full.
     *(KernelSpec(QUADRATIC, *orders) for orders in ((1, 1), (2, 2), (3, 2), (4, 2), (2, 3), (3, 3), (2, 4), (4, 4))),
     # Eq. 97: its first layer, its inner layers, and its last one before a loss.

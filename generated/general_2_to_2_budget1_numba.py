@@ -13,13 +13,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from cumulantnet._support.numba_door import admit, derivatives, relayout
+from cumulantnet._support.numba_door import admit, derivatives, panel_vertices_with_adjoint, relayout
 from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, lane_sum, load, store, view, zero_lanes
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
-from cumulantnet._support.numba_products import multiply
 from cumulantnet._support.numba_series import series, series_adjoint
 from cumulantnet._support.numba_tables import coincidence, gather, places
-from cumulantnet._support.numba_vertices import panel_vertices_with_adjoint
+from cumulantnet._support.numba_tracing import RunningSum, traced
+from cumulantnet.generated.linear_4_numba import slice_r, slice_rs
 
 
 def layer(weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Sequence[Any] = ()) -> tuple[Array, ...]:
@@ -67,24 +67,27 @@ def activate(
     same = coincidence(m, True, run.dtype)
     apart = coincidence(m, False, run.dtype)
     rho = run.empty(groups, m, m)
-    run.launch(_activate_rho, (groups, m), (rho, Sigma, inverse_std), 4 * groups * m * m)
+    run.launch(traced(_activate_rho), (groups, m), (rho, Sigma, inverse_std), 4 * groups * m * m)
     mean = run.empty(groups, m)
     repeats2 = run.empty(groups, m)
-    run.launch(_activate_repeats2, (groups, m, powers, legs), (mean, repeats2, shift, vertices), 9 * groups * m)
+    run.launch(traced(_activate_repeats2), (groups, m, powers, legs), (mean, repeats2, shift, vertices), 9 * groups * m)
     edge11 = run.empty(groups, m, m)
     series(run, edge11, rho, hermite[0], hermite[0])
     cov = run.empty(groups, m, m)
-    run.launch(_activate_cov, (groups, m), (cov, apart, edge11, same, repeats2), 6 * groups * m * m)
+    run.launch(traced(_activate_cov), (groups, m), (cov, apart, edge11, same, repeats2), 6 * groups * m * m)
 
     def adjoint(run: Machine) -> None:
         d_mean = run.cotangent(mean)
         d_cov = run.cotangent(cov)
         d_edge11 = run.zeros(groups, m, m)
         d_repeats2 = run.zeros(groups, m)
-        run.launch(_activate_d_repeats2, (groups, m), (d_edge11, d_repeats2, apart, d_cov, same), 6 * groups * m * m)
+        run.launch(
+            traced(_activate_d_repeats2), (groups, m), (d_edge11, d_repeats2, apart, d_cov, same), 6 * groups * m * m
+        )
         d_vertices = run.cotangent(vertices)
         run.launch(
-            _activate_d_vertices, (groups, m, powers, legs), (d_vertices, vertices, d_repeats2, d_mean), 7 * groups * m
+            traced(_activate_d_vertices), (groups, m, powers, legs), (d_vertices, vertices, d_repeats2, d_mean),
+            7 * groups * m
         )
         d_edge11_swapped = run.empty(groups, m, m)
         gather(run, d_edge11_swapped, d_edge11, places(m, "r s", "s r"))
@@ -93,7 +96,7 @@ def activate(
         d_hermite = run.cotangent(hermite)
         series_adjoint(run, d_edge11_swapped, rho, hermite[0], hermite[0], d_rho, d_hermite[0])
         d_Sigma = run.cotangent(Sigma)
-        run.launch(_activate_d_Sigma, (groups, m), (d_Sigma, inverse_std, d_rho), 4 * groups * m * m)
+        run.launch(traced(_activate_d_Sigma), (groups, m), (d_Sigma, inverse_std, d_rho), 4 * groups * m * m)
 
     run.remember(adjoint, (mu, Sigma, vertices, hermite), (mean, cov))
     return (mean, cov)
@@ -168,7 +171,7 @@ def _activate_d_repeats2(first: int, step: int, sizes: Pointer, data: Pointer, _
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(groups):
         for r in range(first, m, step):
-            d_repeats2_r = zero
+            d_repeats2_r = RunningSum(zero)
             for s in range(0, m, lane_count(zero)):
                 live = m - s
                 apart_rs = load(zero, apart, (r, s), live)
@@ -221,93 +224,3 @@ def _activate_d_Sigma(first: int, step: int, sizes: Pointer, data: Pointer, _: P
                 d_S_rs = load(zero, d_Sigma, (g, r, s), live)
                 d_S_rs += inverse_std_r * inverse_std_s * d_rho_rs
                 store(d_S_rs, d_Sigma, (g, r, s), live)
-
-
-def slice_r(run: Machine, weight: Array, x: Array, bias: Array) -> tuple[Array, ...]:
-    """The mean of z = W x + b (Eq. 7).
-
-    Takes weight (m, n), x (groups, n), bias (m,).
-    Gives z_r (groups, m).
-    """
-    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
-    z_r = run.empty(groups, m)
-    run.launch(_slice_r_z_r, (groups, m), (z_r, bias), 2 * groups * m)
-    multiply(run, z_r.reshape(1, groups, m), x.reshape(1, groups, n), weight.reshape(1, m, n).mT, adding=True)
-
-    def adjoint(run: Machine) -> None:
-        d_z_r = run.cotangent(z_r)
-        if run.wants(x):
-            d_x = run.cotangent(x)
-            multiply(run, d_x.reshape(1, groups, n), d_z_r.reshape(1, groups, m), weight.reshape(1, m, n), adding=True)
-        if run.wants(weight):
-            d_weight = run.cotangent(weight)
-            multiply(
-                run, d_weight.reshape(1, m, n), d_z_r.reshape(1, groups, m).mT, x.reshape(1, groups, n), adding=True
-            )
-        if run.wants(bias):
-            d_bias = run.cotangent(bias)
-            run.launch(_slice_r_d_bias, (groups, m), (d_bias, d_z_r), 0)
-
-    run.remember(adjoint, (weight, x, bias), (z_r,))
-    return (z_r,)
-
-
-def _slice_r_z_r(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    z_r = view(data[0], (groups, m))
-    bias = view(data[1], (m,))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(first, groups, step):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
-            bias_r = load(zero, bias, (r,), live)
-            store(bias_r, z_r, (g, r), live)
-
-
-def _slice_r_d_bias(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    d_bias = view(data[0], (m,))
-    d_z_r = view(data[1], (groups, m))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(groups):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
-            d_mu_r = load(zero, d_z_r, (g, r), live)
-            d_bias_r = load(zero, d_bias, (r,), live)
-            d_bias_r += d_mu_r
-            store(d_bias_r, d_bias, (r,), live)
-
-
-def slice_rs(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
-    """G[r, s] of z = W x + b (Eq. 6).
-
-    Takes weight (m, n), x (groups, n, n).
-    Gives z_rs (groups, m, m).
-    """
-    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
-    partial1 = run.empty(groups, m, n)
-    multiply(run, partial1, weight.reshape(1, m, n), x)
-    z_rs = run.empty(groups, m, m)
-    multiply(run, z_rs.reshape(1, groups * m, m), partial1.reshape(1, groups * m, n), weight.reshape(1, m, n).mT)
-
-    def adjoint(run: Machine) -> None:
-        d_z_rs = run.cotangent(z_rs)
-        if run.wants(weight):
-            symmetrised = run.empty(groups, m, m)
-            gather(run, symmetrised, d_z_rs, places(m, "r s", "r s"))
-            gather(run, symmetrised, d_z_rs, places(m, "r s", "s r"), adding=True)
-            d_weight = run.cotangent(weight)
-            multiply(
-                run, d_weight.reshape(1, m, n), symmetrised.reshape(1, groups * m, m).mT,
-                partial1.reshape(1, groups * m, n), adding=True
-            )
-        if run.wants(x):
-            d_partial1 = run.empty(groups, m, n)
-            multiply(
-                run, d_partial1.reshape(1, groups * m, n), d_z_rs.reshape(1, groups * m, m), weight.reshape(1, m, n)
-            )
-            d_x = run.cotangent(x)
-            multiply(run, d_x, weight.reshape(1, m, n).mT, d_partial1, adding=True)
-
-    run.remember(adjoint, (weight, x), (z_rs,))
-    return (z_rs,)

@@ -11,14 +11,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Slice, Stage, VertexCounts
-from cumulantnet._support.torch_door import admit, release
+from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Stage, VertexCounts
+from cumulantnet._support.torch_door import admit, panel_vertices, release
 from cumulantnet._support.torch_series import series
 from cumulantnet._support.torch_tables import coincidence
-from cumulantnet._support.torch_vertices import panel_vertices
+from cumulantnet.generated.linear_4_torch import SLICE_R, SLICE_RS, slice_r, slice_rs
 
 
 def layer(
@@ -69,31 +68,6 @@ def activate(
     return (mean, cov)
 
 
-def slice_r(weight: Tensor, x: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
-    """The mean of z = W x + b (Eq. 7).
-
-    Takes weight (m, n), x (groups, n), bias (m,).
-    Gives z_r (groups, m).
-    """
-    m, groups = weight.shape[0], x.shape[0]
-    z_r = weight.new_zeros((groups, m))
-    z_r = z_r + bias
-
-    z_r = z_r + torch.einsum("gi,ri->gr", x, weight)
-    return (z_r,)
-
-
-def slice_rs(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
-    """G[r, s] of z = W x + b (Eq. 6).
-
-    Takes weight (m, n), x (groups, n, n).
-    Gives z_rs (groups, m, m).
-    """
-    partial1 = torch.einsum("ri,gij->grj", weight, x)
-    z_rs = torch.einsum("sj,grj->grs", weight, partial1)
-    return (z_rs,)
-
-
 def _activate_footprint(
     mu: Shape, Sigma: Shape, shift: Shape, vertices: Shape, hermite: Shape, inverse_std: Shape
 ) -> Footprint:
@@ -125,45 +99,8 @@ def _activate_footprint(
     )
 
 
-def _slice_r_footprint(weight: Shape, x: Shape, bias: Shape) -> Footprint:
-    m, n, groups = weight[0], weight[1], x[0]
-    return Footprint(
-        [(groups, m)],
-        [
-            Cost("loop z_r", groups * m, entries=groups * m, live=3 * groups * m),
-            Cost("contract z_r", 2 * groups * n * m, operands=((1,), (0,))),
-        ],
-        [
-            Cost("contract d_x", 2 * groups * m * n, entries=groups * n, serves=(1,)),
-            Cost("contract d_weight", 2 * groups * m * n, entries=m * n, serves=(0,)),
-            Cost("loop d_bias", groups * m, entries=m, serves=(2,)),
-        ],
-    )
-
-
-def _slice_rs_footprint(weight: Shape, x: Shape) -> Footprint:
-    m, n, groups = weight[0], weight[1], x[0]
-    return Footprint(
-        [(groups, m, m)],
-        [
-            Cost("contract partial1", 2 * m * n * groups * n, entries=groups * m * n, operands=((0,), (1,))),
-            Cost("contract z_rs", 2 * m * n * groups * m, entries=groups * m * m, operands=((0,), (0, 1))),
-        ],
-        [
-            Cost("gather symmetrised", groups * m * m, entries=groups * m * m, tables=m * m, serves=(0,)),
-            Cost("gather symmetrised", groups * m * m, tables=m * m, serves=(0,)),
-            Cost("contract d_weight", 2 * groups * m * m * n, entries=m * n, serves=(0,)),
-            Cost("contract d_partial1", 2 * groups * m * m * n, entries=groups * m * n, serves=(1,)),
-            Cost("contract d_x", 2 * groups * m * n * n, entries=groups * n * n, serves=(1,)),
-        ],
-    )
-
-
 KERNEL = ActivationKernel(
-    slices=(
-        Slice("r", Stage(slice_r, _slice_r_footprint)),
-        Slice("rs", Stage(slice_rs, _slice_rs_footprint)),
-    ),
+    slices=(SLICE_R, SLICE_RS),
     activate=Stage(activate, _activate_footprint),
     statements=12,
     vertices=VertexCounts(2, 0, 1),

@@ -12,9 +12,9 @@ from __future__ import annotations
 
 from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, lane_sum, load, store, view, zero_lanes
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
-from cumulantnet._support.numba_products import multiply
 from cumulantnet._support.numba_series import series, series_adjoint
 from cumulantnet._support.numba_tables import coincidence, gather, places, scatter
+from cumulantnet._support.numba_tracing import RunningSum, traced
 
 
 def activate(
@@ -31,7 +31,7 @@ def activate(
     same = coincidence(m, True, run.dtype)
     apart = coincidence(m, False, run.dtype)
     rho = run.empty(groups, m, m)
-    run.launch(_activate_rho, (groups, m), (rho, Sigma, inverse_std), 4 * groups * m * m)
+    run.launch(traced(_activate_rho), (groups, m), (rho, Sigma, inverse_std), 4 * groups * m * m)
     mean = run.empty(groups, m)
     repeats2 = run.empty(groups, m)
     gain = run.empty(groups, m)
@@ -39,8 +39,8 @@ def activate(
     repeats3 = run.empty(groups, m)
     repeats4 = run.empty(groups, m)
     run.launch(
-        _activate_repeats4, (groups, m, powers, legs), (mean, repeats2, gain, hub, repeats3, repeats4, shift, vertices),
-        37 * groups * m
+        traced(_activate_repeats4), (groups, m, powers, legs),
+        (mean, repeats2, gain, hub, repeats3, repeats4, shift, vertices), 37 * groups * m
     )
     edge11 = run.empty(groups, m, m)
     series(run, edge11, rho, hermite[0], hermite[0])
@@ -48,7 +48,7 @@ def activate(
     spoke = run.empty(groups, m, m)
     coinciding = run.empty(groups, m, m)
     run.launch(
-        _activate_coinciding, (groups, m, powers, legs),
+        traced(_activate_coinciding), (groups, m, powers, legs),
         (cov, spoke, coinciding, apart, edge11, same, repeats2, vertices, Sigma, hub), 14 * groups * m * m
     )
     edge21 = run.empty(groups, m, m)
@@ -56,7 +56,7 @@ def activate(
     repeats21 = run.empty(groups, m, m)
     repeated = run.empty(groups, m, m)
     run.launch(
-        _activate_repeated, (groups, m, powers, legs),
+        traced(_activate_repeated), (groups, m, powers, legs),
         (repeats21, repeated, edge11, vertices, edge21, apart, coinciding, same, repeats3), 17 * groups * m * m
     )
     powers12 = run.empty(groups, m, m)
@@ -67,7 +67,7 @@ def activate(
     trace = run.zeros(groups)
     pairings = run.zeros(groups)
     run.launch(
-        _activate_pairings, (groups, m, powers, legs),
+        traced(_activate_pairings), (groups, m, powers, legs),
         (repeats22, trace, pairings, edge11, powers12, vertices, edge21, edge22, apart, same, repeats4, cov, repeats2),
         27 * groups * m * m
     )
@@ -86,19 +86,21 @@ def activate(
         d_edge11 = run.zeros(groups, m, m)
         d_powers12 = run.zeros(groups, m, m)
         run.launch(
-            _activate_d_powers12, (groups, m, powers, legs),
+            traced(_activate_d_powers12), (groups, m, powers, legs),
             (d_cov, d_repeats2, d_repeats22, d_repeats4, d_edge11, d_powers12, cov, d_pairings, repeats2, apart,
             d_trace, same, edge11, vertices), 25 * groups * m * m
         )
         d_vertices = run.cotangent(vertices)
-        run.launch(_activate_d_vertices, (groups, m, powers, legs), (d_vertices, vertices, d_repeats4), 24 * groups * m)
+        run.launch(
+            traced(_activate_d_vertices), (groups, m, powers, legs), (d_vertices, vertices, d_repeats4), 24 * groups * m
+        )
         d_edge21 = run.zeros(groups, m, m)
         d_edge22 = run.zeros(groups, m, m)
         d_repeats21 = run.zeros(groups, m, m)
         d_coinciding = run.zeros(groups, m, m)
         d_repeats3 = run.zeros(groups, m)
         run.launch(
-            _activate_d_edge11, (groups, m, powers, legs),
+            traced(_activate_d_edge11), (groups, m, powers, legs),
             (d_vertices, d_edge21, d_edge22, d_repeats21, d_coinciding, d_repeats3, d_edge11, powers12, d_repeats22,
             edge11, vertices, edge21, apart, d_repeated, same), 34 * groups * m * m
         )
@@ -110,32 +112,35 @@ def activate(
         series_adjoint(run, d_edge22_swapped, rho, hermite[1], hermite[1], d_rho, d_hermite[1])
         scatter(run, d_edge21, d_powers12, places(m, "r s", "s r"))
         run.launch(
-            _activate_d_vertices_again, (groups, m, powers, legs), (d_vertices, vertices, d_repeats3), 12 * groups * m
+            traced(_activate_d_vertices_again), (groups, m, powers, legs), (d_vertices, vertices, d_repeats3),
+            12 * groups * m
         )
         run.launch(
-            _activate_d_hub, (groups, m, powers, legs),
+            traced(_activate_d_hub), (groups, m, powers, legs),
             (d_vertices, d_edge21, d_spoke, d_hub, edge11, d_repeats21, spoke, hub, d_coinciding), 13 * groups * m * m
         )
         d_edge21_swapped = run.empty(groups, m, m)
         gather(run, d_edge21_swapped, d_edge21, places(m, "r s", "s r"))
         series_adjoint(run, d_edge21, rho, hermite[1], hermite[0], d_rho, d_hermite[0])
         series_adjoint(run, d_edge21_swapped, rho, hermite[0], hermite[1], d_rho, d_hermite[1])
-        run.launch(_activate_d_vertices_again_again, (groups, m, powers, legs), (d_vertices, d_hub), 2 * groups * m)
+        run.launch(
+            traced(_activate_d_vertices_again_again), (groups, m, powers, legs), (d_vertices, d_hub), 2 * groups * m
+        )
         d_Sigma = run.cotangent(Sigma)
         run.launch(
-            _activate_d_repeats2, (groups, m, powers, legs),
+            traced(_activate_d_repeats2), (groups, m, powers, legs),
             (d_vertices, d_Sigma, d_edge11, d_repeats2, Sigma, apart, d_spoke, vertices, d_cov, same),
             14 * groups * m * m
         )
         run.launch(
-            _activate_d_vertices_again_again_again, (groups, m, powers, legs),
+            traced(_activate_d_vertices_again_again_again), (groups, m, powers, legs),
             (d_vertices, vertices, d_repeats2, d_mean), 7 * groups * m
         )
         d_edge11_swapped = run.empty(groups, m, m)
         gather(run, d_edge11_swapped, d_edge11, places(m, "r s", "s r"))
         gather(run, d_edge11_swapped, d_edge11, places(m, "r s", "r s"), adding=True)
         series_adjoint(run, d_edge11_swapped, rho, hermite[0], hermite[0], d_rho, d_hermite[0])
-        run.launch(_activate_d_Sigma, (groups, m), (d_Sigma, inverse_std, d_rho), 4 * groups * m * m)
+        run.launch(traced(_activate_d_Sigma), (groups, m), (d_Sigma, inverse_std, d_rho), 4 * groups * m * m)
 
     run.remember(adjoint, (mu, Sigma, vertices, hermite), (mean, cov, gain, spoke, repeated, hub, trace, pairings))
     return (mean, cov, gain, spoke, repeated, hub, trace, pairings)
@@ -181,8 +186,7 @@ def _activate_repeats4(first: int, step: int, sizes: Pointer, data: Pointer, _: 
             repeats2_r = zero - v0_r * v0_r  # g:rest@rr
             repeats2_r += v0_power2_r  # g:1@rr
             store(repeats2_r, repeats2, (g, r), live)
-            gain_r = zero
-            store(gain_r, gain, (g, r), live)
+            store(zero, gain, (g, r), live)
             v2_r = load(zero, vertices, (0, 2, g, r), live)
             hub_r = v2_r  # g:rs.rt
             store(hub_r, hub, (g, r), live)
@@ -283,8 +287,8 @@ def _activate_pairings(first: int, step: int, sizes: Pointer, data: Pointer, _: 
     repeats2 = view(data[12], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
-        trace_g = zero
-        pairings_g = zero
+        trace_g = RunningSum(zero)
+        pairings_g = RunningSum(zero)
         for r in range(m):
             v0_r = vertices[0, 0, g, r]
             repeats4_r = repeats4[g, r]
@@ -333,9 +337,9 @@ def _activate_d_powers12(first: int, step: int, sizes: Pointer, data: Pointer, _
         d_pairings_g = d_pairings[g]
         d_trace_g = d_trace[g]
         for r in range(m):
-            d_repeats2_r = zero
+            d_repeats2_r = RunningSum(zero)
             repeats2_r = repeats2[g, r]
-            d_repeats4_r = zero
+            d_repeats4_r = RunningSum(zero)
             v0_r = vertices[0, 0, g, r]
             for s in range(0, m, lane_count(zero)):
                 live = m - s
@@ -417,9 +421,9 @@ def _activate_d_edge11(first: int, step: int, sizes: Pointer, data: Pointer, _: 
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(m):
-            d_v0_r = zero
+            d_v0_r = RunningSum(zero)
             v0_r = vertices[0, 0, g, r]
-            d_repeats3_r = zero
+            d_repeats3_r = RunningSum(zero)
             for s in range(0, m, lane_count(zero)):
                 live = m - s
                 powers12_rs = load(zero, powers12, (g, r, s), live)
@@ -446,7 +450,7 @@ def _activate_d_edge11(first: int, step: int, sizes: Pointer, data: Pointer, _: 
                 store(d_repeats21_rs, d_repeats21, (g, r, s), live)
                 same_rs = load(zero, same, (r, s), live)
                 d_coinciding_rs = load(zero, d_coinciding, (g, r, s), live)
-                d_coinciding_rs = d_coinciding_rs - apart_rs * d_repeated_rs - 1 / 3 * same_rs * d_repeated_rs
+                d_coinciding_rs += zero - apart_rs * d_repeated_rs - 1 / 3 * same_rs * d_repeated_rs
                 store(d_coinciding_rs, d_coinciding, (g, r, s), live)
                 d_repeats3_r += 1 / 3 * same_rs * d_repeated_rs
                 d_edge11_rs = load(zero, d_edge11, (g, r, s), live)
@@ -494,7 +498,7 @@ def _activate_d_hub(first: int, step: int, sizes: Pointer, data: Pointer, _: Poi
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(m):
-            d_v0_r = zero
+            d_v0_r = RunningSum(zero)
             for s in range(0, m, lane_count(zero)):
                 live = m - s
                 edge11_rs = load(zero, edge11, (g, r, s), live)
@@ -544,9 +548,9 @@ def _activate_d_repeats2(first: int, step: int, sizes: Pointer, data: Pointer, _
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(groups):
         for r in range(first, m, step):
-            d_v1_r = zero
+            d_v1_r = RunningSum(zero)
             v1_r = vertices[0, 1, g, r]
-            d_repeats2_r = zero
+            d_repeats2_r = RunningSum(zero)
             for s in range(0, m, lane_count(zero)):
                 live = m - s
                 S_rs = load(zero, Sigma, (g, r, s), live)
@@ -606,93 +610,3 @@ def _activate_d_Sigma(first: int, step: int, sizes: Pointer, data: Pointer, _: P
                 d_S_rs = load(zero, d_Sigma, (g, r, s), live)
                 d_S_rs += inverse_std_r * inverse_std_s * d_rho_rs
                 store(d_S_rs, d_Sigma, (g, r, s), live)
-
-
-def slice_r(run: Machine, weight: Array, x: Array, bias: Array) -> tuple[Array, ...]:
-    """The mean of z = W x + b (Eq. 7).
-
-    Takes weight (m, n), x (groups, n), bias (m,).
-    Gives z_r (groups, m).
-    """
-    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
-    z_r = run.empty(groups, m)
-    run.launch(_slice_r_z_r, (groups, m), (z_r, bias), 2 * groups * m)
-    multiply(run, z_r.reshape(1, groups, m), x.reshape(1, groups, n), weight.reshape(1, m, n).mT, adding=True)
-
-    def adjoint(run: Machine) -> None:
-        d_z_r = run.cotangent(z_r)
-        if run.wants(x):
-            d_x = run.cotangent(x)
-            multiply(run, d_x.reshape(1, groups, n), d_z_r.reshape(1, groups, m), weight.reshape(1, m, n), adding=True)
-        if run.wants(weight):
-            d_weight = run.cotangent(weight)
-            multiply(
-                run, d_weight.reshape(1, m, n), d_z_r.reshape(1, groups, m).mT, x.reshape(1, groups, n), adding=True
-            )
-        if run.wants(bias):
-            d_bias = run.cotangent(bias)
-            run.launch(_slice_r_d_bias, (groups, m), (d_bias, d_z_r), 0)
-
-    run.remember(adjoint, (weight, x, bias), (z_r,))
-    return (z_r,)
-
-
-def _slice_r_z_r(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    z_r = view(data[0], (groups, m))
-    bias = view(data[1], (m,))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(first, groups, step):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
-            bias_r = load(zero, bias, (r,), live)
-            store(bias_r, z_r, (g, r), live)
-
-
-def _slice_r_d_bias(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    d_bias = view(data[0], (m,))
-    d_z_r = view(data[1], (groups, m))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(groups):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
-            d_mu_r = load(zero, d_z_r, (g, r), live)
-            d_bias_r = load(zero, d_bias, (r,), live)
-            d_bias_r += d_mu_r
-            store(d_bias_r, d_bias, (r,), live)
-
-
-def slice_rs(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
-    """G[r, s] of z = W x + b (Eq. 6).
-
-    Takes weight (m, n), x (groups, n, n).
-    Gives z_rs (groups, m, m).
-    """
-    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
-    partial1 = run.empty(groups, m, n)
-    multiply(run, partial1, weight.reshape(1, m, n), x)
-    z_rs = run.empty(groups, m, m)
-    multiply(run, z_rs.reshape(1, groups * m, m), partial1.reshape(1, groups * m, n), weight.reshape(1, m, n).mT)
-
-    def adjoint(run: Machine) -> None:
-        d_z_rs = run.cotangent(z_rs)
-        if run.wants(weight):
-            symmetrised = run.empty(groups, m, m)
-            gather(run, symmetrised, d_z_rs, places(m, "r s", "r s"))
-            gather(run, symmetrised, d_z_rs, places(m, "r s", "s r"), adding=True)
-            d_weight = run.cotangent(weight)
-            multiply(
-                run, d_weight.reshape(1, m, n), symmetrised.reshape(1, groups * m, m).mT,
-                partial1.reshape(1, groups * m, n), adding=True
-            )
-        if run.wants(x):
-            d_partial1 = run.empty(groups, m, n)
-            multiply(
-                run, d_partial1.reshape(1, groups * m, n), d_z_rs.reshape(1, groups * m, m), weight.reshape(1, m, n)
-            )
-            d_x = run.cotangent(x)
-            multiply(run, d_x, weight.reshape(1, m, n).mT, d_partial1, adding=True)
-
-    run.remember(adjoint, (weight, x), (z_rs,))
-    return (z_rs,)

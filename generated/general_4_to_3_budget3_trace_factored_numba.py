@@ -12,10 +12,9 @@ from __future__ import annotations
 
 from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, lane_sum, load, store, view, zero_lanes
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
-from cumulantnet._support.numba_products import multiply
 from cumulantnet._support.numba_series import series, series_adjoint
-from cumulantnet._support.numba_tables import coincidence, gather, orderings, places, scatter
-from cumulantnet._support.shapes import packed_size
+from cumulantnet._support.numba_tables import coincidence, gather, places, scatter
+from cumulantnet._support.numba_tracing import RunningSum, traced
 
 
 def activate(
@@ -42,7 +41,7 @@ def activate(
     same = coincidence(m, True, run.dtype)
     apart = coincidence(m, False, run.dtype)
     rho = run.empty(groups, m, m)
-    run.launch(_activate_rho, (groups, m), (rho, Sigma, inverse_std), 4 * groups * m * m)
+    run.launch(traced(_activate_rho), (groups, m), (rho, Sigma, inverse_std), 4 * groups * m * m)
     powers1 = run.empty(groups, m)
     mean = run.empty(groups, m)
     powers2 = run.empty(groups, m)
@@ -54,7 +53,7 @@ def activate(
     powers4 = run.empty(groups, m)
     repeats4 = run.empty(groups, m)
     run.launch(
-        _activate_repeats4, (groups, m, powers, legs),
+        traced(_activate_repeats4), (groups, m, powers, legs),
         (powers1, mean, powers2, repeats2, gain, hub, powers3, repeats3, powers4, repeats4, vertices, G3_rrr, G4_rrrr,
         shift), 71 * groups * m
     )
@@ -65,7 +64,7 @@ def activate(
     spoke = run.empty(groups, m, m)
     coinciding = run.empty(groups, m, m)
     run.launch(
-        _activate_coinciding, (groups, m, powers, legs),
+        traced(_activate_coinciding), (groups, m, powers, legs),
         (powers11, cov, spoke, coinciding, edge11, vertices, G3_rrs, G3_rss, Sigma, G3_rrr, G4_rrrs, G4_rsss, G4_rrss,
         G4_rrrr, apart, same, repeats2, hub, gain), 76 * groups * m * m
     )
@@ -75,7 +74,7 @@ def activate(
     repeats21 = run.empty(groups, m, m)
     repeated = run.empty(groups, m, m)
     run.launch(
-        _activate_repeated, (groups, m, powers, legs),
+        traced(_activate_repeated), (groups, m, powers, legs),
         (powers21, repeats21, repeated, edge21, vertices, G3_rrs, G3_rss, Sigma, G3_rrr, G4_rrrs, G4_rsss, G4_rrss,
         G4_rrrr, powers11, powers1, apart, coinciding, same, repeats3), 74 * groups * m * m
     )
@@ -88,7 +87,7 @@ def activate(
     trace = run.zeros(groups)
     pairings = run.zeros(groups)
     run.launch(
-        _activate_pairings, (groups, m, powers, legs),
+        traced(_activate_pairings), (groups, m, powers, legs),
         (powers22, repeats22, trace, pairings, edge22, vertices, G3_rrs, G3_rss, Sigma, G3_rrr, G4_rrrs, G4_rsss,
         G4_rrss, G4_rrrr, powers11, powers12, powers1, powers21, apart, same, repeats4, cov, repeats2),
         84 * groups * m * m
@@ -109,7 +108,7 @@ def activate(
         d_powers11 = run.zeros(groups, m, m)
         d_powers12 = run.zeros(groups, m, m)
         run.launch(
-            _activate_d_powers12, (groups, m),
+            traced(_activate_d_powers12), (groups, m),
             (d_cov, d_repeats2, d_repeats22, d_repeats4, d_powers11, d_powers12, cov, d_pairings, repeats2, apart,
             d_trace, same, powers11, powers1), 25 * groups * m * m
         )
@@ -121,7 +120,7 @@ def activate(
         d_G3_rrr = run.zeros(groups, m)
         d_G4_rrrr = run.zeros(groups, m)
         run.launch(
-            _activate_d_G4_rrrr, (groups, m, powers, legs),
+            traced(_activate_d_G4_rrrr), (groups, m, powers, legs),
             (d_powers2, d_powers3, d_powers1, d_powers4, d_vertices, d_G3_rrr, d_G4_rrrr, powers2, d_repeats4, powers1,
             powers3, G3_rrr, vertices, G4_rrrr), 38 * groups * m
         )
@@ -138,7 +137,7 @@ def activate(
         d_coinciding = run.zeros(groups, m, m)
         d_repeats3 = run.zeros(groups, m)
         run.launch(
-            _activate_d_powers11, (groups, m, powers, legs),
+            traced(_activate_d_powers11), (groups, m, powers, legs),
             (d_powers1, d_powers21, d_powers22, d_edge22, d_vertices, d_G3_rrs, d_G3_rss, d_Sigma, d_G3_rrr, d_G4_rrrs,
             d_G4_rsss, d_G4_rrss, d_G4_rrrr, d_repeats21, d_coinciding, d_repeats3, d_powers11, powers12, d_repeats22,
             powers11, powers1, powers21, vertices, G3_rrs, Sigma, G3_rss, G4_rrss, G3_rrr, G4_rrrs, G4_rrrr, G4_rsss,
@@ -152,13 +151,13 @@ def activate(
         series_adjoint(run, d_edge22_swapped, rho, hermite[1], hermite[1], d_rho, d_hermite[1])
         scatter(run, d_powers21, d_powers12, places(m, "r s", "s r"))
         run.launch(
-            _activate_d_G4_rrrr_again, (groups, m, powers, legs),
+            traced(_activate_d_G4_rrrr_again), (groups, m, powers, legs),
             (d_powers2, d_powers1, d_powers3, d_vertices, d_G3_rrr, d_G4_rrrr, powers1, d_repeats3, powers2, G3_rrr,
             vertices, G4_rrrr), 26 * groups * m
         )
         d_edge21 = run.zeros(groups, m, m)
         run.launch(
-            _activate_d_gain, (groups, m, powers, legs),
+            traced(_activate_d_gain), (groups, m, powers, legs),
             (d_powers1, d_powers21, d_edge21, d_vertices, d_G3_rrs, d_G3_rss, d_Sigma, d_G3_rrr, d_G4_rrrs, d_G4_rsss,
             d_G4_rrss, d_G4_rrrr, d_spoke, d_hub, d_gain, powers11, d_repeats21, vertices, G3_rrs, Sigma, G3_rss,
             G4_rrss, G3_rrr, G4_rrrs, G4_rrrr, G4_rsss, spoke, hub, d_coinciding, gain), 230 * groups * m * m
@@ -167,20 +166,20 @@ def activate(
         gather(run, d_edge21_swapped, d_edge21, places(m, "r s", "s r"))
         series_adjoint(run, d_edge21, rho, hermite[1], hermite[0], d_rho, d_hermite[0])
         series_adjoint(run, d_edge21_swapped, rho, hermite[0], hermite[1], d_rho, d_hermite[1])
-        run.launch(_activate_d_vertices, (groups, m, powers, legs), (d_vertices, d_hub), 2 * groups * m)
+        run.launch(traced(_activate_d_vertices), (groups, m, powers, legs), (d_vertices, d_hub), 2 * groups * m)
         d_edge11 = run.zeros(groups, m, m)
         run.launch(
-            _activate_d_edge11, (groups, m, powers, legs),
+            traced(_activate_d_edge11), (groups, m, powers, legs),
             (d_vertices, d_Sigma, d_powers11, d_repeats2, d_edge11, Sigma, apart, d_spoke, vertices, d_cov, same),
             16 * groups * m * m
         )
         run.launch(
-            _activate_d_G4_rrrr_again_again, (groups, m, powers, legs),
+            traced(_activate_d_G4_rrrr_again_again), (groups, m, powers, legs),
             (d_vertices, d_powers1, d_powers2, d_G3_rrr, d_G4_rrrr, d_gain, powers1, d_repeats2, G3_rrr, vertices,
             G4_rrrr, d_mean), 23 * groups * m
         )
         run.launch(
-            _activate_d_G4_rrrr_again_again_again, (groups, m, powers, legs),
+            traced(_activate_d_G4_rrrr_again_again_again), (groups, m, powers, legs),
             (d_vertices, d_G3_rrs, d_G3_rss, d_Sigma, d_G3_rrr, d_G4_rrrs, d_G4_rsss, d_G4_rrss, d_G4_rrrr, vertices,
             G3_rrs, d_powers11, Sigma, G3_rss, G4_rrss, G3_rrr, G4_rrrs, G4_rrrr, G4_rsss), 200 * groups * m * m
         )
@@ -189,10 +188,10 @@ def activate(
         gather(run, d_edge11_swapped, d_edge11, places(m, "r s", "r s"), adding=True)
         series_adjoint(run, d_edge11_swapped, rho, hermite[0], hermite[0], d_rho, d_hermite[0])
         run.launch(
-            _activate_d_G4_rrrr_again_again_again_again, (groups, m, powers, legs),
+            traced(_activate_d_G4_rrrr_again_again_again_again), (groups, m, powers, legs),
             (d_vertices, d_G3_rrr, d_G4_rrrr, d_powers1, G3_rrr, vertices, G4_rrrr), 14 * groups * m
         )
-        run.launch(_activate_d_Sigma, (groups, m), (d_Sigma, inverse_std, d_rho), 4 * groups * m * m)
+        run.launch(traced(_activate_d_Sigma), (groups, m), (d_Sigma, inverse_std, d_rho), 4 * groups * m * m)
         scatter(run, d_G4_rrrs, d_G4_rsss, places(m, "r s", "s r"))
         scatter(run, d_G3_rrs, d_G3_rss, places(m, "r s", "s r"))
         scatter(run, d_G4_rrss, d_G4_rrrr, places(m, "r", "r r"))
@@ -477,8 +476,8 @@ def _activate_pairings(first: int, step: int, sizes: Pointer, data: Pointer, _: 
     repeats2 = view(data[22], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
-        trace_g = zero
-        pairings_g = zero
+        trace_g = RunningSum(zero)
+        pairings_g = RunningSum(zero)
         for r in range(m):
             v2_power2_r = vertices[1, 2, g, r]
             v1_power2_r = vertices[1, 1, g, r]
@@ -561,9 +560,9 @@ def _activate_d_powers12(first: int, step: int, sizes: Pointer, data: Pointer, _
         d_pairings_g = d_pairings[g]
         d_trace_g = d_trace[g]
         for r in range(m):
-            d_repeats2_r = zero
+            d_repeats2_r = RunningSum(zero)
             repeats2_r = repeats2[g, r]
-            d_repeats4_r = zero
+            d_repeats4_r = RunningSum(zero)
             powers1_r = powers1[g, r]
             for s in range(0, m, lane_count(zero)):
                 live = m - s
@@ -694,23 +693,23 @@ def _activate_d_powers11(first: int, step: int, sizes: Pointer, data: Pointer, _
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(m):
-            d_powers1_r = zero
+            d_powers1_r = RunningSum(zero)
             powers1_r = powers1[g, r]
-            d_v2_power2_r = zero
+            d_v2_power2_r = RunningSum(zero)
             v2_power2_r = vertices[1, 2, g, r]
             v4_power2_r = vertices[1, 4, g, r]
             G_rrr = G3_rrr[g, r]
             v3_power2_r = vertices[1, 3, g, r]
             v5_power2_r = vertices[1, 5, g, r]
             G_rrrr = G4_rrrr[g, r]
-            d_v1_power2_r = zero
+            d_v1_power2_r = RunningSum(zero)
             v1_power2_r = vertices[1, 1, g, r]
-            d_v4_power2_r = zero
-            d_G_rrr = zero
-            d_v3_power2_r = zero
-            d_v5_power2_r = zero
-            d_G_rrrr = zero
-            d_repeats3_r = zero
+            d_v4_power2_r = RunningSum(zero)
+            d_G_rrr = RunningSum(zero)
+            d_v3_power2_r = RunningSum(zero)
+            d_v5_power2_r = RunningSum(zero)
+            d_G_rrrr = RunningSum(zero)
+            d_repeats3_r = RunningSum(zero)
             for s in range(0, m, lane_count(zero)):
                 live = m - s
                 powers12_rs = load(zero, powers12, (g, r, s), live)
@@ -822,7 +821,7 @@ def _activate_d_powers11(first: int, step: int, sizes: Pointer, data: Pointer, _
                 store(d_repeats21_rs, d_repeats21, (g, r, s), live)
                 same_rs = load(zero, same, (r, s), live)
                 d_coinciding_rs = load(zero, d_coinciding, (g, r, s), live)
-                d_coinciding_rs = d_coinciding_rs - apart_rs * d_repeated_rs - 1 / 3 * same_rs * d_repeated_rs
+                d_coinciding_rs += zero - apart_rs * d_repeated_rs - 1 / 3 * same_rs * d_repeated_rs
                 store(d_coinciding_rs, d_coinciding, (g, r, s), live)
                 d_repeats3_r += 1 / 3 * same_rs * d_repeated_rs
                 d_powers11_rs = load(zero, d_powers11, (g, r, s), live)
@@ -926,23 +925,23 @@ def _activate_d_gain(first: int, step: int, sizes: Pointer, data: Pointer, _: Po
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(m):
-            d_powers1_r = zero
-            d_v2_power2_r = zero
+            d_powers1_r = RunningSum(zero)
+            d_v2_power2_r = RunningSum(zero)
             v2_power2_r = vertices[1, 2, g, r]
             v4_power2_r = vertices[1, 4, g, r]
             G_rrr = G3_rrr[g, r]
             v3_power2_r = vertices[1, 3, g, r]
             v5_power2_r = vertices[1, 5, g, r]
             G_rrrr = G4_rrrr[g, r]
-            d_v1_power2_r = zero
+            d_v1_power2_r = RunningSum(zero)
             v1_power2_r = vertices[1, 1, g, r]
-            d_v4_power2_r = zero
-            d_G_rrr = zero
-            d_v3_power2_r = zero
-            d_v5_power2_r = zero
-            d_G_rrrr = zero
+            d_v4_power2_r = RunningSum(zero)
+            d_G_rrr = RunningSum(zero)
+            d_v3_power2_r = RunningSum(zero)
+            d_v5_power2_r = RunningSum(zero)
+            d_G_rrrr = RunningSum(zero)
             gain_r = gain[g, r]
-            d_gain_r = zero
+            d_gain_r = RunningSum(zero)
             for s in range(0, m, lane_count(zero)):
                 live = m - s
                 powers11_rs = load(zero, powers11, (g, r, s), live)
@@ -1093,9 +1092,9 @@ def _activate_d_edge11(first: int, step: int, sizes: Pointer, data: Pointer, _: 
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(groups):
         for r in range(first, m, step):
-            d_v1_r = zero
+            d_v1_r = RunningSum(zero)
             v1_r = vertices[0, 1, g, r]
-            d_repeats2_r = zero
+            d_repeats2_r = RunningSum(zero)
             for s in range(0, m, lane_count(zero)):
                 live = m - s
                 S_rs = load(zero, Sigma, (g, r, s), live)
@@ -1196,20 +1195,20 @@ def _activate_d_G4_rrrr_again_again_again(first: int, step: int, sizes: Pointer,
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(m):
-            d_v2_r = zero
+            d_v2_r = RunningSum(zero)
             v2_r = vertices[0, 2, g, r]
             v4_r = vertices[0, 4, g, r]
             G_rrr = G3_rrr[g, r]
             v3_r = vertices[0, 3, g, r]
             v5_r = vertices[0, 5, g, r]
             G_rrrr = G4_rrrr[g, r]
-            d_v1_r = zero
+            d_v1_r = RunningSum(zero)
             v1_r = vertices[0, 1, g, r]
-            d_v4_r = zero
-            d_G_rrr = zero
-            d_v3_r = zero
-            d_v5_r = zero
-            d_G_rrrr = zero
+            d_v4_r = RunningSum(zero)
+            d_G_rrr = RunningSum(zero)
+            d_v3_r = RunningSum(zero)
+            d_v5_r = RunningSum(zero)
+            d_G_rrrr = RunningSum(zero)
             for s in range(0, m, lane_count(zero)):
                 live = m - s
                 v1_s = load(zero, vertices, (0, 1, g, s), live)
@@ -1357,482 +1356,3 @@ def _activate_d_Sigma(first: int, step: int, sizes: Pointer, data: Pointer, _: P
                 d_S_rs = load(zero, d_Sigma, (g, r, s), live)
                 d_S_rs += inverse_std_r * inverse_std_s * d_rho_rs
                 store(d_S_rs, d_Sigma, (g, r, s), live)
-
-
-def slice_r(run: Machine, weight: Array, x: Array, bias: Array) -> tuple[Array, ...]:
-    """The mean of z = W x + b (Eq. 7).
-
-    Takes weight (m, n), x (groups, n), bias (m,).
-    Gives z_r (groups, m).
-    """
-    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
-    z_r = run.empty(groups, m)
-    run.launch(_slice_r_z_r, (groups, m), (z_r, bias), 2 * groups * m)
-    multiply(run, z_r.reshape(1, groups, m), x.reshape(1, groups, n), weight.reshape(1, m, n).mT, adding=True)
-
-    def adjoint(run: Machine) -> None:
-        d_z_r = run.cotangent(z_r)
-        if run.wants(x):
-            d_x = run.cotangent(x)
-            multiply(run, d_x.reshape(1, groups, n), d_z_r.reshape(1, groups, m), weight.reshape(1, m, n), adding=True)
-        if run.wants(weight):
-            d_weight = run.cotangent(weight)
-            multiply(
-                run, d_weight.reshape(1, m, n), d_z_r.reshape(1, groups, m).mT, x.reshape(1, groups, n), adding=True
-            )
-        if run.wants(bias):
-            d_bias = run.cotangent(bias)
-            run.launch(_slice_r_d_bias, (groups, m), (d_bias, d_z_r), 0)
-
-    run.remember(adjoint, (weight, x, bias), (z_r,))
-    return (z_r,)
-
-
-def _slice_r_z_r(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    z_r = view(data[0], (groups, m))
-    bias = view(data[1], (m,))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(first, groups, step):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
-            bias_r = load(zero, bias, (r,), live)
-            store(bias_r, z_r, (g, r), live)
-
-
-def _slice_r_d_bias(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    d_bias = view(data[0], (m,))
-    d_z_r = view(data[1], (groups, m))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(groups):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
-            d_mu_r = load(zero, d_z_r, (g, r), live)
-            d_bias_r = load(zero, d_bias, (r,), live)
-            d_bias_r += d_mu_r
-            store(d_bias_r, d_bias, (r,), live)
-
-
-def slice_rs(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
-    """G[r, s] of z = W x + b (Eq. 6).
-
-    Takes weight (m, n), x (groups, n, n).
-    Gives z_rs (groups, m, m).
-    """
-    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
-    partial1 = run.empty(groups, m, n)
-    multiply(run, partial1, weight.reshape(1, m, n), x)
-    z_rs = run.empty(groups, m, m)
-    multiply(run, z_rs.reshape(1, groups * m, m), partial1.reshape(1, groups * m, n), weight.reshape(1, m, n).mT)
-
-    def adjoint(run: Machine) -> None:
-        d_z_rs = run.cotangent(z_rs)
-        if run.wants(weight):
-            symmetrised = run.empty(groups, m, m)
-            gather(run, symmetrised, d_z_rs, places(m, "r s", "r s"))
-            gather(run, symmetrised, d_z_rs, places(m, "r s", "s r"), adding=True)
-            d_weight = run.cotangent(weight)
-            multiply(
-                run, d_weight.reshape(1, m, n), symmetrised.reshape(1, groups * m, m).mT,
-                partial1.reshape(1, groups * m, n), adding=True
-            )
-        if run.wants(x):
-            d_partial1 = run.empty(groups, m, n)
-            multiply(
-                run, d_partial1.reshape(1, groups * m, n), d_z_rs.reshape(1, groups * m, m), weight.reshape(1, m, n)
-            )
-            d_x = run.cotangent(x)
-            multiply(run, d_x, weight.reshape(1, m, n).mT, d_partial1, adding=True)
-
-    run.remember(adjoint, (weight, x), (z_rs,))
-    return (z_rs,)
-
-
-def arrange_rrs(run: Machine, mean: Array, cumulant: Array) -> tuple[Array, ...]:
-    """An input cumulant of order 3, with one packed axis for each index of `slice_rrs`.
-
-    Takes mean (groups, n), cumulant (groups, n_3).
-    Gives x (groups, n_2, n).
-    """
-    groups, n = mean.shape[0], mean.shape[1]
-    n_2 = packed_size(n, 2)
-    x = run.empty(groups, n_2, n)
-    gather(run, x, cumulant, places(n, "ab c", "abc"))
-
-    def adjoint(run: Machine) -> None:
-        d_x = run.cotangent(x)
-        d_cumulant = run.cotangent(cumulant)
-        scatter(run, d_cumulant, d_x, places(n, "ab c", "abc"))
-
-    run.remember(adjoint, (cumulant,), (x,))
-    return (x,)
-
-
-def slice_rrs(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
-    """G[r, r, s] of z = W x + b (Eq. 6).
-
-    Takes weight (m, n), x (groups, n_2, n).
-    Gives z_rrs (groups, m, m).
-    """
-    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
-    n_2 = packed_size(n, 2)
-    orderings2 = orderings(n, 2, 1, run.dtype)
-    lifted2 = run.empty(m, n_2)
-    run.launch(_slice_rrs_lifted2, (m, n, n_2), (lifted2, orderings2, weight), 4 * m * n_2)
-    partial1 = run.empty(groups, m, n)
-    multiply(run, partial1, lifted2.reshape(1, m, n_2), x)
-    z_rrs = run.empty(groups, m, m)
-    multiply(run, z_rrs.reshape(1, groups * m, m), partial1.reshape(1, groups * m, n), weight.reshape(1, m, n).mT)
-
-    def adjoint(run: Machine) -> None:
-        d_z_rrs = run.cotangent(z_rrs)
-        if run.wants(weight):
-            d_weight = run.cotangent(weight)
-            multiply(
-                run, d_weight.reshape(1, m, n), d_z_rrs.reshape(1, groups * m, m).mT,
-                partial1.reshape(1, groups * m, n), adding=True
-            )
-        d_partial1 = run.empty(groups, m, n)
-        multiply(run, d_partial1.reshape(1, groups * m, n), d_z_rrs.reshape(1, groups * m, m), weight.reshape(1, m, n))
-        if run.wants(weight):
-            d_lifted2 = run.empty(m, n_2)
-            multiply(run, d_lifted2.reshape(1, m, n_2), d_partial1, x.mT)
-        if run.wants(x):
-            d_x = run.cotangent(x)
-            multiply(run, d_x, lifted2.reshape(1, m, n_2).mT, d_partial1, adding=True)
-        if run.wants(weight):
-            run.launch(_slice_rrs_d_weight, (m, n, n_2), (d_weight, orderings2, weight, d_lifted2), 4 * m * n_2)
-            run.launch(_slice_rrs_d_weight_again, (m, n, n_2), (d_weight, orderings2, weight, d_lifted2), 4 * m * n_2)
-
-    run.remember(adjoint, (weight, x), (z_rrs,))
-    return (z_rrs,)
-
-
-def _slice_rrs_lifted2(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    m, n, n_2 = sizes[0], sizes[1], sizes[2]
-    lifted2 = view(data[0], (m, n_2))
-    orderings2 = view(data[1], (n_2,))
-    weight = view(data[2], (m, n))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for r in range(first, m, step):
-        for i in range(n):
-            at_i = i * (i + 1) // 2
-            weight_ri = weight[r, i]
-            for j in range(0, i + 1, lane_count(zero)):
-                live = i + 1 - j
-                orderings2_ij = load(zero, orderings2, (at_i + j,), live)
-                weight_rj = load(zero, weight, (r, j), live)
-                lifted2_rij = weight_ri * orderings2_ij * weight_rj
-                store(lifted2_rij, lifted2, (r, at_i + j), live)
-
-
-def _slice_rrs_d_weight(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    m, n, n_2 = sizes[0], sizes[1], sizes[2]
-    d_weight = view(data[0], (m, n))
-    orderings2 = view(data[1], (n_2,))
-    weight = view(data[2], (m, n))
-    d_lifted2 = view(data[3], (m, n_2))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for r in range(first, m, step):
-        for i in range(n):
-            at_i = i * (i + 1) // 2
-            d_weight_ri = zero
-            for j in range(0, i + 1, lane_count(zero)):
-                live = i + 1 - j
-                orderings2_ij = load(zero, orderings2, (at_i + j,), live)
-                weight_rj = load(zero, weight, (r, j), live)
-                d_lifted2_rij = load(zero, d_lifted2, (r, at_i + j), live)
-                d_weight_ri += orderings2_ij * weight_rj * d_lifted2_rij
-            d_weight[r, i] += lane_sum(d_weight_ri)
-
-
-def _slice_rrs_d_weight_again(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    m, n, n_2 = sizes[0], sizes[1], sizes[2]
-    d_weight = view(data[0], (m, n))
-    orderings2 = view(data[1], (n_2,))
-    weight = view(data[2], (m, n))
-    d_lifted2 = view(data[3], (m, n_2))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for r in range(first, m, step):
-        for i in range(n):
-            at_i = i * (i + 1) // 2
-            weight_ri = weight[r, i]
-            for j in range(0, i + 1, lane_count(zero)):
-                live = i + 1 - j
-                orderings2_ij = load(zero, orderings2, (at_i + j,), live)
-                d_lifted2_rij = load(zero, d_lifted2, (r, at_i + j), live)
-                d_weight_rj = load(zero, d_weight, (r, j), live)
-                d_weight_rj += weight_ri * orderings2_ij * d_lifted2_rij
-                store(d_weight_rj, d_weight, (r, j), live)
-
-
-def arrange_rrss(run: Machine, mean: Array, cumulant: Array) -> tuple[Array, ...]:
-    """An input cumulant of order 4, with one packed axis for each index of `slice_rrss`.
-
-    Takes mean (groups, n), cumulant (groups, n_4).
-    Gives x (groups, n_2, n_2).
-    """
-    groups, n = mean.shape[0], mean.shape[1]
-    n_2 = packed_size(n, 2)
-    x = run.empty(groups, n_2, n_2)
-    gather(run, x, cumulant, places(n, "ab cd", "abcd"))
-
-    def adjoint(run: Machine) -> None:
-        d_x = run.cotangent(x)
-        d_cumulant = run.cotangent(cumulant)
-        scatter(run, d_cumulant, d_x, places(n, "ab cd", "abcd"))
-
-    run.remember(adjoint, (cumulant,), (x,))
-    return (x,)
-
-
-def slice_rrss(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
-    """G[r, r, s, s] of z = W x + b (Eq. 6).
-
-    Takes weight (m, n), x (groups, n_2, n_2).
-    Gives z_rrss (groups, m, m).
-    """
-    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
-    n_2 = packed_size(n, 2)
-    orderings2 = orderings(n, 2, 1, run.dtype)
-    lifted2 = run.empty(m, n_2)
-    run.launch(_slice_rrss_lifted2, (m, n, n_2), (lifted2, orderings2, weight), 4 * m * n_2)
-    partial1 = run.empty(groups, m, n_2)
-    multiply(run, partial1, lifted2.reshape(1, m, n_2), x)
-    z_rrss = run.empty(groups, m, m)
-    multiply(run, z_rrss.reshape(1, groups * m, m), partial1.reshape(1, groups * m, n_2), lifted2.reshape(1, m, n_2).mT)
-
-    def adjoint(run: Machine) -> None:
-        d_z_rrss = run.cotangent(z_rrss)
-        if run.wants(weight):
-            symmetrised = run.empty(groups, m, m)
-            gather(run, symmetrised, d_z_rrss, places(m, "r s", "r s"))
-            gather(run, symmetrised, d_z_rrss, places(m, "r s", "s r"), adding=True)
-            d_lifted2 = run.empty(m, n_2)
-            multiply(
-                run, d_lifted2.reshape(1, m, n_2), symmetrised.reshape(1, groups * m, m).mT,
-                partial1.reshape(1, groups * m, n_2)
-            )
-        if run.wants(x):
-            d_partial1 = run.empty(groups, m, n_2)
-            multiply(
-                run, d_partial1.reshape(1, groups * m, n_2), d_z_rrss.reshape(1, groups * m, m),
-                lifted2.reshape(1, m, n_2)
-            )
-            d_x = run.cotangent(x)
-            multiply(run, d_x, lifted2.reshape(1, m, n_2).mT, d_partial1, adding=True)
-        if run.wants(weight):
-            d_weight = run.cotangent(weight)
-            run.launch(_slice_rrss_d_weight, (m, n, n_2), (d_weight, orderings2, weight, d_lifted2), 4 * m * n_2)
-            run.launch(_slice_rrss_d_weight_again, (m, n, n_2), (d_weight, orderings2, weight, d_lifted2), 4 * m * n_2)
-
-    run.remember(adjoint, (weight, x), (z_rrss,))
-    return (z_rrss,)
-
-
-def _slice_rrss_lifted2(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    m, n, n_2 = sizes[0], sizes[1], sizes[2]
-    lifted2 = view(data[0], (m, n_2))
-    orderings2 = view(data[1], (n_2,))
-    weight = view(data[2], (m, n))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for r in range(first, m, step):
-        for i in range(n):
-            at_i = i * (i + 1) // 2
-            weight_ri = weight[r, i]
-            for j in range(0, i + 1, lane_count(zero)):
-                live = i + 1 - j
-                orderings2_ij = load(zero, orderings2, (at_i + j,), live)
-                weight_rj = load(zero, weight, (r, j), live)
-                lifted2_rij = weight_ri * orderings2_ij * weight_rj
-                store(lifted2_rij, lifted2, (r, at_i + j), live)
-
-
-def _slice_rrss_d_weight(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    m, n, n_2 = sizes[0], sizes[1], sizes[2]
-    d_weight = view(data[0], (m, n))
-    orderings2 = view(data[1], (n_2,))
-    weight = view(data[2], (m, n))
-    d_lifted2 = view(data[3], (m, n_2))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for r in range(first, m, step):
-        for i in range(n):
-            at_i = i * (i + 1) // 2
-            d_weight_ri = zero
-            for j in range(0, i + 1, lane_count(zero)):
-                live = i + 1 - j
-                orderings2_ij = load(zero, orderings2, (at_i + j,), live)
-                weight_rj = load(zero, weight, (r, j), live)
-                d_lifted2_rij = load(zero, d_lifted2, (r, at_i + j), live)
-                d_weight_ri += orderings2_ij * weight_rj * d_lifted2_rij
-            d_weight[r, i] += lane_sum(d_weight_ri)
-
-
-def _slice_rrss_d_weight_again(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    m, n, n_2 = sizes[0], sizes[1], sizes[2]
-    d_weight = view(data[0], (m, n))
-    orderings2 = view(data[1], (n_2,))
-    weight = view(data[2], (m, n))
-    d_lifted2 = view(data[3], (m, n_2))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for r in range(first, m, step):
-        for i in range(n):
-            at_i = i * (i + 1) // 2
-            weight_ri = weight[r, i]
-            for j in range(0, i + 1, lane_count(zero)):
-                live = i + 1 - j
-                orderings2_ij = load(zero, orderings2, (at_i + j,), live)
-                d_lifted2_rij = load(zero, d_lifted2, (r, at_i + j), live)
-                d_weight_rj = load(zero, d_weight, (r, j), live)
-                d_weight_rj += weight_ri * orderings2_ij * d_lifted2_rij
-                store(d_weight_rj, d_weight, (r, j), live)
-
-
-def arrange_rrrs(run: Machine, mean: Array, cumulant: Array) -> tuple[Array, ...]:
-    """An input cumulant of order 4, with one packed axis for each index of `slice_rrrs`.
-
-    Takes mean (groups, n), cumulant (groups, n_4).
-    Gives x (groups, n_3, n).
-    """
-    groups, n = mean.shape[0], mean.shape[1]
-    n_3 = packed_size(n, 3)
-    x = run.empty(groups, n_3, n)
-    gather(run, x, cumulant, places(n, "abc d", "abcd"))
-
-    def adjoint(run: Machine) -> None:
-        d_x = run.cotangent(x)
-        d_cumulant = run.cotangent(cumulant)
-        scatter(run, d_cumulant, d_x, places(n, "abc d", "abcd"))
-
-    run.remember(adjoint, (cumulant,), (x,))
-    return (x,)
-
-
-def slice_rrrs(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
-    """G[r, r, r, s] of z = W x + b (Eq. 6).
-
-    Takes weight (m, n), x (groups, n_3, n).
-    Gives z_rrrs (groups, m, m).
-    """
-    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
-    n_3 = packed_size(n, 3)
-    orderings3 = orderings(n, 3, 1, run.dtype)
-    lifted3 = run.empty(m, n_3)
-    run.launch(_slice_rrrs_lifted3, (m, n, n_3), (lifted3, orderings3, weight), 5 * m * n_3)
-    partial1 = run.empty(groups, m, n)
-    multiply(run, partial1, lifted3.reshape(1, m, n_3), x)
-    z_rrrs = run.empty(groups, m, m)
-    multiply(run, z_rrrs.reshape(1, groups * m, m), partial1.reshape(1, groups * m, n), weight.reshape(1, m, n).mT)
-
-    def adjoint(run: Machine) -> None:
-        d_z_rrrs = run.cotangent(z_rrrs)
-        if run.wants(weight):
-            d_weight = run.cotangent(weight)
-            multiply(
-                run, d_weight.reshape(1, m, n), d_z_rrrs.reshape(1, groups * m, m).mT,
-                partial1.reshape(1, groups * m, n), adding=True
-            )
-        d_partial1 = run.empty(groups, m, n)
-        multiply(run, d_partial1.reshape(1, groups * m, n), d_z_rrrs.reshape(1, groups * m, m), weight.reshape(1, m, n))
-        if run.wants(weight):
-            d_lifted3 = run.empty(m, n_3)
-            multiply(run, d_lifted3.reshape(1, m, n_3), d_partial1, x.mT)
-        if run.wants(x):
-            d_x = run.cotangent(x)
-            multiply(run, d_x, lifted3.reshape(1, m, n_3).mT, d_partial1, adding=True)
-        if run.wants(weight):
-            run.launch(_slice_rrrs_d_weight, (m, n, n_3), (d_weight, orderings3, weight, d_lifted3), 5 * m * n_3)
-            run.launch(_slice_rrrs_d_weight_again, (m, n, n_3), (d_weight, orderings3, weight, d_lifted3), 5 * m * n_3)
-            run.launch(
-                _slice_rrrs_d_weight_again_again, (m, n, n_3), (d_weight, orderings3, weight, d_lifted3), 5 * m * n_3
-            )
-
-    run.remember(adjoint, (weight, x), (z_rrrs,))
-    return (z_rrrs,)
-
-
-def _slice_rrrs_lifted3(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    m, n, n_3 = sizes[0], sizes[1], sizes[2]
-    lifted3 = view(data[0], (m, n_3))
-    orderings3 = view(data[1], (n_3,))
-    weight = view(data[2], (m, n))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for r in range(first, m, step):
-        for i in range(n):
-            weight_ri = weight[r, i]
-            for j in range(i + 1):
-                at_ij = i * (i + 1) * (i + 2) // 6 + j * (j + 1) // 2
-                weight_rj = weight[r, j]
-                for k in range(0, j + 1, lane_count(zero)):
-                    live = j + 1 - k
-                    orderings3_ijk = load(zero, orderings3, (at_ij + k,), live)
-                    weight_rk = load(zero, weight, (r, k), live)
-                    lifted3_rijk = weight_ri * weight_rj * weight_rk * orderings3_ijk
-                    store(lifted3_rijk, lifted3, (r, at_ij + k), live)
-
-
-def _slice_rrrs_d_weight(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    m, n, n_3 = sizes[0], sizes[1], sizes[2]
-    d_weight = view(data[0], (m, n))
-    orderings3 = view(data[1], (n_3,))
-    weight = view(data[2], (m, n))
-    d_lifted3 = view(data[3], (m, n_3))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for r in range(first, m, step):
-        for i in range(n):
-            d_weight_ri = zero
-            for j in range(i + 1):
-                at_ij = i * (i + 1) * (i + 2) // 6 + j * (j + 1) // 2
-                weight_rj = weight[r, j]
-                for k in range(0, j + 1, lane_count(zero)):
-                    live = j + 1 - k
-                    orderings3_ijk = load(zero, orderings3, (at_ij + k,), live)
-                    weight_rk = load(zero, weight, (r, k), live)
-                    d_lifted3_rijk = load(zero, d_lifted3, (r, at_ij + k), live)
-                    d_weight_ri += weight_rj * weight_rk * orderings3_ijk * d_lifted3_rijk
-            d_weight[r, i] += lane_sum(d_weight_ri)
-
-
-def _slice_rrrs_d_weight_again(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    m, n, n_3 = sizes[0], sizes[1], sizes[2]
-    d_weight = view(data[0], (m, n))
-    orderings3 = view(data[1], (n_3,))
-    weight = view(data[2], (m, n))
-    d_lifted3 = view(data[3], (m, n_3))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for r in range(first, m, step):
-        for i in range(n):
-            weight_ri = weight[r, i]
-            for j in range(i + 1):
-                at_ij = i * (i + 1) * (i + 2) // 6 + j * (j + 1) // 2
-                d_weight_rj = zero
-                for k in range(0, j + 1, lane_count(zero)):
-                    live = j + 1 - k
-                    orderings3_ijk = load(zero, orderings3, (at_ij + k,), live)
-                    weight_rk = load(zero, weight, (r, k), live)
-                    d_lifted3_rijk = load(zero, d_lifted3, (r, at_ij + k), live)
-                    d_weight_rj += weight_ri * weight_rk * orderings3_ijk * d_lifted3_rijk
-                d_weight[r, j] += lane_sum(d_weight_rj)
-
-
-def _slice_rrrs_d_weight_again_again(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    m, n, n_3 = sizes[0], sizes[1], sizes[2]
-    d_weight = view(data[0], (m, n))
-    orderings3 = view(data[1], (n_3,))
-    weight = view(data[2], (m, n))
-    d_lifted3 = view(data[3], (m, n_3))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for r in range(first, m, step):
-        for i in range(n):
-            weight_ri = weight[r, i]
-            for j in range(i + 1):
-                at_ij = i * (i + 1) * (i + 2) // 6 + j * (j + 1) // 2
-                weight_rj = weight[r, j]
-                for k in range(0, j + 1, lane_count(zero)):
-                    live = j + 1 - k
-                    orderings3_ijk = load(zero, orderings3, (at_ij + k,), live)
-                    d_lifted3_rijk = load(zero, d_lifted3, (r, at_ij + k), live)
-                    d_weight_rk = load(zero, d_weight, (r, k), live)
-                    d_weight_rk += weight_ri * weight_rj * orderings3_ijk * d_lifted3_rijk
-                    store(d_weight_rk, d_weight, (r, k), live)

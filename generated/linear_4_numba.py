@@ -14,307 +14,8 @@ from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, lane_sum,
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_products import descend, multiply
 from cumulantnet._support.numba_tables import gather, next_counts, orderings, places, scatter
+from cumulantnet._support.numba_tracing import RunningSum, traced
 from cumulantnet._support.shapes import packed_size
-
-
-def slice_r(run: Machine, weight: Array, x: Array, bias: Array) -> tuple[Array, ...]:
-    """The mean of z = W x + b (Eq. 7).
-
-    Takes weight (m, n), x (groups, n), bias (m,).
-    Gives z_r (groups, m).
-    """
-    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
-    z_r = run.empty(groups, m)
-    run.launch(_slice_r_z_r, (groups, m), (z_r, bias), 2 * groups * m)
-    multiply(run, z_r.reshape(1, groups, m), x.reshape(1, groups, n), weight.reshape(1, m, n).mT, adding=True)
-
-    def adjoint(run: Machine) -> None:
-        d_z_r = run.cotangent(z_r)
-        if run.wants(x):
-            d_x = run.cotangent(x)
-            multiply(run, d_x.reshape(1, groups, n), d_z_r.reshape(1, groups, m), weight.reshape(1, m, n), adding=True)
-        if run.wants(weight):
-            d_weight = run.cotangent(weight)
-            multiply(
-                run, d_weight.reshape(1, m, n), d_z_r.reshape(1, groups, m).mT, x.reshape(1, groups, n), adding=True
-            )
-        if run.wants(bias):
-            d_bias = run.cotangent(bias)
-            run.launch(_slice_r_d_bias, (groups, m), (d_bias, d_z_r), 0)
-
-    run.remember(adjoint, (weight, x, bias), (z_r,))
-    return (z_r,)
-
-
-def _slice_r_z_r(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    z_r = view(data[0], (groups, m))
-    bias = view(data[1], (m,))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(first, groups, step):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
-            bias_r = load(zero, bias, (r,), live)
-            store(bias_r, z_r, (g, r), live)
-
-
-def _slice_r_d_bias(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    d_bias = view(data[0], (m,))
-    d_z_r = view(data[1], (groups, m))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(groups):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
-            d_mu_r = load(zero, d_z_r, (g, r), live)
-            d_bias_r = load(zero, d_bias, (r,), live)
-            d_bias_r += d_mu_r
-            store(d_bias_r, d_bias, (r,), live)
-
-
-def slice_rs(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
-    """G[r, s] of z = W x + b (Eq. 6).
-
-    Takes weight (m, n), x (groups, n, n).
-    Gives z_rs (groups, m, m).
-    """
-    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
-    partial1 = run.empty(groups, m, n)
-    multiply(run, partial1, weight.reshape(1, m, n), x)
-    z_rs = run.empty(groups, m, m)
-    multiply(run, z_rs.reshape(1, groups * m, m), partial1.reshape(1, groups * m, n), weight.reshape(1, m, n).mT)
-
-    def adjoint(run: Machine) -> None:
-        d_z_rs = run.cotangent(z_rs)
-        if run.wants(weight):
-            symmetrised = run.empty(groups, m, m)
-            gather(run, symmetrised, d_z_rs, places(m, "r s", "r s"))
-            gather(run, symmetrised, d_z_rs, places(m, "r s", "s r"), adding=True)
-            d_weight = run.cotangent(weight)
-            multiply(
-                run, d_weight.reshape(1, m, n), symmetrised.reshape(1, groups * m, m).mT,
-                partial1.reshape(1, groups * m, n), adding=True
-            )
-        if run.wants(x):
-            d_partial1 = run.empty(groups, m, n)
-            multiply(
-                run, d_partial1.reshape(1, groups * m, n), d_z_rs.reshape(1, groups * m, m), weight.reshape(1, m, n)
-            )
-            d_x = run.cotangent(x)
-            multiply(run, d_x, weight.reshape(1, m, n).mT, d_partial1, adding=True)
-
-    run.remember(adjoint, (weight, x), (z_rs,))
-    return (z_rs,)
-
-
-def slice_rst(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
-    """The whole cumulant of order 3 of z = W x + b (Eq. 6), packed.
-
-    Takes weight (m, n), x (groups, n_3).
-    Gives z_rst (groups, m_3).
-    """
-    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
-    n_3 = packed_size(n, 3)
-    n_2 = packed_size(n, 2)
-    m_2 = packed_size(m, 2)
-    m_3 = packed_size(m, 3)
-    partial1 = run.empty(groups, m, n_2)
-    descend(run, partial1, weight, x, places(n, "i jk", "ijk"), next_counts(m, 0))
-    partial2 = run.empty(groups, m_2, n)
-    descend(run, partial2, weight, partial1, places(n, "i j", "ij"), next_counts(m, 1))
-    partial3 = run.empty(groups, m_2, m)
-    multiply(
-        run, partial3.reshape(1, groups * m_2, m), partial2.reshape(1, groups * m_2, n), weight.reshape(1, m, n).mT
-    )
-    z_rst = run.empty(groups, m_3)
-    gather(run, z_rst, partial3, places(m, "rst", "rs t"))
-
-    def adjoint(run: Machine) -> None:
-        d_z_rst = run.cotangent(z_rst)
-        shares = orderings(m, 3, -1, run.dtype)
-        entries = run.empty(groups, m_3)
-        run.launch(_slice_rst_entries, (groups, m_3), (entries, shares, d_z_rst), 3 * groups * m_3)
-        if run.wants(weight):
-            rows = orderings(m, 2, 1, run.dtype)
-            spread = run.empty(groups, m_2, m)
-            gather(run, spread, entries, places(m, "rs t", "rst"))
-            weighted = run.empty(groups, m_2, m)
-            run.launch(_slice_rst_weighted, (groups, m_2, m), (weighted, rows, spread), 3 * groups * m_2 * m)
-            d_weight = run.cotangent(weight)
-            multiply(
-                run, d_weight.reshape(1, m, n), weighted.reshape(1, groups * m_2, m).mT,
-                partial2.reshape(1, groups * m_2, n), adding=True
-            )
-        if run.wants(x):
-            back1 = run.empty(groups, n, m_2)
-            descend(run, back1, weight.T, entries, places(m, "i jk", "ijk"), next_counts(n, 0))
-            back2 = run.empty(groups, n_2, m)
-            descend(run, back2, weight.T, back1, places(m, "i j", "ij"), next_counts(n, 1))
-            back3 = run.empty(groups, n_2, n)
-            multiply(run, back3.reshape(1, groups * n_2, n), back2.reshape(1, groups * n_2, m), weight.reshape(1, m, n))
-            mapped_back = run.empty(groups, n_3)
-            gather(run, mapped_back, back3, places(n, "rst", "rs t"))
-            columns = orderings(n, 3, 1, run.dtype)
-            d_x = run.cotangent(x)
-            run.launch(_slice_rst_d_x, (groups, n_3), (d_x, columns, mapped_back), 3 * groups * n_3)
-
-    run.remember(adjoint, (weight, x), (z_rst,))
-    return (z_rst,)
-
-
-def _slice_rst_entries(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m_3 = sizes[0], sizes[1]
-    entries = view(data[0], (groups, m_3))
-    shares = view(data[1], (m_3,))
-    d_z_rst = view(data[2], (groups, m_3))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(first, groups, step):
-        for p in range(0, m_3, lane_count(zero)):
-            live = m_3 - p
-            shares_p = load(zero, shares, (p,), live)
-            d_z_rst_p = load(zero, d_z_rst, (g, p), live)
-            entries_p = shares_p * d_z_rst_p
-            store(entries_p, entries, (g, p), live)
-
-
-def _slice_rst_weighted(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m_2, m = sizes[0], sizes[1], sizes[2]
-    weighted = view(data[0], (groups, m_2, m))
-    rows = view(data[1], (m_2,))
-    spread = view(data[2], (groups, m_2, m))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(groups):
-        for p in range(first, m_2, step):
-            rows_p = rows[p]
-            for t in range(0, m, lane_count(zero)):
-                live = m - t
-                spread_pt = load(zero, spread, (g, p, t), live)
-                weighted_pt = 3 * rows_p * spread_pt
-                store(weighted_pt, weighted, (g, p, t), live)
-
-
-def _slice_rst_d_x(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, n_3 = sizes[0], sizes[1]
-    d_x = view(data[0], (groups, n_3))
-    columns = view(data[1], (n_3,))
-    mapped_back = view(data[2], (groups, n_3))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(first, groups, step):
-        for p in range(0, n_3, lane_count(zero)):
-            live = n_3 - p
-            columns_p = load(zero, columns, (p,), live)
-            mapped_back_p = load(zero, mapped_back, (g, p), live)
-            d_x_p = load(zero, d_x, (g, p), live)
-            d_x_p += columns_p * mapped_back_p
-            store(d_x_p, d_x, (g, p), live)
-
-
-def slice_rstu(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
-    """The whole cumulant of order 4 of z = W x + b (Eq. 6), packed.
-
-    Takes weight (m, n), x (groups, n_4).
-    Gives z_rstu (groups, m_4).
-    """
-    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
-    n_4 = packed_size(n, 4)
-    n_3 = packed_size(n, 3)
-    m_2 = packed_size(m, 2)
-    n_2 = packed_size(n, 2)
-    m_3 = packed_size(m, 3)
-    m_4 = packed_size(m, 4)
-    partial1 = run.empty(groups, m, n_3)
-    descend(run, partial1, weight, x, places(n, "i jkl", "ijkl"), next_counts(m, 0))
-    partial2 = run.empty(groups, m_2, n_2)
-    descend(run, partial2, weight, partial1, places(n, "i jk", "ijk"), next_counts(m, 1))
-    partial3 = run.empty(groups, m_3, n)
-    descend(run, partial3, weight, partial2, places(n, "i j", "ij"), next_counts(m, 2))
-    partial4 = run.empty(groups, m_3, m)
-    multiply(
-        run, partial4.reshape(1, groups * m_3, m), partial3.reshape(1, groups * m_3, n), weight.reshape(1, m, n).mT
-    )
-    z_rstu = run.empty(groups, m_4)
-    gather(run, z_rstu, partial4, places(m, "rstu", "rst u"))
-
-    def adjoint(run: Machine) -> None:
-        d_z_rstu = run.cotangent(z_rstu)
-        shares = orderings(m, 4, -1, run.dtype)
-        entries = run.empty(groups, m_4)
-        run.launch(_slice_rstu_entries, (groups, m_4), (entries, shares, d_z_rstu), 3 * groups * m_4)
-        if run.wants(weight):
-            rows = orderings(m, 3, 1, run.dtype)
-            spread = run.empty(groups, m_3, m)
-            gather(run, spread, entries, places(m, "rst u", "rstu"))
-            weighted = run.empty(groups, m_3, m)
-            run.launch(_slice_rstu_weighted, (groups, m_3, m), (weighted, rows, spread), 3 * groups * m_3 * m)
-            d_weight = run.cotangent(weight)
-            multiply(
-                run, d_weight.reshape(1, m, n), weighted.reshape(1, groups * m_3, m).mT,
-                partial3.reshape(1, groups * m_3, n), adding=True
-            )
-        if run.wants(x):
-            back1 = run.empty(groups, n, m_3)
-            descend(run, back1, weight.T, entries, places(m, "i jkl", "ijkl"), next_counts(n, 0))
-            back2 = run.empty(groups, n_2, m_2)
-            descend(run, back2, weight.T, back1, places(m, "i jk", "ijk"), next_counts(n, 1))
-            back3 = run.empty(groups, n_3, m)
-            descend(run, back3, weight.T, back2, places(m, "i j", "ij"), next_counts(n, 2))
-            back4 = run.empty(groups, n_3, n)
-            multiply(run, back4.reshape(1, groups * n_3, n), back3.reshape(1, groups * n_3, m), weight.reshape(1, m, n))
-            mapped_back = run.empty(groups, n_4)
-            gather(run, mapped_back, back4, places(n, "rstu", "rst u"))
-            columns = orderings(n, 4, 1, run.dtype)
-            d_x = run.cotangent(x)
-            run.launch(_slice_rstu_d_x, (groups, n_4), (d_x, columns, mapped_back), 3 * groups * n_4)
-
-    run.remember(adjoint, (weight, x), (z_rstu,))
-    return (z_rstu,)
-
-
-def _slice_rstu_entries(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m_4 = sizes[0], sizes[1]
-    entries = view(data[0], (groups, m_4))
-    shares = view(data[1], (m_4,))
-    d_z_rstu = view(data[2], (groups, m_4))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(first, groups, step):
-        for p in range(0, m_4, lane_count(zero)):
-            live = m_4 - p
-            shares_p = load(zero, shares, (p,), live)
-            d_z_rstu_p = load(zero, d_z_rstu, (g, p), live)
-            entries_p = shares_p * d_z_rstu_p
-            store(entries_p, entries, (g, p), live)
-
-
-def _slice_rstu_weighted(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m_3, m = sizes[0], sizes[1], sizes[2]
-    weighted = view(data[0], (groups, m_3, m))
-    rows = view(data[1], (m_3,))
-    spread = view(data[2], (groups, m_3, m))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(groups):
-        for p in range(first, m_3, step):
-            rows_p = rows[p]
-            for t in range(0, m, lane_count(zero)):
-                live = m - t
-                spread_pt = load(zero, spread, (g, p, t), live)
-                weighted_pt = 4 * rows_p * spread_pt
-                store(weighted_pt, weighted, (g, p, t), live)
-
-
-def _slice_rstu_d_x(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, n_4 = sizes[0], sizes[1]
-    d_x = view(data[0], (groups, n_4))
-    columns = view(data[1], (n_4,))
-    mapped_back = view(data[2], (groups, n_4))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(first, groups, step):
-        for p in range(0, n_4, lane_count(zero)):
-            live = n_4 - p
-            columns_p = load(zero, columns, (p,), live)
-            mapped_back_p = load(zero, mapped_back, (g, p), live)
-            d_x_p = load(zero, d_x, (g, p), live)
-            d_x_p += columns_p * mapped_back_p
-            store(d_x_p, d_x, (g, p), live)
 
 
 def mean_loss(
@@ -327,16 +28,16 @@ def mean_loss(
     """
     m, n, groups = weight.shape[0], weight.shape[1], mean.shape[0]
     error = run.empty(groups, m)
-    run.launch(_mean_loss_error, (groups, m), (error, bias, targets), 4 * groups * m)
+    run.launch(traced(_mean_loss_error), (groups, m), (error, bias, targets), 4 * groups * m)
     multiply(run, error.reshape(1, groups, m), mean.reshape(1, groups, n), weight.reshape(1, m, n).mT, adding=True)
     distance = run.zeros()
-    run.launch(_mean_loss_distance, (groups, m), (distance, shares, error), 0)
+    run.launch(traced(_mean_loss_distance), (groups, m), (distance, shares, error), 0)
 
     def adjoint(run: Machine) -> None:
         d_distance = run.cotangent(distance)
         d_error = run.zeros(groups, m)
         d_bias = run.cotangent(bias)
-        run.launch(_mean_loss_d_bias, (groups, m), (d_error, d_bias, shares, error, d_distance), 0)
+        run.launch(traced(_mean_loss_d_bias), (groups, m), (d_error, d_bias, shares, error, d_distance), 0)
         d_mean = run.cotangent(mean)
         multiply(run, d_mean.reshape(1, groups, n), d_error.reshape(1, groups, m), weight.reshape(1, m, n), adding=True)
         d_weight = run.cotangent(weight)
@@ -369,7 +70,7 @@ def _mean_loss_distance(first: int, step: int, sizes: Pointer, data: Pointer, _:
     shares = view(data[1], (groups,))
     error = view(data[2], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
-    distance = zero
+    distance = RunningSum(zero)
     for g in range(groups):
         shares_g = shares[g]
         for r in range(0, m, lane_count(zero)):
@@ -410,14 +111,15 @@ def variance_loss(run: Machine, weight: Array, cov: Array, shares: Array) -> tup
     gram = run.empty(n, n)
     multiply(run, gram.reshape(1, n, n), weight.reshape(1, m, n).mT, weight.reshape(1, m, n))
     variance = run.zeros()
-    run.launch(_variance_loss_variance, (groups, n), (variance, shares, gram, cov), 0)
+    run.launch(traced(_variance_loss_variance), (groups, n), (variance, shares, gram, cov), 0)
 
     def adjoint(run: Machine) -> None:
         d_variance = run.cotangent(variance)
         d_gram = run.zeros(n, n)
         d_cov = run.cotangent(cov)
         run.launch(
-            _variance_loss_d_cov, (groups, n), (d_gram, d_cov, shares, cov, d_variance, gram), 8 * groups * n * n
+            traced(_variance_loss_d_cov), (groups, n), (d_gram, d_cov, shares, cov, d_variance, gram),
+            8 * groups * n * n
         )
         d_weight = run.cotangent(weight)
         multiply(run, d_weight.reshape(1, m, n), weight.reshape(1, m, n), d_gram.reshape(1, n, n).mT, adding=True)
@@ -434,7 +136,7 @@ def _variance_loss_variance(first: int, step: int, sizes: Pointer, data: Pointer
     gram = view(data[2], (n, n))
     cov = view(data[3], (groups, n, n))
     zero = zero_lanes(data[0], VECTOR_BYTES)
-    variance = zero
+    variance = RunningSum(zero)
     for g in range(groups):
         shares_g = shares[g]
         for i in range(n):
@@ -478,7 +180,7 @@ def open_factors(run: Machine, weight: Array, spoke: Array, repeated: Array, hub
     """
     m, n, groups = weight.shape[0], weight.shape[1], spoke.shape[0]
     mapped_unit = run.empty(groups, m, n)
-    run.launch(_open_factors_mapped_unit, (groups, m, n), (mapped_unit, weight), 2 * groups * m * n)
+    run.launch(traced(_open_factors_mapped_unit), (groups, m, n), (mapped_unit, weight), 2 * groups * m * n)
     mapped_spoke = run.empty(groups, m, n)
     multiply(run, mapped_spoke, weight.reshape(1, m, n), spoke)
     mapped_rest = run.empty(groups, m, n)
@@ -487,7 +189,7 @@ def open_factors(run: Machine, weight: Array, spoke: Array, repeated: Array, hub
     with_spoke = run.empty(groups, m, n)
     with_rest = run.empty(groups, m, n)
     run.launch(
-        _open_factors_with_rest, (groups, m, n),
+        traced(_open_factors_with_rest), (groups, m, n),
         (with_unit, with_spoke, with_rest, hub, mapped_spoke, mapped_rest, mapped_unit), 14 * groups * m * n
     )
     z_rrs = run.empty(groups, m, m)
@@ -504,21 +206,22 @@ def open_factors(run: Machine, weight: Array, spoke: Array, repeated: Array, hub
         multiply(run, d_with_rest, d_z_rrs, mapped_rest)
         multiply(run, d_mapped_rest, d_z_rrs.mT, with_rest, adding=True)
         run.launch(
-            _open_factors_d_mapped_unit, (groups, m, n), (d_mapped_unit, mapped_unit, d_with_rest), 3 * groups * m * n
+            traced(_open_factors_d_mapped_unit), (groups, m, n), (d_mapped_unit, mapped_unit, d_with_rest),
+            3 * groups * m * n
         )
         d_with_spoke = run.empty(groups, m, n)
         multiply(run, d_with_spoke, d_z_rrs, mapped_spoke)
         multiply(run, d_mapped_spoke, d_z_rrs.mT, with_spoke, adding=True)
         d_hub = run.cotangent(hub)
         run.launch(
-            _open_factors_d_mapped_spoke, (groups, m, n),
+            traced(_open_factors_d_mapped_spoke), (groups, m, n),
             (d_hub, d_mapped_unit, d_mapped_spoke, mapped_unit, mapped_spoke, d_with_spoke, hub), 12 * groups * m * n
         )
         d_with_unit = run.empty(groups, m, n)
         multiply(run, d_with_unit, d_z_rrs, mapped_unit)
         multiply(run, d_mapped_unit, d_z_rrs.mT, with_unit, adding=True)
         run.launch(
-            _open_factors_d_mapped_unit_again, (groups, m, n),
+            traced(_open_factors_d_mapped_unit_again), (groups, m, n),
             (d_hub, d_mapped_spoke, d_mapped_rest, d_mapped_unit, mapped_spoke, d_with_unit, hub, mapped_unit,
             mapped_rest), 14 * groups * m * n
         )
@@ -529,7 +232,7 @@ def open_factors(run: Machine, weight: Array, spoke: Array, repeated: Array, hub
         multiply(run, d_weight.reshape(1, m, n), d_mapped_spoke, spoke.mT, adding=True)
         d_spoke = run.cotangent(spoke)
         multiply(run, d_spoke, weight.reshape(1, m, n).mT, d_mapped_spoke, adding=True)
-        run.launch(_open_factors_d_weight, (groups, m, n), (d_weight, d_mapped_unit), 2 * groups * m * n)
+        run.launch(traced(_open_factors_d_weight), (groups, m, n), (d_weight, d_mapped_unit), 2 * groups * m * n)
 
     run.remember(adjoint, (weight, spoke, repeated, hub), (mapped_unit, mapped_spoke, mapped_rest, z_rrs))
     return (mapped_unit, mapped_spoke, mapped_rest, z_rrs)
@@ -682,7 +385,7 @@ def carry_factors(
     """
     m, n, groups, rank = weight.shape[0], weight.shape[1], gain.shape[0], unit.shape[2]
     scaled = run.empty(groups, m, n)
-    run.launch(_carry_factors_scaled, (groups, m, n), (scaled, weight, gain), 3 * groups * m * n)
+    run.launch(traced(_carry_factors_scaled), (groups, m, n), (scaled, weight, gain), 3 * groups * m * n)
     mapped_unit = run.empty(groups, m, rank)
     multiply(run, mapped_unit, scaled, unit)
     mapped_spoke = run.empty(groups, m, rank)
@@ -693,7 +396,7 @@ def carry_factors(
     with_spoke = run.empty(groups, m, rank)
     with_rest = run.empty(groups, m, rank)
     run.launch(
-        _carry_factors_with_rest, (groups, m, rank),
+        traced(_carry_factors_with_rest), (groups, m, rank),
         (with_unit, with_spoke, with_rest, hub, mapped_spoke, mapped_rest, mapped_unit), 14 * groups * m * rank
     )
     z_rrs = run.empty(groups, m, m)
@@ -710,7 +413,7 @@ def carry_factors(
         multiply(run, d_with_rest, d_z_rrs, mapped_rest)
         multiply(run, d_mapped_rest, d_z_rrs.mT, with_rest, adding=True)
         run.launch(
-            _carry_factors_d_mapped_unit, (groups, m, rank), (d_mapped_unit, mapped_unit, d_with_rest),
+            traced(_carry_factors_d_mapped_unit), (groups, m, rank), (d_mapped_unit, mapped_unit, d_with_rest),
             3 * groups * m * rank
         )
         d_with_spoke = run.empty(groups, m, rank)
@@ -718,14 +421,14 @@ def carry_factors(
         multiply(run, d_mapped_spoke, d_z_rrs.mT, with_spoke, adding=True)
         d_hub = run.cotangent(hub)
         run.launch(
-            _carry_factors_d_mapped_spoke, (groups, m, rank),
+            traced(_carry_factors_d_mapped_spoke), (groups, m, rank),
             (d_hub, d_mapped_unit, d_mapped_spoke, mapped_unit, mapped_spoke, d_with_spoke, hub), 12 * groups * m * rank
         )
         d_with_unit = run.empty(groups, m, rank)
         multiply(run, d_with_unit, d_z_rrs, mapped_unit)
         multiply(run, d_mapped_unit, d_z_rrs.mT, with_unit, adding=True)
         run.launch(
-            _carry_factors_d_mapped_unit_again, (groups, m, rank),
+            traced(_carry_factors_d_mapped_unit_again), (groups, m, rank),
             (d_hub, d_mapped_spoke, d_mapped_rest, d_mapped_unit, mapped_spoke, d_with_unit, hub, mapped_unit,
             mapped_rest), 14 * groups * m * rank
         )
@@ -741,7 +444,7 @@ def carry_factors(
         multiply(run, d_unit, scaled.mT, d_mapped_unit, adding=True)
         d_weight = run.cotangent(weight)
         d_gain = run.cotangent(gain)
-        run.launch(_carry_factors_d_gain, (groups, m, n), (d_weight, d_gain, gain, d_scaled, weight), 0)
+        run.launch(traced(_carry_factors_d_gain), (groups, m, n), (d_weight, d_gain, gain, d_scaled, weight), 0)
 
     run.remember(adjoint, (weight, gain, unit, spoke, rest, hub), (mapped_unit, mapped_spoke, mapped_rest, z_rrs))
     return (mapped_unit, mapped_spoke, mapped_rest, z_rrs)
@@ -904,7 +607,7 @@ def trace_slices(run: Machine, z_rs: Array, level: Array) -> tuple[Array, ...]:
     gather(run, z_rr, z_rs, places(m, "r", "r r"))
     z_rrss = run.empty(groups, m, m)
     z_rrrs = run.empty(groups, m, m)
-    run.launch(_trace_slices_z_rrrs, (groups, m), (z_rrss, z_rrrs, level, z_rs, z_rr), 12 * groups * m * m)
+    run.launch(traced(_trace_slices_z_rrrs), (groups, m), (z_rrss, z_rrrs, level, z_rs, z_rr), 12 * groups * m * m)
 
     def adjoint(run: Machine) -> None:
         d_z_rrss = run.cotangent(z_rrss)
@@ -913,7 +616,7 @@ def trace_slices(run: Machine, z_rs: Array, level: Array) -> tuple[Array, ...]:
         d_z_rr = run.zeros(groups, m)
         d_z_rs = run.cotangent(z_rs)
         run.launch(
-            _trace_slices_d_z_rs, (groups, m), (d_level, d_z_rr, d_z_rs, z_rr, z_rs, d_z_rrrs, level, d_z_rrss),
+            traced(_trace_slices_d_z_rs), (groups, m), (d_level, d_z_rr, d_z_rs, z_rr, z_rs, d_z_rrrs, level, d_z_rrss),
             32 * groups * m * m
         )
         scatter(run, d_z_rs, d_z_rr, places(m, "r", "r r"))
@@ -956,11 +659,11 @@ def _trace_slices_d_z_rs(first: int, step: int, sizes: Pointer, data: Pointer, _
     d_z_rrss = view(data[7], (groups, m, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
-        d_level_g = zero
+        d_level_g = RunningSum(zero)
         level_g = level[g]
         for r in range(m):
             S_rr = z_rr[g, r]
-            d_S_rr = zero
+            d_S_rr = RunningSum(zero)
             for s in range(0, m, lane_count(zero)):
                 live = m - s
                 S_rs = load(zero, z_rs, (g, r, s), live)
@@ -981,3 +684,960 @@ def _trace_slices_d_z_rs(first: int, step: int, sizes: Pointer, data: Pointer, _
                 store(d_S_ss, d_z_rr, (g, s), live)
             d_z_rr[g, r] += lane_sum(d_S_rr)
         d_level[g] += lane_sum(d_level_g)
+
+
+def slice_r(run: Machine, weight: Array, x: Array, bias: Array) -> tuple[Array, ...]:
+    """The mean of z = W x + b (Eq. 7).
+
+    Takes weight (m, n), x (groups, n), bias (m,).
+    Gives z_r (groups, m).
+    """
+    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
+    z_r = run.empty(groups, m)
+    run.launch(traced(_slice_r_z_r), (groups, m), (z_r, bias), 2 * groups * m)
+    multiply(run, z_r.reshape(1, groups, m), x.reshape(1, groups, n), weight.reshape(1, m, n).mT, adding=True)
+
+    def adjoint(run: Machine) -> None:
+        d_z_r = run.cotangent(z_r)
+        if run.wants(x):
+            d_x = run.cotangent(x)
+            multiply(run, d_x.reshape(1, groups, n), d_z_r.reshape(1, groups, m), weight.reshape(1, m, n), adding=True)
+        if run.wants(weight):
+            d_weight = run.cotangent(weight)
+            multiply(
+                run, d_weight.reshape(1, m, n), d_z_r.reshape(1, groups, m).mT, x.reshape(1, groups, n), adding=True
+            )
+        if run.wants(bias):
+            d_bias = run.cotangent(bias)
+            run.launch(traced(_slice_r_d_bias), (groups, m), (d_bias, d_z_r), 0)
+
+    run.remember(adjoint, (weight, x, bias), (z_r,))
+    return (z_r,)
+
+
+def _slice_r_z_r(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    groups, m = sizes[0], sizes[1]
+    z_r = view(data[0], (groups, m))
+    bias = view(data[1], (m,))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for g in range(first, groups, step):
+        for r in range(0, m, lane_count(zero)):
+            live = m - r
+            bias_r = load(zero, bias, (r,), live)
+            store(bias_r, z_r, (g, r), live)
+
+
+def _slice_r_d_bias(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    groups, m = sizes[0], sizes[1]
+    d_bias = view(data[0], (m,))
+    d_z_r = view(data[1], (groups, m))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for g in range(groups):
+        for r in range(0, m, lane_count(zero)):
+            live = m - r
+            d_mu_r = load(zero, d_z_r, (g, r), live)
+            d_bias_r = load(zero, d_bias, (r,), live)
+            d_bias_r += d_mu_r
+            store(d_bias_r, d_bias, (r,), live)
+
+
+def arrange_rr(run: Machine, mean: Array, cumulant: Array) -> tuple[Array, ...]:
+    """An input cumulant of order 2, with one packed axis for each index of `slice_rr`.
+
+    Takes mean (groups, n), cumulant (groups, n, n).
+    Gives x (groups, n_2).
+    """
+    groups, n = mean.shape[0], mean.shape[1]
+    n_2 = packed_size(n, 2)
+    x = run.empty(groups, n_2)
+    gather(run, x, cumulant, places(n, "ab", "a b"))
+
+    def adjoint(run: Machine) -> None:
+        d_x = run.cotangent(x)
+        d_cumulant = run.cotangent(cumulant)
+        scatter(run, d_cumulant, d_x, places(n, "ab", "a b"))
+
+    run.remember(adjoint, (cumulant,), (x,))
+    return (x,)
+
+
+def slice_rr(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
+    """G[r, r] of z = W x + b (Eq. 6).
+
+    Takes weight (m, n), x (groups, n_2).
+    Gives z_rr (groups, m).
+    """
+    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
+    n_2 = packed_size(n, 2)
+    orderings2 = orderings(n, 2, 1, run.dtype)
+    lifted2 = run.empty(m, n_2)
+    run.launch(traced(_slice_rr_lifted2), (m, n, n_2), (lifted2, orderings2, weight), 4 * m * n_2)
+    z_rr = run.empty(groups, m)
+    multiply(run, z_rr.reshape(1, groups, m), x.reshape(1, groups, n_2), lifted2.reshape(1, m, n_2).mT)
+
+    def adjoint(run: Machine) -> None:
+        d_z_rr = run.cotangent(z_rr)
+        if run.wants(weight):
+            d_lifted2 = run.empty(m, n_2)
+            multiply(run, d_lifted2.reshape(1, m, n_2), d_z_rr.reshape(1, groups, m).mT, x.reshape(1, groups, n_2))
+        if run.wants(x):
+            d_x = run.cotangent(x)
+            multiply(
+                run, d_x.reshape(1, groups, n_2), d_z_rr.reshape(1, groups, m), lifted2.reshape(1, m, n_2), adding=True
+            )
+        if run.wants(weight):
+            d_weight = run.cotangent(weight)
+            run.launch(traced(_slice_rr_d_weight), (m, n, n_2), (d_weight, orderings2, weight, d_lifted2), 4 * m * n_2)
+            run.launch(
+                traced(_slice_rr_d_weight_again), (m, n, n_2), (d_weight, orderings2, weight, d_lifted2), 4 * m * n_2
+            )
+
+    run.remember(adjoint, (weight, x), (z_rr,))
+    return (z_rr,)
+
+
+def _slice_rr_lifted2(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    m, n, n_2 = sizes[0], sizes[1], sizes[2]
+    lifted2 = view(data[0], (m, n_2))
+    orderings2 = view(data[1], (n_2,))
+    weight = view(data[2], (m, n))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for r in range(first, m, step):
+        for i in range(n):
+            at_i = i * (i + 1) // 2
+            weight_ri = weight[r, i]
+            for j in range(0, i + 1, lane_count(zero)):
+                live = i + 1 - j
+                orderings2_ij = load(zero, orderings2, (at_i + j,), live)
+                weight_rj = load(zero, weight, (r, j), live)
+                lifted2_rij = weight_ri * orderings2_ij * weight_rj
+                store(lifted2_rij, lifted2, (r, at_i + j), live)
+
+
+def _slice_rr_d_weight(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    m, n, n_2 = sizes[0], sizes[1], sizes[2]
+    d_weight = view(data[0], (m, n))
+    orderings2 = view(data[1], (n_2,))
+    weight = view(data[2], (m, n))
+    d_lifted2 = view(data[3], (m, n_2))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for r in range(first, m, step):
+        for i in range(n):
+            at_i = i * (i + 1) // 2
+            d_weight_ri = RunningSum(zero)
+            for j in range(0, i + 1, lane_count(zero)):
+                live = i + 1 - j
+                orderings2_ij = load(zero, orderings2, (at_i + j,), live)
+                weight_rj = load(zero, weight, (r, j), live)
+                d_lifted2_rij = load(zero, d_lifted2, (r, at_i + j), live)
+                d_weight_ri += orderings2_ij * weight_rj * d_lifted2_rij
+            d_weight[r, i] += lane_sum(d_weight_ri)
+
+
+def _slice_rr_d_weight_again(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    m, n, n_2 = sizes[0], sizes[1], sizes[2]
+    d_weight = view(data[0], (m, n))
+    orderings2 = view(data[1], (n_2,))
+    weight = view(data[2], (m, n))
+    d_lifted2 = view(data[3], (m, n_2))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for r in range(first, m, step):
+        for i in range(n):
+            at_i = i * (i + 1) // 2
+            weight_ri = weight[r, i]
+            for j in range(0, i + 1, lane_count(zero)):
+                live = i + 1 - j
+                orderings2_ij = load(zero, orderings2, (at_i + j,), live)
+                d_lifted2_rij = load(zero, d_lifted2, (r, at_i + j), live)
+                d_weight_rj = load(zero, d_weight, (r, j), live)
+                d_weight_rj += weight_ri * orderings2_ij * d_lifted2_rij
+                store(d_weight_rj, d_weight, (r, j), live)
+
+
+def slice_rs(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
+    """G[r, s] of z = W x + b (Eq. 6).
+
+    Takes weight (m, n), x (groups, n, n).
+    Gives z_rs (groups, m, m).
+    """
+    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
+    partial1 = run.empty(groups, m, n)
+    multiply(run, partial1, weight.reshape(1, m, n), x)
+    z_rs = run.empty(groups, m, m)
+    multiply(run, z_rs.reshape(1, groups * m, m), partial1.reshape(1, groups * m, n), weight.reshape(1, m, n).mT)
+
+    def adjoint(run: Machine) -> None:
+        d_z_rs = run.cotangent(z_rs)
+        if run.wants(weight):
+            symmetrised = run.empty(groups, m, m)
+            gather(run, symmetrised, d_z_rs, places(m, "r s", "r s"))
+            gather(run, symmetrised, d_z_rs, places(m, "r s", "s r"), adding=True)
+            d_weight = run.cotangent(weight)
+            multiply(
+                run, d_weight.reshape(1, m, n), symmetrised.reshape(1, groups * m, m).mT,
+                partial1.reshape(1, groups * m, n), adding=True
+            )
+        if run.wants(x):
+            d_partial1 = run.empty(groups, m, n)
+            multiply(
+                run, d_partial1.reshape(1, groups * m, n), d_z_rs.reshape(1, groups * m, m), weight.reshape(1, m, n)
+            )
+            d_x = run.cotangent(x)
+            multiply(run, d_x, weight.reshape(1, m, n).mT, d_partial1, adding=True)
+
+    run.remember(adjoint, (weight, x), (z_rs,))
+    return (z_rs,)
+
+
+def arrange_rrs(run: Machine, mean: Array, cumulant: Array) -> tuple[Array, ...]:
+    """An input cumulant of order 3, with one packed axis for each index of `slice_rrs`.
+
+    Takes mean (groups, n), cumulant (groups, n_3).
+    Gives x (groups, n_2, n).
+    """
+    groups, n = mean.shape[0], mean.shape[1]
+    n_2 = packed_size(n, 2)
+    x = run.empty(groups, n_2, n)
+    gather(run, x, cumulant, places(n, "ab c", "abc"))
+
+    def adjoint(run: Machine) -> None:
+        d_x = run.cotangent(x)
+        d_cumulant = run.cotangent(cumulant)
+        scatter(run, d_cumulant, d_x, places(n, "ab c", "abc"))
+
+    run.remember(adjoint, (cumulant,), (x,))
+    return (x,)
+
+
+def slice_rrs(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
+    """G[r, r, s] of z = W x + b (Eq. 6).
+
+    Takes weight (m, n), x (groups, n_2, n).
+    Gives z_rrs (groups, m, m).
+    """
+    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
+    n_2 = packed_size(n, 2)
+    orderings2 = orderings(n, 2, 1, run.dtype)
+    lifted2 = run.empty(m, n_2)
+    run.launch(traced(_slice_rrs_lifted2), (m, n, n_2), (lifted2, orderings2, weight), 4 * m * n_2)
+    partial1 = run.empty(groups, m, n)
+    multiply(run, partial1, lifted2.reshape(1, m, n_2), x)
+    z_rrs = run.empty(groups, m, m)
+    multiply(run, z_rrs.reshape(1, groups * m, m), partial1.reshape(1, groups * m, n), weight.reshape(1, m, n).mT)
+
+    def adjoint(run: Machine) -> None:
+        d_z_rrs = run.cotangent(z_rrs)
+        if run.wants(weight):
+            d_weight = run.cotangent(weight)
+            multiply(
+                run, d_weight.reshape(1, m, n), d_z_rrs.reshape(1, groups * m, m).mT,
+                partial1.reshape(1, groups * m, n), adding=True
+            )
+        d_partial1 = run.empty(groups, m, n)
+        multiply(run, d_partial1.reshape(1, groups * m, n), d_z_rrs.reshape(1, groups * m, m), weight.reshape(1, m, n))
+        if run.wants(weight):
+            d_lifted2 = run.empty(m, n_2)
+            multiply(run, d_lifted2.reshape(1, m, n_2), d_partial1, x.mT)
+        if run.wants(x):
+            d_x = run.cotangent(x)
+            multiply(run, d_x, lifted2.reshape(1, m, n_2).mT, d_partial1, adding=True)
+        if run.wants(weight):
+            run.launch(traced(_slice_rrs_d_weight), (m, n, n_2), (d_weight, orderings2, weight, d_lifted2), 4 * m * n_2)
+            run.launch(
+                traced(_slice_rrs_d_weight_again), (m, n, n_2), (d_weight, orderings2, weight, d_lifted2), 4 * m * n_2
+            )
+
+    run.remember(adjoint, (weight, x), (z_rrs,))
+    return (z_rrs,)
+
+
+def _slice_rrs_lifted2(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    m, n, n_2 = sizes[0], sizes[1], sizes[2]
+    lifted2 = view(data[0], (m, n_2))
+    orderings2 = view(data[1], (n_2,))
+    weight = view(data[2], (m, n))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for r in range(first, m, step):
+        for i in range(n):
+            at_i = i * (i + 1) // 2
+            weight_ri = weight[r, i]
+            for j in range(0, i + 1, lane_count(zero)):
+                live = i + 1 - j
+                orderings2_ij = load(zero, orderings2, (at_i + j,), live)
+                weight_rj = load(zero, weight, (r, j), live)
+                lifted2_rij = weight_ri * orderings2_ij * weight_rj
+                store(lifted2_rij, lifted2, (r, at_i + j), live)
+
+
+def _slice_rrs_d_weight(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    m, n, n_2 = sizes[0], sizes[1], sizes[2]
+    d_weight = view(data[0], (m, n))
+    orderings2 = view(data[1], (n_2,))
+    weight = view(data[2], (m, n))
+    d_lifted2 = view(data[3], (m, n_2))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for r in range(first, m, step):
+        for i in range(n):
+            at_i = i * (i + 1) // 2
+            d_weight_ri = RunningSum(zero)
+            for j in range(0, i + 1, lane_count(zero)):
+                live = i + 1 - j
+                orderings2_ij = load(zero, orderings2, (at_i + j,), live)
+                weight_rj = load(zero, weight, (r, j), live)
+                d_lifted2_rij = load(zero, d_lifted2, (r, at_i + j), live)
+                d_weight_ri += orderings2_ij * weight_rj * d_lifted2_rij
+            d_weight[r, i] += lane_sum(d_weight_ri)
+
+
+def _slice_rrs_d_weight_again(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    m, n, n_2 = sizes[0], sizes[1], sizes[2]
+    d_weight = view(data[0], (m, n))
+    orderings2 = view(data[1], (n_2,))
+    weight = view(data[2], (m, n))
+    d_lifted2 = view(data[3], (m, n_2))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for r in range(first, m, step):
+        for i in range(n):
+            at_i = i * (i + 1) // 2
+            weight_ri = weight[r, i]
+            for j in range(0, i + 1, lane_count(zero)):
+                live = i + 1 - j
+                orderings2_ij = load(zero, orderings2, (at_i + j,), live)
+                d_lifted2_rij = load(zero, d_lifted2, (r, at_i + j), live)
+                d_weight_rj = load(zero, d_weight, (r, j), live)
+                d_weight_rj += weight_ri * orderings2_ij * d_lifted2_rij
+                store(d_weight_rj, d_weight, (r, j), live)
+
+
+def slice_rst(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
+    """The whole cumulant of order 3 of z = W x + b (Eq. 6), packed.
+
+    Takes weight (m, n), x (groups, n_3).
+    Gives z_rst (groups, m_3).
+    """
+    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
+    n_3 = packed_size(n, 3)
+    n_2 = packed_size(n, 2)
+    m_2 = packed_size(m, 2)
+    m_3 = packed_size(m, 3)
+    partial1 = run.empty(groups, m, n_2)
+    descend(run, partial1, weight, x, places(n, "i jk", "ijk"), next_counts(m, 0))
+    partial2 = run.empty(groups, m_2, n)
+    descend(run, partial2, weight, partial1, places(n, "i j", "ij"), next_counts(m, 1))
+    partial3 = run.empty(groups, m_2, m)
+    multiply(
+        run, partial3.reshape(1, groups * m_2, m), partial2.reshape(1, groups * m_2, n), weight.reshape(1, m, n).mT
+    )
+    z_rst = run.empty(groups, m_3)
+    gather(run, z_rst, partial3, places(m, "rst", "rs t"))
+
+    def adjoint(run: Machine) -> None:
+        d_z_rst = run.cotangent(z_rst)
+        shares = orderings(m, 3, -1, run.dtype)
+        entries = run.empty(groups, m_3)
+        run.launch(traced(_slice_rst_entries), (groups, m_3), (entries, shares, d_z_rst), 3 * groups * m_3)
+        if run.wants(weight):
+            rows = orderings(m, 2, 1, run.dtype)
+            spread = run.empty(groups, m_2, m)
+            gather(run, spread, entries, places(m, "rs t", "rst"))
+            weighted = run.empty(groups, m_2, m)
+            run.launch(traced(_slice_rst_weighted), (groups, m_2, m), (weighted, rows, spread), 3 * groups * m_2 * m)
+            d_weight = run.cotangent(weight)
+            multiply(
+                run, d_weight.reshape(1, m, n), weighted.reshape(1, groups * m_2, m).mT,
+                partial2.reshape(1, groups * m_2, n), adding=True
+            )
+        if run.wants(x):
+            back1 = run.empty(groups, n, m_2)
+            descend(run, back1, weight.T, entries, places(m, "i jk", "ijk"), next_counts(n, 0))
+            back2 = run.empty(groups, n_2, m)
+            descend(run, back2, weight.T, back1, places(m, "i j", "ij"), next_counts(n, 1))
+            back3 = run.empty(groups, n_2, n)
+            multiply(run, back3.reshape(1, groups * n_2, n), back2.reshape(1, groups * n_2, m), weight.reshape(1, m, n))
+            mapped_back = run.empty(groups, n_3)
+            gather(run, mapped_back, back3, places(n, "rst", "rs t"))
+            columns = orderings(n, 3, 1, run.dtype)
+            d_x = run.cotangent(x)
+            run.launch(traced(_slice_rst_d_x), (groups, n_3), (d_x, columns, mapped_back), 3 * groups * n_3)
+
+    run.remember(adjoint, (weight, x), (z_rst,))
+    return (z_rst,)
+
+
+def _slice_rst_entries(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    groups, m_3 = sizes[0], sizes[1]
+    entries = view(data[0], (groups, m_3))
+    shares = view(data[1], (m_3,))
+    d_z_rst = view(data[2], (groups, m_3))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for g in range(first, groups, step):
+        for p in range(0, m_3, lane_count(zero)):
+            live = m_3 - p
+            shares_p = load(zero, shares, (p,), live)
+            d_z_rst_p = load(zero, d_z_rst, (g, p), live)
+            entries_p = shares_p * d_z_rst_p
+            store(entries_p, entries, (g, p), live)
+
+
+def _slice_rst_weighted(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    groups, m_2, m = sizes[0], sizes[1], sizes[2]
+    weighted = view(data[0], (groups, m_2, m))
+    rows = view(data[1], (m_2,))
+    spread = view(data[2], (groups, m_2, m))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for g in range(groups):
+        for p in range(first, m_2, step):
+            rows_p = rows[p]
+            for t in range(0, m, lane_count(zero)):
+                live = m - t
+                spread_pt = load(zero, spread, (g, p, t), live)
+                weighted_pt = 3 * rows_p * spread_pt
+                store(weighted_pt, weighted, (g, p, t), live)
+
+
+def _slice_rst_d_x(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    groups, n_3 = sizes[0], sizes[1]
+    d_x = view(data[0], (groups, n_3))
+    columns = view(data[1], (n_3,))
+    mapped_back = view(data[2], (groups, n_3))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for g in range(first, groups, step):
+        for p in range(0, n_3, lane_count(zero)):
+            live = n_3 - p
+            columns_p = load(zero, columns, (p,), live)
+            mapped_back_p = load(zero, mapped_back, (g, p), live)
+            d_x_p = load(zero, d_x, (g, p), live)
+            d_x_p += columns_p * mapped_back_p
+            store(d_x_p, d_x, (g, p), live)
+
+
+def arrange_rrrs(run: Machine, mean: Array, cumulant: Array) -> tuple[Array, ...]:
+    """An input cumulant of order 4, with one packed axis for each index of `slice_rrrs`.
+
+    Takes mean (groups, n), cumulant (groups, n_4).
+    Gives x (groups, n_3, n).
+    """
+    groups, n = mean.shape[0], mean.shape[1]
+    n_3 = packed_size(n, 3)
+    x = run.empty(groups, n_3, n)
+    gather(run, x, cumulant, places(n, "abc d", "abcd"))
+
+    def adjoint(run: Machine) -> None:
+        d_x = run.cotangent(x)
+        d_cumulant = run.cotangent(cumulant)
+        scatter(run, d_cumulant, d_x, places(n, "abc d", "abcd"))
+
+    run.remember(adjoint, (cumulant,), (x,))
+    return (x,)
+
+
+def slice_rrrs(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
+    """G[r, r, r, s] of z = W x + b (Eq. 6).
+
+    Takes weight (m, n), x (groups, n_3, n).
+    Gives z_rrrs (groups, m, m).
+    """
+    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
+    n_3 = packed_size(n, 3)
+    orderings3 = orderings(n, 3, 1, run.dtype)
+    lifted3 = run.empty(m, n_3)
+    run.launch(traced(_slice_rrrs_lifted3), (m, n, n_3), (lifted3, orderings3, weight), 5 * m * n_3)
+    partial1 = run.empty(groups, m, n)
+    multiply(run, partial1, lifted3.reshape(1, m, n_3), x)
+    z_rrrs = run.empty(groups, m, m)
+    multiply(run, z_rrrs.reshape(1, groups * m, m), partial1.reshape(1, groups * m, n), weight.reshape(1, m, n).mT)
+
+    def adjoint(run: Machine) -> None:
+        d_z_rrrs = run.cotangent(z_rrrs)
+        if run.wants(weight):
+            d_weight = run.cotangent(weight)
+            multiply(
+                run, d_weight.reshape(1, m, n), d_z_rrrs.reshape(1, groups * m, m).mT,
+                partial1.reshape(1, groups * m, n), adding=True
+            )
+        d_partial1 = run.empty(groups, m, n)
+        multiply(run, d_partial1.reshape(1, groups * m, n), d_z_rrrs.reshape(1, groups * m, m), weight.reshape(1, m, n))
+        if run.wants(weight):
+            d_lifted3 = run.empty(m, n_3)
+            multiply(run, d_lifted3.reshape(1, m, n_3), d_partial1, x.mT)
+        if run.wants(x):
+            d_x = run.cotangent(x)
+            multiply(run, d_x, lifted3.reshape(1, m, n_3).mT, d_partial1, adding=True)
+        if run.wants(weight):
+            run.launch(
+                traced(_slice_rrrs_d_weight), (m, n, n_3), (d_weight, orderings3, weight, d_lifted3), 5 * m * n_3
+            )
+            run.launch(
+                traced(_slice_rrrs_d_weight_again), (m, n, n_3), (d_weight, orderings3, weight, d_lifted3), 5 * m * n_3
+            )
+            run.launch(
+                traced(_slice_rrrs_d_weight_again_again), (m, n, n_3), (d_weight, orderings3, weight, d_lifted3),
+                5 * m * n_3
+            )
+
+    run.remember(adjoint, (weight, x), (z_rrrs,))
+    return (z_rrrs,)
+
+
+def _slice_rrrs_lifted3(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    m, n, n_3 = sizes[0], sizes[1], sizes[2]
+    lifted3 = view(data[0], (m, n_3))
+    orderings3 = view(data[1], (n_3,))
+    weight = view(data[2], (m, n))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for r in range(first, m, step):
+        for i in range(n):
+            weight_ri = weight[r, i]
+            for j in range(i + 1):
+                at_ij = i * (i + 1) * (i + 2) // 6 + j * (j + 1) // 2
+                weight_rj = weight[r, j]
+                for k in range(0, j + 1, lane_count(zero)):
+                    live = j + 1 - k
+                    orderings3_ijk = load(zero, orderings3, (at_ij + k,), live)
+                    weight_rk = load(zero, weight, (r, k), live)
+                    lifted3_rijk = weight_ri * weight_rj * weight_rk * orderings3_ijk
+                    store(lifted3_rijk, lifted3, (r, at_ij + k), live)
+
+
+def _slice_rrrs_d_weight(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    m, n, n_3 = sizes[0], sizes[1], sizes[2]
+    d_weight = view(data[0], (m, n))
+    orderings3 = view(data[1], (n_3,))
+    weight = view(data[2], (m, n))
+    d_lifted3 = view(data[3], (m, n_3))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for r in range(first, m, step):
+        for i in range(n):
+            d_weight_ri = RunningSum(zero)
+            for j in range(i + 1):
+                at_ij = i * (i + 1) * (i + 2) // 6 + j * (j + 1) // 2
+                weight_rj = weight[r, j]
+                for k in range(0, j + 1, lane_count(zero)):
+                    live = j + 1 - k
+                    orderings3_ijk = load(zero, orderings3, (at_ij + k,), live)
+                    weight_rk = load(zero, weight, (r, k), live)
+                    d_lifted3_rijk = load(zero, d_lifted3, (r, at_ij + k), live)
+                    d_weight_ri += weight_rj * weight_rk * orderings3_ijk * d_lifted3_rijk
+            d_weight[r, i] += lane_sum(d_weight_ri)
+
+
+def _slice_rrrs_d_weight_again(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    m, n, n_3 = sizes[0], sizes[1], sizes[2]
+    d_weight = view(data[0], (m, n))
+    orderings3 = view(data[1], (n_3,))
+    weight = view(data[2], (m, n))
+    d_lifted3 = view(data[3], (m, n_3))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for r in range(first, m, step):
+        for i in range(n):
+            weight_ri = weight[r, i]
+            for j in range(i + 1):
+                at_ij = i * (i + 1) * (i + 2) // 6 + j * (j + 1) // 2
+                d_weight_rj = RunningSum(zero)
+                for k in range(0, j + 1, lane_count(zero)):
+                    live = j + 1 - k
+                    orderings3_ijk = load(zero, orderings3, (at_ij + k,), live)
+                    weight_rk = load(zero, weight, (r, k), live)
+                    d_lifted3_rijk = load(zero, d_lifted3, (r, at_ij + k), live)
+                    d_weight_rj += weight_ri * weight_rk * orderings3_ijk * d_lifted3_rijk
+                d_weight[r, j] += lane_sum(d_weight_rj)
+
+
+def _slice_rrrs_d_weight_again_again(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    m, n, n_3 = sizes[0], sizes[1], sizes[2]
+    d_weight = view(data[0], (m, n))
+    orderings3 = view(data[1], (n_3,))
+    weight = view(data[2], (m, n))
+    d_lifted3 = view(data[3], (m, n_3))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for r in range(first, m, step):
+        for i in range(n):
+            weight_ri = weight[r, i]
+            for j in range(i + 1):
+                at_ij = i * (i + 1) * (i + 2) // 6 + j * (j + 1) // 2
+                weight_rj = weight[r, j]
+                for k in range(0, j + 1, lane_count(zero)):
+                    live = j + 1 - k
+                    orderings3_ijk = load(zero, orderings3, (at_ij + k,), live)
+                    d_lifted3_rijk = load(zero, d_lifted3, (r, at_ij + k), live)
+                    d_weight_rk = load(zero, d_weight, (r, k), live)
+                    d_weight_rk += weight_ri * weight_rj * orderings3_ijk * d_lifted3_rijk
+                    store(d_weight_rk, d_weight, (r, k), live)
+
+
+def arrange_rrss(run: Machine, mean: Array, cumulant: Array) -> tuple[Array, ...]:
+    """An input cumulant of order 4, with one packed axis for each index of `slice_rrss`.
+
+    Takes mean (groups, n), cumulant (groups, n_4).
+    Gives x (groups, n_2, n_2).
+    """
+    groups, n = mean.shape[0], mean.shape[1]
+    n_2 = packed_size(n, 2)
+    x = run.empty(groups, n_2, n_2)
+    gather(run, x, cumulant, places(n, "ab cd", "abcd"))
+
+    def adjoint(run: Machine) -> None:
+        d_x = run.cotangent(x)
+        d_cumulant = run.cotangent(cumulant)
+        scatter(run, d_cumulant, d_x, places(n, "ab cd", "abcd"))
+
+    run.remember(adjoint, (cumulant,), (x,))
+    return (x,)
+
+
+def slice_rrss(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
+    """G[r, r, s, s] of z = W x + b (Eq. 6).
+
+    Takes weight (m, n), x (groups, n_2, n_2).
+    Gives z_rrss (groups, m, m).
+    """
+    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
+    n_2 = packed_size(n, 2)
+    orderings2 = orderings(n, 2, 1, run.dtype)
+    lifted2 = run.empty(m, n_2)
+    run.launch(traced(_slice_rrss_lifted2), (m, n, n_2), (lifted2, orderings2, weight), 4 * m * n_2)
+    partial1 = run.empty(groups, m, n_2)
+    multiply(run, partial1, lifted2.reshape(1, m, n_2), x)
+    z_rrss = run.empty(groups, m, m)
+    multiply(run, z_rrss.reshape(1, groups * m, m), partial1.reshape(1, groups * m, n_2), lifted2.reshape(1, m, n_2).mT)
+
+    def adjoint(run: Machine) -> None:
+        d_z_rrss = run.cotangent(z_rrss)
+        if run.wants(weight):
+            symmetrised = run.empty(groups, m, m)
+            gather(run, symmetrised, d_z_rrss, places(m, "r s", "r s"))
+            gather(run, symmetrised, d_z_rrss, places(m, "r s", "s r"), adding=True)
+            d_lifted2 = run.empty(m, n_2)
+            multiply(
+                run, d_lifted2.reshape(1, m, n_2), symmetrised.reshape(1, groups * m, m).mT,
+                partial1.reshape(1, groups * m, n_2)
+            )
+        if run.wants(x):
+            d_partial1 = run.empty(groups, m, n_2)
+            multiply(
+                run, d_partial1.reshape(1, groups * m, n_2), d_z_rrss.reshape(1, groups * m, m),
+                lifted2.reshape(1, m, n_2)
+            )
+            d_x = run.cotangent(x)
+            multiply(run, d_x, lifted2.reshape(1, m, n_2).mT, d_partial1, adding=True)
+        if run.wants(weight):
+            d_weight = run.cotangent(weight)
+            run.launch(
+                traced(_slice_rrss_d_weight), (m, n, n_2), (d_weight, orderings2, weight, d_lifted2), 4 * m * n_2
+            )
+            run.launch(
+                traced(_slice_rrss_d_weight_again), (m, n, n_2), (d_weight, orderings2, weight, d_lifted2), 4 * m * n_2
+            )
+
+    run.remember(adjoint, (weight, x), (z_rrss,))
+    return (z_rrss,)
+
+
+def _slice_rrss_lifted2(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    m, n, n_2 = sizes[0], sizes[1], sizes[2]
+    lifted2 = view(data[0], (m, n_2))
+    orderings2 = view(data[1], (n_2,))
+    weight = view(data[2], (m, n))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for r in range(first, m, step):
+        for i in range(n):
+            at_i = i * (i + 1) // 2
+            weight_ri = weight[r, i]
+            for j in range(0, i + 1, lane_count(zero)):
+                live = i + 1 - j
+                orderings2_ij = load(zero, orderings2, (at_i + j,), live)
+                weight_rj = load(zero, weight, (r, j), live)
+                lifted2_rij = weight_ri * orderings2_ij * weight_rj
+                store(lifted2_rij, lifted2, (r, at_i + j), live)
+
+
+def _slice_rrss_d_weight(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    m, n, n_2 = sizes[0], sizes[1], sizes[2]
+    d_weight = view(data[0], (m, n))
+    orderings2 = view(data[1], (n_2,))
+    weight = view(data[2], (m, n))
+    d_lifted2 = view(data[3], (m, n_2))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for r in range(first, m, step):
+        for i in range(n):
+            at_i = i * (i + 1) // 2
+            d_weight_ri = RunningSum(zero)
+            for j in range(0, i + 1, lane_count(zero)):
+                live = i + 1 - j
+                orderings2_ij = load(zero, orderings2, (at_i + j,), live)
+                weight_rj = load(zero, weight, (r, j), live)
+                d_lifted2_rij = load(zero, d_lifted2, (r, at_i + j), live)
+                d_weight_ri += orderings2_ij * weight_rj * d_lifted2_rij
+            d_weight[r, i] += lane_sum(d_weight_ri)
+
+
+def _slice_rrss_d_weight_again(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    m, n, n_2 = sizes[0], sizes[1], sizes[2]
+    d_weight = view(data[0], (m, n))
+    orderings2 = view(data[1], (n_2,))
+    weight = view(data[2], (m, n))
+    d_lifted2 = view(data[3], (m, n_2))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for r in range(first, m, step):
+        for i in range(n):
+            at_i = i * (i + 1) // 2
+            weight_ri = weight[r, i]
+            for j in range(0, i + 1, lane_count(zero)):
+                live = i + 1 - j
+                orderings2_ij = load(zero, orderings2, (at_i + j,), live)
+                d_lifted2_rij = load(zero, d_lifted2, (r, at_i + j), live)
+                d_weight_rj = load(zero, d_weight, (r, j), live)
+                d_weight_rj += weight_ri * orderings2_ij * d_lifted2_rij
+                store(d_weight_rj, d_weight, (r, j), live)
+
+
+def arrange_rrst(run: Machine, mean: Array, cumulant: Array) -> tuple[Array, ...]:
+    """An input cumulant of order 4, with one packed axis for each index of `slice_rrst`.
+
+    Takes mean (groups, n), cumulant (groups, n_4).
+    Gives x (groups, n_2, n, n).
+    """
+    groups, n = mean.shape[0], mean.shape[1]
+    n_2 = packed_size(n, 2)
+    x = run.empty(groups, n_2, n, n)
+    gather(run, x, cumulant, places(n, "ab c d", "abcd"))
+
+    def adjoint(run: Machine) -> None:
+        d_x = run.cotangent(x)
+        d_cumulant = run.cotangent(cumulant)
+        scatter(run, d_cumulant, d_x, places(n, "ab c d", "abcd"))
+
+    run.remember(adjoint, (cumulant,), (x,))
+    return (x,)
+
+
+def slice_rrst(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
+    """G[r, r, s, t] of z = W x + b (Eq. 6).
+
+    Takes weight (m, n), x (groups, n_2, n, n).
+    Gives z_rrst (groups, m, m, m).
+    """
+    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
+    n_2 = packed_size(n, 2)
+    orderings2 = orderings(n, 2, 1, run.dtype)
+    lifted2 = run.empty(m, n_2)
+    run.launch(traced(_slice_rrst_lifted2), (m, n, n_2), (lifted2, orderings2, weight), 4 * m * n_2)
+    partial1 = run.empty(groups, m, n, n)
+    multiply(run, partial1.reshape(groups, m, n * n), lifted2.reshape(1, m, n_2), x.reshape(groups, n_2, n * n))
+    partial2 = run.empty(groups, m, m, n)
+    multiply(run, partial2.reshape(groups * m, m, n), weight.reshape(1, m, n), partial1.reshape(groups * m, n, n))
+    z_rrst = run.empty(groups, m, m, m)
+    multiply(
+        run, z_rrst.reshape(1, groups * m * m, m), partial2.reshape(1, groups * m * m, n), weight.reshape(1, m, n).mT
+    )
+
+    def adjoint(run: Machine) -> None:
+        d_z_rrst = run.cotangent(z_rrst)
+        if run.wants(weight):
+            d_weight = run.cotangent(weight)
+            multiply(
+                run, d_weight.reshape(1, m, n), d_z_rrst.reshape(1, groups * m * m, m).mT,
+                partial2.reshape(1, groups * m * m, n), adding=True
+            )
+        d_partial2 = run.empty(groups, m, m, n)
+        multiply(
+            run, d_partial2.reshape(1, groups * m * m, n), d_z_rrst.reshape(1, groups * m * m, m),
+            weight.reshape(1, m, n)
+        )
+        if run.wants(weight):
+            multiply(
+                run, d_weight.reshape(1, m, n), d_partial2.reshape(groups * m, m, n),
+                partial1.reshape(groups * m, n, n).mT, adding=True
+            )
+        d_partial1 = run.empty(groups, m, n, n)
+        multiply(
+            run, d_partial1.reshape(groups * m, n, n), weight.reshape(1, m, n).mT, d_partial2.reshape(groups * m, m, n)
+        )
+        if run.wants(weight):
+            d_lifted2 = run.empty(m, n_2)
+            multiply(
+                run, d_lifted2.reshape(1, m, n_2), d_partial1.reshape(groups, m, n * n),
+                x.reshape(groups, n_2, n * n).mT
+            )
+        if run.wants(x):
+            d_x = run.cotangent(x)
+            multiply(
+                run, d_x.reshape(groups, n_2, n * n), lifted2.reshape(1, m, n_2).mT,
+                d_partial1.reshape(groups, m, n * n), adding=True
+            )
+        if run.wants(weight):
+            run.launch(
+                traced(_slice_rrst_d_weight), (m, n, n_2), (d_weight, orderings2, weight, d_lifted2), 4 * m * n_2
+            )
+            run.launch(
+                traced(_slice_rrst_d_weight_again), (m, n, n_2), (d_weight, orderings2, weight, d_lifted2), 4 * m * n_2
+            )
+
+    run.remember(adjoint, (weight, x), (z_rrst,))
+    return (z_rrst,)
+
+
+def _slice_rrst_lifted2(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    m, n, n_2 = sizes[0], sizes[1], sizes[2]
+    lifted2 = view(data[0], (m, n_2))
+    orderings2 = view(data[1], (n_2,))
+    weight = view(data[2], (m, n))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for r in range(first, m, step):
+        for i in range(n):
+            at_i = i * (i + 1) // 2
+            weight_ri = weight[r, i]
+            for j in range(0, i + 1, lane_count(zero)):
+                live = i + 1 - j
+                orderings2_ij = load(zero, orderings2, (at_i + j,), live)
+                weight_rj = load(zero, weight, (r, j), live)
+                lifted2_rij = weight_ri * orderings2_ij * weight_rj
+                store(lifted2_rij, lifted2, (r, at_i + j), live)
+
+
+def _slice_rrst_d_weight(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    m, n, n_2 = sizes[0], sizes[1], sizes[2]
+    d_weight = view(data[0], (m, n))
+    orderings2 = view(data[1], (n_2,))
+    weight = view(data[2], (m, n))
+    d_lifted2 = view(data[3], (m, n_2))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for r in range(first, m, step):
+        for i in range(n):
+            at_i = i * (i + 1) // 2
+            d_weight_ri = RunningSum(zero)
+            for j in range(0, i + 1, lane_count(zero)):
+                live = i + 1 - j
+                orderings2_ij = load(zero, orderings2, (at_i + j,), live)
+                weight_rj = load(zero, weight, (r, j), live)
+                d_lifted2_rij = load(zero, d_lifted2, (r, at_i + j), live)
+                d_weight_ri += orderings2_ij * weight_rj * d_lifted2_rij
+            d_weight[r, i] += lane_sum(d_weight_ri)
+
+
+def _slice_rrst_d_weight_again(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    m, n, n_2 = sizes[0], sizes[1], sizes[2]
+    d_weight = view(data[0], (m, n))
+    orderings2 = view(data[1], (n_2,))
+    weight = view(data[2], (m, n))
+    d_lifted2 = view(data[3], (m, n_2))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for r in range(first, m, step):
+        for i in range(n):
+            at_i = i * (i + 1) // 2
+            weight_ri = weight[r, i]
+            for j in range(0, i + 1, lane_count(zero)):
+                live = i + 1 - j
+                orderings2_ij = load(zero, orderings2, (at_i + j,), live)
+                d_lifted2_rij = load(zero, d_lifted2, (r, at_i + j), live)
+                d_weight_rj = load(zero, d_weight, (r, j), live)
+                d_weight_rj += weight_ri * orderings2_ij * d_lifted2_rij
+                store(d_weight_rj, d_weight, (r, j), live)
+
+
+def slice_rstu(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
+    """The whole cumulant of order 4 of z = W x + b (Eq. 6), packed.
+
+    Takes weight (m, n), x (groups, n_4).
+    Gives z_rstu (groups, m_4).
+    """
+    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
+    n_4 = packed_size(n, 4)
+    n_3 = packed_size(n, 3)
+    m_2 = packed_size(m, 2)
+    n_2 = packed_size(n, 2)
+    m_3 = packed_size(m, 3)
+    m_4 = packed_size(m, 4)
+    partial1 = run.empty(groups, m, n_3)
+    descend(run, partial1, weight, x, places(n, "i jkl", "ijkl"), next_counts(m, 0))
+    partial2 = run.empty(groups, m_2, n_2)
+    descend(run, partial2, weight, partial1, places(n, "i jk", "ijk"), next_counts(m, 1))
+    partial3 = run.empty(groups, m_3, n)
+    descend(run, partial3, weight, partial2, places(n, "i j", "ij"), next_counts(m, 2))
+    partial4 = run.empty(groups, m_3, m)
+    multiply(
+        run, partial4.reshape(1, groups * m_3, m), partial3.reshape(1, groups * m_3, n), weight.reshape(1, m, n).mT
+    )
+    z_rstu = run.empty(groups, m_4)
+    gather(run, z_rstu, partial4, places(m, "rstu", "rst u"))
+
+    def adjoint(run: Machine) -> None:
+        d_z_rstu = run.cotangent(z_rstu)
+        shares = orderings(m, 4, -1, run.dtype)
+        entries = run.empty(groups, m_4)
+        run.launch(traced(_slice_rstu_entries), (groups, m_4), (entries, shares, d_z_rstu), 3 * groups * m_4)
+        if run.wants(weight):
+            rows = orderings(m, 3, 1, run.dtype)
+            spread = run.empty(groups, m_3, m)
+            gather(run, spread, entries, places(m, "rst u", "rstu"))
+            weighted = run.empty(groups, m_3, m)
+            run.launch(traced(_slice_rstu_weighted), (groups, m_3, m), (weighted, rows, spread), 3 * groups * m_3 * m)
+            d_weight = run.cotangent(weight)
+            multiply(
+                run, d_weight.reshape(1, m, n), weighted.reshape(1, groups * m_3, m).mT,
+                partial3.reshape(1, groups * m_3, n), adding=True
+            )
+        if run.wants(x):
+            back1 = run.empty(groups, n, m_3)
+            descend(run, back1, weight.T, entries, places(m, "i jkl", "ijkl"), next_counts(n, 0))
+            back2 = run.empty(groups, n_2, m_2)
+            descend(run, back2, weight.T, back1, places(m, "i jk", "ijk"), next_counts(n, 1))
+            back3 = run.empty(groups, n_3, m)
+            descend(run, back3, weight.T, back2, places(m, "i j", "ij"), next_counts(n, 2))
+            back4 = run.empty(groups, n_3, n)
+            multiply(run, back4.reshape(1, groups * n_3, n), back3.reshape(1, groups * n_3, m), weight.reshape(1, m, n))
+            mapped_back = run.empty(groups, n_4)
+            gather(run, mapped_back, back4, places(n, "rstu", "rst u"))
+            columns = orderings(n, 4, 1, run.dtype)
+            d_x = run.cotangent(x)
+            run.launch(traced(_slice_rstu_d_x), (groups, n_4), (d_x, columns, mapped_back), 3 * groups * n_4)
+
+    run.remember(adjoint, (weight, x), (z_rstu,))
+    return (z_rstu,)
+
+
+def _slice_rstu_entries(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    groups, m_4 = sizes[0], sizes[1]
+    entries = view(data[0], (groups, m_4))
+    shares = view(data[1], (m_4,))
+    d_z_rstu = view(data[2], (groups, m_4))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for g in range(first, groups, step):
+        for p in range(0, m_4, lane_count(zero)):
+            live = m_4 - p
+            shares_p = load(zero, shares, (p,), live)
+            d_z_rstu_p = load(zero, d_z_rstu, (g, p), live)
+            entries_p = shares_p * d_z_rstu_p
+            store(entries_p, entries, (g, p), live)
+
+
+def _slice_rstu_weighted(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    groups, m_3, m = sizes[0], sizes[1], sizes[2]
+    weighted = view(data[0], (groups, m_3, m))
+    rows = view(data[1], (m_3,))
+    spread = view(data[2], (groups, m_3, m))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for g in range(groups):
+        for p in range(first, m_3, step):
+            rows_p = rows[p]
+            for t in range(0, m, lane_count(zero)):
+                live = m - t
+                spread_pt = load(zero, spread, (g, p, t), live)
+                weighted_pt = 4 * rows_p * spread_pt
+                store(weighted_pt, weighted, (g, p, t), live)
+
+
+def _slice_rstu_d_x(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    groups, n_4 = sizes[0], sizes[1]
+    d_x = view(data[0], (groups, n_4))
+    columns = view(data[1], (n_4,))
+    mapped_back = view(data[2], (groups, n_4))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for g in range(first, groups, step):
+        for p in range(0, n_4, lane_count(zero)):
+            live = n_4 - p
+            columns_p = load(zero, columns, (p,), live)
+            mapped_back_p = load(zero, mapped_back, (g, p), live)
+            d_x_p = load(zero, d_x, (g, p), live)
+            d_x_p += columns_p * mapped_back_p
+            store(d_x_p, d_x, (g, p), live)

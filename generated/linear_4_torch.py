@@ -13,61 +13,7 @@ from torch import Tensor
 
 from cumulantnet._support.interface import Cost, Footprint, LinearKernel, Shape, Slice, Stage
 from cumulantnet._support.shapes import packed_size
-from cumulantnet._support.torch_tables import descend, gather
-
-
-def slice_r(weight: Tensor, x: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
-    """The mean of z = W x + b (Eq. 7).
-
-    Takes weight (m, n), x (groups, n), bias (m,).
-    Gives z_r (groups, m).
-    """
-    m, groups = weight.shape[0], x.shape[0]
-    z_r = weight.new_zeros((groups, m))
-    z_r = z_r + bias
-
-    z_r = z_r + torch.einsum("gi,ri->gr", x, weight)
-    return (z_r,)
-
-
-def slice_rs(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
-    """G[r, s] of z = W x + b (Eq. 6).
-
-    Takes weight (m, n), x (groups, n, n).
-    Gives z_rs (groups, m, m).
-    """
-    partial1 = torch.einsum("ri,gij->grj", weight, x)
-    z_rs = torch.einsum("sj,grj->grs", weight, partial1)
-    return (z_rs,)
-
-
-def slice_rst(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
-    """The whole cumulant of order 3 of z = W x + b (Eq. 6), packed.
-
-    Takes weight (m, n), x (groups, n_3).
-    Gives z_rst (groups, m_3).
-    """
-    m = weight.shape[0]
-    partial1 = descend(weight, x, 0, 3)
-    partial2 = descend(weight, partial1, 1, 2)
-    partial3 = torch.einsum("gpi,ti->gpt", partial2, weight)
-    z_rst = gather(partial3, m, "rst", "rs t")
-    return (z_rst,)
-
-
-def slice_rstu(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
-    """The whole cumulant of order 4 of z = W x + b (Eq. 6), packed.
-
-    Takes weight (m, n), x (groups, n_4).
-    Gives z_rstu (groups, m_4).
-    """
-    m = weight.shape[0]
-    partial1 = descend(weight, x, 0, 4)
-    partial2 = descend(weight, partial1, 1, 3)
-    partial3 = descend(weight, partial2, 2, 2)
-    partial4 = torch.einsum("gpi,ti->gpt", partial3, weight)
-    z_rstu = gather(partial4, m, "rstu", "rst u")
-    return (z_rstu,)
+from cumulantnet._support.torch_tables import descend, gather, orderings, sorted_tuples
 
 
 def mean_loss(weight: Tensor, mean: Tensor, bias: Tensor, shares: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
@@ -167,124 +113,204 @@ def trace_slices(z_rs: Tensor, level: Tensor) -> tuple[Tensor, ...]:
     return (z_rrss, z_rrrs)
 
 
-def _slice_r_footprint(weight: Shape, x: Shape, bias: Shape) -> Footprint:
-    m, n, groups = weight[0], weight[1], x[0]
-    return Footprint(
-        [(groups, m)],
-        [
-            Cost("loop z_r", groups * m, entries=groups * m, live=3 * groups * m),
-            Cost("contract z_r", 2 * groups * n * m, operands=((1,), (0,))),
-        ],
-        [
-            Cost("contract d_x", 2 * groups * m * n, entries=groups * n, serves=(1,)),
-            Cost("contract d_weight", 2 * groups * m * n, entries=m * n, serves=(0,)),
-            Cost("loop d_bias", groups * m, entries=m, serves=(2,)),
-        ],
-    )
+def slice_r(weight: Tensor, x: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
+    """The mean of z = W x + b (Eq. 7).
+
+    Takes weight (m, n), x (groups, n), bias (m,).
+    Gives z_r (groups, m).
+    """
+    m, groups = weight.shape[0], x.shape[0]
+    z_r = weight.new_zeros((groups, m))
+    z_r = z_r + bias
+
+    z_r = z_r + torch.einsum("gi,ri->gr", x, weight)
+    return (z_r,)
 
 
-def _slice_rs_footprint(weight: Shape, x: Shape) -> Footprint:
-    m, n, groups = weight[0], weight[1], x[0]
-    return Footprint(
-        [(groups, m, m)],
-        [
-            Cost("contract partial1", 2 * m * n * groups * n, entries=groups * m * n, operands=((0,), (1,))),
-            Cost("contract z_rs", 2 * m * n * groups * m, entries=groups * m * m, operands=((0,), (0, 1))),
-        ],
-        [
-            Cost("gather symmetrised", groups * m * m, entries=groups * m * m, tables=m * m, serves=(0,)),
-            Cost("gather symmetrised", groups * m * m, tables=m * m, serves=(0,)),
-            Cost("contract d_weight", 2 * groups * m * m * n, entries=m * n, serves=(0,)),
-            Cost("contract d_partial1", 2 * groups * m * m * n, entries=groups * m * n, serves=(1,)),
-            Cost("contract d_x", 2 * groups * m * n * n, entries=groups * n * n, serves=(1,)),
-        ],
-    )
+def arrange_rr(mean: Tensor, cumulant: Tensor) -> tuple[Tensor, ...]:
+    """An input cumulant of order 2, with one packed axis for each index of `slice_rr`.
+
+    Takes mean (groups, n), cumulant (groups, n, n).
+    Gives x (groups, n_2).
+    """
+    n = mean.shape[1]
+    x = gather(cumulant, n, "ab", "a b")
+    return (x,)
 
 
-def _slice_rst_footprint(weight: Shape, x: Shape) -> Footprint:
-    m, n, groups = weight[0], weight[1], x[0]
-    n_3 = packed_size(n, 3)
-    n_2 = packed_size(n, 2)
-    m_2 = packed_size(m, 2)
-    m_3 = packed_size(m, 3)
-    return Footprint(
-        [(groups, m_3)],
-        [
-            Cost(
-                "contract partial1", 2 * groups * m * n_2 * n, entries=groups * m * n_2, tables=n * n_2,
-                saved=groups * n * n_2, live=2 * groups * n * n_2 + groups * m * n_2, in_torch=2 * groups * n * n_2 * m,
-                operands=((0,), (1,))
-            ),
-            Cost(
-                "contract partial2", 2 * groups * m_2 * n * n, entries=groups * m_2 * n, tables=n * n,
-                saved=groups * m * n * n, live=2 * groups * m * n * n + 2 * groups * m_2 * n,
-                in_torch=2 * groups * m * n * n * m, operands=((0,), (0, 1))
-            ),
-            Cost("contract partial3", 2 * groups * m_2 * n * m, entries=groups * m_2 * m, operands=((0, 1), (0,))),
-            Cost("gather z_rst", groups * m_3, entries=groups * m_3, tables=m_3),
-        ],
-        [
-            Cost("tabulate shares", 0, entries=m_3),
-            Cost("loop entries", 2 * groups * m_3, entries=groups * m_3),
-            Cost("tabulate rows", 0, entries=m_2, serves=(0,)),
-            Cost("gather spread", groups * m_2 * m, entries=groups * m_2 * m, tables=m_2 * m, serves=(0,)),
-            Cost("loop weighted", 2 * groups * m_2 * m, entries=groups * m_2 * m, serves=(0,)),
-            Cost("contract d_weight", 2 * groups * m_2 * m * n, entries=m * n, serves=(0,)),
-            Cost("contract back1", 2 * groups * n * m_2 * m, entries=groups * n * m_2, tables=m * m_2, serves=(1,)),
-            Cost("contract back2", 2 * groups * n_2 * m * m, entries=groups * n_2 * m, tables=m * m, serves=(1,)),
-            Cost("contract back3", 2 * groups * n_2 * m * n, entries=groups * n_2 * n, serves=(1,)),
-            Cost("gather mapped_back", groups * n_3, entries=groups * n_3, tables=n_3, serves=(1,)),
-            Cost("tabulate columns", 0, entries=n_3, serves=(1,)),
-            Cost("loop d_x", 2 * groups * n_3, entries=groups * n_3, serves=(1,)),
-        ],
-    )
+def slice_rr(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
+    """G[r, r] of z = W x + b (Eq. 6).
+
+    Takes weight (m, n), x (groups, n_2).
+    Gives z_rr (groups, m).
+    """
+    n = weight.shape[1]
+    orderings2 = orderings(n, 2, weight)
+    i, j = sorted_tuples(n, 2, weight.device)
+    weight_ri = weight[:, i]
+    weight_rj = weight[:, j]
+    lifted2 = weight_ri * orderings2 * weight_rj
+
+    z_rr = torch.einsum("ri,gi->gr", lifted2, x)
+    return (z_rr,)
 
 
-def _slice_rstu_footprint(weight: Shape, x: Shape) -> Footprint:
-    m, n, groups = weight[0], weight[1], x[0]
-    n_4 = packed_size(n, 4)
-    n_3 = packed_size(n, 3)
-    m_2 = packed_size(m, 2)
-    n_2 = packed_size(n, 2)
-    m_3 = packed_size(m, 3)
-    m_4 = packed_size(m, 4)
-    return Footprint(
-        [(groups, m_4)],
-        [
-            Cost(
-                "contract partial1", 2 * groups * m * n_3 * n, entries=groups * m * n_3, tables=n * n_3,
-                saved=groups * n * n_3, live=2 * groups * n * n_3 + groups * m * n_3, in_torch=2 * groups * n * n_3 * m,
-                operands=((0,), (1,))
-            ),
-            Cost(
-                "contract partial2", 2 * groups * m_2 * n_2 * n, entries=groups * m_2 * n_2, tables=n * n_2,
-                saved=groups * m * n * n_2, live=2 * groups * m * n * n_2 + 2 * groups * m_2 * n_2,
-                in_torch=2 * groups * m * n * n_2 * m, operands=((0,), (0, 1))
-            ),
-            Cost(
-                "contract partial3", 2 * groups * m_3 * n * n, entries=groups * m_3 * n, tables=n * n,
-                saved=groups * m_2 * n * n, live=2 * groups * m_2 * n * n + 3 * groups * m_3 * n,
-                in_torch=2 * groups * m_2 * n * n * m, operands=((0,), (0, 1))
-            ),
-            Cost("contract partial4", 2 * groups * m_3 * n * m, entries=groups * m_3 * m, operands=((0, 1), (0,))),
-            Cost("gather z_rstu", groups * m_4, entries=groups * m_4, tables=m_4),
-        ],
-        [
-            Cost("tabulate shares", 0, entries=m_4),
-            Cost("loop entries", 2 * groups * m_4, entries=groups * m_4),
-            Cost("tabulate rows", 0, entries=m_3, serves=(0,)),
-            Cost("gather spread", groups * m_3 * m, entries=groups * m_3 * m, tables=m_3 * m, serves=(0,)),
-            Cost("loop weighted", 2 * groups * m_3 * m, entries=groups * m_3 * m, serves=(0,)),
-            Cost("contract d_weight", 2 * groups * m_3 * m * n, entries=m * n, serves=(0,)),
-            Cost("contract back1", 2 * groups * n * m_3 * m, entries=groups * n * m_3, tables=m * m_3, serves=(1,)),
-            Cost("contract back2", 2 * groups * n_2 * m_2 * m, entries=groups * n_2 * m_2, tables=m * m_2, serves=(1,)),
-            Cost("contract back3", 2 * groups * n_3 * m * m, entries=groups * n_3 * m, tables=m * m, serves=(1,)),
-            Cost("contract back4", 2 * groups * n_3 * m * n, entries=groups * n_3 * n, serves=(1,)),
-            Cost("gather mapped_back", groups * n_4, entries=groups * n_4, tables=n_4, serves=(1,)),
-            Cost("tabulate columns", 0, entries=n_4, serves=(1,)),
-            Cost("loop d_x", 2 * groups * n_4, entries=groups * n_4, serves=(1,)),
-        ],
-    )
+def slice_rs(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
+    """G[r, s] of z = W x + b (Eq. 6).
+
+    Takes weight (m, n), x (groups, n, n).
+    Gives z_rs (groups, m, m).
+    """
+    partial1 = torch.einsum("ri,gij->grj", weight, x)
+    z_rs = torch.einsum("sj,grj->grs", weight, partial1)
+    return (z_rs,)
+
+
+def arrange_rrs(mean: Tensor, cumulant: Tensor) -> tuple[Tensor, ...]:
+    """An input cumulant of order 3, with one packed axis for each index of `slice_rrs`.
+
+    Takes mean (groups, n), cumulant (groups, n_3).
+    Gives x (groups, n_2, n).
+    """
+    n = mean.shape[1]
+    x = gather(cumulant, n, "ab c", "abc")
+    return (x,)
+
+
+def slice_rrs(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
+    """G[r, r, s] of z = W x + b (Eq. 6).
+
+    Takes weight (m, n), x (groups, n_2, n).
+    Gives z_rrs (groups, m, m).
+    """
+    n = weight.shape[1]
+    orderings2 = orderings(n, 2, weight)
+    i, j = sorted_tuples(n, 2, weight.device)
+    weight_ri = weight[:, i]
+    weight_rj = weight[:, j]
+    lifted2 = weight_ri * orderings2 * weight_rj
+
+    partial1 = torch.einsum("ri,gij->grj", lifted2, x)
+    z_rrs = torch.einsum("sj,grj->grs", weight, partial1)
+    return (z_rrs,)
+
+
+def slice_rst(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
+    """The whole cumulant of order 3 of z = W x + b (Eq. 6), packed.
+
+    Takes weight (m, n), x (groups, n_3).
+    Gives z_rst (groups, m_3).
+    """
+    m = weight.shape[0]
+    partial1 = descend(weight, x, 0, 3)
+    partial2 = descend(weight, partial1, 1, 2)
+    partial3 = torch.einsum("gpi,ti->gpt", partial2, weight)
+    z_rst = gather(partial3, m, "rst", "rs t")
+    return (z_rst,)
+
+
+def arrange_rrrs(mean: Tensor, cumulant: Tensor) -> tuple[Tensor, ...]:
+    """An input cumulant of order 4, with one packed axis for each index of `slice_rrrs`.
+
+    Takes mean (groups, n), cumulant (groups, n_4).
+    Gives x (groups, n_3, n).
+    """
+    n = mean.shape[1]
+    x = gather(cumulant, n, "abc d", "abcd")
+    return (x,)
+
+
+def slice_rrrs(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
+    """G[r, r, r, s] of z = W x + b (Eq. 6).
+
+    Takes weight (m, n), x (groups, n_3, n).
+    Gives z_rrrs (groups, m, m).
+    """
+    n = weight.shape[1]
+    orderings3 = orderings(n, 3, weight)
+    i, j, k = sorted_tuples(n, 3, weight.device)
+    weight_ri = weight[:, i]
+    weight_rj = weight[:, j]
+    weight_rk = weight[:, k]
+    lifted3 = weight_ri * weight_rj * weight_rk * orderings3
+
+    partial1 = torch.einsum("ri,gij->grj", lifted3, x)
+    z_rrrs = torch.einsum("sj,grj->grs", weight, partial1)
+    return (z_rrrs,)
+
+
+def arrange_rrss(mean: Tensor, cumulant: Tensor) -> tuple[Tensor, ...]:
+    """An input cumulant of order 4, with one packed axis for each index of `slice_rrss`.
+
+    Takes mean (groups, n), cumulant (groups, n_4).
+    Gives x (groups, n_2, n_2).
+    """
+    n = mean.shape[1]
+    x = gather(cumulant, n, "ab cd", "abcd")
+    return (x,)
+
+
+def slice_rrss(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
+    """G[r, r, s, s] of z = W x + b (Eq. 6).
+
+    Takes weight (m, n), x (groups, n_2, n_2).
+    Gives z_rrss (groups, m, m).
+    """
+    n = weight.shape[1]
+    orderings2 = orderings(n, 2, weight)
+    i, j = sorted_tuples(n, 2, weight.device)
+    weight_ri = weight[:, i]
+    weight_rj = weight[:, j]
+    lifted2 = weight_ri * orderings2 * weight_rj
+
+    partial1 = torch.einsum("ri,gij->grj", lifted2, x)
+    z_rrss = torch.einsum("sj,grj->grs", lifted2, partial1)
+    return (z_rrss,)
+
+
+def arrange_rrst(mean: Tensor, cumulant: Tensor) -> tuple[Tensor, ...]:
+    """An input cumulant of order 4, with one packed axis for each index of `slice_rrst`.
+
+    Takes mean (groups, n), cumulant (groups, n_4).
+    Gives x (groups, n_2, n, n).
+    """
+    n = mean.shape[1]
+    x = gather(cumulant, n, "ab c d", "abcd")
+    return (x,)
+
+
+def slice_rrst(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
+    """G[r, r, s, t] of z = W x + b (Eq. 6).
+
+    Takes weight (m, n), x (groups, n_2, n, n).
+    Gives z_rrst (groups, m, m, m).
+    """
+    n = weight.shape[1]
+    orderings2 = orderings(n, 2, weight)
+    i, j = sorted_tuples(n, 2, weight.device)
+    weight_ri = weight[:, i]
+    weight_rj = weight[:, j]
+    lifted2 = weight_ri * orderings2 * weight_rj
+
+    partial1 = torch.einsum("ri,gijk->grjk", lifted2, x)
+    partial2 = torch.einsum("sj,grjk->grsk", weight, partial1)
+    z_rrst = torch.einsum("tk,grsk->grst", weight, partial2)
+    return (z_rrst,)
+
+
+def slice_rstu(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
+    """The whole cumulant of order 4 of z = W x + b (Eq. 6), packed.
+
+    Takes weight (m, n), x (groups, n_4).
+    Gives z_rstu (groups, m_4).
+    """
+    m = weight.shape[0]
+    partial1 = descend(weight, x, 0, 4)
+    partial2 = descend(weight, partial1, 1, 3)
+    partial3 = descend(weight, partial2, 2, 2)
+    partial4 = torch.einsum("gpi,ti->gpt", partial3, weight)
+    z_rstu = gather(partial4, m, "rstu", "rst u")
+    return (z_rstu,)
 
 
 def _mean_loss_footprint(weight: Shape, mean: Shape, bias: Shape, shares: Shape, targets: Shape) -> Footprint:
@@ -418,13 +444,323 @@ def _trace_slices_footprint(z_rs: Shape, level: Shape) -> Footprint:
     )
 
 
+def _slice_r_footprint(weight: Shape, x: Shape, bias: Shape) -> Footprint:
+    m, n, groups = weight[0], weight[1], x[0]
+    return Footprint(
+        [(groups, m)],
+        [
+            Cost("loop z_r", groups * m, entries=groups * m, live=3 * groups * m),
+            Cost("contract z_r", 2 * groups * n * m, operands=((1,), (0,))),
+        ],
+        [
+            Cost("contract d_x", 2 * groups * m * n, entries=groups * n, serves=(1,)),
+            Cost("contract d_weight", 2 * groups * m * n, entries=m * n, serves=(0,)),
+            Cost("loop d_bias", groups * m, entries=m, serves=(2,)),
+        ],
+    )
+
+
+def _arrange_rr_footprint(mean: Shape, cumulant: Shape) -> Footprint:
+    groups, n = mean[0], mean[1]
+    n_2 = packed_size(n, 2)
+    return Footprint(
+        [(groups, n_2)],
+        [
+            Cost("gather x", groups * n_2, entries=groups * n_2, tables=n_2),
+        ],
+        [
+            Cost("gather d_cumulant", groups * n_2, entries=groups * n * n, tables=n_2),
+        ],
+    )
+
+
+def _slice_rr_footprint(weight: Shape, x: Shape) -> Footprint:
+    m, n, groups = weight[0], weight[1], x[0]
+    n_2 = packed_size(n, 2)
+    return Footprint(
+        [(groups, m)],
+        [
+            Cost("tabulate orderings2", 0, entries=n_2),
+            Cost("loop lifted2", 3 * m * n_2, entries=m * n_2, saved=3 * m * n_2, live=5 * m * n_2),
+            Cost("contract z_rr", 2 * m * n_2 * groups, entries=groups * m, operands=((0,), (1,))),
+        ],
+        [
+            Cost("contract d_lifted2", 2 * groups * m * n_2, entries=m * n_2, serves=(0,)),
+            Cost("contract d_x", 2 * groups * m * n_2, entries=groups * n_2, serves=(1,)),
+            Cost("loop d_weight", 3 * m * n_2, entries=m * n, serves=(0,)),
+            Cost("loop d_weight", 3 * m * n_2, serves=(0,)),
+        ],
+    )
+
+
+def _slice_rs_footprint(weight: Shape, x: Shape) -> Footprint:
+    m, n, groups = weight[0], weight[1], x[0]
+    return Footprint(
+        [(groups, m, m)],
+        [
+            Cost("contract partial1", 2 * m * n * groups * n, entries=groups * m * n, operands=((0,), (1,))),
+            Cost("contract z_rs", 2 * m * n * groups * m, entries=groups * m * m, operands=((0,), (0, 1))),
+        ],
+        [
+            Cost("gather symmetrised", groups * m * m, entries=groups * m * m, tables=m * m, serves=(0,)),
+            Cost("gather symmetrised", groups * m * m, tables=m * m, serves=(0,)),
+            Cost("contract d_weight", 2 * groups * m * m * n, entries=m * n, serves=(0,)),
+            Cost("contract d_partial1", 2 * groups * m * m * n, entries=groups * m * n, serves=(1,)),
+            Cost("contract d_x", 2 * groups * m * n * n, entries=groups * n * n, serves=(1,)),
+        ],
+    )
+
+
+def _arrange_rrs_footprint(mean: Shape, cumulant: Shape) -> Footprint:
+    groups, n = mean[0], mean[1]
+    n_3 = packed_size(n, 3)
+    n_2 = packed_size(n, 2)
+    return Footprint(
+        [(groups, n_2, n)],
+        [
+            Cost("gather x", groups * n_2 * n, entries=groups * n_2 * n, tables=n_2 * n),
+        ],
+        [
+            Cost("gather d_cumulant", groups * n_2 * n, entries=groups * n_3, tables=n_2 * n),
+        ],
+    )
+
+
+def _slice_rrs_footprint(weight: Shape, x: Shape) -> Footprint:
+    m, n, groups = weight[0], weight[1], x[0]
+    n_2 = packed_size(n, 2)
+    return Footprint(
+        [(groups, m, m)],
+        [
+            Cost("tabulate orderings2", 0, entries=n_2),
+            Cost("loop lifted2", 3 * m * n_2, entries=m * n_2, saved=3 * m * n_2, live=5 * m * n_2),
+            Cost("contract partial1", 2 * m * n_2 * groups * n, entries=groups * m * n, operands=((0,), (1,))),
+            Cost("contract z_rrs", 2 * m * n * groups * m, entries=groups * m * m, operands=((0,), (0, 1))),
+        ],
+        [
+            Cost("contract d_weight", 2 * groups * m * m * n, entries=m * n, serves=(0,)),
+            Cost("contract d_partial1", 2 * groups * m * m * n, entries=groups * m * n),
+            Cost("contract d_lifted2", 2 * groups * m * n * n_2, entries=m * n_2, serves=(0,)),
+            Cost("contract d_x", 2 * groups * m * n * n_2, entries=groups * n_2 * n, serves=(1,)),
+            Cost("loop d_weight", 3 * m * n_2, serves=(0,)),
+            Cost("loop d_weight", 3 * m * n_2, serves=(0,)),
+        ],
+    )
+
+
+def _slice_rst_footprint(weight: Shape, x: Shape) -> Footprint:
+    m, n, groups = weight[0], weight[1], x[0]
+    n_3 = packed_size(n, 3)
+    n_2 = packed_size(n, 2)
+    m_2 = packed_size(m, 2)
+    m_3 = packed_size(m, 3)
+    return Footprint(
+        [(groups, m_3)],
+        [
+            Cost(
+                "contract partial1", 2 * groups * m * n_2 * n, entries=groups * m * n_2, tables=n * n_2,
+                saved=groups * n * n_2, live=2 * groups * n * n_2 + groups * m * n_2, in_torch=2 * groups * n * n_2 * m,
+                operands=((0,), (1,))
+            ),
+            Cost(
+                "contract partial2", 2 * groups * m_2 * n * n, entries=groups * m_2 * n, tables=n * n,
+                saved=groups * m * n * n, live=2 * groups * m * n * n + 2 * groups * m_2 * n,
+                in_torch=2 * groups * m * n * n * m, operands=((0,), (0, 1))
+            ),
+            Cost("contract partial3", 2 * groups * m_2 * n * m, entries=groups * m_2 * m, operands=((0, 1), (0,))),
+            Cost("gather z_rst", groups * m_3, entries=groups * m_3, tables=m_3),
+        ],
+        [
+            Cost("tabulate shares", 0, entries=m_3),
+            Cost("loop entries", 2 * groups * m_3, entries=groups * m_3),
+            Cost("tabulate rows", 0, entries=m_2, serves=(0,)),
+            Cost("gather spread", groups * m_2 * m, entries=groups * m_2 * m, tables=m_2 * m, serves=(0,)),
+            Cost("loop weighted", 2 * groups * m_2 * m, entries=groups * m_2 * m, serves=(0,)),
+            Cost("contract d_weight", 2 * groups * m_2 * m * n, entries=m * n, serves=(0,)),
+            Cost("contract back1", 2 * groups * n * m_2 * m, entries=groups * n * m_2, tables=m * m_2, serves=(1,)),
+            Cost("contract back2", 2 * groups * n_2 * m * m, entries=groups * n_2 * m, tables=m * m, serves=(1,)),
+            Cost("contract back3", 2 * groups * n_2 * m * n, entries=groups * n_2 * n, serves=(1,)),
+            Cost("gather mapped_back", groups * n_3, entries=groups * n_3, tables=n_3, serves=(1,)),
+            Cost("tabulate columns", 0, entries=n_3, serves=(1,)),
+            Cost("loop d_x", 2 * groups * n_3, entries=groups * n_3, serves=(1,)),
+        ],
+    )
+
+
+def _arrange_rrrs_footprint(mean: Shape, cumulant: Shape) -> Footprint:
+    groups, n = mean[0], mean[1]
+    n_4 = packed_size(n, 4)
+    n_3 = packed_size(n, 3)
+    return Footprint(
+        [(groups, n_3, n)],
+        [
+            Cost("gather x", groups * n_3 * n, entries=groups * n_3 * n, tables=n_3 * n),
+        ],
+        [
+            Cost("gather d_cumulant", groups * n_3 * n, entries=groups * n_4, tables=n_3 * n),
+        ],
+    )
+
+
+def _slice_rrrs_footprint(weight: Shape, x: Shape) -> Footprint:
+    m, n, groups = weight[0], weight[1], x[0]
+    n_3 = packed_size(n, 3)
+    return Footprint(
+        [(groups, m, m)],
+        [
+            Cost("tabulate orderings3", 0, entries=n_3),
+            Cost("loop lifted3", 4 * m * n_3, entries=m * n_3, saved=5 * m * n_3, live=6 * m * n_3),
+            Cost("contract partial1", 2 * m * n_3 * groups * n, entries=groups * m * n, operands=((0,), (1,))),
+            Cost("contract z_rrrs", 2 * m * n * groups * m, entries=groups * m * m, operands=((0,), (0, 1))),
+        ],
+        [
+            Cost("contract d_weight", 2 * groups * m * m * n, entries=m * n, serves=(0,)),
+            Cost("contract d_partial1", 2 * groups * m * m * n, entries=groups * m * n),
+            Cost("contract d_lifted3", 2 * groups * m * n * n_3, entries=m * n_3, serves=(0,)),
+            Cost("contract d_x", 2 * groups * m * n * n_3, entries=groups * n_3 * n, serves=(1,)),
+            Cost("loop d_weight", 4 * m * n_3, serves=(0,)),
+            Cost("loop d_weight", 4 * m * n_3, serves=(0,)),
+            Cost("loop d_weight", 4 * m * n_3, serves=(0,)),
+        ],
+    )
+
+
+def _arrange_rrss_footprint(mean: Shape, cumulant: Shape) -> Footprint:
+    groups, n = mean[0], mean[1]
+    n_4 = packed_size(n, 4)
+    n_2 = packed_size(n, 2)
+    return Footprint(
+        [(groups, n_2, n_2)],
+        [
+            Cost("gather x", groups * n_2 * n_2, entries=groups * n_2 * n_2, tables=n_2 * n_2),
+        ],
+        [
+            Cost("gather d_cumulant", groups * n_2 * n_2, entries=groups * n_4, tables=n_2 * n_2),
+        ],
+    )
+
+
+def _slice_rrss_footprint(weight: Shape, x: Shape) -> Footprint:
+    m, n, groups = weight[0], weight[1], x[0]
+    n_2 = packed_size(n, 2)
+    return Footprint(
+        [(groups, m, m)],
+        [
+            Cost("tabulate orderings2", 0, entries=n_2),
+            Cost("loop lifted2", 3 * m * n_2, entries=m * n_2, saved=3 * m * n_2, live=5 * m * n_2),
+            Cost("contract partial1", 2 * m * n_2 * groups * n_2, entries=groups * m * n_2, operands=((0,), (1,))),
+            Cost("contract z_rrss", 2 * m * n_2 * groups * m, entries=groups * m * m, operands=((0,), (0, 1))),
+        ],
+        [
+            Cost("gather symmetrised", groups * m * m, entries=groups * m * m, tables=m * m, serves=(0,)),
+            Cost("gather symmetrised", groups * m * m, tables=m * m, serves=(0,)),
+            Cost("contract d_lifted2", 2 * groups * m * m * n_2, entries=m * n_2, serves=(0,)),
+            Cost("contract d_partial1", 2 * groups * m * m * n_2, entries=groups * m * n_2, serves=(1,)),
+            Cost("contract d_x", 2 * groups * m * n_2 * n_2, entries=groups * n_2 * n_2, serves=(1,)),
+            Cost("loop d_weight", 3 * m * n_2, entries=m * n, serves=(0,)),
+            Cost("loop d_weight", 3 * m * n_2, serves=(0,)),
+        ],
+    )
+
+
+def _arrange_rrst_footprint(mean: Shape, cumulant: Shape) -> Footprint:
+    groups, n = mean[0], mean[1]
+    n_4 = packed_size(n, 4)
+    n_2 = packed_size(n, 2)
+    return Footprint(
+        [(groups, n_2, n, n)],
+        [
+            Cost("gather x", groups * n_2 * n * n, entries=groups * n_2 * n * n, tables=n_2 * n * n),
+        ],
+        [
+            Cost("gather d_cumulant", groups * n_2 * n * n, entries=groups * n_4, tables=n_2 * n * n),
+        ],
+    )
+
+
+def _slice_rrst_footprint(weight: Shape, x: Shape) -> Footprint:
+    m, n, groups = weight[0], weight[1], x[0]
+    n_2 = packed_size(n, 2)
+    return Footprint(
+        [(groups, m, m, m)],
+        [
+            Cost("tabulate orderings2", 0, entries=n_2),
+            Cost("loop lifted2", 3 * m * n_2, entries=m * n_2, saved=3 * m * n_2, live=5 * m * n_2),
+            Cost("contract partial1", 2 * m * n_2 * groups * n * n, entries=groups * m * n * n, operands=((0,), (1,))),
+            Cost("contract partial2", 2 * m * n * groups * m * n, entries=groups * m * m * n, operands=((0,), (0, 1))),
+            Cost("contract z_rrst", 2 * m * n * groups * m * m, entries=groups * m * m * m, operands=((0,), (0, 1))),
+        ],
+        [
+            Cost("contract d_weight", 2 * groups * m * m * m * n, entries=m * n, serves=(0,)),
+            Cost("contract d_partial2", 2 * groups * m * m * m * n, entries=groups * m * m * n),
+            Cost("contract d_weight", 2 * groups * m * m * n * n, serves=(0,)),
+            Cost("contract d_partial1", 2 * groups * m * m * n * n, entries=groups * m * n * n),
+            Cost("contract d_lifted2", 2 * groups * m * n * n * n_2, entries=m * n_2, serves=(0,)),
+            Cost("contract d_x", 2 * groups * m * n * n * n_2, entries=groups * n_2 * n * n, serves=(1,)),
+            Cost("loop d_weight", 3 * m * n_2, serves=(0,)),
+            Cost("loop d_weight", 3 * m * n_2, serves=(0,)),
+        ],
+    )
+
+
+def _slice_rstu_footprint(weight: Shape, x: Shape) -> Footprint:
+    m, n, groups = weight[0], weight[1], x[0]
+    n_4 = packed_size(n, 4)
+    n_3 = packed_size(n, 3)
+    m_2 = packed_size(m, 2)
+    n_2 = packed_size(n, 2)
+    m_3 = packed_size(m, 3)
+    m_4 = packed_size(m, 4)
+    return Footprint(
+        [(groups, m_4)],
+        [
+            Cost(
+                "contract partial1", 2 * groups * m * n_3 * n, entries=groups * m * n_3, tables=n * n_3,
+                saved=groups * n * n_3, live=2 * groups * n * n_3 + groups * m * n_3, in_torch=2 * groups * n * n_3 * m,
+                operands=((0,), (1,))
+            ),
+            Cost(
+                "contract partial2", 2 * groups * m_2 * n_2 * n, entries=groups * m_2 * n_2, tables=n * n_2,
+                saved=groups * m * n * n_2, live=2 * groups * m * n * n_2 + 2 * groups * m_2 * n_2,
+                in_torch=2 * groups * m * n * n_2 * m, operands=((0,), (0, 1))
+            ),
+            Cost(
+                "contract partial3", 2 * groups * m_3 * n * n, entries=groups * m_3 * n, tables=n * n,
+                saved=groups * m_2 * n * n, live=2 * groups * m_2 * n * n + 3 * groups * m_3 * n,
+                in_torch=2 * groups * m_2 * n * n * m, operands=((0,), (0, 1))
+            ),
+            Cost("contract partial4", 2 * groups * m_3 * n * m, entries=groups * m_3 * m, operands=((0, 1), (0,))),
+            Cost("gather z_rstu", groups * m_4, entries=groups * m_4, tables=m_4),
+        ],
+        [
+            Cost("tabulate shares", 0, entries=m_4),
+            Cost("loop entries", 2 * groups * m_4, entries=groups * m_4),
+            Cost("tabulate rows", 0, entries=m_3, serves=(0,)),
+            Cost("gather spread", groups * m_3 * m, entries=groups * m_3 * m, tables=m_3 * m, serves=(0,)),
+            Cost("loop weighted", 2 * groups * m_3 * m, entries=groups * m_3 * m, serves=(0,)),
+            Cost("contract d_weight", 2 * groups * m_3 * m * n, entries=m * n, serves=(0,)),
+            Cost("contract back1", 2 * groups * n * m_3 * m, entries=groups * n * m_3, tables=m * m_3, serves=(1,)),
+            Cost("contract back2", 2 * groups * n_2 * m_2 * m, entries=groups * n_2 * m_2, tables=m * m_2, serves=(1,)),
+            Cost("contract back3", 2 * groups * n_3 * m * m, entries=groups * n_3 * m, tables=m * m, serves=(1,)),
+            Cost("contract back4", 2 * groups * n_3 * m * n, entries=groups * n_3 * n, serves=(1,)),
+            Cost("gather mapped_back", groups * n_4, entries=groups * n_4, tables=n_4, serves=(1,)),
+            Cost("tabulate columns", 0, entries=n_4, serves=(1,)),
+            Cost("loop d_x", 2 * groups * n_4, entries=groups * n_4, serves=(1,)),
+        ],
+    )
+
+
+SLICE_R = Slice("r", Stage(slice_r, _slice_r_footprint))
+SLICE_RR = Slice("rr", Stage(slice_rr, _slice_rr_footprint), Stage(arrange_rr, _arrange_rr_footprint))
+SLICE_RS = Slice("rs", Stage(slice_rs, _slice_rs_footprint))
+SLICE_RRS = Slice("rrs", Stage(slice_rrs, _slice_rrs_footprint), Stage(arrange_rrs, _arrange_rrs_footprint))
+SLICE_RST = Slice("rst", Stage(slice_rst, _slice_rst_footprint))
+SLICE_RRRS = Slice("rrrs", Stage(slice_rrrs, _slice_rrrs_footprint), Stage(arrange_rrrs, _arrange_rrrs_footprint))
+SLICE_RRSS = Slice("rrss", Stage(slice_rrss, _slice_rrss_footprint), Stage(arrange_rrss, _arrange_rrss_footprint))
+SLICE_RRST = Slice("rrst", Stage(slice_rrst, _slice_rrst_footprint), Stage(arrange_rrst, _arrange_rrst_footprint))
+SLICE_RSTU = Slice("rstu", Stage(slice_rstu, _slice_rstu_footprint))
 KERNEL = LinearKernel(
-    slices=(
-        Slice("r", Stage(slice_r, _slice_r_footprint)),
-        Slice("rs", Stage(slice_rs, _slice_rs_footprint)),
-        Slice("rst", Stage(slice_rst, _slice_rst_footprint)),
-        Slice("rstu", Stage(slice_rstu, _slice_rstu_footprint)),
-    ),
+    slices=(SLICE_R, SLICE_RS, SLICE_RST, SLICE_RSTU),
     mean_loss=Stage(mean_loss, _mean_loss_footprint),
     variance_loss=Stage(variance_loss, _variance_loss_footprint),
     open_factors=Stage(open_factors, _open_factors_footprint),

@@ -16,7 +16,8 @@ from typing import Any
 from cumulantnet._support.numba_door import admit, derivatives, relayout, scalars
 from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, load, store, view, zero_lanes
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
-from cumulantnet._support.numba_products import multiply
+from cumulantnet._support.numba_tracing import traced
+from cumulantnet.generated.linear_4_numba import slice_r
 
 
 def layer(weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Sequence[Any] = ()) -> tuple[Array, ...]:
@@ -56,12 +57,12 @@ def activate(run: Machine, mu: Array, alpha: Array) -> tuple[Array, ...]:
     """
     groups, m = mu.shape[0], mu.shape[1]
     mean = run.empty(groups, m)
-    run.launch(_activate_mean, (groups, m), (mean, mu, alpha), 6 * groups * m)
+    run.launch(traced(_activate_mean), (groups, m), (mean, mu, alpha), 6 * groups * m)
 
     def adjoint(run: Machine) -> None:
         d_mean = run.cotangent(mean)
         d_mu = run.cotangent(mu)
-        run.launch(_activate_d_mu, (groups, m), (d_mu, d_mean, alpha, mu), 6 * groups * m)
+        run.launch(traced(_activate_d_mu), (groups, m), (d_mu, d_mean, alpha, mu), 6 * groups * m)
 
     run.remember(adjoint, (mu,), (mean,))
     return (mean,)
@@ -98,58 +99,3 @@ def _activate_d_mu(first: int, step: int, sizes: Pointer, data: Pointer, _: Poin
             d_mu_r += d_mean_r  # r
             d_mu_r += 2 * alpha * d_mean_r * mu_r  # r.r
             store(d_mu_r, d_mu, (g, r), live)
-
-
-def slice_r(run: Machine, weight: Array, x: Array, bias: Array) -> tuple[Array, ...]:
-    """The mean of z = W x + b (Eq. 7).
-
-    Takes weight (m, n), x (groups, n), bias (m,).
-    Gives z_r (groups, m).
-    """
-    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
-    z_r = run.empty(groups, m)
-    run.launch(_slice_r_z_r, (groups, m), (z_r, bias), 2 * groups * m)
-    multiply(run, z_r.reshape(1, groups, m), x.reshape(1, groups, n), weight.reshape(1, m, n).mT, adding=True)
-
-    def adjoint(run: Machine) -> None:
-        d_z_r = run.cotangent(z_r)
-        if run.wants(x):
-            d_x = run.cotangent(x)
-            multiply(run, d_x.reshape(1, groups, n), d_z_r.reshape(1, groups, m), weight.reshape(1, m, n), adding=True)
-        if run.wants(weight):
-            d_weight = run.cotangent(weight)
-            multiply(
-                run, d_weight.reshape(1, m, n), d_z_r.reshape(1, groups, m).mT, x.reshape(1, groups, n), adding=True
-            )
-        if run.wants(bias):
-            d_bias = run.cotangent(bias)
-            run.launch(_slice_r_d_bias, (groups, m), (d_bias, d_z_r), 0)
-
-    run.remember(adjoint, (weight, x, bias), (z_r,))
-    return (z_r,)
-
-
-def _slice_r_z_r(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    z_r = view(data[0], (groups, m))
-    bias = view(data[1], (m,))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(first, groups, step):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
-            bias_r = load(zero, bias, (r,), live)
-            store(bias_r, z_r, (g, r), live)
-
-
-def _slice_r_d_bias(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    d_bias = view(data[0], (m,))
-    d_z_r = view(data[1], (groups, m))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(groups):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
-            d_mu_r = load(zero, d_z_r, (g, r), live)
-            d_bias_r = load(zero, d_bias, (r,), live)
-            d_bias_r += d_mu_r
-            store(d_bias_r, d_bias, (r,), live)

@@ -11,11 +11,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Slice, Stage
+from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Stage
 from cumulantnet._support.torch_door import admit, release
+from cumulantnet.generated.linear_4_torch import SLICE_R, slice_r
 
 
 def layer(
@@ -44,20 +44,6 @@ def activate(mu: Tensor, alpha: float | Tensor) -> tuple[Tensor, ...]:
     return (mean,)
 
 
-def slice_r(weight: Tensor, x: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
-    """The mean of z = W x + b (Eq. 7).
-
-    Takes weight (m, n), x (groups, n), bias (m,).
-    Gives z_r (groups, m).
-    """
-    m, groups = weight.shape[0], x.shape[0]
-    z_r = weight.new_zeros((groups, m))
-    z_r = z_r + bias
-
-    z_r = z_r + torch.einsum("gi,ri->gr", x, weight)
-    return (z_r,)
-
-
 def _activate_footprint(mu: Shape, alpha: Shape) -> Footprint:
     groups, m = mu[0], mu[1]
     return Footprint(
@@ -71,26 +57,8 @@ def _activate_footprint(mu: Shape, alpha: Shape) -> Footprint:
     )
 
 
-def _slice_r_footprint(weight: Shape, x: Shape, bias: Shape) -> Footprint:
-    m, n, groups = weight[0], weight[1], x[0]
-    return Footprint(
-        [(groups, m)],
-        [
-            Cost("loop z_r", groups * m, entries=groups * m, live=3 * groups * m),
-            Cost("contract z_r", 2 * groups * n * m, operands=((1,), (0,))),
-        ],
-        [
-            Cost("contract d_x", 2 * groups * m * n, entries=groups * n, serves=(1,)),
-            Cost("contract d_weight", 2 * groups * m * n, entries=m * n, serves=(0,)),
-            Cost("loop d_bias", groups * m, entries=m, serves=(2,)),
-        ],
-    )
-
-
 KERNEL = ActivationKernel(
-    slices=(
-        Slice("r", Stage(slice_r, _slice_r_footprint)),
-    ),
+    slices=(SLICE_R,),
     activate=Stage(activate, _activate_footprint),
     statements=4,
 )

@@ -17,9 +17,10 @@ from typing import Any
 from cumulantnet._support.numba_door import admit, derivatives, relayout, scalars
 from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, lane_sum, load, store, view, zero_lanes
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
-from cumulantnet._support.numba_products import multiply
 from cumulantnet._support.numba_tables import gather, places, scatter
+from cumulantnet._support.numba_tracing import RunningSum, traced
 from cumulantnet._support.shapes import packed_size
+from cumulantnet.generated.linear_4_numba import slice_r, slice_rs
 
 
 def layer(weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Sequence[Any] = ()) -> tuple[Array, ...]:
@@ -64,23 +65,27 @@ def activate(run: Machine, mu: Array, Sigma: Array, alpha: Array) -> tuple[Array
     gather(run, Sigma_rr, Sigma, places(m, "r", "r r"))
     mean = run.empty(groups, m)
     v1 = run.empty(groups, m)
-    run.launch(_activate_v1, (groups, m), (mean, v1, mu, alpha, Sigma_rr), 13 * groups * m)
+    run.launch(traced(_activate_v1), (groups, m), (mean, v1, mu, alpha, Sigma_rr), 13 * groups * m)
     cov = run.empty(groups, m, m)
-    run.launch(_activate_cov, (groups, m), (cov, v1, Sigma, alpha), 9 * groups * m * m)
+    run.launch(traced(_activate_cov), (groups, m), (cov, v1, Sigma, alpha), 9 * groups * m * m)
     third = run.empty(groups, m_3)
-    run.launch(_activate_third, (groups, m, m_3), (third, alpha, Sigma), 12 * groups * m_3)
+    run.launch(traced(_activate_third), (groups, m, m_3), (third, alpha, Sigma), 12 * groups * m_3)
 
     def adjoint(run: Machine) -> None:
         d_mean = run.cotangent(mean)
         d_cov = run.cotangent(cov)
         d_third = run.cotangent(third)
         d_Sigma = run.cotangent(Sigma)
-        run.launch(_activate_d_Sigma, (groups, m, m_3), (d_Sigma, alpha, Sigma, d_third), 24 * groups * m_3)
+        run.launch(traced(_activate_d_Sigma), (groups, m, m_3), (d_Sigma, alpha, Sigma, d_third), 24 * groups * m_3)
         d_v1 = run.zeros(groups, m)
-        run.launch(_activate_d_Sigma_again, (groups, m), (d_v1, d_Sigma, v1, Sigma, d_cov, alpha), 17 * groups * m * m)
+        run.launch(
+            traced(_activate_d_Sigma_again), (groups, m), (d_v1, d_Sigma, v1, Sigma, d_cov, alpha), 17 * groups * m * m
+        )
         d_mu = run.cotangent(mu)
         d_Sigma_rr = run.zeros(groups, m)
-        run.launch(_activate_d_Sigma_rr, (groups, m), (d_mu, d_Sigma_rr, alpha, d_v1, d_mean, mu), 12 * groups * m)
+        run.launch(
+            traced(_activate_d_Sigma_rr), (groups, m), (d_mu, d_Sigma_rr, alpha, d_v1, d_mean, mu), 12 * groups * m
+        )
         scatter(run, d_Sigma, d_Sigma_rr, places(m, "r", "r r"))
 
     run.remember(adjoint, (mu, Sigma), (mean, cov, third))
@@ -159,7 +164,7 @@ def _activate_d_Sigma(first: int, step: int, sizes: Pointer, data: Pointer, _: P
         for r in range(m):
             for s in range(r + 1):
                 at_rs = r * (r + 1) * (r + 2) // 6 + s * (s + 1) // 2
-                d_S_rs = zero
+                d_S_rs = RunningSum(zero)
                 S_rs = Sigma[g, r, s]
                 for t in range(0, s + 1, lane_count(zero)):
                     live = s + 1 - t
@@ -190,7 +195,7 @@ def _activate_d_Sigma_again(first: int, step: int, sizes: Pointer, data: Pointer
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(m):
-            d_v1_r = zero
+            d_v1_r = RunningSum(zero)
             v1_r = v1[g, r]
             for s in range(0, m, lane_count(zero)):
                 live = m - s
@@ -232,93 +237,3 @@ def _activate_d_Sigma_rr(first: int, step: int, sizes: Pointer, data: Pointer, _
             d_S_rr = load(zero, d_Sigma_rr, (g, r), live)
             d_S_rr += alpha * d_mean_r  # rr
             store(d_S_rr, d_Sigma_rr, (g, r), live)
-
-
-def slice_r(run: Machine, weight: Array, x: Array, bias: Array) -> tuple[Array, ...]:
-    """The mean of z = W x + b (Eq. 7).
-
-    Takes weight (m, n), x (groups, n), bias (m,).
-    Gives z_r (groups, m).
-    """
-    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
-    z_r = run.empty(groups, m)
-    run.launch(_slice_r_z_r, (groups, m), (z_r, bias), 2 * groups * m)
-    multiply(run, z_r.reshape(1, groups, m), x.reshape(1, groups, n), weight.reshape(1, m, n).mT, adding=True)
-
-    def adjoint(run: Machine) -> None:
-        d_z_r = run.cotangent(z_r)
-        if run.wants(x):
-            d_x = run.cotangent(x)
-            multiply(run, d_x.reshape(1, groups, n), d_z_r.reshape(1, groups, m), weight.reshape(1, m, n), adding=True)
-        if run.wants(weight):
-            d_weight = run.cotangent(weight)
-            multiply(
-                run, d_weight.reshape(1, m, n), d_z_r.reshape(1, groups, m).mT, x.reshape(1, groups, n), adding=True
-            )
-        if run.wants(bias):
-            d_bias = run.cotangent(bias)
-            run.launch(_slice_r_d_bias, (groups, m), (d_bias, d_z_r), 0)
-
-    run.remember(adjoint, (weight, x, bias), (z_r,))
-    return (z_r,)
-
-
-def _slice_r_z_r(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    z_r = view(data[0], (groups, m))
-    bias = view(data[1], (m,))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(first, groups, step):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
-            bias_r = load(zero, bias, (r,), live)
-            store(bias_r, z_r, (g, r), live)
-
-
-def _slice_r_d_bias(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    d_bias = view(data[0], (m,))
-    d_z_r = view(data[1], (groups, m))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(groups):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
-            d_mu_r = load(zero, d_z_r, (g, r), live)
-            d_bias_r = load(zero, d_bias, (r,), live)
-            d_bias_r += d_mu_r
-            store(d_bias_r, d_bias, (r,), live)
-
-
-def slice_rs(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
-    """G[r, s] of z = W x + b (Eq. 6).
-
-    Takes weight (m, n), x (groups, n, n).
-    Gives z_rs (groups, m, m).
-    """
-    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
-    partial1 = run.empty(groups, m, n)
-    multiply(run, partial1, weight.reshape(1, m, n), x)
-    z_rs = run.empty(groups, m, m)
-    multiply(run, z_rs.reshape(1, groups * m, m), partial1.reshape(1, groups * m, n), weight.reshape(1, m, n).mT)
-
-    def adjoint(run: Machine) -> None:
-        d_z_rs = run.cotangent(z_rs)
-        if run.wants(weight):
-            symmetrised = run.empty(groups, m, m)
-            gather(run, symmetrised, d_z_rs, places(m, "r s", "r s"))
-            gather(run, symmetrised, d_z_rs, places(m, "r s", "s r"), adding=True)
-            d_weight = run.cotangent(weight)
-            multiply(
-                run, d_weight.reshape(1, m, n), symmetrised.reshape(1, groups * m, m).mT,
-                partial1.reshape(1, groups * m, n), adding=True
-            )
-        if run.wants(x):
-            d_partial1 = run.empty(groups, m, n)
-            multiply(
-                run, d_partial1.reshape(1, groups * m, n), d_z_rs.reshape(1, groups * m, m), weight.reshape(1, m, n)
-            )
-            d_x = run.cotangent(x)
-            multiply(run, d_x, weight.reshape(1, m, n).mT, d_partial1, adding=True)
-
-    run.remember(adjoint, (weight, x), (z_rs,))
-    return (z_rs,)

@@ -17,9 +17,9 @@ from typing import Any
 from cumulantnet._support.numba_door import admit, derivatives, relayout, scalars
 from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, lane_sum, load, store, view, zero_lanes
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
-from cumulantnet._support.numba_products import multiply
-from cumulantnet._support.numba_tables import gather, orderings, places, scatter
-from cumulantnet._support.shapes import packed_size
+from cumulantnet._support.numba_tables import gather, places, scatter
+from cumulantnet._support.numba_tracing import RunningSum, traced
+from cumulantnet.generated.linear_4_numba import arrange_rrs, slice_r, slice_rrs, slice_rs
 
 
 def layer(weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Sequence[Any] = ()) -> tuple[Array, ...]:
@@ -67,9 +67,9 @@ def activate(run: Machine, mu: Array, Sigma: Array, G3_rrs: Array, alpha: Array)
     gather(run, G3_rss, G3_rrs, places(m, "r s", "s r"))
     mean = run.empty(groups, m)
     v1 = run.empty(groups, m)
-    run.launch(_activate_v1, (groups, m), (mean, v1, mu, alpha, Sigma_rr), 13 * groups * m)
+    run.launch(traced(_activate_v1), (groups, m), (mean, v1, mu, alpha, Sigma_rr), 13 * groups * m)
     cov = run.empty(groups, m, m)
-    run.launch(_activate_cov, (groups, m), (cov, v1, Sigma, alpha, G3_rrs, G3_rss), 15 * groups * m * m)
+    run.launch(traced(_activate_cov), (groups, m), (cov, v1, Sigma, alpha, G3_rrs, G3_rss), 15 * groups * m * m)
 
     def adjoint(run: Machine) -> None:
         d_mean = run.cotangent(mean)
@@ -79,12 +79,14 @@ def activate(run: Machine, mu: Array, Sigma: Array, G3_rrs: Array, alpha: Array)
         d_G3_rrs = run.cotangent(G3_rrs)
         d_G3_rss = run.zeros(groups, m, m)
         run.launch(
-            _activate_d_G3_rss, (groups, m), (d_v1, d_Sigma, d_G3_rrs, d_G3_rss, v1, Sigma, d_cov, alpha),
+            traced(_activate_d_G3_rss), (groups, m), (d_v1, d_Sigma, d_G3_rrs, d_G3_rss, v1, Sigma, d_cov, alpha),
             23 * groups * m * m
         )
         d_mu = run.cotangent(mu)
         d_Sigma_rr = run.zeros(groups, m)
-        run.launch(_activate_d_Sigma_rr, (groups, m), (d_mu, d_Sigma_rr, alpha, d_v1, d_mean, mu), 12 * groups * m)
+        run.launch(
+            traced(_activate_d_Sigma_rr), (groups, m), (d_mu, d_Sigma_rr, alpha, d_v1, d_mean, mu), 12 * groups * m
+        )
         scatter(run, d_G3_rrs, d_G3_rss, places(m, "r s", "s r"))
         scatter(run, d_Sigma, d_Sigma_rr, places(m, "r", "r r"))
 
@@ -151,7 +153,7 @@ def _activate_d_G3_rss(first: int, step: int, sizes: Pointer, data: Pointer, _: 
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(m):
-            d_v1_r = zero
+            d_v1_r = RunningSum(zero)
             v1_r = v1[g, r]
             for s in range(0, m, lane_count(zero)):
                 live = m - s
@@ -199,211 +201,3 @@ def _activate_d_Sigma_rr(first: int, step: int, sizes: Pointer, data: Pointer, _
             d_S_rr = load(zero, d_Sigma_rr, (g, r), live)
             d_S_rr += alpha * d_mean_r  # rr
             store(d_S_rr, d_Sigma_rr, (g, r), live)
-
-
-def slice_r(run: Machine, weight: Array, x: Array, bias: Array) -> tuple[Array, ...]:
-    """The mean of z = W x + b (Eq. 7).
-
-    Takes weight (m, n), x (groups, n), bias (m,).
-    Gives z_r (groups, m).
-    """
-    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
-    z_r = run.empty(groups, m)
-    run.launch(_slice_r_z_r, (groups, m), (z_r, bias), 2 * groups * m)
-    multiply(run, z_r.reshape(1, groups, m), x.reshape(1, groups, n), weight.reshape(1, m, n).mT, adding=True)
-
-    def adjoint(run: Machine) -> None:
-        d_z_r = run.cotangent(z_r)
-        if run.wants(x):
-            d_x = run.cotangent(x)
-            multiply(run, d_x.reshape(1, groups, n), d_z_r.reshape(1, groups, m), weight.reshape(1, m, n), adding=True)
-        if run.wants(weight):
-            d_weight = run.cotangent(weight)
-            multiply(
-                run, d_weight.reshape(1, m, n), d_z_r.reshape(1, groups, m).mT, x.reshape(1, groups, n), adding=True
-            )
-        if run.wants(bias):
-            d_bias = run.cotangent(bias)
-            run.launch(_slice_r_d_bias, (groups, m), (d_bias, d_z_r), 0)
-
-    run.remember(adjoint, (weight, x, bias), (z_r,))
-    return (z_r,)
-
-
-def _slice_r_z_r(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    z_r = view(data[0], (groups, m))
-    bias = view(data[1], (m,))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(first, groups, step):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
-            bias_r = load(zero, bias, (r,), live)
-            store(bias_r, z_r, (g, r), live)
-
-
-def _slice_r_d_bias(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    d_bias = view(data[0], (m,))
-    d_z_r = view(data[1], (groups, m))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(groups):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
-            d_mu_r = load(zero, d_z_r, (g, r), live)
-            d_bias_r = load(zero, d_bias, (r,), live)
-            d_bias_r += d_mu_r
-            store(d_bias_r, d_bias, (r,), live)
-
-
-def slice_rs(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
-    """G[r, s] of z = W x + b (Eq. 6).
-
-    Takes weight (m, n), x (groups, n, n).
-    Gives z_rs (groups, m, m).
-    """
-    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
-    partial1 = run.empty(groups, m, n)
-    multiply(run, partial1, weight.reshape(1, m, n), x)
-    z_rs = run.empty(groups, m, m)
-    multiply(run, z_rs.reshape(1, groups * m, m), partial1.reshape(1, groups * m, n), weight.reshape(1, m, n).mT)
-
-    def adjoint(run: Machine) -> None:
-        d_z_rs = run.cotangent(z_rs)
-        if run.wants(weight):
-            symmetrised = run.empty(groups, m, m)
-            gather(run, symmetrised, d_z_rs, places(m, "r s", "r s"))
-            gather(run, symmetrised, d_z_rs, places(m, "r s", "s r"), adding=True)
-            d_weight = run.cotangent(weight)
-            multiply(
-                run, d_weight.reshape(1, m, n), symmetrised.reshape(1, groups * m, m).mT,
-                partial1.reshape(1, groups * m, n), adding=True
-            )
-        if run.wants(x):
-            d_partial1 = run.empty(groups, m, n)
-            multiply(
-                run, d_partial1.reshape(1, groups * m, n), d_z_rs.reshape(1, groups * m, m), weight.reshape(1, m, n)
-            )
-            d_x = run.cotangent(x)
-            multiply(run, d_x, weight.reshape(1, m, n).mT, d_partial1, adding=True)
-
-    run.remember(adjoint, (weight, x), (z_rs,))
-    return (z_rs,)
-
-
-def arrange_rrs(run: Machine, mean: Array, cumulant: Array) -> tuple[Array, ...]:
-    """An input cumulant of order 3, with one packed axis for each index of `slice_rrs`.
-
-    Takes mean (groups, n), cumulant (groups, n_3).
-    Gives x (groups, n_2, n).
-    """
-    groups, n = mean.shape[0], mean.shape[1]
-    n_2 = packed_size(n, 2)
-    x = run.empty(groups, n_2, n)
-    gather(run, x, cumulant, places(n, "ab c", "abc"))
-
-    def adjoint(run: Machine) -> None:
-        d_x = run.cotangent(x)
-        d_cumulant = run.cotangent(cumulant)
-        scatter(run, d_cumulant, d_x, places(n, "ab c", "abc"))
-
-    run.remember(adjoint, (cumulant,), (x,))
-    return (x,)
-
-
-def slice_rrs(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
-    """G[r, r, s] of z = W x + b (Eq. 6).
-
-    Takes weight (m, n), x (groups, n_2, n).
-    Gives z_rrs (groups, m, m).
-    """
-    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
-    n_2 = packed_size(n, 2)
-    orderings2 = orderings(n, 2, 1, run.dtype)
-    lifted2 = run.empty(m, n_2)
-    run.launch(_slice_rrs_lifted2, (m, n, n_2), (lifted2, orderings2, weight), 4 * m * n_2)
-    partial1 = run.empty(groups, m, n)
-    multiply(run, partial1, lifted2.reshape(1, m, n_2), x)
-    z_rrs = run.empty(groups, m, m)
-    multiply(run, z_rrs.reshape(1, groups * m, m), partial1.reshape(1, groups * m, n), weight.reshape(1, m, n).mT)
-
-    def adjoint(run: Machine) -> None:
-        d_z_rrs = run.cotangent(z_rrs)
-        if run.wants(weight):
-            d_weight = run.cotangent(weight)
-            multiply(
-                run, d_weight.reshape(1, m, n), d_z_rrs.reshape(1, groups * m, m).mT,
-                partial1.reshape(1, groups * m, n), adding=True
-            )
-        d_partial1 = run.empty(groups, m, n)
-        multiply(run, d_partial1.reshape(1, groups * m, n), d_z_rrs.reshape(1, groups * m, m), weight.reshape(1, m, n))
-        if run.wants(weight):
-            d_lifted2 = run.empty(m, n_2)
-            multiply(run, d_lifted2.reshape(1, m, n_2), d_partial1, x.mT)
-        if run.wants(x):
-            d_x = run.cotangent(x)
-            multiply(run, d_x, lifted2.reshape(1, m, n_2).mT, d_partial1, adding=True)
-        if run.wants(weight):
-            run.launch(_slice_rrs_d_weight, (m, n, n_2), (d_weight, orderings2, weight, d_lifted2), 4 * m * n_2)
-            run.launch(_slice_rrs_d_weight_again, (m, n, n_2), (d_weight, orderings2, weight, d_lifted2), 4 * m * n_2)
-
-    run.remember(adjoint, (weight, x), (z_rrs,))
-    return (z_rrs,)
-
-
-def _slice_rrs_lifted2(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    m, n, n_2 = sizes[0], sizes[1], sizes[2]
-    lifted2 = view(data[0], (m, n_2))
-    orderings2 = view(data[1], (n_2,))
-    weight = view(data[2], (m, n))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for r in range(first, m, step):
-        for i in range(n):
-            at_i = i * (i + 1) // 2
-            weight_ri = weight[r, i]
-            for j in range(0, i + 1, lane_count(zero)):
-                live = i + 1 - j
-                orderings2_ij = load(zero, orderings2, (at_i + j,), live)
-                weight_rj = load(zero, weight, (r, j), live)
-                lifted2_rij = weight_ri * orderings2_ij * weight_rj
-                store(lifted2_rij, lifted2, (r, at_i + j), live)
-
-
-def _slice_rrs_d_weight(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    m, n, n_2 = sizes[0], sizes[1], sizes[2]
-    d_weight = view(data[0], (m, n))
-    orderings2 = view(data[1], (n_2,))
-    weight = view(data[2], (m, n))
-    d_lifted2 = view(data[3], (m, n_2))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for r in range(first, m, step):
-        for i in range(n):
-            at_i = i * (i + 1) // 2
-            d_weight_ri = zero
-            for j in range(0, i + 1, lane_count(zero)):
-                live = i + 1 - j
-                orderings2_ij = load(zero, orderings2, (at_i + j,), live)
-                weight_rj = load(zero, weight, (r, j), live)
-                d_lifted2_rij = load(zero, d_lifted2, (r, at_i + j), live)
-                d_weight_ri += orderings2_ij * weight_rj * d_lifted2_rij
-            d_weight[r, i] += lane_sum(d_weight_ri)
-
-
-def _slice_rrs_d_weight_again(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    m, n, n_2 = sizes[0], sizes[1], sizes[2]
-    d_weight = view(data[0], (m, n))
-    orderings2 = view(data[1], (n_2,))
-    weight = view(data[2], (m, n))
-    d_lifted2 = view(data[3], (m, n_2))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for r in range(first, m, step):
-        for i in range(n):
-            at_i = i * (i + 1) // 2
-            weight_ri = weight[r, i]
-            for j in range(0, i + 1, lane_count(zero)):
-                live = i + 1 - j
-                orderings2_ij = load(zero, orderings2, (at_i + j,), live)
-                d_lifted2_rij = load(zero, d_lifted2, (r, at_i + j), live)
-                d_weight_rj = load(zero, d_weight, (r, j), live)
-                d_weight_rj += weight_ri * orderings2_ij * d_lifted2_rij
-                store(d_weight_rj, d_weight, (r, j), live)

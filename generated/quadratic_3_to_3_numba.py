@@ -16,9 +16,10 @@ from typing import Any
 from cumulantnet._support.numba_door import admit, derivatives, relayout, scalars
 from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, lane_sum, load, store, view, zero_lanes
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
-from cumulantnet._support.numba_products import descend, multiply
-from cumulantnet._support.numba_tables import gather, next_counts, orderings, places, scatter
+from cumulantnet._support.numba_tables import gather, places, scatter
+from cumulantnet._support.numba_tracing import RunningSum, traced
 from cumulantnet._support.shapes import packed_size
+from cumulantnet.generated.linear_4_numba import slice_r, slice_rs, slice_rst
 
 
 def layer(weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Sequence[Any] = ()) -> tuple[Array, ...]:
@@ -68,11 +69,13 @@ def activate(run: Machine, mu: Array, Sigma: Array, G3: Array, alpha: Array) -> 
     gather(run, G3_rss, G3, places(m, "r s", "rss"))
     mean = run.empty(groups, m)
     v1 = run.empty(groups, m)
-    run.launch(_activate_v1, (groups, m), (mean, v1, mu, alpha, Sigma_rr), 13 * groups * m)
+    run.launch(traced(_activate_v1), (groups, m), (mean, v1, mu, alpha, Sigma_rr), 13 * groups * m)
     cov = run.empty(groups, m, m)
-    run.launch(_activate_cov, (groups, m), (cov, v1, Sigma, alpha, G3_rrs, G3_rss), 17 * groups * m * m)
+    run.launch(traced(_activate_cov), (groups, m), (cov, v1, Sigma, alpha, G3_rrs, G3_rss), 17 * groups * m * m)
     third = run.empty(groups, m_3)
-    run.launch(_activate_third, (groups, m, m_3), (third, alpha, v1, Sigma, G3, G3_rrs, G3_rss), 108 * groups * m_3)
+    run.launch(
+        traced(_activate_third), (groups, m, m_3), (third, alpha, v1, Sigma, G3, G3_rrs, G3_rss), 108 * groups * m_3
+    )
 
     def adjoint(run: Machine) -> None:
         d_mean = run.cotangent(mean)
@@ -84,16 +87,18 @@ def activate(run: Machine, mu: Array, Sigma: Array, G3: Array, alpha: Array) -> 
         d_G3_rrs = run.zeros(groups, m, m)
         d_G3_rss = run.zeros(groups, m, m)
         run.launch(
-            _activate_d_G3_rss, (groups, m, m_3),
+            traced(_activate_d_G3_rss), (groups, m, m_3),
             (d_v1, d_Sigma, d_G3, d_G3_rrs, d_G3_rss, alpha, v1, Sigma, d_third, G3, G3_rrs, G3_rss), 317 * groups * m_3
         )
         run.launch(
-            _activate_d_G3_rss_again, (groups, m),
+            traced(_activate_d_G3_rss_again), (groups, m),
             (d_v1, d_Sigma, d_G3_rrs, d_G3_rss, v1, Sigma, d_cov, alpha, G3_rss, G3_rrs), 33 * groups * m * m
         )
         d_mu = run.cotangent(mu)
         d_Sigma_rr = run.zeros(groups, m)
-        run.launch(_activate_d_Sigma_rr, (groups, m), (d_mu, d_Sigma_rr, alpha, d_v1, d_mean, mu), 12 * groups * m)
+        run.launch(
+            traced(_activate_d_Sigma_rr), (groups, m), (d_mu, d_Sigma_rr, alpha, d_v1, d_mean, mu), 12 * groups * m
+        )
         scatter(run, d_G3, d_G3_rss, places(m, "r s", "rss"))
         scatter(run, d_G3, d_G3_rrs, places(m, "r s", "rrs"))
         scatter(run, d_Sigma, d_Sigma_rr, places(m, "r", "r r"))
@@ -216,17 +221,17 @@ def _activate_d_G3_rss(first: int, step: int, sizes: Pointer, data: Pointer, _: 
     for g in range(first, groups, step):
         for r in range(m):
             v1_r = v1[g, r]
-            d_v1_r = zero
+            d_v1_r = RunningSum(zero)
             for s in range(r + 1):
                 at_rs = r * (r + 1) * (r + 2) // 6 + s * (s + 1) // 2
                 S_rs = Sigma[g, r, s]
-                d_v1_s = zero
+                d_v1_s = RunningSum(zero)
                 v1_s = v1[g, s]
                 G_rrs = G3_rrs[g, r, s]
                 G_rss = G3_rss[g, r, s]
-                d_S_rs = zero
-                d_G_rrs = zero
-                d_G_rss = zero
+                d_S_rs = RunningSum(zero)
+                d_G_rrs = RunningSum(zero)
+                d_G_rss = RunningSum(zero)
                 for t in range(0, s + 1, lane_count(zero)):
                     live = s + 1 - t
                     v1_t = load(zero, v1, (g, t), live)
@@ -329,7 +334,7 @@ def _activate_d_G3_rss_again(first: int, step: int, sizes: Pointer, data: Pointe
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
         for r in range(m):
-            d_v1_r = zero
+            d_v1_r = RunningSum(zero)
             v1_r = v1[g, r]
             for s in range(0, m, lane_count(zero)):
                 live = m - s
@@ -381,195 +386,3 @@ def _activate_d_Sigma_rr(first: int, step: int, sizes: Pointer, data: Pointer, _
             d_S_rr = load(zero, d_Sigma_rr, (g, r), live)
             d_S_rr += alpha * d_mean_r  # rr
             store(d_S_rr, d_Sigma_rr, (g, r), live)
-
-
-def slice_r(run: Machine, weight: Array, x: Array, bias: Array) -> tuple[Array, ...]:
-    """The mean of z = W x + b (Eq. 7).
-
-    Takes weight (m, n), x (groups, n), bias (m,).
-    Gives z_r (groups, m).
-    """
-    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
-    z_r = run.empty(groups, m)
-    run.launch(_slice_r_z_r, (groups, m), (z_r, bias), 2 * groups * m)
-    multiply(run, z_r.reshape(1, groups, m), x.reshape(1, groups, n), weight.reshape(1, m, n).mT, adding=True)
-
-    def adjoint(run: Machine) -> None:
-        d_z_r = run.cotangent(z_r)
-        if run.wants(x):
-            d_x = run.cotangent(x)
-            multiply(run, d_x.reshape(1, groups, n), d_z_r.reshape(1, groups, m), weight.reshape(1, m, n), adding=True)
-        if run.wants(weight):
-            d_weight = run.cotangent(weight)
-            multiply(
-                run, d_weight.reshape(1, m, n), d_z_r.reshape(1, groups, m).mT, x.reshape(1, groups, n), adding=True
-            )
-        if run.wants(bias):
-            d_bias = run.cotangent(bias)
-            run.launch(_slice_r_d_bias, (groups, m), (d_bias, d_z_r), 0)
-
-    run.remember(adjoint, (weight, x, bias), (z_r,))
-    return (z_r,)
-
-
-def _slice_r_z_r(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    z_r = view(data[0], (groups, m))
-    bias = view(data[1], (m,))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(first, groups, step):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
-            bias_r = load(zero, bias, (r,), live)
-            store(bias_r, z_r, (g, r), live)
-
-
-def _slice_r_d_bias(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    d_bias = view(data[0], (m,))
-    d_z_r = view(data[1], (groups, m))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(groups):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
-            d_mu_r = load(zero, d_z_r, (g, r), live)
-            d_bias_r = load(zero, d_bias, (r,), live)
-            d_bias_r += d_mu_r
-            store(d_bias_r, d_bias, (r,), live)
-
-
-def slice_rs(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
-    """G[r, s] of z = W x + b (Eq. 6).
-
-    Takes weight (m, n), x (groups, n, n).
-    Gives z_rs (groups, m, m).
-    """
-    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
-    partial1 = run.empty(groups, m, n)
-    multiply(run, partial1, weight.reshape(1, m, n), x)
-    z_rs = run.empty(groups, m, m)
-    multiply(run, z_rs.reshape(1, groups * m, m), partial1.reshape(1, groups * m, n), weight.reshape(1, m, n).mT)
-
-    def adjoint(run: Machine) -> None:
-        d_z_rs = run.cotangent(z_rs)
-        if run.wants(weight):
-            symmetrised = run.empty(groups, m, m)
-            gather(run, symmetrised, d_z_rs, places(m, "r s", "r s"))
-            gather(run, symmetrised, d_z_rs, places(m, "r s", "s r"), adding=True)
-            d_weight = run.cotangent(weight)
-            multiply(
-                run, d_weight.reshape(1, m, n), symmetrised.reshape(1, groups * m, m).mT,
-                partial1.reshape(1, groups * m, n), adding=True
-            )
-        if run.wants(x):
-            d_partial1 = run.empty(groups, m, n)
-            multiply(
-                run, d_partial1.reshape(1, groups * m, n), d_z_rs.reshape(1, groups * m, m), weight.reshape(1, m, n)
-            )
-            d_x = run.cotangent(x)
-            multiply(run, d_x, weight.reshape(1, m, n).mT, d_partial1, adding=True)
-
-    run.remember(adjoint, (weight, x), (z_rs,))
-    return (z_rs,)
-
-
-def slice_rst(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
-    """The whole cumulant of order 3 of z = W x + b (Eq. 6), packed.
-
-    Takes weight (m, n), x (groups, n_3).
-    Gives z_rst (groups, m_3).
-    """
-    m, n, groups = weight.shape[0], weight.shape[1], x.shape[0]
-    n_3 = packed_size(n, 3)
-    n_2 = packed_size(n, 2)
-    m_2 = packed_size(m, 2)
-    m_3 = packed_size(m, 3)
-    partial1 = run.empty(groups, m, n_2)
-    descend(run, partial1, weight, x, places(n, "i jk", "ijk"), next_counts(m, 0))
-    partial2 = run.empty(groups, m_2, n)
-    descend(run, partial2, weight, partial1, places(n, "i j", "ij"), next_counts(m, 1))
-    partial3 = run.empty(groups, m_2, m)
-    multiply(
-        run, partial3.reshape(1, groups * m_2, m), partial2.reshape(1, groups * m_2, n), weight.reshape(1, m, n).mT
-    )
-    z_rst = run.empty(groups, m_3)
-    gather(run, z_rst, partial3, places(m, "rst", "rs t"))
-
-    def adjoint(run: Machine) -> None:
-        d_z_rst = run.cotangent(z_rst)
-        shares = orderings(m, 3, -1, run.dtype)
-        entries = run.empty(groups, m_3)
-        run.launch(_slice_rst_entries, (groups, m_3), (entries, shares, d_z_rst), 3 * groups * m_3)
-        if run.wants(weight):
-            rows = orderings(m, 2, 1, run.dtype)
-            spread = run.empty(groups, m_2, m)
-            gather(run, spread, entries, places(m, "rs t", "rst"))
-            weighted = run.empty(groups, m_2, m)
-            run.launch(_slice_rst_weighted, (groups, m_2, m), (weighted, rows, spread), 3 * groups * m_2 * m)
-            d_weight = run.cotangent(weight)
-            multiply(
-                run, d_weight.reshape(1, m, n), weighted.reshape(1, groups * m_2, m).mT,
-                partial2.reshape(1, groups * m_2, n), adding=True
-            )
-        if run.wants(x):
-            back1 = run.empty(groups, n, m_2)
-            descend(run, back1, weight.T, entries, places(m, "i jk", "ijk"), next_counts(n, 0))
-            back2 = run.empty(groups, n_2, m)
-            descend(run, back2, weight.T, back1, places(m, "i j", "ij"), next_counts(n, 1))
-            back3 = run.empty(groups, n_2, n)
-            multiply(run, back3.reshape(1, groups * n_2, n), back2.reshape(1, groups * n_2, m), weight.reshape(1, m, n))
-            mapped_back = run.empty(groups, n_3)
-            gather(run, mapped_back, back3, places(n, "rst", "rs t"))
-            columns = orderings(n, 3, 1, run.dtype)
-            d_x = run.cotangent(x)
-            run.launch(_slice_rst_d_x, (groups, n_3), (d_x, columns, mapped_back), 3 * groups * n_3)
-
-    run.remember(adjoint, (weight, x), (z_rst,))
-    return (z_rst,)
-
-
-def _slice_rst_entries(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m_3 = sizes[0], sizes[1]
-    entries = view(data[0], (groups, m_3))
-    shares = view(data[1], (m_3,))
-    d_z_rst = view(data[2], (groups, m_3))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(first, groups, step):
-        for p in range(0, m_3, lane_count(zero)):
-            live = m_3 - p
-            shares_p = load(zero, shares, (p,), live)
-            d_z_rst_p = load(zero, d_z_rst, (g, p), live)
-            entries_p = shares_p * d_z_rst_p
-            store(entries_p, entries, (g, p), live)
-
-
-def _slice_rst_weighted(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m_2, m = sizes[0], sizes[1], sizes[2]
-    weighted = view(data[0], (groups, m_2, m))
-    rows = view(data[1], (m_2,))
-    spread = view(data[2], (groups, m_2, m))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(groups):
-        for p in range(first, m_2, step):
-            rows_p = rows[p]
-            for t in range(0, m, lane_count(zero)):
-                live = m - t
-                spread_pt = load(zero, spread, (g, p, t), live)
-                weighted_pt = 3 * rows_p * spread_pt
-                store(weighted_pt, weighted, (g, p, t), live)
-
-
-def _slice_rst_d_x(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, n_3 = sizes[0], sizes[1]
-    d_x = view(data[0], (groups, n_3))
-    columns = view(data[1], (n_3,))
-    mapped_back = view(data[2], (groups, n_3))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(first, groups, step):
-        for p in range(0, n_3, lane_count(zero)):
-            live = n_3 - p
-            columns_p = load(zero, columns, (p,), live)
-            mapped_back_p = load(zero, mapped_back, (g, p), live)
-            d_x_p = load(zero, d_x, (g, p), live)
-            d_x_p += columns_p * mapped_back_p
-            store(d_x_p, d_x, (g, p), live)

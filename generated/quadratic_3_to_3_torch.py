@@ -11,13 +11,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Slice, Stage
+from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Stage
 from cumulantnet._support.shapes import packed_size
 from cumulantnet._support.torch_door import admit, release
-from cumulantnet._support.torch_tables import descend, gather, sorted_tuples
+from cumulantnet._support.torch_tables import gather, sorted_tuples
+from cumulantnet.generated.linear_4_torch import SLICE_R, SLICE_RS, SLICE_RST, slice_r, slice_rs, slice_rst
 
 
 def layer(
@@ -93,45 +93,6 @@ def activate(mu: Tensor, Sigma: Tensor, G3: Tensor, alpha: float | Tensor) -> tu
     return (mean, cov, third)
 
 
-def slice_r(weight: Tensor, x: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
-    """The mean of z = W x + b (Eq. 7).
-
-    Takes weight (m, n), x (groups, n), bias (m,).
-    Gives z_r (groups, m).
-    """
-    m, groups = weight.shape[0], x.shape[0]
-    z_r = weight.new_zeros((groups, m))
-    z_r = z_r + bias
-
-    z_r = z_r + torch.einsum("gi,ri->gr", x, weight)
-    return (z_r,)
-
-
-def slice_rs(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
-    """G[r, s] of z = W x + b (Eq. 6).
-
-    Takes weight (m, n), x (groups, n, n).
-    Gives z_rs (groups, m, m).
-    """
-    partial1 = torch.einsum("ri,gij->grj", weight, x)
-    z_rs = torch.einsum("sj,grj->grs", weight, partial1)
-    return (z_rs,)
-
-
-def slice_rst(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
-    """The whole cumulant of order 3 of z = W x + b (Eq. 6), packed.
-
-    Takes weight (m, n), x (groups, n_3).
-    Gives z_rst (groups, m_3).
-    """
-    m = weight.shape[0]
-    partial1 = descend(weight, x, 0, 3)
-    partial2 = descend(weight, partial1, 1, 2)
-    partial3 = torch.einsum("gpi,ti->gpt", partial2, weight)
-    z_rst = gather(partial3, m, "rst", "rs t")
-    return (z_rst,)
-
-
 def _activate_footprint(mu: Shape, Sigma: Shape, G3: Shape, alpha: Shape) -> Footprint:
     groups, m = mu[0], mu[1]
     m_3 = packed_size(m, 3)
@@ -164,85 +125,8 @@ def _activate_footprint(mu: Shape, Sigma: Shape, G3: Shape, alpha: Shape) -> Foo
     )
 
 
-def _slice_r_footprint(weight: Shape, x: Shape, bias: Shape) -> Footprint:
-    m, n, groups = weight[0], weight[1], x[0]
-    return Footprint(
-        [(groups, m)],
-        [
-            Cost("loop z_r", groups * m, entries=groups * m, live=3 * groups * m),
-            Cost("contract z_r", 2 * groups * n * m, operands=((1,), (0,))),
-        ],
-        [
-            Cost("contract d_x", 2 * groups * m * n, entries=groups * n, serves=(1,)),
-            Cost("contract d_weight", 2 * groups * m * n, entries=m * n, serves=(0,)),
-            Cost("loop d_bias", groups * m, entries=m, serves=(2,)),
-        ],
-    )
-
-
-def _slice_rs_footprint(weight: Shape, x: Shape) -> Footprint:
-    m, n, groups = weight[0], weight[1], x[0]
-    return Footprint(
-        [(groups, m, m)],
-        [
-            Cost("contract partial1", 2 * m * n * groups * n, entries=groups * m * n, operands=((0,), (1,))),
-            Cost("contract z_rs", 2 * m * n * groups * m, entries=groups * m * m, operands=((0,), (0, 1))),
-        ],
-        [
-            Cost("gather symmetrised", groups * m * m, entries=groups * m * m, tables=m * m, serves=(0,)),
-            Cost("gather symmetrised", groups * m * m, tables=m * m, serves=(0,)),
-            Cost("contract d_weight", 2 * groups * m * m * n, entries=m * n, serves=(0,)),
-            Cost("contract d_partial1", 2 * groups * m * m * n, entries=groups * m * n, serves=(1,)),
-            Cost("contract d_x", 2 * groups * m * n * n, entries=groups * n * n, serves=(1,)),
-        ],
-    )
-
-
-def _slice_rst_footprint(weight: Shape, x: Shape) -> Footprint:
-    m, n, groups = weight[0], weight[1], x[0]
-    n_3 = packed_size(n, 3)
-    n_2 = packed_size(n, 2)
-    m_2 = packed_size(m, 2)
-    m_3 = packed_size(m, 3)
-    return Footprint(
-        [(groups, m_3)],
-        [
-            Cost(
-                "contract partial1", 2 * groups * m * n_2 * n, entries=groups * m * n_2, tables=n * n_2,
-                saved=groups * n * n_2, live=2 * groups * n * n_2 + groups * m * n_2, in_torch=2 * groups * n * n_2 * m,
-                operands=((0,), (1,))
-            ),
-            Cost(
-                "contract partial2", 2 * groups * m_2 * n * n, entries=groups * m_2 * n, tables=n * n,
-                saved=groups * m * n * n, live=2 * groups * m * n * n + 2 * groups * m_2 * n,
-                in_torch=2 * groups * m * n * n * m, operands=((0,), (0, 1))
-            ),
-            Cost("contract partial3", 2 * groups * m_2 * n * m, entries=groups * m_2 * m, operands=((0, 1), (0,))),
-            Cost("gather z_rst", groups * m_3, entries=groups * m_3, tables=m_3),
-        ],
-        [
-            Cost("tabulate shares", 0, entries=m_3),
-            Cost("loop entries", 2 * groups * m_3, entries=groups * m_3),
-            Cost("tabulate rows", 0, entries=m_2, serves=(0,)),
-            Cost("gather spread", groups * m_2 * m, entries=groups * m_2 * m, tables=m_2 * m, serves=(0,)),
-            Cost("loop weighted", 2 * groups * m_2 * m, entries=groups * m_2 * m, serves=(0,)),
-            Cost("contract d_weight", 2 * groups * m_2 * m * n, entries=m * n, serves=(0,)),
-            Cost("contract back1", 2 * groups * n * m_2 * m, entries=groups * n * m_2, tables=m * m_2, serves=(1,)),
-            Cost("contract back2", 2 * groups * n_2 * m * m, entries=groups * n_2 * m, tables=m * m, serves=(1,)),
-            Cost("contract back3", 2 * groups * n_2 * m * n, entries=groups * n_2 * n, serves=(1,)),
-            Cost("gather mapped_back", groups * n_3, entries=groups * n_3, tables=n_3, serves=(1,)),
-            Cost("tabulate columns", 0, entries=n_3, serves=(1,)),
-            Cost("loop d_x", 2 * groups * n_3, entries=groups * n_3, serves=(1,)),
-        ],
-    )
-
-
 KERNEL = ActivationKernel(
-    slices=(
-        Slice("r", Stage(slice_r, _slice_r_footprint)),
-        Slice("rs", Stage(slice_rs, _slice_rs_footprint)),
-        Slice("rst", Stage(slice_rst, _slice_rst_footprint)),
-    ),
+    slices=(SLICE_R, SLICE_RS, SLICE_RST),
     activate=Stage(activate, _activate_footprint),
     statements=112,
 )

@@ -11,13 +11,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Slice, Stage
-from cumulantnet._support.shapes import packed_size
+from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Stage
 from cumulantnet._support.torch_door import admit, release
-from cumulantnet._support.torch_tables import gather, orderings, sorted_tuples
+from cumulantnet._support.torch_tables import gather
+from cumulantnet.generated.linear_4_torch import (
+    SLICE_R,
+    SLICE_RRS,
+    SLICE_RRSS,
+    SLICE_RS,
+    arrange_rrs,
+    arrange_rrss,
+    slice_r,
+    slice_rrs,
+    slice_rrss,
+    slice_rs,
+)
 
 
 def layer(
@@ -64,89 +74,6 @@ def activate(mu: Tensor, Sigma: Tensor, G3_rrs: Tensor, G4_rrss: Tensor, alpha: 
     return (mean, cov)
 
 
-def slice_r(weight: Tensor, x: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
-    """The mean of z = W x + b (Eq. 7).
-
-    Takes weight (m, n), x (groups, n), bias (m,).
-    Gives z_r (groups, m).
-    """
-    m, groups = weight.shape[0], x.shape[0]
-    z_r = weight.new_zeros((groups, m))
-    z_r = z_r + bias
-
-    z_r = z_r + torch.einsum("gi,ri->gr", x, weight)
-    return (z_r,)
-
-
-def slice_rs(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
-    """G[r, s] of z = W x + b (Eq. 6).
-
-    Takes weight (m, n), x (groups, n, n).
-    Gives z_rs (groups, m, m).
-    """
-    partial1 = torch.einsum("ri,gij->grj", weight, x)
-    z_rs = torch.einsum("sj,grj->grs", weight, partial1)
-    return (z_rs,)
-
-
-def arrange_rrs(mean: Tensor, cumulant: Tensor) -> tuple[Tensor, ...]:
-    """An input cumulant of order 3, with one packed axis for each index of `slice_rrs`.
-
-    Takes mean (groups, n), cumulant (groups, n_3).
-    Gives x (groups, n_2, n).
-    """
-    n = mean.shape[1]
-    x = gather(cumulant, n, "ab c", "abc")
-    return (x,)
-
-
-def slice_rrs(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
-    """G[r, r, s] of z = W x + b (Eq. 6).
-
-    Takes weight (m, n), x (groups, n_2, n).
-    Gives z_rrs (groups, m, m).
-    """
-    n = weight.shape[1]
-    orderings2 = orderings(n, 2, weight)
-    i, j = sorted_tuples(n, 2, weight.device)
-    weight_ri = weight[:, i]
-    weight_rj = weight[:, j]
-    lifted2 = weight_ri * orderings2 * weight_rj
-
-    partial1 = torch.einsum("ri,gij->grj", lifted2, x)
-    z_rrs = torch.einsum("sj,grj->grs", weight, partial1)
-    return (z_rrs,)
-
-
-def arrange_rrss(mean: Tensor, cumulant: Tensor) -> tuple[Tensor, ...]:
-    """An input cumulant of order 4, with one packed axis for each index of `slice_rrss`.
-
-    Takes mean (groups, n), cumulant (groups, n_4).
-    Gives x (groups, n_2, n_2).
-    """
-    n = mean.shape[1]
-    x = gather(cumulant, n, "ab cd", "abcd")
-    return (x,)
-
-
-def slice_rrss(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
-    """G[r, r, s, s] of z = W x + b (Eq. 6).
-
-    Takes weight (m, n), x (groups, n_2, n_2).
-    Gives z_rrss (groups, m, m).
-    """
-    n = weight.shape[1]
-    orderings2 = orderings(n, 2, weight)
-    i, j = sorted_tuples(n, 2, weight.device)
-    weight_ri = weight[:, i]
-    weight_rj = weight[:, j]
-    lifted2 = weight_ri * orderings2 * weight_rj
-
-    partial1 = torch.einsum("ri,gij->grj", lifted2, x)
-    z_rrss = torch.einsum("sj,grj->grs", lifted2, partial1)
-    return (z_rrss,)
-
-
 def _activate_footprint(mu: Shape, Sigma: Shape, G3_rrs: Shape, G4_rrss: Shape, alpha: Shape) -> Footprint:
     groups, m = mu[0], mu[1]
     return Footprint(
@@ -171,122 +98,8 @@ def _activate_footprint(mu: Shape, Sigma: Shape, G3_rrs: Shape, G4_rrss: Shape, 
     )
 
 
-def _slice_r_footprint(weight: Shape, x: Shape, bias: Shape) -> Footprint:
-    m, n, groups = weight[0], weight[1], x[0]
-    return Footprint(
-        [(groups, m)],
-        [
-            Cost("loop z_r", groups * m, entries=groups * m, live=3 * groups * m),
-            Cost("contract z_r", 2 * groups * n * m, operands=((1,), (0,))),
-        ],
-        [
-            Cost("contract d_x", 2 * groups * m * n, entries=groups * n, serves=(1,)),
-            Cost("contract d_weight", 2 * groups * m * n, entries=m * n, serves=(0,)),
-            Cost("loop d_bias", groups * m, entries=m, serves=(2,)),
-        ],
-    )
-
-
-def _slice_rs_footprint(weight: Shape, x: Shape) -> Footprint:
-    m, n, groups = weight[0], weight[1], x[0]
-    return Footprint(
-        [(groups, m, m)],
-        [
-            Cost("contract partial1", 2 * m * n * groups * n, entries=groups * m * n, operands=((0,), (1,))),
-            Cost("contract z_rs", 2 * m * n * groups * m, entries=groups * m * m, operands=((0,), (0, 1))),
-        ],
-        [
-            Cost("gather symmetrised", groups * m * m, entries=groups * m * m, tables=m * m, serves=(0,)),
-            Cost("gather symmetrised", groups * m * m, tables=m * m, serves=(0,)),
-            Cost("contract d_weight", 2 * groups * m * m * n, entries=m * n, serves=(0,)),
-            Cost("contract d_partial1", 2 * groups * m * m * n, entries=groups * m * n, serves=(1,)),
-            Cost("contract d_x", 2 * groups * m * n * n, entries=groups * n * n, serves=(1,)),
-        ],
-    )
-
-
-def _arrange_rrs_footprint(mean: Shape, cumulant: Shape) -> Footprint:
-    groups, n = mean[0], mean[1]
-    n_3 = packed_size(n, 3)
-    n_2 = packed_size(n, 2)
-    return Footprint(
-        [(groups, n_2, n)],
-        [
-            Cost("gather x", groups * n_2 * n, entries=groups * n_2 * n, tables=n_2 * n),
-        ],
-        [
-            Cost("gather d_cumulant", groups * n_2 * n, entries=groups * n_3, tables=n_2 * n),
-        ],
-    )
-
-
-def _slice_rrs_footprint(weight: Shape, x: Shape) -> Footprint:
-    m, n, groups = weight[0], weight[1], x[0]
-    n_2 = packed_size(n, 2)
-    return Footprint(
-        [(groups, m, m)],
-        [
-            Cost("tabulate orderings2", 0, entries=n_2),
-            Cost("loop lifted2", 3 * m * n_2, entries=m * n_2, saved=3 * m * n_2, live=5 * m * n_2),
-            Cost("contract partial1", 2 * m * n_2 * groups * n, entries=groups * m * n, operands=((0,), (1,))),
-            Cost("contract z_rrs", 2 * m * n * groups * m, entries=groups * m * m, operands=((0,), (0, 1))),
-        ],
-        [
-            Cost("contract d_weight", 2 * groups * m * m * n, entries=m * n, serves=(0,)),
-            Cost("contract d_partial1", 2 * groups * m * m * n, entries=groups * m * n),
-            Cost("contract d_lifted2", 2 * groups * m * n * n_2, entries=m * n_2, serves=(0,)),
-            Cost("contract d_x", 2 * groups * m * n * n_2, entries=groups * n_2 * n, serves=(1,)),
-            Cost("loop d_weight", 3 * m * n_2, serves=(0,)),
-            Cost("loop d_weight", 3 * m * n_2, serves=(0,)),
-        ],
-    )
-
-
-def _arrange_rrss_footprint(mean: Shape, cumulant: Shape) -> Footprint:
-    groups, n = mean[0], mean[1]
-    n_4 = packed_size(n, 4)
-    n_2 = packed_size(n, 2)
-    return Footprint(
-        [(groups, n_2, n_2)],
-        [
-            Cost("gather x", groups * n_2 * n_2, entries=groups * n_2 * n_2, tables=n_2 * n_2),
-        ],
-        [
-            Cost("gather d_cumulant", groups * n_2 * n_2, entries=groups * n_4, tables=n_2 * n_2),
-        ],
-    )
-
-
-def _slice_rrss_footprint(weight: Shape, x: Shape) -> Footprint:
-    m, n, groups = weight[0], weight[1], x[0]
-    n_2 = packed_size(n, 2)
-    return Footprint(
-        [(groups, m, m)],
-        [
-            Cost("tabulate orderings2", 0, entries=n_2),
-            Cost("loop lifted2", 3 * m * n_2, entries=m * n_2, saved=3 * m * n_2, live=5 * m * n_2),
-            Cost("contract partial1", 2 * m * n_2 * groups * n_2, entries=groups * m * n_2, operands=((0,), (1,))),
-            Cost("contract z_rrss", 2 * m * n_2 * groups * m, entries=groups * m * m, operands=((0,), (0, 1))),
-        ],
-        [
-            Cost("gather symmetrised", groups * m * m, entries=groups * m * m, tables=m * m, serves=(0,)),
-            Cost("gather symmetrised", groups * m * m, tables=m * m, serves=(0,)),
-            Cost("contract d_lifted2", 2 * groups * m * m * n_2, entries=m * n_2, serves=(0,)),
-            Cost("contract d_partial1", 2 * groups * m * m * n_2, entries=groups * m * n_2, serves=(1,)),
-            Cost("contract d_x", 2 * groups * m * n_2 * n_2, entries=groups * n_2 * n_2, serves=(1,)),
-            Cost("loop d_weight", 3 * m * n_2, entries=m * n, serves=(0,)),
-            Cost("loop d_weight", 3 * m * n_2, serves=(0,)),
-        ],
-    )
-
-
 KERNEL = ActivationKernel(
-    slices=(
-        Slice("r", Stage(slice_r, _slice_r_footprint)),
-        Slice("rs", Stage(slice_rs, _slice_rs_footprint)),
-        Slice("rrs", Stage(slice_rrs, _slice_rrs_footprint), Stage(arrange_rrs, _arrange_rrs_footprint)),
-        Slice("rrss", Stage(slice_rrss, _slice_rrss_footprint), Stage(arrange_rrss, _arrange_rrss_footprint)),
-    ),
+    slices=(SLICE_R, SLICE_RS, SLICE_RRS, SLICE_RRSS),
     activate=Stage(activate, _activate_footprint),
     statements=25,
     pooled=(4,),

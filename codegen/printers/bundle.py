@@ -13,12 +13,12 @@ from cumulantnet.codegen.printers.wrapping import COLUMNS, wrapped
 _FOLDER = Path(_support.__file__).parent
 # Each file comes after those that it imports.
 _FILES = {
-    "torch": ("interface", "shapes", "panels", "torch_tables", "torch_series", "torch_vertices", "torch_door"),
+    "torch": ("interface", "shapes", "panels", "torch_tables", "torch_series", "torch_door"),
     "numba": (
         "shapes",
         "panels",
         "numba_cache",
-        *(f"numba_{name}" for name in ("lanes", "machine", "tables", "products", "series", "vertices", "door")),
+        *(f"numba_{name}" for name in ("lanes", "tracing", "machine", "tables", "products", "series", "door")),
     ),
 }
 # numba and llvmlite are only partly annotated, and a user's project should need no settings for that.
@@ -98,10 +98,11 @@ def _module(backend: str, header: list[str], imports: list[tuple[str, str]], def
     return "\n\n\n".join([top, *("\n".join(wrapped(lines)) for lines in definitions)])
 
 
-def importing(backend: str, header: list[str], definitions: list[list[str]]) -> str:
-    """The text of a module that takes its support from the package."""
+def importing(backend: str, header: list[str], definitions: list[list[str]], elsewhere: dict[str, str]) -> str:
+    """The text of a module that takes its support from the package, and other names from their module `elsewhere`."""
     pieces, imports = _support_pieces(backend)
     homes = imports | {name: (f"{_support.__name__}.{piece.file}", name) for piece in pieces for name in piece.defines}
+    homes |= {name: (module, name) for name, module in elsewhere.items()}
     return _module(backend, header, [homes[n] for n in _free_names(definitions) if n in homes], definitions) + "\n"
 
 

@@ -1,31 +1,38 @@
 """Prints `KERNEL`, by which the runtime finds a module's stages and what they cost."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from cumulantnet.codegen.affine import is_full
+from cumulantnet.codegen.affine import Repeats, is_full, slice_stages
 from cumulantnet.codegen.costs import Count, SymbolicCost, adjoint_costs, forward_costs, multiplications
-from cumulantnet.codegen.printers.printing import indent, shape_text, size_lines
+from cumulantnet.codegen.printers.printing import indent, shape_text, size_lines, tuple_text
 from cumulantnet.codegen.recipe import Loop, Recipe, Stage
 from cumulantnet.diagrams.diagram import letters
 
 
-def description(recipe: Recipe) -> list[list[str]]:
-    return [*map(footprint, recipe.stages), _kernel(recipe)]
+def description(recipe: Recipe, slices: Sequence[Repeats]) -> list[list[str]]:
+    """`slices` are those whose stages the module holds itself."""
+    maps = (stage for repeats in slices for stage in slice_stages(repeats))
+    return [*map(footprint, [*recipe.stages, *maps]), [*map(_slice, slices), *_kernel(recipe)]]
+
+
+def slice_names(repeats: Repeats) -> list[str]:
+    """What a module defines for a slice: its description, its map, and perhaps its arrangement."""
+    indices = letters(repeats)
+    return [f"SLICE_{indices.upper()}", f"slice_{indices}", *([] if is_full(repeats) else [f"arrange_{indices}"])]
 
 
 def described(name: str) -> str:
     return f"Stage({name}, _{name}_footprint)"
 
 
+def _slice(repeats: Repeats) -> str:
+    name, *stages = slice_names(repeats)
+    return f'{name} = Slice("{letters(repeats)}", {", ".join(map(described, stages))})'
+
+
 def _kernel(recipe: Recipe) -> list[str]:
-    slices, in_slices = [], set()
-    for repeats in recipe.slices:
-        indices = letters(repeats)
-        stages = [f"slice_{indices}", *([] if is_full(repeats) else [f"arrange_{indices}"])]
-        slices.append(f'Slice("{indices}", {", ".join(map(described, stages))}),')
-        in_slices.update(stages)
-    fields = ["slices=(", *indent(slices), "),"]
-    fields += [f"{stage.name}={described(stage.name)}," for stage in recipe.stages if stage.name not in in_slices]
+    fields = [f"slices={tuple_text(slice_names(repeats)[0] for repeats in recipe.slices)},"]
+    fields += [f"{stage.name}={described(stage.name)}," for stage in recipe.stages]
     if recipe.spec.family is None:
         return ["KERNEL = LinearKernel(", *indent(fields), ")"]
     statements = sum(

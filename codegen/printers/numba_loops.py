@@ -18,7 +18,7 @@ def _axes(loop: Loop) -> list[Axis]:
 def loop_launch(name: str, loop: Loop) -> str:
     products = sum(len(term.factors) + 1 for assignment in loop.assigns for term in assignment.terms)
     work = " * ".join([str(products), *(axis.name for _, axis in loop.nest)]) if loop.shared_letter else "0"
-    return f"run.launch({name}, {shape_text(_axes(loop))}, {tuple_text(names(_arrays(loop)))}, {work})"
+    return f"run.launch(traced({name}), {shape_text(_axes(loop))}, {tuple_text(names(_arrays(loop)))}, {work})"
 
 
 def loop_definition(name: str, loop: Loop) -> list[str]:
@@ -63,7 +63,7 @@ def _level(loop: Loop, depth: int) -> list[str]:
     for access in here:
         place = f"{access.array.name}[{', '.join(_index(access))}]" if access.indices else f"{access.array.name}_out[0]"
         if access in targets:
-            before.append(f"{access.name} = zero")
+            before.append(f"{access.name} = RunningSum(zero)")
             after.append(f"{place} += lane_sum({access.name})")
         elif access.indices:
             before.append(f"{access.name} = {place}")
@@ -87,7 +87,8 @@ def _innermost(loop: Loop) -> Iterator[str]:
         for access in (*assignment.factors, *([target] if assignment.adding else [])):
             yield from fetch(access)
         lines = list(_sum(assignment, loop, is_vector))
-        copied = next((f.name for f in assignment.factors if lines == [f"{target.name} = {f.name}"]), None)
+        plain = ["zero", *(factor.name for factor in assignment.factors)]
+        copied = next((name for name in plain if lines == [f"{target.name} = {name}"]), None)
         yield from [] if copied else lines
         if is_vector(target):
             yield f"store({copied or target.name}, {target.array.name}, {tuple_text(_index(target))}, live)"
@@ -107,5 +108,5 @@ def _sum(assignment: Assign, loop: Loop, is_vector: Callable[[Access], bool]) ->
         elif not started and sign == "+" and any(is_vector(f) for term in statement.terms for f in term.factors):
             yield f"{name} = {text}{statement.comment}"
         else:
-            yield f"{name} = {name if started else 'zero'} {sign} {text}{statement.comment}"
+            yield f"{name} {'+=' if started else '='} zero {sign} {text}{statement.comment}"
         started = True

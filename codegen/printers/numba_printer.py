@@ -33,8 +33,8 @@ from cumulantnet.codegen.recipe import (
 )
 
 
-def definitions(recipe: Recipe) -> list[list[str]]:
-    return [definition for stage in recipe.stages for definition in _StagePrinter(stage).definitions()]
+def definitions(stages: Iterable[Stage]) -> list[list[str]]:
+    return [definition for stage in stages for definition in _StagePrinter(stage).definitions()]
 
 
 def entry_points(recipe: Recipe, summary: list[str], function: str | None) -> list[list[str]]:

@@ -1,6 +1,6 @@
 """Prints a recipe as torch: pairwise einsums and elementwise terms, which autograd differentiates to any order."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from cumulantnet.codegen.printers.printing import (
     activate_arguments,
@@ -33,8 +33,8 @@ from cumulantnet.codegen.recipe import (
 )
 
 
-def definitions(recipe: Recipe) -> list[list[str]]:
-    return [_stage(stage) for stage in recipe.stages]
+def definitions(stages: Iterable[Stage]) -> list[list[str]]:
+    return [_stage(stage) for stage in stages]
 
 
 def entry_points(recipe: Recipe, summary: list[str], function: str | None) -> list[list[str]]:

@@ -86,6 +86,10 @@ def linear_spec(order: int) -> KernelSpec:
     return KernelSpec(None, order, order)
 
 
+# The shipped module with the slices of the affine map up to this order. Other kernels import theirs from it.
+SHARED_LINEAR = linear_spec(4)
+
+
 def general_spec(
     input_order: int, order: int, budget: int | None = None, third: Third = Third.WHOLE, fourth: Fourth = Fourth.WHOLE
 ) -> KernelSpec:

@@ -162,8 +162,10 @@ def with_sealed_cache(compiler: Any, function: Callable[..., Any], options: dict
     return compiler
 
 
-def c_function(function: Callable[..., Any], signature: Any, options: dict[str, Any]) -> Any:
-    """As `numba.cfunc`."""
+def c_function(
+    function: Callable[..., Any], signature: Any, options: dict[str, Any], origin: Callable[..., Any] | None = None
+) -> Any:
+    """As `numba.cfunc`. A function that stands for another, its `origin`, is cached under that one."""
     made = ccallback.CFunc(function, (signature.args, signature.return_type), {}, dict(options))
-    with_sealed_cache(made, function, options).compile()
+    with_sealed_cache(made, origin or function, options).compile()
     return made

@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 
 from cumulantnet._support.numba_cache import c_function
 from cumulantnet._support.numba_lanes import FAST_MATH
+from cumulantnet._support.numba_tracing import for_numba
 
 Array = NDArray[Any]
 Pointer = Any
@@ -42,7 +43,7 @@ def native(loop: Callable[..., None], dtype: np.dtype[Any]) -> Any:
     if key not in _compiled:
         data, tables = (types.CPointer(types.CPointer(kind)) for kind in (numba.from_dtype(dtype), types.intp))
         signature = types.void(types.intp, types.intp, types.CPointer(types.intp), data, tables)
-        _compiled[key] = c_function(loop, signature, JIT_OPTIONS)
+        _compiled[key] = c_function(for_numba(loop), signature, JIT_OPTIONS, origin=loop)
     return _LOOP(_compiled[key].address)
 
 

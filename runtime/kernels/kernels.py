@@ -17,11 +17,11 @@ from cumulantnet._base.contractions import Contraction, GateTerm
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.files import cache_folder, write_atomically
 from cumulantnet._base.progress import progress
-from cumulantnet._base.spec import KernelSpec, linear_spec
+from cumulantnet._base.spec import SHARED_LINEAR, KernelSpec, linear_spec
 from cumulantnet._support.interface import ActivationKernel, LinearKernel, Stage
 
-_SHIPPED_LINEAR_ORDER = 4
-_specs: dict[str, KernelSpec] = {}  # of the torch modules that have been met, by their names
+# Of the torch modules that have been met, by their names. Any of them may hold stages of the shared one.
+_specs = {f"{generated.__name__}.{SHARED_LINEAR.name}_torch": SHARED_LINEAR}
 _loading = threading.Lock()
 
 
@@ -56,7 +56,7 @@ def activation_kernel(spec: KernelSpec) -> ActivationKernel:
 @cache
 def linear_kernel(order: int = 1) -> LinearKernel:
     """With the maps of whole cumulants up to this order at least."""
-    kernel: LinearKernel = _described(linear_spec(max(order, _SHIPPED_LINEAR_ORDER)))
+    kernel: LinearKernel = _described(linear_spec(max(order, SHARED_LINEAR.order)))
     return kernel
 
 

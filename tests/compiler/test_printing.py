@@ -4,6 +4,7 @@ import ast
 import functools
 import re
 
+import numpy as np
 import pytest
 import torch
 from finite_oracle import assert_close, cumulants_of, random_distribution
@@ -12,6 +13,9 @@ import cumulantnet as cn
 from cumulantnet._base.activation_text import parse_activation
 from cumulantnet._base.family import QUADRATIC
 from cumulantnet._base.spec import Couplings, Fourth, KernelSpec, Third, general_spec
+from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, lane_sum, load, view, zero_lanes
+from cumulantnet._support.numba_machine import Machine
+from cumulantnet._support.numba_tracing import RunningSum, traced
 from cumulantnet.codegen.compiler import check_mask, runtime_source
 from cumulantnet.codegen.printers.wrapping import wrapped
 from cumulantnet.codegen.shipped import SHIPPED
@@ -57,8 +61,8 @@ def test_lines_are_short_and_plain(spec, backend):
     text = source(spec, backend)
     assert max(map(len, text.splitlines())) <= 120
     assert not re.findall(r"[-+*] -|[-+]= -|(?<![\w/] )\b1 \* ", text)
-    # A bare name stands on the right only as the term of a diagram, which has a comment, or as a sum's start.
-    assert not re.findall(r"^ +\w+ = (?!zero$)[A-Za-z_]\w*$", text, re.MULTILINE)
+    # A bare name stands on the right only as the term of a diagram, which has a comment.
+    assert not re.findall(r"^ +\w+ = [A-Za-z_]\w*$", text, re.MULTILINE)
     assert not re.findall(r"^ +(\w+) = \1(?:  #.*)?$", text, re.MULTILINE)
 
 
@@ -91,3 +95,24 @@ def test_a_broken_line_means_the_same(line):
     assert len(lines) > 2 and max(map(len, lines)) <= 120
     assert ast.dump(ast.parse("\n".join(lines))) == ast.dump(ast.parse(line))
     assert lines[0].partition("#")[2] == line.partition("#")[2]
+
+
+@traced
+def _row_sums(first, step, sizes, data, _):
+    m = sizes[0]
+    sums, x = view(data[0], (m,)), view(data[1], (m * (m + 1) // 2,))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for r in range(first, m, step):
+        total = RunningSum(zero)
+        for s in range(0, r + 1, lane_count(zero)):
+            x_rs = load(zero, x, (r * (r + 1) // 2 + s,), r + 1 - s)
+            total += 1 / 2 * x_rs * x_rs
+            total -= 3 * x_rs - data[2][0] * x_rs
+        sums[r] += lane_sum(total)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_traced_loop_does_what_it_says(dtype):
+    x, sums = np.tril(np.random.default_rng(0).standard_normal((37, 37))).astype(dtype), np.ones(37, dtype)
+    Machine(np.dtype(dtype)).launch(_row_sums, (37,), (sums, x[np.tril_indices(37)], np.array(0.25, dtype)), 0)
+    np.testing.assert_allclose(sums, 1 + (x * x / 2 - 2.75 * x).sum(1), atol=300 * np.finfo(dtype).eps)

@@ -85,9 +85,10 @@ def test_the_runtime_has_one_door_to_the_compiler(graph):
     assert doors == {"cumulantnet.runtime.kernels.kernels"}
 
 
-def test_shipped_kernels_import_only_their_support(graph):
-    used = {room_of(used) for user, used in graph.edges if user.startswith("cumulantnet.generated.")}
-    assert used == {"cumulantnet._support"}
+def test_shipped_kernels_import_only_their_support_and_the_affine_maps(graph):
+    used = {used for user, used in graph.edges if user.startswith("cumulantnet.generated.")}
+    maps = {f"cumulantnet.generated.linear_4_{backend}" for backend in ("torch", "numba")}
+    assert set(map(room_of, used - maps)) == {"cumulantnet._support"}
 
 
 def test_folders_stay_small():

@@ -1,0 +1,119 @@
+"""Compiles a generated loop by running it once, on values that emit their instructions.
+
+numba's analysis of bytecode takes seconds for each hundred terms. A generated loop has no branch, so it needs none
+of that: each operation is still typed and lowered by numba, but once for each combination of types.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any
+
+from numba import extending, types
+from numba.core import cgutils
+
+from cumulantnet._support.numba_lanes import intrinsic
+
+
+class _Tracer:
+    def __init__(self, context: Any, builder: Any) -> None:
+        self.context, self.builder = context, builder
+        self._lowerings: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+
+    def value(self, given: Any) -> _Traced:
+        if isinstance(given, _Traced):
+            return given
+        if isinstance(given, tuple):
+            items = [self.value(item) for item in given]
+            kind = types.Tuple([types.unliteral(item.kind) for item in items])
+            return _Traced(self, kind, self.context.make_tuple(self.builder, kind, [item.code for item in items]))
+        kind = types.literal(given) if isinstance(given, int) else types.float64
+        return _Traced(self, kind, self.context.get_constant(types.unliteral(kind), given))
+
+    def call(self, function: Any, *given: Any) -> _Traced:
+        arguments = [self.value(argument) for argument in given]
+        kinds = tuple(argument.kind for argument in arguments)
+        if (function, kinds) not in self._lowerings:
+            typing = self.context.typing_context
+            typed = typing.resolve_value_type(function)
+            signature = typing.resolve_function_type(typed, kinds, {})
+            self._lowerings[function, kinds] = signature, self.context.get_function(typed, signature)
+        signature, lower = self._lowerings[function, kinds]
+        pairs = zip(arguments, signature.args, strict=True)
+        cast = [self.context.cast(self.builder, argument.code, argument.kind, kind) for argument, kind in pairs]
+        return _Traced(self, signature.return_type, lower(self.builder, cast))
+
+    def range(self, *bounds: Any) -> Iterator[_Traced]:
+        """The body runs once, between the head and the foot of a compiled loop."""
+        start, stop, step = (self.value(bound).code for bound in (bounds if bounds[1:] else (0, *bounds, 1)))
+        with cgutils.for_range_slice(self.builder, start, stop, step) as (index, _):
+            yield _Traced(self, types.intp, index)
+
+
+def _operation(function: Any, *, reflected: bool = False) -> Callable[..., Any]:
+    return lambda self, *others: self.tracer.call(function, *((*others, self) if reflected else (self, *others)))
+
+
+class _Traced:
+    """A value in the loop that is being compiled: its numba type and its LLVM value."""
+
+    def __init__(self, tracer: _Tracer, kind: Any, code: Any) -> None:
+        self.tracer, self.kind, self.code = tracer, kind, code
+
+    __add__, __radd__ = _operation(operator.add), _operation(operator.add, reflected=True)
+    __sub__, __rsub__ = _operation(operator.sub), _operation(operator.sub, reflected=True)
+    __mul__, __rmul__ = _operation(operator.mul), _operation(operator.mul, reflected=True)
+    __floordiv__ = _operation(operator.floordiv)
+    __getitem__, __setitem__ = _operation(operator.getitem), _operation(operator.setitem)
+
+
+class RunningSum(_Traced):
+    """Lanes that inner loops add to. Any other name in a traced loop is forgotten at the end of its iteration."""
+
+    def __init__(self, start: _Traced) -> None:
+        self.tracer, self.kind = start.tracer, start.kind
+        self._slot = cgutils.alloca_once_value(self.tracer.builder, start.code)
+
+    @property
+    def code(self) -> Any:  # type: ignore[override]
+        return self.tracer.builder.load(self._slot)
+
+    def __iadd__(self, other: Any) -> RunningSum:
+        self.tracer.builder.store((self + other).code, self._slot)
+        return self
+
+    def __isub__(self, other: Any) -> RunningSum:
+        self.tracer.builder.store((self - other).code, self._slot)
+        return self
+
+
+def traced(loop: Callable[..., None]) -> Callable[..., None]:
+    """Marks a loop of `for`, arithmetic, indexing and intrinsics alone."""
+    vars(loop)["is_traced"] = True
+    return loop
+
+
+def for_numba(loop: Callable[..., None]) -> Callable[..., None]:
+    """The function that numba is to compile for this loop."""
+    if not hasattr(loop, "is_traced"):
+        return loop
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        tracer = _Tracer(context, builder)
+        intrinsics = {name: f for name, f in loop.__globals__.items() if isinstance(f, extending._Intrinsic)}
+        names = {name: functools.partial(tracer.call, f) for name, f in intrinsics.items()} | {"range": tracer.range}
+        arguments = (_Traced(tracer, *pair) for pair in zip(signature.args, values, strict=True))
+        FunctionType(loop.__code__, loop.__globals__ | names)(*arguments)
+        return context.get_dummy_value()
+
+    body = intrinsic(lambda _, first, step, sizes, data, tables: (types.none(first, step, sizes, data, tables), emit))
+
+    def whole(first: int, step: int, sizes: Any, data: Any, tables: Any) -> None:
+        body(first, step, sizes, data, tables)
+
+    # Machine code from the cache is linked by these names.
+    whole.__module__, whole.__qualname__ = loop.__module__, loop.__qualname__
+    return whole
