@@ -8,8 +8,7 @@ from dataclasses import replace
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.spec import KernelSpec
 from cumulantnet.codegen.affine import Repeats, is_full, slice_array
-from cumulantnet.codegen.passes import needed, stage, without_copies
-from cumulantnet.codegen.recipe import (
+from cumulantnet.codegen.listing import (
     GROUPS,
     UNITS,
     Access,
@@ -25,6 +24,7 @@ from cumulantnet.codegen.recipe import (
     layout,
     reads,
 )
+from cumulantnet.codegen.passes import needed, stage, without_copies
 from cumulantnet.diagrams.diagram import INDICES, Diagram, letters
 from cumulantnet.diagrams.formulas import Factor, Vertex, cumulant_names
 from cumulantnet.diagrams.reduction import Atom, ReducedTerm

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
-from cumulantnet.codegen.passes import by_symmetry, reverse, stage
-from cumulantnet.codegen.recipe import (
+from cumulantnet.codegen.listing import (
     GROUPS,
     INPUTS,
     UNITS,
@@ -24,6 +23,7 @@ from cumulantnet.codegen.recipe import (
     layout,
     product,
 )
+from cumulantnet.codegen.passes import by_symmetry, reverse, stage
 from cumulantnet.diagrams.diagram import INDICES, letters
 
 WEIGHT, BIAS = Array("weight", (UNITS, INPUTS)), Array("bias", (UNITS,))

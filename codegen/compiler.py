@@ -1,4 +1,4 @@
-"""The driver: a kernel's spec -> its recipe -> the text of a module."""
+"""The driver: a kernel's spec -> its listing -> the text of a module."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -8,34 +8,34 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.spec import SHARED_LINEAR, KernelSpec
 from cumulantnet.codegen.affine import Repeats, slice_stages
 from cumulantnet.codegen.factors import factor_stages
-from cumulantnet.codegen.general import general_recipe
-from cumulantnet.codegen.polynomial import polynomial_recipe
+from cumulantnet.codegen.general import general_listing
+from cumulantnet.codegen.listing import Listing
+from cumulantnet.codegen.polynomial import polynomial_listing
 from cumulantnet.codegen.printers import numba_printer, torch_printer
 from cumulantnet.codegen.printers.bundle import bundled, importing
 from cumulantnet.codegen.printers.description import description, slice_names
 from cumulantnet.codegen.readout import readout_stages
-from cumulantnet.codegen.recipe import Recipe
 from cumulantnet.diagrams.enumeration import integer_partitions
 from cumulantnet.diagrams.selection import check_mask
 
-__all__ = ["check_mask", "make_recipe", "runtime_source", "standalone_source"]
+__all__ = ["check_mask", "make_listing", "runtime_source", "standalone_source"]
 
 MAX_POLYNOMIAL_ORDER, MAX_GENERAL_ORDER, MAX_INPUT_ORDER = 6, 4, 10
 
 
 @lru_cache(maxsize=32)
-def make_recipe(spec: KernelSpec) -> Recipe:
+def make_listing(spec: KernelSpec) -> Listing:
     if spec.family is None:
         _check_order("a linear map carries", spec.order, MAX_INPUT_ORDER)
         slices = tuple((1,) * order for order in range(1, spec.order + 1))
-        return Recipe(spec, (*readout_stages(), *factor_stages()), slices)
+        return Listing(spec, (*readout_stages(), *factor_stages()), slices)
     if spec.family.is_polynomial:
         _check_order("a polynomial's kernel gives", spec.order, MAX_POLYNOMIAL_ORDER)
         _check_order("one vertex takes", min(spec.input_order, spec.family.degree or 1), MAX_INPUT_ORDER)
-        return polynomial_recipe(spec)
+        return polynomial_listing(spec)
     _check_order("the kernel of a general activation gives", spec.order, MAX_GENERAL_ORDER)
     _check_order("the kernel of a general activation takes", spec.input_order, MAX_POLYNOMIAL_ORDER)
-    return general_recipe(spec)
+    return general_listing(spec)
 
 
 def _check_order(subject: str, order: int, most: int) -> None:
@@ -45,12 +45,12 @@ def _check_order(subject: str, order: int, most: int) -> None:
 
 def runtime_source(spec: KernelSpec, backend: str) -> str:
     """A module as the runtime loads it. Costs are alike for both backends, so the torch module describes the two."""
-    recipe, shared = make_recipe(spec), _shared_slices()
-    own = shared if spec == SHARED_LINEAR else [repeats for repeats in recipe.slices if repeats not in shared]
+    listing, shared = make_listing(spec), _shared_slices()
+    own = shared if spec == SHARED_LINEAR else [repeats for repeats in listing.slices if repeats not in shared]
     home = f"{generated.__name__}.{SHARED_LINEAR.name}_{backend}"
     elsewhere = {name: home for repeats in shared for name in slice_names(repeats)}
-    described = description(recipe, own) if backend == "torch" else []
-    return importing(backend, _header(spec, backend), [*_definitions(recipe, own, backend), *described], elsewhere)
+    described = description(listing, own) if backend == "torch" else []
+    return importing(backend, _header(spec, backend), [*_definitions(listing, own, backend), *described], elsewhere)
 
 
 def _shared_slices() -> list[Repeats]:
@@ -61,18 +61,18 @@ def _shared_slices() -> list[Repeats]:
 
 def standalone_source(spec: KernelSpec, backend: str, function: str | None = None) -> str:
     """A module that needs nothing but its backend. `function`, an expression in z, fixes a general activation."""
-    recipe = make_recipe(spec)
-    return bundled(backend, _header(spec, backend), _definitions(recipe, recipe.slices, backend, function))
+    listing = make_listing(spec)
+    return bundled(backend, _header(spec, backend), _definitions(listing, listing.slices, backend, function))
 
 
 def _definitions(
-    recipe: Recipe, slices: Sequence[Repeats], backend: str, function: str | None = None
+    listing: Listing, slices: Sequence[Repeats], backend: str, function: str | None = None
 ) -> list[list[str]]:
-    spec, printer = recipe.spec, {"torch": torch_printer, "numba": numba_printer}[backend]
+    spec, printer = listing.spec, {"torch": torch_printer, "numba": numba_printer}[backend]
     has_layer = spec.family is not None and not spec.variant
-    entry_points = printer.entry_points(recipe, _layer_summary(spec, function), function) if has_layer else []
+    entry_points = printer.entry_points(listing, _layer_summary(spec, function), function) if has_layer else []
     maps = (stage for repeats in slices for stage in slice_stages(repeats))
-    return [*entry_points, *printer.definitions([*recipe.stages, *maps])]
+    return [*entry_points, *printer.definitions([*listing.stages, *maps])]
 
 
 def _formula(spec: KernelSpec) -> str:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from cumulantnet.codegen.recipe import (
+from cumulantnet.codegen.listing import (
     Array,
     Axis,
     Contract,

@@ -6,8 +6,7 @@ acts on each of the three matrices alone, so no contraction costs more than widt
 """
 
 from cumulantnet.codegen.affine import WEIGHT, slice_array
-from cumulantnet.codegen.passes import stage
-from cumulantnet.codegen.recipe import (
+from cumulantnet.codegen.listing import (
     GROUPS,
     INPUTS,
     UNITS,
@@ -21,6 +20,7 @@ from cumulantnet.codegen.recipe import (
     assign,
     product,
 )
+from cumulantnet.codegen.passes import stage
 from cumulantnet.diagrams.powers import pairings
 from cumulantnet.diagrams.stars import placements
 

@@ -1,4 +1,4 @@
-"""The recipe of any activation: diagrams on distinct units, and cumulants of powers where indices coincide."""
+"""The listing of any activation: diagrams on distinct units, and cumulants of powers where indices coincide."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,15 +9,15 @@ from cumulantnet._base.family import GENERAL
 from cumulantnet._base.spec import Fourth, KernelSpec
 from cumulantnet.codegen.activation import Definitions, entry, nest, on_units, output_name, require_few_terms
 from cumulantnet.codegen.affine import Repeats
-from cumulantnet.codegen.recipe import (
+from cumulantnet.codegen.listing import (
     GROUPS,
     UNITS,
     Access,
     Array,
     Axis,
     Gather,
+    Listing,
     Product,
-    Recipe,
     Series,
     Tabulate,
     assign,
@@ -189,9 +189,9 @@ def _outputs(builder: _General) -> Iterator[Array]:
         yield from builder.traces()
 
 
-def general_recipe(spec: KernelSpec) -> Recipe:
+def general_listing(spec: KernelSpec) -> Listing:
     builder = _General(spec)
     outputs = list(_outputs(builder))
     summary = "The cumulants of phi(z). `powers21` is the cumulant of phi^2 and phi, and `repeats21` is G[r, r, s]."
     activate, slices = builder.activate(summary, [(1,), (1, 1)], [SHIFT, VERTICES, HERMITE, INVERSE_STD], outputs)
-    return Recipe(spec, (activate,), slices, vertices=builder.counts)
+    return Listing(spec, (activate,), slices, vertices=builder.counts)

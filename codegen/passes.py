@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from cumulantnet.codegen.recipe import (
+from cumulantnet.codegen.listing import (
     UNITS,
     Access,
     Array,

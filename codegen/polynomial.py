@@ -1,10 +1,10 @@
-"""The recipe of a polynomial activation. Its diagrams are exact, also where indices coincide."""
+"""The listing of a polynomial activation. Its diagrams are exact, also where indices coincide."""
 
 import re
 
 from cumulantnet._base.spec import Couplings, KernelSpec
 from cumulantnet.codegen.activation import Definitions, entry, output_name, require_few_terms
-from cumulantnet.codegen.recipe import UNITS, Access, Array, Product, Recipe
+from cumulantnet.codegen.listing import UNITS, Access, Array, Listing, Product
 from cumulantnet.diagrams.formulas import Vertex
 from cumulantnet.diagrams.reduction import Atom, Coupling, dressed_vertex, summands
 from cumulantnet.diagrams.selection import polynomial_diagrams
@@ -56,9 +56,9 @@ def _pooled_orders(spec: KernelSpec) -> tuple[int, ...]:
     return (2 * degree,) if is_top else ()
 
 
-def polynomial_recipe(spec: KernelSpec) -> Recipe:
+def polynomial_listing(spec: KernelSpec) -> Listing:
     builder = _Polynomial(spec)
     outputs = [builder.output(order) for order in range(1, spec.order + 1)]
     summary = "The cumulants of phi(z), one statement a term. Each comment names the term's diagram."
     activate, slices = builder.activate(summary, [(1,)], builder.couplings.values(), outputs)
-    return Recipe(spec, (activate,), slices, pooled=_pooled_orders(spec))
+    return Listing(spec, (activate,), slices, pooled=_pooled_orders(spec))

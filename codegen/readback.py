@@ -7,21 +7,21 @@ import sympy
 
 from cumulantnet._base.family import QUADRATIC
 from cumulantnet._base.spec import KernelSpec
-from cumulantnet.codegen.polynomial import polynomial_recipe
-from cumulantnet.codegen.recipe import Access, Array, Gather, Loop, Product, Recipe, writes
+from cumulantnet.codegen.listing import Access, Array, Gather, Listing, Loop, Product, writes
+from cumulantnet.codegen.polynomial import polynomial_listing
 from cumulantnet.diagrams.diagram import INDICES
 from cumulantnet.diagrams.formulas import Expr, cumulant
 
 
 def kernel_cumulant(order: int, input_order: int | None = None, alpha_order: int | None = None) -> Expr:
     """What the quadratic's kernel computes as its highest cumulant."""
-    return read_back(polynomial_recipe(KernelSpec(QUADRATIC, input_order or 2 * order, order, alpha_order)), order)
+    return read_back(polynomial_listing(KernelSpec(QUADRATIC, input_order or 2 * order, order, alpha_order)), order)
 
 
-def read_back(recipe: Recipe, order: int) -> Expr:
+def read_back(listing: Listing, order: int) -> Expr:
     """One output of a polynomial's `activate`, multiplied out in the cumulants of z and the couplings."""
-    activate = recipe.stages[0]
-    slices = dict(zip(activate.inputs, recipe.slices, strict=False))
+    activate = listing.stages[0]
+    slices = dict(zip(activate.inputs, listing.slices, strict=False))
     writer = {array: instruction for instruction in activate.instructions for array in writes(instruction)}
 
     @cache

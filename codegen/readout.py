@@ -1,8 +1,7 @@
 """Stages for the loss of Eq. 55, which needs only the mean and the trace of the output's covariance."""
 
 from cumulantnet.codegen.affine import BIAS, WEIGHT
-from cumulantnet.codegen.passes import stage
-from cumulantnet.codegen.recipe import (
+from cumulantnet.codegen.listing import (
     GROUPS,
     INPUTS,
     UNITS,
@@ -14,6 +13,7 @@ from cumulantnet.codegen.recipe import (
     cumulant_axes,
     product,
 )
+from cumulantnet.codegen.passes import stage
 
 
 def readout_stages() -> list[Stage]:

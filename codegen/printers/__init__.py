@@ -1,1 +1,1 @@
-"""From a recipe to the text of a module."""
+"""From a listing to the text of a module."""

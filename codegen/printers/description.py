@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 
 from cumulantnet.codegen.affine import Repeats, is_full, slice_stages
 from cumulantnet.codegen.costs import Count, SymbolicCost, adjoint_costs, forward_costs, multiplications
+from cumulantnet.codegen.listing import Listing, Loop, Stage
 from cumulantnet.codegen.printers.printing import indent, shape_text, size_lines, tuple_text
-from cumulantnet.codegen.recipe import Loop, Recipe, Stage
 from cumulantnet.diagrams.diagram import letters
 
 
-def description(recipe: Recipe, slices: Sequence[Repeats]) -> list[list[str]]:
+def description(listing: Listing, slices: Sequence[Repeats]) -> list[list[str]]:
     """`slices` are those whose stages the module holds itself."""
     maps = (stage for repeats in slices for stage in slice_stages(repeats))
-    return [*map(footprint, [*recipe.stages, *maps]), [*map(_slice, slices), *_kernel(recipe)]]
+    return [*map(footprint, [*listing.stages, *maps]), [*map(_slice, slices), *_kernel(listing)]]
 
 
 def slice_names(repeats: Repeats) -> list[str]:
@@ -30,17 +30,17 @@ def _slice(repeats: Repeats) -> str:
     return f'{name} = Slice("{letters(repeats)}", {", ".join(map(described, stages))})'
 
 
-def _kernel(recipe: Recipe) -> list[str]:
-    fields = [f"slices={tuple_text(slice_names(repeats)[0] for repeats in recipe.slices)},"]
-    fields += [f"{stage.name}={described(stage.name)}," for stage in recipe.stages]
-    if recipe.spec.family is None:
+def _kernel(listing: Listing) -> list[str]:
+    fields = [f"slices={tuple_text(slice_names(repeats)[0] for repeats in listing.slices)},"]
+    fields += [f"{stage.name}={described(stage.name)}," for stage in listing.stages]
+    if listing.spec.family is None:
         return ["KERNEL = LinearKernel(", *indent(fields), ")"]
     statements = sum(
-        multiplications(instruction) for instruction in recipe.stages[0].instructions if isinstance(instruction, Loop)
+        multiplications(instruction) for instruction in listing.stages[0].instructions if isinstance(instruction, Loop)
     )
     fields += [f"statements={statements},"]
-    fields += [f"pooled={recipe.pooled},"] if recipe.pooled else []
-    fields += [f"vertices=VertexCounts{recipe.vertices},"] if recipe.vertices else []
+    fields += [f"pooled={listing.pooled},"] if listing.pooled else []
+    fields += [f"vertices=VertexCounts{listing.vertices},"] if listing.vertices else []
     return ["KERNEL = ActivationKernel(", *indent(fields), ")"]
 
 

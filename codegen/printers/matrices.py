@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from cumulantnet.codegen.recipe import Access, Array, Axis, Contract
+from cumulantnet.codegen.listing import Access, Array, Axis, Contract
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
+from cumulantnet.codegen.listing import Access, Array, Assign, Axis, Loop, reads, writes
 from cumulantnet.codegen.printers.printing import indent, names, packed_place, shape_text, statements, tuple_text
-from cumulantnet.codegen.recipe import Access, Array, Assign, Axis, Loop, reads, writes
 
 
 def _arrays(loop: Loop) -> list[Array]:

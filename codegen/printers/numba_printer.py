@@ -1,8 +1,24 @@
-"""Prints a recipe for numba: each stage is a Python function that launches compiled loops, and holds its adjoint."""
+"""Prints a listing for numba: each stage is a Python function that launches compiled loops, and holds its adjoint."""
 
 import itertools
 from collections.abc import Iterable, Iterator
 
+from cumulantnet.codegen.listing import (
+    Array,
+    Axis,
+    Contract,
+    Descend,
+    Gather,
+    Instruction,
+    Listing,
+    Loop,
+    Series,
+    Stage,
+    Tabulate,
+    accumulates,
+    reads,
+    writes,
+)
 from cumulantnet.codegen.printers.matrices import Stack, as_matrices
 from cumulantnet.codegen.printers.numba_loops import loop_definition, loop_launch
 from cumulantnet.codegen.printers.printing import (
@@ -15,37 +31,21 @@ from cumulantnet.codegen.printers.printing import (
     tuple_text,
     vertex_arguments,
 )
-from cumulantnet.codegen.recipe import (
-    Array,
-    Axis,
-    Contract,
-    Descend,
-    Gather,
-    Instruction,
-    Loop,
-    Recipe,
-    Series,
-    Stage,
-    Tabulate,
-    accumulates,
-    reads,
-    writes,
-)
 
 
 def definitions(stages: Iterable[Stage]) -> list[list[str]]:
     return [definition for stage in stages for definition in _StagePrinter(stage).definitions()]
 
 
-def entry_points(recipe: Recipe, summary: list[str], function: str | None) -> list[list[str]]:
-    (slices, given), order = activate_arguments(recipe), recipe.spec.input_order
+def entry_points(listing: Listing, summary: list[str], function: str | None) -> list[list[str]]:
+    (slices, given), order = activate_arguments(listing), listing.spec.input_order
     block = [
         "weight, bias, *dense = arrays",
         "x = [relayout(run, cumulant, weight.shape[1], n, packed=True) for n, cumulant in enumerate(dense, 1)]",
-        *slice_calls(recipe, lambda order: f"x[{order - 1}]", "run, "),
+        *slice_calls(listing, lambda order: f"x[{order - 1}]", "run, "),
     ]
-    if recipe.vertices:
-        block.append(f"{', '.join(given)} = panel_vertices_with_adjoint(run, {vertex_arguments(recipe, function)})")
+    if listing.vertices:
+        block.append(f"{', '.join(given)} = panel_vertices_with_adjoint(run, {vertex_arguments(listing, function)})")
     elif given:
         block.append(f"{tuple_text(given)} = scalars(run, couplings, {len(given)})")
     block += [

@@ -9,7 +9,7 @@ from fractions import Fraction
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.codegen.affine import is_full, slice_array
-from cumulantnet.codegen.recipe import Access, Array, Axis, Loop, Product, Recipe, Stage, reads, writes
+from cumulantnet.codegen.listing import Access, Array, Axis, Listing, Loop, Product, Stage, reads, writes
 from cumulantnet.diagrams.diagram import letters
 
 
@@ -115,20 +115,20 @@ def docstring(stage: Stage) -> list[str]:
     ]
 
 
-def activate_arguments(recipe: Recipe) -> tuple[list[str], list[str]]:
+def activate_arguments(listing: Listing) -> tuple[list[str], list[str]]:
     """What `layer` calls the slices, and the couplings or vertices after them."""
-    return names(map(slice_array, recipe.slices)), names(recipe.stages[0].inputs[len(recipe.slices) :])
+    return names(map(slice_array, listing.slices)), names(listing.stages[0].inputs[len(listing.slices) :])
 
 
-def vertex_arguments(recipe: Recipe, function: str | None) -> str:
+def vertex_arguments(listing: Listing, function: str | None) -> str:
     """For `panel_vertices`. A general activation is the expression `function` in z, or else the first coupling."""
     activation = f"lambda z: {function}, (0.0,)" if function else "couplings[0], couplings[1] if couplings[1:] else ()"
-    return f"{activation}, z_r, z_rs, {recipe.vertices}"
+    return f"{activation}, z_r, z_rs, {listing.vertices}"
 
 
-def slice_calls(recipe: Recipe, cumulant: Callable[[int], str], first: str = "") -> Iterator[str]:
+def slice_calls(listing: Listing, cumulant: Callable[[int], str], first: str = "") -> Iterator[str]:
     """The statements that give `activate` its slices. `first` precedes every list of arguments."""
-    for repeats in recipe.slices:
+    for repeats in listing.slices:
         name, source = letters(repeats), cumulant(sum(repeats))
         if not is_full(repeats):
             yield f"(x_{name},) = arrange_{name}({first}{cumulant(1)}, {source})"

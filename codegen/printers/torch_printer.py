@@ -1,7 +1,21 @@
-"""Prints a recipe as torch: pairwise einsums and elementwise terms, which autograd differentiates to any order."""
+"""Prints a listing as torch: pairwise einsums and elementwise terms, which autograd differentiates to any order."""
 
 from collections.abc import Callable, Iterable, Iterator
 
+from cumulantnet.codegen.listing import (
+    Access,
+    Array,
+    Assign,
+    Contract,
+    Descend,
+    Gather,
+    Instruction,
+    Listing,
+    Loop,
+    Series,
+    Stage,
+    Tabulate,
+)
 from cumulantnet.codegen.printers.printing import (
     activate_arguments,
     docstring,
@@ -17,32 +31,18 @@ from cumulantnet.codegen.printers.printing import (
     tuple_text,
     vertex_arguments,
 )
-from cumulantnet.codegen.recipe import (
-    Access,
-    Array,
-    Assign,
-    Contract,
-    Descend,
-    Gather,
-    Instruction,
-    Loop,
-    Recipe,
-    Series,
-    Stage,
-    Tabulate,
-)
 
 
 def definitions(stages: Iterable[Stage]) -> list[list[str]]:
     return [_stage(stage) for stage in stages]
 
 
-def entry_points(recipe: Recipe, summary: list[str], function: str | None) -> list[list[str]]:
-    slices, given = activate_arguments(recipe)
-    body = [f"batch, x = admit(weight, bias, cumulants, {recipe.spec.input_order})"]
-    body += slice_calls(recipe, lambda order: f"x[{order - 1}]")
-    if recipe.vertices:
-        body.append(f"{', '.join(given)} = panel_vertices({vertex_arguments(recipe, function)})")
+def entry_points(listing: Listing, summary: list[str], function: str | None) -> list[list[str]]:
+    slices, given = activate_arguments(listing)
+    body = [f"batch, x = admit(weight, bias, cumulants, {listing.spec.input_order})"]
+    body += slice_calls(listing, lambda order: f"x[{order - 1}]")
+    if listing.vertices:
+        body.append(f"{', '.join(given)} = panel_vertices({vertex_arguments(listing, function)})")
     elif given:
         body.append(f"{tuple_text(given)} = couplings")
     body.append(f"return release(batch, activate({', '.join([*slices, *given])}))")

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from cumulantnet.codegen.activation import entry, nest, on_units
+from cumulantnet.codegen.listing import UNITS, Contract, Gather, Loop, accumulates, assign, product, writes
 from cumulantnet.codegen.passes import by_symmetry, fuse, needed, reverse, stage, without_copies
-from cumulantnet.codegen.recipe import UNITS, Contract, Gather, Loop, accumulates, assign, product, writes
 
 a, b, c, d = (on_units(name, 1) for name in "abcd")
 X, Y, Z = (on_units(name, 2) for name in "XYZ")

@@ -1,4 +1,4 @@
-"""A recipe: straight-line instructions over named arrays. It holds every decision, and no size."""
+"""A listing: straight-line instructions over named arrays. It holds every decision, and no size."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -268,7 +268,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Listing:
     spec: KernelSpec
     stages: tuple[Stage, ...]  # without those of the slices, which are alike in all kernels
     # The slices of the pre-activation's cumulants that `activate` takes: (2, 1) is G[r, r, s].
