@@ -161,7 +161,7 @@ def _vertex(legs: int | str, unit: str, power: int) -> Vertex:
 def _raised(factor: Factor, power: int | str) -> str:
     if power == 1:
         return factor.latex
-    if "^" in factor.latex:
+    if "^" in factor.latex and not factor.latex.startswith("("):
         return f"({factor.latex})^{{{power}}}"
     return f"{factor.latex}^{{{power}}}"
 

@@ -11,15 +11,15 @@ from markupsafe import Markup
 from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
 from cumulantnet.diagrams.drawings.drawable import drawings_as_svg
 from cumulantnet.diagrams.sketches import entry
-from cumulantnet.report import by_layer, by_order, charts
+from cumulantnet.report import by_kernel, by_layer, by_order, charts
 from cumulantnet.report.by_diagram import Contribution
-from cumulantnet.report.explanation import Explanation
+from cumulantnet.report.findings import Findings
 
 _SHAPES = ("mean", "standard deviation", "skewness", "excess kurtosis")
 
 
 @np.errstate(over="ignore", invalid="ignore")  # what is not finite is shown as a dash, or left out
-def page(explanation: Explanation) -> str:
+def page(explanation: Findings) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -36,6 +36,8 @@ def page(explanation: Explanation) -> str:
         strips=charts.strips(rows, explanation.samples, explanation._setting.own_outputs),
         drawings=_drawings(explanation.diagrams),
         scatters=[_scatters(layer) for layer in explanation.layers],
+        kernels=explanation._kernels,
+        kernel_rows=by_kernel.rows(explanation._kernels, explanation._setting.input_names, explanation.class_names),
         general=any(not each._family.is_polynomial for each in explanation.diagrams),
         order_names=by_order.ORDER_NAMES,
         limits={

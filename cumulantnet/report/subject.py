@@ -105,6 +105,11 @@ class Subject:
         unit = std / reach.clamp(min=_LEAST_REACH * reach.max())
         return torch.where(unit.isfinite() & (unit > 0), unit, 1.0)
 
+    def outputs(self) -> Tensor:
+        """Those of all samples."""
+        *_, output = _states(self.operations, torch.from_numpy(self.samples))
+        return output
+
     def states(self, index: int) -> Iterator[Tensor]:
         """One class's samples at the input of each activation, then at the output."""
         return _states(self.operations, torch.from_numpy(self.samples[self.classes == index]))

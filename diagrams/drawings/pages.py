@@ -99,10 +99,7 @@ def paged(rows: Sequence[Picture], height: float = math.inf) -> list[Picture]:
 def _heading(heading: Heading, width: float) -> Iterator[Picture]:
     left_side = Inset(Picture((Math((heading.left_side,), size=22),)))
     lines = _lines(heading.summary, width - _width(left_side) - 16, _NOTE_SIZE)
-    texts = [
-        Text(line, complex(LETTER_WIDTH * _NOTE_SIZE * len(line) / 2, 17 * number), _NOTE_SIZE)
-        for number, line in enumerate(lines)
-    ]
+    texts = [Text(line, 17j * number, _NOTE_SIZE, is_centred=False) for number, line in enumerate(lines)]
     yield _row([_within(_row([left_side, Inset(Picture(tuple(texts)))], gap=12), width)], padding=4)
 
 

@@ -78,11 +78,11 @@ def _paints(shape: Shape) -> Iterator[_Paint]:
             yield _Paint(Path([(point.real, point.imag) for point in (*corners, corners[0])], closed=True), fill)
         case Math(size=size, colour=colour):
             yield from (_Paint(_moved(outline.path, at, size / EM), colour) for outline, at in shape.outlines())
-        case Text(text, at, size):
+        case Text(text, at, size, is_centred):
             outline = lettering(text)
             start, end = shape.extent()
             size = min(size, (end - start).real / outline.right)
-            yield _Paint(_moved(outline.path, at - size * outline.right / 2, size / EM), GREY)
+            yield _Paint(_moved(outline.path, at - size * outline.right / 2 * is_centred, size / EM), GREY)
 
 
 def _moved(path: Path, at: complex, scale: float) -> Path:

@@ -56,7 +56,7 @@ class Polygon:
 
 @dataclass(frozen=True)
 class Math:
-    """Pieces of LaTeX side by side, centred on a point of their baseline."""
+    """Pieces of LaTeX side by side, centred on a point of their baseline. Words start there instead."""
 
     pieces: tuple[str, ...]
     at: complex = 0j
@@ -71,28 +71,31 @@ class Math:
     def outlines(self) -> Iterator[tuple[Outline, complex]]:
         """Each piece, and where its origin goes."""
         outlines = [typeset(piece) for piece in self.pieces]
-        x = -(sum(outline.width + self.gap for outline in outlines) - self.gap) / 2
+        x = 0.0 if self.are_words else -(sum(outline.width + self.gap for outline in outlines) - self.gap) / 2
         for outline in outlines:
             yield outline, self.at + (x - outline.left) * self.size
             x += outline.width + self.gap
 
     def extent(self) -> list[complex]:
-        half = (sum(tex_width(piece) + self.gap for piece in self.pieces) - self.gap) / 2
+        width = sum(tex_width(piece) + self.gap for piece in self.pieces) - self.gap
         top, bottom = min(typeset(p).top for p in self.pieces), max(typeset(p).bottom for p in self.pieces)
-        return [self.at + self.size * complex(-half, top), self.at + self.size * complex(half, bottom)]
+        start = self.at - self.size * width / 2 * (not self.are_words)
+        return [start + self.size * 1j * top, start + self.size * complex(width, bottom)]
 
 
 @dataclass(frozen=True)
 class Text:
-    """Plain grey text, centred on a point of its baseline."""
+    """Plain grey text, which is centred on a point of its baseline or starts there."""
 
     text: str
     at: complex
     size: float
+    is_centred: bool = True
 
     def extent(self) -> list[complex]:
-        half = LETTER_WIDTH * len(self.text) / 2
-        return [self.at + self.size * complex(-half, -0.8), self.at + self.size * complex(half, 0.25)]
+        width = LETTER_WIDTH * len(self.text)
+        start = self.at - self.size * width / 2 * self.is_centred
+        return [start - self.size * 0.8j, start + self.size * complex(width, 0.25)]
 
 
 @dataclass(frozen=True)

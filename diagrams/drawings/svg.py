@@ -64,9 +64,10 @@ def _element(part: Shape | Inset) -> str:
                 f'<path fill="{colour}" transform="translate({_xy(at)}) scale({size / EM:g})" d="{outline.svg}"/>'
                 for outline, at in part.outlines()
             )
-        case Text(text, at, size):
+        case Text(text, at, size, is_centred):
+            place = f'x="{at.real:.1f}" y="{at.imag:.1f}" text-anchor="{"middle" if is_centred else "start"}"'
             font = f'font-family="Helvetica, Arial, sans-serif" font-size="{size:g}" fill="{GREY}"'
-            return f'<text x="{at.real:.1f}" y="{at.imag:.1f}" text-anchor="middle" {font}>{html.escape(text)}</text>'
+            return f"<text {place} {font}>{html.escape(text)}</text>"
 
 
 def _group(elements: str, at: complex, scale: float = 1.0) -> str:

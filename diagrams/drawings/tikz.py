@@ -58,8 +58,9 @@ def _command(shape: Shape, origin: complex, scale: float) -> str:
     def length(pixels: float) -> str:
         return f"{scale * pixels / POINT:.2f}pt"
 
-    def node(content: str, at: complex, size: float, colour: str) -> str:
-        return f"\\node[{_COLOURS[colour]}, scale={scale * size / FONT_SIZE:.3g}] at {place(at)} {{{content}}};"
+    def node(content: str, at: complex, size: float, colour: str, is_centred: bool) -> str:
+        style = f"{_COLOURS[colour]}, scale={scale * size / FONT_SIZE:.3g}" + ", anchor=base west" * (not is_centred)
+        return f"\\node[{style}] at {place(at)} {{{content}}};"
 
     match shape:
         case Curve(points, colour, width, is_dashed):
@@ -73,9 +74,9 @@ def _command(shape: Shape, origin: complex, scale: float) -> str:
         case Polygon(corners, fill):
             return f"\\fill[{_COLOURS[fill]}] {' -- '.join(map(place, corners))} -- cycle;"
         case Math(pieces, at, size, colour, are_words):
-            return node("$" + ("\\ " if are_words else "\\,").join(pieces) + "$", at, size, colour)
-        case Text(text, at, size):
-            return node(r"\sffamily " + text.translate(_ESCAPES), at, size, GREY)
+            return node("$" + ("\\ " if are_words else "\\,").join(pieces) + "$", at, size, colour, not are_words)
+        case Text(text, at, size, is_centred):
+            return node(r"\sffamily " + text.translate(_ESCAPES), at, size, GREY, is_centred)
 
 
 def _xy(point: complex) -> str:

@@ -10,7 +10,7 @@ from cumulantnet.diagrams.drawings.typesetting import THIN_SPACE, tex_width, wor
 _ENVIRONMENTS = ("aligned", "align", "align*")
 _FONT_SIZE = 10  # points
 # In ems: a sign with its spaces, the start of a row that continues a product, and an equation's number.
-_SIGN, _CONTINUATION, _NUMBER = 1.25, 2.3, 3.0
+_SIGN, _CONTINUATION, _NUMBER = 1.25, 2.3, 2.5
 _LETTER = 0.52  # of text, on average and with some to spare
 
 
@@ -20,13 +20,14 @@ def latex_lines(
     """Each term is its sign and then its factors. A row ends after a term, unless the term alone is too long."""
     if environment not in _ENVIRONMENTS:
         raise CumulantNetError(f"the environment must be aligned, align or align*, not {environment!r}")
-    room = checked_points(width, "width") / _FONT_SIZE - _width(left_side) - 1.4 - _NUMBER * (environment == "align")
+    whole = checked_points(width, "width") / _FONT_SIZE - _width(left_side) - _SIGN
+    room = whole - _NUMBER * (environment == "align")
     parts = [part for sign, *factors in terms for part in _parts(sign, factors, room)] or [("0", 1.0)]
     rows = [" ".join(latex for latex, _ in row) for row in wrapped(parts, room, lambda part: part[1])]
     numbered = len(rows) - 1
     rows[0] = rows[0].removeprefix("+ ")
     for note in notes:
-        rows += [r"\text{" + " ".join(row) + "}" for row in wrapped(words(note), room, _word_width)]
+        rows += [r"\text{" + " ".join(row) + "}" for row in wrapped(words(note), whole, _word_width)]
     if environment == "align":
         rows = [row + r" \notag" * (number != numbered) for number, row in enumerate(rows)]
     ending = " \\\\\n  &" if environment == "aligned" else " \\displaybreak[0]\\\\\n  &"
@@ -47,13 +48,10 @@ def _parts(sign: str, factors: Sequence[str], room: float) -> Iterator[tuple[str
 
 
 def _summands(latex: str) -> list[str]:
-    """A coefficient in plain parentheses, cut before each of its own signs."""
+    """A coefficient, cut before each sign that stands in no braces. Only plain parentheses may span rows."""
     pieces: list[str] = []
-    for piece in re.split(r" (?=[+-] )", latex):
-        is_open = pieces and (pieces[-1].count("{"), pieces[-1].count(r"\left")) != (
-            pieces[-1].count("}"),
-            pieces[-1].count(r"\right"),
-        )
+    for piece in re.split(r" (?=[+-] )", latex.replace(r"\left(", "(").replace(r"\right)", ")")):
+        is_open = pieces and pieces[-1].count("{") != pieces[-1].count("}")
         pieces.append(f"{pieces.pop()} {piece}" if is_open else piece)
     return pieces
 

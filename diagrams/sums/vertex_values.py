@@ -22,6 +22,7 @@ Array = NDArray[np.float64]
 SERIES_TERMS = 400  # of a summed edge
 _REACH = 13  # standard deviations, beyond which every Hermite function times the density is below 1e-18
 _Z, _U = sympy.symbols("z u", real=True)
+_STEP, _BELL, _HERMITE = sympy.symbols("Phi N He")  # of mean / std, in the closed forms
 
 
 def exact(value: float) -> Fraction:
@@ -52,10 +53,11 @@ def vertex_formula(activation: ParsedActivation, legs: Expr, unit: Expr) -> Expr
     if not _has_closed_form(activation):
         integrand = activation_formula(activation, mean + std * _U) * sympy.hermite_prob(legs, _U) * _density(_U)
         return sympy.Integral(integrand, (_U, -sympy.oo, sympy.oo)) / std**legs
-    if legs.is_Integer:
-        return _relu_vertex(activation, legs, mean / std, std)
-    first, higher = (_relu_vertex(activation, each, mean / std, std) for each in (1, legs))
-    return sympy.Piecewise((first, sympy.Eq(legs, 1)), (higher, True))
+    ratio = mean / std
+    meanings = {_STEP: (1 + sympy.erf(ratio / sympy.sqrt(2))) / 2, _BELL: _density(ratio)}
+    meanings[_HERMITE] = sympy.hermite_prob(legs - 2, ratio) if legs not in (0, 1) else 0
+    first, own = (_relu_vertex(activation, each, ratio, std).xreplace(meanings) for each in (1, legs))
+    return own if legs.is_Integer else sympy.Piecewise((first, sympy.Eq(legs, 1)), (own, True))
 
 
 def vertex_notes(activation: ParsedActivation) -> Iterator[Note]:
@@ -75,12 +77,16 @@ def vertex_notes(activation: ParsedActivation) -> Iterator[Note]:
         yield Note(f"v[k,r] = {integral}/(sqrt(2*pi)*Sigma[r,r]**(k/2))", "")
         return
     ratio, std = sympy.symbols("x sigma")
+    names = {_STEP: r"\Phi(x)", _BELL: r"\Phi'(x)", _HERMITE: r"\mathrm{He}_{k-2}(x)"}
     for legs in (0, 1, index("k")):
-        value, rest = _relu_vertex(activation, legs, ratio, std), " for k >= 2" * (legs == index("k"))
-        latex = rf"$v_{legs}(r) =$ ${sympy.latex(value)}$" + r" for $k \geq 2$" * bool(rest)
-        yield Note(f"v[{legs},r] = {value}{rest}", latex, is_drawn=False)
+        value, is_higher = _relu_vertex(activation, legs, ratio, std), legs == index("k")
+        latex = rf"$v_{legs}(r) =$ ${sympy.latex(value, symbol_names=names)}$" + r", $k \geq 2$" * is_higher
+        yield Note(f"v[{legs},r] = {value}" + " for k >= 2" * is_higher, latex, is_drawn=False)
     yield Note(
-        "sigma = sqrt(Sigma[r,r]); x = mu[r]/sigma", r"$\sigma^2 = \Sigma_{rr}$, $x = \mu_r / \sigma$", is_drawn=False
+        "sigma = sqrt(Sigma[r,r]); x = mu[r]/sigma; Phi and N are the standard normal distribution function and "
+        "density at x; He = hermite_prob(k - 2, x)",
+        r"with $\sigma^2 = \Sigma_{rr}$, $x = \mu_r / \sigma$ and the normal distribution function $\Phi$",
+        is_drawn=False,
     )
 
 
@@ -146,9 +152,7 @@ def _density(u: Expr) -> Expr:
 def _relu_vertex(activation: ParsedActivation, legs: Expr, ratio: Expr, std: Expr) -> Expr:
     """The first derivative is a step, and the higher ones are a delta function and its derivatives."""
     slope = sympy.Rational(exact(_parameters(activation)[0]))
-    step = slope + (1 - slope) * (1 + sympy.erf(ratio / sympy.sqrt(2))) / 2
+    step = slope + (1 - slope) * _STEP
     if legs == 0:
-        return std * (ratio * step + (1 - slope) * _density(ratio))
-    if legs == 1:
-        return step
-    return (1 - slope) * (-1) ** legs * sympy.hermite_prob(legs - 2, ratio) * _density(ratio) / std ** (legs - 1)
+        return std * (ratio * step + (1 - slope) * _BELL)
+    return step if legs == 1 else (1 - slope) * (-1) ** legs * _HERMITE * _BELL / std ** (legs - 1)

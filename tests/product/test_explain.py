@@ -3,6 +3,7 @@ import html
 import shutil
 import sys
 
+import markupsafe
 import numpy as np
 import pytest
 import scipy.stats
@@ -275,3 +276,20 @@ def test_a_classifier_of_logits_is_judged_by_its_cross_entropy(outputs):
         assert result.descriptions["covariance"].accuracy == pytest.approx(scipy.stats.norm.cdf(2**0.5), abs=0.02)
         assert result.faithful == "covariance"
     assert cn.explain(model, samples, labels, order=2, objective="squared_error").samples.loss > 10
+
+
+def test_the_quadratic_kernel_is_all_of_a_quadratic_network(xor, xor_explained):
+    (model, samples, _), (linear, quadratic) = xor, xor_explained._kernels.fits
+    samples = torch.from_numpy(samples)
+    torch.testing.assert_close(xor_explained.decomposition.model(samples), model(samples))
+    assert quadratic == pytest.approx((1, 1, xor_explained.samples.accuracy))
+    assert linear.explained < 0.05 and linear.accuracy < 0.7
+    first, second = (f"<code><bdi>{markupsafe.escape(name)}</bdi></code>" for name in INPUT_NAMES)
+    mixed = 2 * xor_explained.decomposition.kernels[2][0, 0, 1] * samples.std(0, correction=0).prod()
+    assert f"{abs(mixed):.3f} {first} · {second}" in xor_explained.html()
+
+
+def test_the_kernels_of_images_are_pictures():
+    samples, labels = (each[:150] for each in tasks.digits().train)
+    result = cn.explain(cn.mlp([64, 3, 10], seed=0), samples, labels, order=2, components=1)
+    assert result.html().count('src="data:image/png') == 10 * 4
