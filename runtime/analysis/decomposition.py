@@ -142,6 +142,7 @@ def decompose(
     def output_of(mean: Tensor, cov: Tensor) -> Cumulants:
         given = Cumulants._trusted([mean, (cov + cov.mT) / 2])
         given._is_gaussian = True
+        given._is_gaussian = True
         if around._noise is not None and not cov.requires_grad:  # convolutions keep such a covariance local
             given = noisy(mean[None], around._noise.detach())
         # The torch backend differentiates to any order, and compiles nothing.
