@@ -93,28 +93,40 @@ def taps(band: Shape, step: Convolution) -> Iterator[tuple[int, int, tuple[slice
         yield *tap, (ALL, *offsets, to_y, to_x), (ALL, ALL, ALL, y, x)
 
 
-def second_taps(band: Shape, step: Convolution) -> Iterator[tuple[int, int, tuple[slice, ...], tuple[slice, ...]]]:
-    """The same from the half to the result: a neighbour's window starts `stride` offsets further on."""
-    half, result, (ky, kx) = half_shape(band, step), convolved_shape(band, step), step.weight.shape[2:]
-    for tap in itertools.product(range(ky), range(kx)):
-        firsts = [step.dilation[i] * tap[i] + radii(band)[i] - step.stride[i] * radii(result)[i] for i in range(2)]
-        (to_y, y), (to_x, x) = (_reads(firsts[i], step.stride[i], result[1 + i], half[1 + i]) for i in range(2))
-        yield *tap, (ALL, to_y, to_x), (ALL, y, x)
+def lines_of_taps(band: Shape, step: Convolution) -> Iterator[range]:
+    """For the neighbours on each line from a position's own down, the lines of the half that the filter reads."""
+    for line in range(radii(convolved_shape(band, step))[0] + 1):
+        first, gap = step.stride[0] * line + radii(band)[0], step.dilation[0]
+        yield range(first, min(first + gap * step.weight.shape[2], half_shape(band, step)[1]), gap)
+
+
+def _sliding(band: Shape, step: Convolution, filters: Tensor) -> Tensor:
+    """For each line of the filter, the matrix from a line of the half to a line of neighbours."""
+    reach, span, (ky, kx, inputs, outputs) = half_shape(band, step)[2], convolved_shape(band, step)[2], filters.shape
+    places = torch.arange(reach)[:, None] - step.stride[1] * (torch.arange(span) - span // 2) - radii(band)[1]
+    reads = (places[..., None] == step.dilation[1] * torch.arange(kx)).to(filters)
+    return torch.einsum("esx,yxco->yecso", reads, filters).reshape(ky, reach * inputs, span * outputs)
 
 
 def convolved(step: Convolution, band: Tensor) -> Tensor:
-    """The filter on the band's own index, and then on its neighbour's."""
+    """The filter on the band's own index, and then on its neighbour's. Half of the neighbours mirror the others."""
     filters = step.ungrouped().to(band).permute(2, 3, 1, 0).contiguous()
     half = band.new_zeros(half_shape(band.shape, step))
     for ky, kx, target, source in taps(band.shape, step):
-        half[target] += band[source].contiguous() @ filters[ky, kx]
-    half, result = half.mT.contiguous(), band.new_zeros(convolved_shape(band.shape, step))
-    for ky, kx, target, source in second_taps(band.shape, step):
-        result[target] += half[source].contiguous() @ filters[ky, kx]
-    inside = band.new_zeros(result.shape[1:5])
-    for place, own, _ in neighbours(result.shape):
-        inside[(*place, *own)] = 1
-    return result.mT * inside[..., None, None]
+        half[target].add_(band[source].contiguous() @ filters[ky, kx])
+    rows, sliding = half.permute(0, 3, 4, 6, 1, 2, 5).flatten(5).flatten(0, 3), _sliding(band.shape, step, filters)
+    result = band.new_zeros(convolved_shape(band.shape, step))
+    (ry, rx), (groups, _, span, height, width, channels, _) = radii(result.shape), result.shape
+    lines = [
+        rows[:, read.start : read.stop : read.step].flatten(1) @ sliding[: len(read)].flatten(0, 1)
+        for read in lines_of_taps(band.shape, step)
+    ]
+    for (dy, dx), own, other in neighbours(result.shape):
+        if (dy, dx) >= (ry, rx):
+            block = lines[dy - ry].view(groups, height, width, channels, span, channels)[(ALL, *own, ALL, dx)]
+            result[(ALL, 2 * ry - dy, 2 * rx - dx, *other)] = block
+            result[(ALL, dy, dx, *own)] = block.mT
+    return result
 
 
 def dense_rows(band: Tensor, first: int, last: int) -> Tensor:
@@ -158,5 +170,5 @@ def through_matrix(weight: Tensor, band: Tensor) -> Tensor:
     columns = weight.reshape(-1, *shape).permute(2, 3, 1, 0).contiguous()
     half = band.new_zeros(len(band), *columns.shape)
     for place, own, other in neighbours(band.shape):
-        half[(ALL, *own)] += band[(ALL, *place, *own)].mT @ columns[other]
+        half[(ALL, *own)].add_(band[(ALL, *place, *own)].mT @ columns[other])
     return columns.flatten(0, 2).T @ half.flatten(1, 3)

@@ -106,8 +106,8 @@ class Local:
         part, tracked = step, _is_trained(step)
         half, result = bands.half_shape(shape, part), bands.convolved_shape(shape, part)
         reads = sum(_size(source, shape) for *_, source in bands.taps(shape, part))
-        reads += sum(_size(source, half) for *_, source in bands.second_taps(shape, part))
-        products = 2 * reads * result[5]
+        lines = sum(map(len, bands.lines_of_taps(shape, part)))
+        products = 2 * result[5] * (reads + math.prod(half) // half[1] * lines * result[2])
         if products > dense_products * part.groups:
             return None
         scratch = 2 * math.prod(half) + 2 * math.prod(result) + (reads if tracked or self.band.tracked else 0)
