@@ -6,6 +6,12 @@ import sys
 import tempfile
 import time
 
+FIRST_RESULT = """
+import torch, cumulantnet as cn
+model, x = cn.mlp([16] * 5 + [2], torch.nn.ReLU(), seed=0), cn.Cumulants(torch.zeros(16), torch.eye(16))
+print(cn.propagate(model, x, 2).mean, cn.propagate(model, x, cn.Truncation(3, wide=True)).mean)
+"""
+
 
 def seconds(arguments: list[str], cache: str) -> float:
     environment = os.environ | {"CUMULANTNET_CACHE": cache, "NUMBA_CACHE_DIR": cache}
@@ -23,6 +29,7 @@ def main() -> None:
         "derive --order 2": ["-m", "cumulantnet", "derive", "--order", "2"],
     }
     with tempfile.TemporaryDirectory() as cache:
+        print(f"{'ReLU, empty cache':24} {seconds(['-c', FIRST_RESULT], cache):5.1f} s")
         print(f"{'train xor, empty cache':24} {seconds(train, cache):5.1f} s")
         for name, arguments in warm.items():
             print(f"{name:24} {min(seconds(arguments, cache) for _ in range(3)):5.1f} s")

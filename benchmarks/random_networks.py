@@ -68,7 +68,7 @@ def ours(model: nn.Sequential, truncation: Any) -> Callable[[], Moments]:
     x = standard_input(model[0].in_features)
 
     def run() -> Moments:
-        out = cn.propagate(model, x, truncation)
+        out = cn.propagate(model, x, truncation, "numba")
         return out.mean, out.cov
 
     return run

@@ -23,7 +23,7 @@ class Case:
     groups: int = 1
     depth: int = 2
     gradient: bool = True
-    backend: str = "auto"
+    backend: str = "numba"
 
     def __str__(self) -> str:
         rule = "ReLU, 3 wide" if self.truncation == WIDE else f"order {self.truncation}"

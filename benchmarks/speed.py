@@ -58,10 +58,15 @@ def xor(depth: int, target: float) -> Case:
 
         return run
 
-    ours = from_the_start(lambda: cn.fit(model, stats, steps=2000).loss)
+    ours = from_the_start(lambda: cn.fit(model, stats, steps=2000, backend="numba").loss)
     theirs = from_the_start(lambda: baseline.fit(layers_of(model), *data, 0.5, 2000))
     return Case(
-        f"XOR, 2000 steps, depth {depth}", target, ours, theirs, agreement, 2000 * cn.plan(model, stats).operations
+        f"XOR, 2000 steps, depth {depth}",
+        target,
+        ours,
+        theirs,
+        agreement,
+        2000 * cn.plan(model, stats, 2, "numba").operations,
     )
 
 
@@ -76,10 +81,10 @@ def loss_and_gradient(name: str, target: float, model: nn.Sequential, stats: cn.
     return Case(
         name,
         target,
-        lambda: with_gradient(cn.loss(model, stats, order)),
+        lambda: with_gradient(cn.loss(model, stats, order, "numba")),
         lambda: with_gradient(baseline.loss(*propagate(layers_of(model), *cumulants, 0.5)[:2], weights, targets)),
         agreement,
-        cn.plan(model, stats, order).operations,
+        cn.plan(model, stats, order, "numba").operations,
     )
 
 
@@ -102,7 +107,7 @@ def wide(width: int, target: float) -> Case:
         assert max(mean / peer_mean, cov / peer_cov) < 2, "our error is far above the peer's"
         return f"errors: mean {mean:.2g} vs {peer_mean:.2g}, covariance {cov:.2g} vs {peer_cov:.2g}"
 
-    operations = cn.plan(model, random_networks.standard_input(width), WIDE).operations
+    operations = cn.plan(model, random_networks.standard_input(width), WIDE, "numba").operations
     sides = random_networks.ours(model, WIDE), random_networks.peer(model, "relu")
     return Case(f"ReLU, order 3 wide, width {width}", target, *sides, compare, operations, torch.float64)
 

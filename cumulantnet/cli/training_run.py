@@ -19,6 +19,7 @@ from cumulantnet.runtime.data.data_files import is_safetensors
 from cumulantnet.runtime.data.dataset import Dataset
 from cumulantnet.runtime.estimation.scaling import COLUMNS, NONE, Scaling, choose_scaling
 from cumulantnet.runtime.networks.models import mlp, named_activation
+from cumulantnet.runtime.propagation.choice import expecting_reruns
 from cumulantnet.runtime.propagation.propagation import loss
 from cumulantnet.runtime.propagation.schedule import activation_kernels, required_orders
 from cumulantnet.runtime.propagation.truncation import Truncation, TruncationLike
@@ -36,6 +37,7 @@ _TEST_SHARE = 0.2
 _BIAS_STD = 0.75
 
 
+@expecting_reruns()
 def run(source: Source, settings: Settings, out: Path | None) -> dict[str, object]:
     """Returns what `train --json` prints."""
     started = time.perf_counter()

@@ -79,10 +79,10 @@ def kernel_module(spec: KernelSpec, backend: str) -> ModuleType:
     name = f"{spec.name}_{backend}"
     if importlib.util.find_spec(f"{generated.__name__}.{name}"):
         return importlib.import_module(f"{generated.__name__}.{name}")
-    path = cache_folder() / "kernels" / _compiler_digest() / f"{name}.py"
+    path = cache_folder() / "kernels" / compiler_digest() / f"{name}.py"
     with _loading, progress("Deriving a kernel, which is then cached"):
         source, is_stored = _source(path, lambda: _compiler().runtime_source(spec, backend))
-        module = ModuleType(f"_cumulantnet_{_compiler_digest()}_{name}")
+        module = ModuleType(f"_cumulantnet_{compiler_digest()}_{name}")
         # numba finds the globals of cached code by the module's name. With no file, it caches nothing.
         sys.modules[module.__name__] = module
         exec(compile(source, str(path) if is_stored else f"<{name}>", "exec"), vars(module))
@@ -90,10 +90,10 @@ def kernel_module(spec: KernelSpec, backend: str) -> ModuleType:
 
 
 @cache
-def _compiler_digest() -> str:
-    """A kernel is valid for the compiler that wrote it."""
+def compiler_digest() -> str:
+    """A kernel is valid for the compiler that wrote it, with all that the compiler imports or copies."""
     package, digest = Path(generated.__file__).parent.parent, hashlib.sha256()
-    for folder in ("codegen", "diagrams"):
+    for folder in ("codegen", "diagrams", "_base", "_support"):
         for file in sorted((package / folder).rglob("*.py")):
             digest.update(file.read_bytes())
     return digest.hexdigest()[:16]

@@ -11,7 +11,7 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.memory import format_bytes, require_memory
 from cumulantnet.runtime.kernels.backends import check_backend
 from cumulantnet.runtime.networks.network import Reader, sample_shape
-from cumulantnet.runtime.propagation.choice import chosen_backend
+from cumulantnet.runtime.propagation.choice import Choice
 from cumulantnet.runtime.propagation.lowering import lowered
 from cumulantnet.runtime.propagation.objectives import Objective, Results
 from cumulantnet.runtime.propagation.operands import Operands, checked_like
@@ -52,7 +52,9 @@ class Evaluation(Generic[Results]):
         self.like = checked_like(network[::2], cumulants.mean)
         self._lower(network, Source(given, self.like))
         warn_if_inexact(self.lowered.schedule, cumulants)
-        self.backend = chosen_backend(backend, self.lowered.schedule, self.lowered.program, self.like, repeats)
+        learns = isinstance(given, Statistics)
+        self.choice = Choice(backend, self.lowered.schedule, self.lowered.program, self.like, repeats, learns)
+        self.backend = self.choice.backend
 
     def _lower(self, network: Sequence[Any], source: Source) -> None:
         if self._targets:
@@ -71,7 +73,9 @@ class Evaluation(Generic[Results]):
     def run(self) -> Values:
         self.require_memory()
         program = self.lowered.program
-        return run(program, self.backend, fed(program, self.operands), self.operands.source)
+        values = run(program, self.backend, fed(program, self.operands), self.operands.source)
+        self.choice.note_run()
+        return values
 
     def require_memory(self) -> None:
         needed, like, schedule = self.plan.peak_bytes, self.like, self.lowered.schedule

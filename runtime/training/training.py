@@ -212,4 +212,6 @@ def _compiled(
         return None
     from cumulantnet.runtime.training.compiled_trainer import compiled_trainer  # loads numba
 
-    return compiled_trainer(run, parameters, float(lr), checked, batches)
+    if trainer := compiled_trainer(run, parameters, float(lr), checked, batches):
+        run.choice.note_run()
+    return trainer

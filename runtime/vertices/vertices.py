@@ -105,7 +105,7 @@ def gaussian_vertices(
         found, terms, pairs = _adaptive_averages(function, average, legs, spare, series, series_powers, pairs)
         if spread.has_faint_units:
             _check_faint_units(function, centre.view(shape)[:, : shape[1] - kept], spread, found, floor)
-        if pairs.size and (slope := _relu_slope(function)) is not None:
+        if pairs.size and (slope := relu_slope(function)) is not None:
             correction = relu_correction(mean, cov, ReluPairs(series, pairs, scale, terms, (1 - slope) ** 2))
         elif pairs.size:
             correction = twin_correction(function, centre, std, series, found, pairs, terms)
@@ -136,7 +136,7 @@ def _has_float64(like: Tensor) -> bool:
     return True
 
 
-def _relu_slope(function: ActivationFunction) -> float | None:
+def relu_slope(function: ActivationFunction) -> float | None:
     """The slope below zero, or None for another function."""
     if function.name in ("relu", "leaky_relu"):
         return function.parameters[0] if function.parameters else 0.0
@@ -146,7 +146,7 @@ def _relu_slope(function: ActivationFunction) -> float | None:
 def _averages(function: ActivationFunction, mean: Tensor, std: Tensor, scale: Tensor, extent: Extent) -> Averages:
     if function.coefficients is not None:
         return polynomial_averages(function.coefficients, mean, std, scale, extent)
-    if (slope := _relu_slope(function)) is not None:
+    if (slope := relu_slope(function)) is not None:
         return relu_averages(slope, mean, std, extent)
     with torch.no_grad():
         return quadrature_averages(function, mean, std, extent)
@@ -188,7 +188,7 @@ def _adaptive_averages(
     close: Array,
 ) -> tuple[Averages, int, Array]:
     """The averages, the length of the series, and the close pairs that need a correction at that length."""
-    is_relu, units = _relu_slope(function) is not None, len(series.inverse_std)
+    is_relu, units = relu_slope(function) is not None, len(series.inverse_std)
     if is_relu:  # the edges of higher powers have no closed form, so there close pairs lengthen the series too
         allowance = Allowance(series_powers == 1 and close.size > 0, NEGLIGIBLE, math.inf, FEWEST_TERMS)
     else:  # small values may be all that a function has, so they get a fair series first
@@ -232,7 +232,7 @@ def _check_faint_units(
     steps = std.new_tensor([-3, -1, 1, 3])[:, None, None] * std / floor
     at_mean = values_at(function, mean)
     misses = values_at(function, mean + floor * steps) - at_mean - slope * steps - curvature * steps**2 / math.sqrt(2)
-    size = at_mean.abs() + (slope * mean / floor).abs() + (_variation(function) if _relu_slope(function) is None else 0)
+    size = at_mean.abs() + (slope * mean / floor).abs() + (_variation(function) if relu_slope(function) is None else 0)
     allowed = math.sqrt(TOLERANCE) * found.values[1, 0].max().sqrt() + 1e-13 * size
     if ((misses.abs() > allowed) & (std < floor)).any():
         warnings.warn(

@@ -12,7 +12,7 @@ from torch import nn
 import cumulantnet as cn
 from benchmarks import baseline
 
-BACKENDS = ["torch", "auto"]
+BACKENDS = ["torch", "numba"]
 
 
 def flat(model):
