@@ -21,12 +21,17 @@ from torch import Tensor
 from cumulantnet.runtime.vertices.averages import Averages, Extent, Route, constants, hermite_recurrence
 
 TAIL = 30.0  # in standard deviations; the density is below 1e-195 there, and counts as zero
+_HOST_ENTRIES = 2**16  # terms of units that are made at once
 
 
 def relu_averages(slope: float, mean: Tensor, std: Tensor, extent: Extent) -> Averages:
-    if extent.route is not Route.COMPILED:
+    if extent.route is Route.DEVICE:
+        return _portable(slope, mean, std, extent)
+    if extent.route is Route.HOST:
+        step = max(1, _HOST_ENTRIES // max(extent.terms, extent.legs))
         with np.errstate(all="ignore"):
-            return _portable(slope, mean, std, extent)
+            parts = [_portable(slope, mean[i : i + step], std[i : i + step], extent) for i in range(0, len(mean), step)]
+        return parts[0] if len(parts) == 1 else Averages(*(torch.cat(same, -1) for same in zip(*parts, strict=True)))
     from cumulantnet.runtime.vertices import loops
 
     units = mean.shape[0]

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from cumulantnet.runtime.base.memory import require_memory
+from cumulantnet.runtime.base.modes import is_last_backward
 from cumulantnet.runtime.vertices.averages import Route, density, hermite_functions
 from cumulantnet.runtime.vertices.bivariate import relu_bend_with
 from cumulantnet.runtime.vertices.relu import TAIL
 from cumulantnet.runtime.vertices.series import Array, Series
 
 _LEAST_GAP = 1e-14  # second derivatives divide by its root
-_ENTRIES = 2**18  # terms of pairs held at once
-_BYTES_A_PAIR = 160
+_ENTRIES = 2**17  # terms of pairs held at once
 _relu_bend = relu_bend_with(torch.exp, torch.erfc)
 
 
@@ -28,10 +28,7 @@ class ReluPairs(NamedTuple):
 
 def relu_correction(mean: Tensor, cov: Tensor, close: ReluPairs) -> Tensor:
     """To be added to the summed edge, (groups, units, units). Differentiable to any order."""
-    count = close.pairs.shape[1]
-    require_memory(
-        count * _BYTES_A_PAIR, f"correcting {count:,} pairs of closely correlated units", "Use fewer groups."
-    )
+    require_memory(4 * close.series.cov.nbytes, "correcting closely correlated units", "Use fewer units or groups.")
     if torch.is_grad_enabled() and (mean.requires_grad or cov.requires_grad):
         correction: Tensor = _Correction.apply(mean, cov, close)  # type: ignore[no-untyped-call]
         return correction
@@ -64,56 +61,69 @@ def _tails(ratio: Tensor, waves: Tensor, pairs: Tensor, rho: Tensor, with_slopes
     return torch.stack([tail, by_t, by_s, sign * by_size - plain @ (1 / (j - 1))])
 
 
-def _evaluate(mean: Tensor, close: ReluPairs, with_slopes: bool) -> tuple[Tensor, Array, Array, Array]:
-    """The correction; and for its gradient the ratios of mean to std, the correlations and the tails."""
-    series, pairs, scale, terms, bend = close
-    ratio, rho = (mean.detach().numpy().ravel() / scale.numpy()).clip(-TAIL, TAIL), series.correlations(pairs)
-    tails = np.empty((4, len(rho)))
-    if series.route is Route.COMPILED:
-        from cumulantnet.runtime.vertices import loops
+def _slopes(tails: Any, ratios: Any, rho: Any, scales: Any, inverses: Any) -> list[Any]:
+    """The derivatives of scale scale tail by each unit's mean, by each unit's variance, and by their covariance."""
+    size, by_ratios, by_rho = scales[0] * scales[1], tails[1:3], tails[3]
+    by_variances = size * (tails[0] - rho * by_rho - ratios * by_ratios) / (2 * scales * scales)
+    return [size * by_ratios / scales, by_variances, size * by_rho * inverses[0] * inverses[1] / 2]
 
-        loops.relu_tails(ratio, pairs, rho, terms, _LEAST_GAP, tails)
-    else:
-        ratios, step = torch.from_numpy(ratio), _ENTRIES // max(terms, 16)
-        waves = _waves(ratios, terms)
-        for part in (slice(start, start + step) for start in range(0, len(rho), step)):
-            found = _tails(ratios, waves, torch.from_numpy(pairs[:, part]), torch.from_numpy(rho[part]), with_slopes)
-            tails[: len(found), part] = found.numpy()
-    first_scale, second_scale = scale.numpy()[pairs]
-    return series.matrix(pairs, bend * first_scale * second_scale * tails[0]), ratio, rho, tails
+
+def _evaluate(mean: Tensor, close: ReluPairs, with_slopes: bool) -> list[Tensor]:
+    """The correction, and then its three slopes: entry (r, s) is the derivative by unit r's mean, and so on."""
+    series, all_pairs, scale, terms, bend = close
+    ratio = (mean.detach().numpy().ravel() / scale.numpy()).clip(-TAIL, TAIL)
+    matrices = [np.zeros(series.cov.size, series.cov.dtype) for _ in range(4 if with_slopes else 1)]
+    waves = None if series.route is Route.COMPILED else _waves(torch.from_numpy(ratio), terms)
+    step = _ENTRIES // (16 if waves is None else max(terms, 16))
+    for start in range(0, all_pairs.shape[1], step):
+        pairs = np.ascontiguousarray(all_pairs[:, start : start + step])
+        rho, scales = series.correlations(pairs), scale.numpy()[pairs]
+        if waves is None:
+            from cumulantnet.runtime.vertices import loops
+
+            tails = np.empty((4, len(rho)))
+            loops.relu_tails(ratio, pairs, rho, terms, _LEAST_GAP, tails)
+        else:
+            tails = _tails(
+                torch.from_numpy(ratio), waves, torch.from_numpy(pairs), torch.from_numpy(rho), with_slopes
+            ).numpy()
+        parts = [scales[0] * scales[1] * tails[0]]
+        if with_slopes:
+            parts += _slopes(tails, ratio[pairs], rho, scales, series.inverse_std[pairs])
+        entries = series.both_entries(pairs)
+        for matrix, part in zip(matrices, parts, strict=True):
+            matrix[entries] = bend * part
+    return [torch.from_numpy(matrix.reshape(series.cov.shape)) for matrix in matrices]
+
+
+def _tracked_slopes(mean: Tensor, cov: Tensor, close: ReluPairs) -> list[Tensor]:
+    """The slopes of `_evaluate`, with gradients of their own."""
+    series, listed, scale, terms, bend = close
+    pairs, entries = torch.from_numpy(listed), torch.from_numpy(series.both_entries(listed))
+    variance = cov.diagonal(dim1=1, dim2=2).flatten().double()
+    moving = (scale**2 + (variance - variance.detach())).sqrt()
+    inverses = (torch.from_numpy(series.inverse_std) * scale / moving)[pairs]
+    ratio = (mean.flatten() / moving).clamp(-TAIL, TAIL)
+    rho = cov.flatten()[entries].double().mean(0) * inverses[0] * inverses[1]
+    parts = _slopes(_tails(ratio, _waves(ratio, terms), pairs, rho), ratio[pairs], rho, moving[pairs], inverses)
+    return [
+        cov.new_zeros(cov.numel()).index_put((entries,), (bend * part).to(cov.dtype)).view_as(cov) for part in parts
+    ]
 
 
 class _Correction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, mean: Tensor, cov: Tensor, close: ReluPairs) -> Tensor:
-        correction, *kept = _evaluate(mean, close, with_slopes=True)
-        ctx.save_for_backward(mean, cov, *map(torch.from_numpy, (close.pairs, *kept)))
-        ctx.scale, ctx.terms, ctx.bend = close.scale, close.terms, close.bend
-        ctx.inverse_std = torch.from_numpy(close.series.inverse_std)
+        correction, *slopes = _evaluate(mean, close, with_slopes=True)
+        ctx.save_for_backward(mean, cov, *slopes)
+        ctx.close = close
         return correction
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        mean, cov, pairs, ratio, rho, tails = ctx.saved_tensors
-        scale, inverse_std, width = ctx.scale, ctx.inverse_std, cov.shape[1]
-        columns = pairs % width
-        entries, diagonal = pairs * width + columns.flip(0), pairs * width + columns
-        if torch.is_grad_enabled():  # a higher derivative will follow, so the slopes need gradients too
-            variance = cov.diagonal(dim1=1, dim2=2).flatten().double()
-            moving = (scale**2 + (variance - variance.detach())).sqrt()
-            scale, inverse_std = moving, inverse_std * scale / moving
-            ratio = (mean.flatten() / scale).clamp(-TAIL, TAIL)
-            rho = cov.flatten()[entries].double().mean(0) * inverse_std[pairs].prod(0)
-            tails = _tails(ratio, _waves(ratio, ctx.terms), pairs, rho)
-        scales, by_ratios, by_rho = scale[pairs], tails[1:3], tails[3]
-        weight = ctx.bend * cotangent.reshape(-1)[entries].sum(0) * scales[0] * scales[1]
-        by_means = weight * by_ratios / scales
-        by_variances = weight * (tails[0] - rho * by_rho - ratio[pairs] * by_ratios) / (2 * scales * scales)
-        by_entries = (weight * by_rho * inverse_std[pairs].prod(0) / 2).expand(2, -1)
-        by_cov = _summed_at(torch.cat([diagonal, entries]), torch.cat([by_variances, by_entries]), cov)
-        return _summed_at(pairs, by_means, mean), by_cov, None
-
-
-def _summed_at(places: Tensor, values: Tensor, like: Tensor) -> Tensor:
-    values = values.reshape(-1).to(like.dtype)
-    return values.new_zeros(like.numel()).index_add(0, places.reshape(-1), values).reshape(like.shape)
+        mean, cov, *slopes = ctx.saved_tensors
+        by_mean, by_variance, by_entry = _tracked_slopes(mean, cov, ctx.close) if torch.is_grad_enabled() else slopes
+        if is_last_backward():
+            ctx.close = None
+        weight = cotangent + cotangent.mT
+        return (weight * by_mean).sum(2), weight * by_entry + (weight * by_variance).sum(2).diag_embed(), None

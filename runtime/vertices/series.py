@@ -62,9 +62,11 @@ class Series(NamedTuple):
             return pairs
         width = self.cov.shape[1]
         with np.errstate(all="ignore"):
-            first, column = np.divmod(np.flatnonzero(self.squares() > CLOSE**2), width)
-        row = first % width
-        return np.stack([first, first - row + column])[:, (column < row) & (row < active)]
+            is_close = self.squares() > CLOSE**2
+        is_close &= np.tri(width, k=-1, dtype=bool)
+        is_close[:, active:] = False
+        first, column = np.divmod(np.flatnonzero(is_close), width)
+        return np.stack([first, first - first % width + column])
 
     def entries(self, pairs: Any) -> Any:
         """Where the pairs lie in the flattened covariance."""
@@ -75,11 +77,11 @@ class Series(NamedTuple):
         rho: Array = self.cov.ravel()[self.entries(pairs)] * self.inverse_std[pairs[0]] * self.inverse_std[pairs[1]]
         return rho
 
-    def matrix(self, pairs: Array, values: Array) -> Tensor:
-        """The symmetric matrices that hold these values, and zero elsewhere."""
-        matrix = np.zeros(self.cov.size, self.cov.dtype)
-        matrix[self.entries(pairs)] = matrix[self.entries(pairs[::-1])] = values
-        return torch.from_numpy(matrix.reshape(self.cov.shape))
+    def both_entries(self, pairs: Array) -> Array:
+        """The places of (r, s) and of (s, r), as (2, pairs)."""
+        width = self.cov.shape[1]
+        entries: Array = pairs * width + pairs[::-1] % width
+        return entries
 
 
 def spreads(cov: Tensor, floor: float, precision: torch.dtype, route: Route) -> Spreads:
@@ -148,15 +150,19 @@ def series_length(series: Series, found: Averages, failed: int, most: int, allow
     with np.errstate(all="ignore"):
         variance = variance.reshape(len(series.cov), -1)
         size = np.maximum(variance.max(1, keepdims=True), 1e-300)
-        shares, variance = hermite[:most].reshape(most, *variance.shape) ** 2 / size, variance / size
-        remainders = np.maximum(variance - shares.cumsum(0), 0).astype(np.float32)
+        summed, variance = np.square(hermite[:most].reshape(most, *variance.shape)), variance / size
+        summed = np.cumsum(np.divide(summed, size, out=summed), 0, out=summed)
+
+        def remainder(terms: int) -> Any:
+            return np.maximum(variance - summed[terms - 1], 0).astype(np.float32)
+
         squares = series.squares()
         powers = squares * squares
 
         def total(matrix: Array, vector: Array) -> Any:
             return np.vecdot((vector[:, None] @ matrix)[:, 0], vector)
 
-        least = np.sqrt(total(squares, shares[0].astype(np.float32))) - np.sqrt(total(powers, remainders[0]))
+        least = np.sqrt(total(squares, summed[0].astype(np.float32))) - np.sqrt(total(powers, remainder(1)))
         budget = TOLERANCE**2 * (np.vecdot(variance, variance) + np.maximum(least, 0) ** 2)
         noise = allowance.negligible * np.minimum(series.cov.diagonal(0, 1, 2), allowance.widest, dtype=float) / size
         if allowance.closed:
@@ -165,7 +171,7 @@ def series_length(series: Series, found: Averages, failed: int, most: int, allow
         def is_met(terms: int) -> bool:
             """With rho^(2 terms + 2) in `powers`."""
             allowed = budget + (np.vecdot(noise, noise) if terms >= allowance.least_terms else 0)
-            return not (total(powers, remainders[terms - 1]) > allowed).any()
+            return not (total(powers, remainder(terms)) > allowed).any()
 
         for terms in range(FEWEST_TERMS, 5) if not failed else ():  # wide layers seldom need more
             powers *= squares

@@ -67,4 +67,6 @@ def twin_correction(
         squares = (first - summed.sign()[:, None] * second).square().view_as(along)
         difference = (squares * along).sum(1).view(len(rho), -1) @ weights / weights.sum()
         corrections.append(summed.sign() * deviation.prod(0) * (1 - difference / 2) - summed)
-    return series.matrix(pairs, torch.cat(corrections).numpy())
+    matrix = np.zeros(series.cov.size, series.cov.dtype)
+    matrix[series.both_entries(pairs)] = torch.cat(corrections).numpy()
+    return torch.from_numpy(matrix.reshape(series.cov.shape))

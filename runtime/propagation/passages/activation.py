@@ -44,7 +44,8 @@ class DressedVertices:
         averages = groups * m * (powers * (legs + 3) + series_powers * (TERM_LIMITS[0] + 2))
         entries = averages * 8 // self.itemsize
         made = entries + sum(map(math.prod, outputs)) + groups * m * m
-        cost = Cost("averages", 16 * averages, made, live=2 * entries + groups * m * m)
+        # Close pairs, if there are any, need a matrix for their correction and four for its gradient.
+        cost = Cost("averages", 16 * averages, made, saved=4 * groups * m * m, live=2 * entries + groups * m * m)
         return Footprint([*outputs, (groups, m, m)], [cost], [Cost("", entries=2 * entries)])
 
     def run(self, backend: Backend, values: Sequence[Any]) -> Sequence[Any]:

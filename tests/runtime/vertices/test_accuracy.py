@@ -261,3 +261,16 @@ def test_a_device_without_float64(module):
     with WithoutFloat64():
         cn.propagate(model, x, cn.Truncation(3, wide=True)).cov.sum().backward()
     assert model[0].weight.grad.is_meta
+
+
+def test_what_close_pairs_keep_for_the_gradient_is_within_the_plan():
+    model, kept = cn.mlp([1, 64, 64, 2], nn.ReLU(), seed=0, bias_std=0), {}
+    x = cn.Cumulants(torch.linspace(-2, 2, 10)[:, None], torch.full((10, 1, 1), 100.0))
+
+    def note(saved):
+        kept[saved.untyped_storage().data_ptr()] = saved.untyped_storage().nbytes()
+        return saved
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
+        cn.propagate(model, x, backend="torch")
+    assert 10 * 64 * 64 * 4 < sum(kept.values()) < cn.plan(model, x, backend="torch").peak_bytes
