@@ -92,7 +92,8 @@ class _RowSums(_OfThreeTensors):
             return (weight[:, None] * right[:, :, None] * _powers(rho, right.shape[1])).sum(3)
         sums = []
         for j, right_j in enumerate(right[:, :, None].unbind(1)):
-            weight = weight * rho if j else weight
+            if j:  # in place after the first, or the small sums would pin a freed matrix each in the heap
+                weight = weight.mul_(rho) if j > 1 else weight * rho
             sums.append(torch.bmm(right_j, weight.mT))
         return torch.cat(sums, 1)
 

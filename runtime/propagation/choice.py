@@ -26,7 +26,7 @@ from cumulantnet.runtime.vertices.vertices import relu_slope
 
 # Rough seconds on one core; only their ratios matter. To compile:
 _TO_START, _A_STEP, _VERTEX_LOOPS = 2.0, 0.1, 4.0
-_SHORT_KERNEL, _LONG_KERNEL, _A_STATEMENT = 400, 20_000, 0.001  # past a long kernel's statements, time grows as a square
+_SHORT_KERNEL, _LONG_KERNEL, _A_STATEMENT = 400, 20_000, 0.001  # past a long kernel, time grows as a square
 # What numba saves:
 _ON_A_STAGE, _ON_A_STATEMENT, _ON_VERTICES, _ON_AN_OPERATION, _ON_A_PRODUCT = 5e-5, 3e-6, 3e-4, 5e-10, 1e-11
 _WITH_THE_GRADIENT = 3
