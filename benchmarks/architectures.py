@@ -2,24 +2,26 @@
 
 import argparse
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 import cumulantnet as cn
 from benchmarks.digit_networks import NETWORKS, accuracy, antithetic, held_out, network, reference
-from benchmarks.random_networks import errors
+from benchmarks.random_networks import Moments, errors
 
 NOISE = {"encoder": (0.05, 0.15), "GRU": (0.05, 0.15), "max pooling": (0.1, 0.3)}
+_COMPONENTS = 9  # for a second row of each trained network, at its larger noise
 _EXACTNESS_SAMPLES = 1_000_000
 
-Moments = tuple[Tensor, Tensor]
+Result = TypeVar("Result")
 
 
 @torch.no_grad()
-def propagated(model: nn.Module, images: Tensor, std: float) -> list[Moments]:
-    out = cn.propagate(model, cn.noisy(images, std))
+def propagated(model: nn.Module, images: Tensor, std: float, components: int = 1) -> list[Moments]:
+    out = cn.propagate(model, cn.noisy(images, std), cn.Truncation(2, components=components))
     return list(zip(out.mean.double(), out.cov.double(), strict=True))
 
 
@@ -28,31 +30,31 @@ def linearised(model: nn.Module, image: Tensor, std: float) -> Moments:
     return model(image[None])[0].detach().double(), std**2 * jacobian @ jacobian.T
 
 
-def seconds(work: Callable[[], object]) -> float:
-    """The CPU time of the second run."""
-    work()
+def timed(work: Callable[[], Result]) -> tuple[Result, float]:
     start = time.process_time()
-    work()
-    return time.process_time() - start
+    return work(), time.process_time() - start
 
 
-def spans(found: list[Moments], truths: list[Moments]) -> str:
-    """The least and the largest error of the mean, then of the covariance."""
-    table = torch.tensor([errors(*pair) for pair in zip(found, truths, strict=True)])
-    return " / ".join(f"{column.min():.2g}-{column.max():.2g}" for column in table.T)
+def measured(kind: str, trained: bool, std: float, components: int, seed: int, images: Tensor) -> Iterator[list[float]]:
+    """For each image: both errors of propagation, linearisation and sampling; then seconds, and samples."""
+    model, name = network(kind, trained, seed), f"{kind}-{seed}-{'trained' if trained else 'random'}"
+    propagated(model, images[:1], std)  # so that nothing is compiled or imported in the timed run
+    ours, seconds = timed(lambda: propagated(model, images, std, components))
+    _, of_samples = timed(lambda: antithetic(model, images[0], std, 4000, seed=1))
+    count = int(4000 * seconds / len(images) / of_samples)
+    for i, (image, found) in enumerate(zip(images, ours, strict=True)):
+        true = reference(f"{name}-{i}", model, image, std)
+        sides = found, linearised(model, image, std), antithetic(model, image, std, count, seed=1 + i)
+        yield [*(error for side in sides for error in errors(side, true)), seconds / len(images), count]
 
 
-def row(kind: str, trained: bool, std: float, seed: int, images: Tensor) -> str:
-    model, weights = network(kind, trained, seed), "trained" if trained else "random"
-    truths = [reference(f"{kind}-{seed}-{weights}-{i}", model, image, std) for i, image in enumerate(images)]
-    ours, linear = propagated(model, images, std), [linearised(model, image, std) for image in images]
-    ratio = max(errors(a, true)[0] / errors(b, true)[0] for a, b, true in zip(ours, linear, truths, strict=True))
-    each = seconds(lambda: propagated(model, images, std)) / len(images)
-    count = int(2000 * each / seconds(lambda: antithetic(model, images[0], std, 2000, seed=1)))
-    sampled = [antithetic(model, image, std, count, seed=1) for image in images]
-    name = f"{kind}, {weights}" + (f" ({accuracy(model):.0%})" if trained else "")
-    cells = spans(ours, truths), spans(linear, truths), f"{ratio:.2f}", f"{1000 * each:.0f}", f"{count:,}"
-    return f"| {name} | {std} | {' | '.join(cells)} | {spans(sampled, truths)} |"
+def row(kind: str, trained: bool, std: float, components: int, seeds: list[int], images: Tensor) -> str:
+    table = torch.tensor([case for seed in seeds for case in measured(kind, trained, std, components, seed, images)])
+    middle, worst = table.quantile(0.5, 0), table.amax(0)
+    name = f"{kind}, {'trained' if trained else 'random'}" + f", {components} components" * (components > 1)
+    ours, linear, sampled = (f"{middle[n]:.2g} / {middle[n + 1]:.2g}" for n in (0, 2, 4))
+    largest = f"{(table[:, 0] / table[:, 2]).max():.2f} / {worst[1]:.2f}"
+    return f"| {name} | {std} | {ours} | {largest} | {linear} | {1000 * middle[6]:.0f} | {sampled} ({middle[7]:,.0f}) |"
 
 
 class Gated(nn.Module):
@@ -85,20 +87,23 @@ def exact_rows(seed: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--images", type=int, default=4)
     parser.add_argument("--only", choices=[*NETWORKS, "exact"], action="append")
     options = parser.parse_args()
     torch.set_num_threads(1)
     chosen, images = options.only or [*NETWORKS, "exact"], held_out(options.images)
     if "exact" in chosen:
-        exact_rows(options.seed)
-    columns = "Network", "Noise", "Order 2", "Linearised", "Ratio", "ms", "Samples", "Sampled in that time"
+        exact_rows(options.seeds[0])
+    columns = "Network", "Noise", "Order 2", "Worst", "Linearised", "ms", "Sampled in that time"
     print(f"\n| {' | '.join(columns)} |\n|{' --- |' * len(columns)}")
-    for kind in filter(chosen.__contains__, NETWORKS):
-        for trained in (False, True):
-            for std in NOISE[kind]:
-                print(row(kind, trained, std, options.seed, images), flush=True)
+    kinds = [kind for kind in NETWORKS if kind in chosen]
+    for kind in kinds:
+        settings = [(trained, std, 1) for trained in (False, True) for std in NOISE[kind]]
+        for setting in [*settings, (True, NOISE[kind][-1], _COMPONENTS)]:
+            print(row(kind, *setting, options.seeds, images), flush=True)
+    for kind in kinds:
+        print(f"Accuracy, {kind}:", *(f"{accuracy(network(kind, True, seed)):.0%}" for seed in options.seeds))
 
 
 if __name__ == "__main__":
