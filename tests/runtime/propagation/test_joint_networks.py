@@ -85,6 +85,7 @@ def test_products_and_their_gradients_are_exact_for_a_finite_distribution(name):
     assert_close(*(torch.autograd.grad(probe(side), [points, *model.parameters()]) for side in (found, expected)))
 
 
+@pytest.mark.filterwarnings("ignore::cumulantnet.CumulantNetWarning")  # both sides lack the input's orders 5 to 8
 @pytest.mark.parametrize("backend", ["torch", "numba"])
 def test_order_4_of_a_product_is_that_of_two_squares(backend):
     """a b = ((a + b)^2 - (a - b)^2) / 4, through the quadratic's kernel."""
@@ -96,8 +97,8 @@ def test_order_4_of_a_product_is_that_of_two_squares(backend):
         return (first - second) / 4
 
     x = cn.Cumulants(*cumulants_of(*random_distribution(1, 3), 4))
-    found = cn.propagate(Model(lambda x, a, b: a(x) * b(x), a, b), x, 4, backend, project=True)
-    expected = cn.propagate(Model(by_squares, a, b, cn.Quadratic(1.0)), x, 4, "torch", project=True)
+    found = cn.propagate(Model(lambda x, a, b: a(x) * b(x), a, b), x, 4, backend)
+    expected = cn.propagate(Model(by_squares, a, b, cn.Quadratic(1.0)), x, 4, "torch")
     assert_close(*([side[order] for order in range(1, 5)] for side in (found, expected)))
 
 
@@ -164,6 +165,7 @@ NOISY = {
     "added": lambda: between(Model(lambda x: x + 0.3 * torch.randn_like(x))),
     "uniform": lambda: between(Model(lambda x: x * torch.empty_like(x).uniform_(0.5, 2))),
     "shared": lambda: between(Model(lambda x: x + torch.normal(1.0, 0.5, (len(x), 1)))),
+    "reparametrised": lambda: Model(lambda x, a: x + (a(x) / 4).exp() * torch.randn_like(x), nn.Linear(3, 3)),
     "a distribution": lambda: Model(lambda x: torch.distributions.Normal(x, functional.softplus(x)).rsample()),
     "a mask read twice": lambda: Model(twice, nn.Linear(3, 3)),
 }
@@ -250,6 +252,8 @@ SEQUENCES = {
     "instance norm": lambda: scaled(nn.InstanceNorm1d(3, affine=True)),
     "rms norm": lambda: scaled(nn.RMSNorm(4)),
     "layer norm by hand": lambda: Model(lambda x: (x - x.mean(-1, keepdim=True)) / (x.std(-1, keepdim=True) + 1e-6)),
+    "rms norm by hand": lambda: Model(lambda x: x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()),
+    "normalize": lambda: Model(lambda x: functional.normalize(x, dim=2)),
     "attention": attending,
     "causal attention": lambda: attending(attn_mask=CAUSAL, need_weights=False, is_causal=True),
     "masked attention": lambda: attending(attn_mask=CAUSAL),
@@ -333,6 +337,16 @@ def test_an_encoder_with_dropout_is_planned_compared_and_fitted():
     before = cn.loss(model, stats, backend="torch").item()
     cn.fit(model, stats, steps=12, lr=0.03, backend="torch")
     assert cn.loss(model, stats, backend="torch") < before / 2
+
+
+def test_an_explanation_counts_every_vertex_as_a_layer():
+    model = seeded(lambda: nn.Sequential(nn.Linear(3, 6), nn.GLU(), cn.Quadratic(), nn.Linear(3, 1)))
+    labels = torch.arange(100) % 2
+    explanation = cn.explain(model, torch.randn(100, 3) + labels[:, None], labels, order=2)
+    assert {part.activation for part in explanation.diagrams} == {1}
+    assert sum(part.share for part in explanation.diagrams if part.order == 2) == pytest.approx(1)
+    with pytest.raises(cn.CumulantNetError, match="only an activation's diagrams"):
+        cn.propagate(model, cn.noisy(torch.ones(1, 3), 1.0), mask={0: ["rr"]})
 
 
 @pytest.mark.parametrize("truncation", [3, "exact"])

@@ -139,6 +139,13 @@ def test_rows_with_little_noise_are_linear(kind, std):
     torch.testing.assert_close(found[1][0], jacobian @ jacobian.T, rtol=0, atol=1e-10)
 
 
+def test_equal_rows_of_a_softmax_share_their_remainder():
+    mean, root = gaussian(11, 4, std=2.0)
+    root = root.repeat(1, 2, 1)
+    _, (cov,) = through_rows(Rows("softmax", 2, 4), mean.repeat(1, 2), root @ root.mT)
+    assert_close([cov[:4, 4:]], [cov[:4, :4]], 1e-8)
+
+
 def test_a_saturated_softmax_stays_a_distribution():
     vertex = Rows("softmax", 3, 4, kept=1)
     mean, root = gaussian(8, 13, std=3000.0)
