@@ -99,6 +99,30 @@ def test_a_residual_polynomial_is_exact():
     check_against_oracle(Residual(), 2, 4, 2, 2, "numba")
 
 
+def test_units_that_pass_a_polynomial_take_no_constant_from_it():
+    class Residual(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.branch = network([2, 3, 2], cn.Polynomial([0.7, 0, 0.4]))
+
+        def forward(self, x):
+            return x + self.branch(x)
+
+    check_against_oracle(Residual(), 2, 4, 2, 2, "torch")
+
+
+def test_a_shift_before_an_activation_moves_the_mean():
+    class Shifted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift, self.activation = nn.Parameter(torch.tensor([0.5, -1.0], dtype=torch.float64)), QUADRATIC
+
+        def forward(self, x):
+            return self.activation(x + self.shift) + 2
+
+    check_against_oracle(Shifted(), 2, 4, 2, 2, "torch")
+
+
 def test_a_polynomial_of_high_degree():
     """Its weights pass 2^64, and its identical cumulant vertices have 2^24 orderings."""
     model = network([1, 3, 2], cn.Polynomial([(-1) ** k / math.factorial(k) for k in range(25)]))
@@ -156,9 +180,9 @@ def test_a_full_rank_subspace_loses_nothing(backend):
     expected = (model(samples) - torch.eye(3)[labels]).square().sum(1).mean()
     assert_close([cn.loss(model, cn.estimate(samples, labels, order=4, rank=4), backend=backend)], [expected])
     reduced = cn.estimate(samples, labels, order=4, rank=2).cumulants
-    assert_close(
-        cn.propagate(model, reduced, backend=backend), cn.propagate(model, cn.Cumulants(*reduced), backend="torch")
-    )
+    for order in (1, 2):  # the mean alone reads only the residual's diagonal
+        dense = cn.propagate(model, cn.Cumulants(*reduced), order, "torch")
+        assert_close(cn.propagate(model, reduced, order, backend), dense)
 
 
 def test_inputs_that_are_constant_in_a_group_are_skipped_without_a_trace():
