@@ -35,19 +35,19 @@ from cumulantnet.runtime.networks.operations import Activation
 
 
 class _Entries(NamedTuple):
-    """A node whose entry i is an affine function of entry `index[i]` of a draw or an activation."""
+    """A node whose entry i is an affine function of entry `sources[i]` of a draw or an activation."""
 
     origin: VertexNode
-    index: Index
+    sources: Index
     steps: tuple[Node, ...] = ()  # from the origin to the node
 
     @property
     def noise(self) -> Noise | None:
         """The node as noise, if its entries are independent."""
         vertex = self.origin.vertex
-        if not isinstance(vertex, AddedNoise) or np.bincount(self.index).max() > 1:
+        if not isinstance(vertex, AddedNoise) or np.bincount(self.sources).max() > 1:
             return None
-        noise = vertex.noise.rearranged(lambda x: x[self.index])
+        noise = vertex.noise.rearranged(lambda x: x[self.sources])
         offset, scale = self.offset_and_scale(noise.scale)
         return replace(noise, offset=offset + scale * noise.offset, scale=scale * noise.scale)
 
@@ -118,7 +118,7 @@ def _private_entries(nodes: Sequence[Node]) -> dict[Node, _Entries]:
     return {
         node: found
         for node, found in known.items()
-        if found.origin in readers and (readers[found.origin][found.index] == 1).all()
+        if found.origin in readers and (readers[found.origin][found.sources] == 1).all()
     }
 
 
@@ -154,7 +154,7 @@ def _as_gate(
     for side in (1, 0) if sizes.k == 1 else ():
         if not (found := private[side]) or not isinstance(activation := found.origin.vertex, Activation):
             continue
-        index = np.broadcast_to(found.index.reshape(shapes[side]), sizes.y)
+        index = np.broadcast_to(found.sources.reshape(shapes[side]), sizes.y)
         if activation.function.kinks and np.bincount(index.ravel()).max() > 1:
             continue  # between two copies of one unit, the series of a kink's derivative is slow
         b = Value(rebuilt[found.origin.inputs[0]], (found.origin.size,)).take(index)

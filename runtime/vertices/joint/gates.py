@@ -38,8 +38,15 @@ def gate_work(vertex: Gate) -> Work:
 def _averages(vertex: Gate, mean: Tensor, cov: Tensor) -> tuple[Vertices, Tensor, int]:
     """The vertices of phi, the correlations of different units, and how many terms their series need."""
     for most in _TERM_LIMITS if mean.is_cpu else _TERM_LIMITS[1:2]:
-        counts = {"powers": 2, "legs": _MOST_DERIVATIVES, "series_powers": 1, "terms": most + _MOST_DERIVATIVES}
-        found = gaussian_vertices(vertex.function, mean, cov, **counts)
+        found = gaussian_vertices(
+            vertex.function,
+            mean,
+            cov,
+            powers=2,
+            legs=_MOST_DERIVATIVES,
+            series_powers=1,
+            terms=most + _MOST_DERIVATIVES,
+        )
         rho = cov * found.inverse_std[:, :, None] * found.inverse_std[:, None, :]
         rho = rho.diagonal_scatter(torch.zeros_like(mean), dim1=1, dim2=2)
         if not mean.is_cpu:  # choosing would need a copy to the host
