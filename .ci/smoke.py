@@ -8,6 +8,7 @@ import distributed
 import numpy as np
 import pooch
 import torch
+from onnx import TensorProto, helper, numpy_helper
 
 import cumulantnet as cn
 from cumulantnet import machines, plots, tasks
@@ -44,6 +45,14 @@ run("generate --truncation 2 --activation z+z^3 --backend torch --out kernel.py"
 model, noise = cn.mlp([2, 4, 1], torch.nn.ReLU(), seed=0), cn.Cumulants(torch.zeros(2), torch.eye(2))
 compiled, plain = (cn.propagate(model, noise, backend=backend) for backend in ("numba", "torch"))
 torch.testing.assert_close(compiled.cov, plain.cov)
+
+ends = [helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, 2]) for name in "xy"]
+weight = numpy_helper.from_array(np.diag(np.float32([2, 3])), "w")
+graph = helper.make_graph([helper.make_node("MatMul", ["x", "w"], ["y"])], "scale", ends[:1], ends[1:], [weight])
+Path("scale.onnx").write_bytes(
+    helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]).SerializeToString()
+)
+assert cn.propagate(cn.load_model("scale.onnx"), noise, backend="torch").cov.tolist() == [[4, 0], [0, 9]]
 
 assert np.isfinite(machines.capacity("committee", 3))
 plots.histogram(samples[:, 0]).figure.savefig("histogram.png")
