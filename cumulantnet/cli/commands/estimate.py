@@ -32,12 +32,14 @@ def estimate(
 ) -> None:
     """Save the cumulants of each class, or of inputs and targets. `train` takes the file in place of the samples."""
     from cumulantnet.cli.sources import Source, note, statistics_of
-    from cumulantnet.runtime.estimation.scaling import column_units
 
     started = time.perf_counter()
     source = Source(data, data_options)
     options.check_output(out, data, *data_options.files)
     dataset = source.read_task()[0] if source.is_task else source.read_file()
+    # Only now, so that a faulty file is refused without the wait for torch.
+    from cumulantnet.runtime.estimation.scaling import column_units
+
     if dataset.labels is None and dataset.targets is None:
         note("found no labels, so all samples form one group; name the labels with --label")
     components, unit = components or 1, None
