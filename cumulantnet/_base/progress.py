@@ -51,7 +51,7 @@ def progress(description: str, total: float | None = None, *, shown: bool = True
 
 
 def tracked(items: Iterable[Item], description: str, total: float | None = None) -> Iterator[Item]:
-    """The items, with the progress of the loop over them."""
+    """The items, with the progress of the loop over them. Put it in the `for` itself: it shows while it is held."""
     with progress(description, len(items) if total is None and isinstance(items, Sized) else total) as task:
         for item in items:
             yield item

@@ -70,8 +70,10 @@ def output_count(model: nn.Module, samples: NDArray[Any]) -> int:
 
 
 def _all_outputs(model: nn.Module, rows: Tensor | NDArray[Any]) -> Tensor:
-    chunks = (rows[start : start + _ROWS_AT_ONCE] for start in tracked(range(0, len(rows), _ROWS_AT_ONCE), "Scoring"))
-    return torch.cat([_outputs(model, finite_tensor(chunk, "samples")) for chunk in chunks])
+    outputs = []
+    for start in tracked(range(0, len(rows), _ROWS_AT_ONCE), "Scoring"):
+        outputs.append(_outputs(model, finite_tensor(rows[start : start + _ROWS_AT_ONCE], "samples")))
+    return torch.cat(outputs)
 
 
 def _outputs(model: nn.Module, samples: Tensor) -> Tensor:

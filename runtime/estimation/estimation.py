@@ -170,8 +170,9 @@ def _mixtures(
     classes = subsamples(chunks, subsample_rows(width, components), seed)
     fit = functools.partial(fit_mixture, components=components, seed=seed, targets=targets)
     fitted = map(fit, classes.values()) if executor is None else _in_order(executor, fit, classes.values())
-    labels = tracked(classes, "Fitting mixtures")
-    return {label: mixture for label, mixture in zip(labels, fitted, strict=True) if mixture}
+    return {
+        label: mixture for label, mixture in zip(tracked(classes, "Fitting mixtures"), fitted, strict=True) if mixture
+    }
 
 
 def _accumulated(
@@ -181,13 +182,14 @@ def _accumulated(
     executor: Executor | None,
     shard_bytes: int,
 ) -> Accumulator:
-    total, chunks = Accumulator(order), tracked(chunks, "Summing chunks of samples")
+    total = Accumulator(order)
     if executor is None:
-        for chunk in chunks:
+        for chunk in tracked(chunks, "Summing chunks of samples"):
             total._add(chunk, mixtures)
     else:
         pending = min(_MOST_PENDING, available_memory() // (4 * _PENDING_COPIES * max(shard_bytes, 1)))
-        for shard in _in_order(executor, functools.partial(_shard, order, mixtures), chunks, pending):
+        summed = functools.partial(_shard, order, mixtures)
+        for shard in tracked(_in_order(executor, summed, chunks, pending), "Summing chunks of samples"):
             total.merge(shard)
     return total
 

@@ -1,6 +1,7 @@
 """Each row of docs/limits.md, tried just past its limit."""
 
 import contextlib
+import functools
 import gzip
 import io
 import re
@@ -50,6 +51,10 @@ def command(line):
             raise cn.CumulantNetError(printed.getvalue())
 
 
+def nested(depth):
+    return functools.reduce(lambda inner, _: nn.Sequential(inner), range(depth), nn.Linear(2, 1))
+
+
 def experiment(seed):
     return {}
 
@@ -69,9 +74,11 @@ CASES = {
     "rank": ("rank", lambda _: cn.estimate(SAMPLES, rank=3)),
     "Inputs and classes, at a given order": ("order 4", lambda _: cn.estimate(np.zeros((3, 300)), order=4)),
     "count of sample": ("samples", lambda _: tasks.xor().sample(10**7)),
+    "count of Statistics, and counts of merge": ("count", lambda n: cn.Statistics(of_order(2), [1], [[0]], count=n)),
     "Length of widths in mlp": ("widths", lambda n: cn.mlp([2] * n)),
     "--depth of train": ("--depth", lambda n: command(f"train xor --depth {n}")),
     "A layer's width": ("layers", lambda _: cn.mlp([5000, 5000])),
+    "Nested layers in save_model": ("nesting", lambda n: cn.save_model(nested(n), "model")),
     "Degree of a Polynomial that is propagated": (
         "degree",
         lambda n: cn.propagate(network(cn.Polynomial([0.1] * (n + 1))), gaussian()),
@@ -90,6 +97,7 @@ CASES = {
     ),
     "Terms of one order in a kernel": ("terms", lambda _: cn.propagate(network(), of_order(10), 6)),
     "components of Truncation": ("components", lambda n: cn.Truncation(2, components=n)),
+    "budget of Truncation": ("budget", lambda n: cn.Truncation(2, budget=n)),
     "max_samples of predict": ("max_samples", lambda n: cn.predict(network(), gaussian(), max_samples=n)),
     "count of compare": ("count", lambda n: cn.compare(network(), gaussian(), count=n)),
     "steps": ("steps", lambda n: cn.fit(network(), tasks.xor().components, n)),
@@ -100,6 +108,9 @@ CASES = {
     "Snapshots": ("snapshot_every", lambda _: cn.fit(network(), tasks.xor().components, 10**6, snapshot_every=1)),
     "order of derive": ("order", lambda n: cn.derive(n)),
     "budget of derive": ("budget", lambda n: cn.derive(2, "relu", budget=n)),
+    "depth of derive": ("depth", lambda n: cn.derive(1, depth=n)),
+    "Diagrams that are drawn": ("diagrams", lambda n: cn.derive(1)._drawn(cn.derive(1).diagrams[:1] * n)),
+    "Terms that are written out": ("terms", lambda _: cn.derive(12, input_order=2).text(all_terms=True)),
     "order of decompose": ("order", lambda n: cn.decompose(network(), gaussian(), order=n)),
     "draws of decompose": ("draws", lambda n: cn.decompose(network(), gaussian(), draws=n)),
     "Backward passes of decompose": (

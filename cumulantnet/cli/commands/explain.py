@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.progress import progress
 from cumulantnet.cli import options
 from cumulantnet.cli.training_settings import Objective
 
@@ -42,17 +43,18 @@ def explain(
     if getattr(network, "target_names", None):
         raise CumulantNetError(f"an explanation compares classes, and {model} predicts numbers")
     samples, labels, class_names = samples_for(network, Source(source, data_options))
-    result = explanation.explain(
-        network,
-        samples,
-        labels,
-        order=input_order,
-        rank=rank,
-        components=components,
-        truncation=truncation,
-        class_names=class_names,
-        seed=seed,
-        objective=objective.keyword if objective else None,
-    )
-    result.save(out)
+    with progress("Explaining"):
+        result = explanation.explain(
+            network,
+            samples,
+            labels,
+            order=input_order,
+            rank=rank,
+            components=components,
+            truncation=truncation,
+            class_names=class_names,
+            seed=seed,
+            objective=objective.keyword if objective else None,
+        )
+        result.save(out)
     typer.echo(f"{result.summary}\nWrote {out}")

@@ -10,6 +10,7 @@ from cumulantnet._base.activation_text import parse_activation
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.files import write_atomically
 from cumulantnet._base.named_activations import activation_source
+from cumulantnet._base.progress import progress
 from cumulantnet._base.spec import KernelSpec, general_spec
 from cumulantnet.cli import options
 
@@ -47,5 +48,6 @@ def generate(
         function = (
             None if parsed.name == "general" else activation_source(parsed.name, parsed.parameters, backend.value)
         )
-    write_atomically(out, standalone_source(spec, backend.value, function))
+    with progress("Deriving the kernel"):
+        write_atomically(out, standalone_source(spec, backend.value, function))
     typer.echo(f"Wrote {out}")

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.progress import progress
 from cumulantnet.cli import options
 from cumulantnet.cli.statistics_output import Float32, Out, write_statistics
 
@@ -43,7 +44,9 @@ def merge(
     parts = [(str(file), load(file).truncated(input_order) if input_order else load(file)) for file in files]
     if input_order and (held := parts[0][1].cumulants.order) < input_order:
         raise CumulantNetError(f"--input-order {input_order} is above the order {held} that {files[0]} holds")
-    write_statistics(merge_named(parts, counts, rank, components), "Merged", out, float32, as_json)
+    with progress("Merging"):
+        merged = merge_named(parts, counts, rank, components)
+    write_statistics(merged, "Merged", out, float32, as_json)
 
 
 def _counts(given: Sequence[str], places: Sequence[str]) -> list[int | None]:

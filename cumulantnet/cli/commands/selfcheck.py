@@ -10,13 +10,16 @@ def selfcheck() -> None:
     from rich.table import Table
     from rich.text import Text
 
+    from cumulantnet._base.progress import progress
     from cumulantnet.codegen.readback import kernel_cumulant
     from cumulantnet.diagrams.selfcheck import checks
     from cumulantnet.machines._identities import identities
 
     rows: list[tuple[str, str, str, list[bool]]] = []
     differences = []
-    for check, in_kernel in zip(checks(), checks(kernel_cumulant), strict=True):
+    with progress("Deriving the published equations"):
+        pairs = list(zip(checks(), checks(kernel_cumulant), strict=True))
+    for check, in_kernel in pairs:
         rests = {"derived": check.difference, "kernel": in_kernel.difference}
         rows.append((check.equation, check.subject, str(check.term_count), [rest == 0 for rest in rests.values()]))
         where = f"{check.equation}, {check.subject}"
