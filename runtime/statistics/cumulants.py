@@ -61,8 +61,8 @@ class Cumulants:
         )
         self._memo, self._is_gaussian = {}, bool(gaussian)
         if len(orders) > 3 and not self._given[0].is_meta:
-            units = torch.arange(self.width, device=self._given[0].device)
-            own = [given[(..., *[units] * order)].to(dtype) for order, given in enumerate(self._given[1:], 2)]
+            units: list[Any] = [torch.arange(self.width, device=self._given[0].device)]
+            own = [given[(..., *units * order)].to(dtype) for order, given in enumerate(self._given[1:], 2)]
             if finding := impossibility(own):
                 warnings.warn(f"no distribution has these cumulants: {finding}", CumulantNetWarning, stacklevel=2)
 

@@ -52,7 +52,7 @@ def _tails(ratio: Tensor, waves: Tensor, pairs: Tensor, rho: Tensor, with_slopes
     powers = rho[:, None].expand(-1, len(j)).cumprod(1)
     with_left = left[:, :-1] * powers
     plain = with_left * right[:, :-1]
-    tail = bend - rho * (plain @ (1 / (j * (j - 1))))
+    tail: Tensor = bend - rho * (plain @ (1 / (j * (j - 1))))
     if not with_slopes:
         return tail[None]
     weights = 1 / (j * (j - 1).sqrt())

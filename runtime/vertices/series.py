@@ -101,7 +101,7 @@ def spreads(cov: Tensor, floor: float, precision: torch.dtype, route: Route) -> 
         std = np.sqrt(np.maximum(variance, 0))
         scale = np.maximum(std, floor)
         largest = np.sqrt(np.fmax.reduce(Series(cov.numpy(), 1 / scale, route).squares(), axis=None))
-    is_stretched = largest > _LARGEST_CORRELATION or (variance < -_LARGEST_CORRELATION * floor**2).any()
+    is_stretched = bool(largest > _LARGEST_CORRELATION or (variance < -_LARGEST_CORRELATION * floor**2).any())
     stretch = _stretch(cov, torch.from_numpy(scale)) if is_stretched else None
     has_faint = bool(std[std < floor].any())
     return Spreads(torch.from_numpy(std), torch.from_numpy(scale), stretch, bool(largest > CLOSE), has_faint)
