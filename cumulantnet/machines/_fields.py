@@ -12,6 +12,8 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.machines._checks import whole
 from cumulantnet.machines._sobol import Floats
 from cumulantnet.runtime.base.checks import finite_tensor
+from cumulantnet.runtime.networks.joint import on_samples
+from cumulantnet.runtime.networks.models import private_generator
 from cumulantnet.runtime.networks.network import Activation, read_network
 from cumulantnet.runtime.propagation.propagation import propagate_layers
 from cumulantnet.runtime.statistics.cumulants import Cumulants
@@ -25,16 +27,18 @@ class HiddenLayer:
 
     def __init__(self, model: nn.Module, width: int, layer: int, input_shape: Sequence[int] | None) -> None:
         self._model, self._input_shape = model, input_shape
-        self._layer = whole(layer, "layer", 0)
+        layer = whole(layer, "layer", 0)
         with torch.no_grad():
             operations = read_network(model, width, input_shape)
-        activations = [operation for operation in operations if isinstance(operation, Activation)]
-        if self._layer >= len(activations):
+        vertices = enumerate(operations[1::2])
+        activations = [(position, vertex) for position, vertex in vertices if isinstance(vertex, Activation)]
+        if layer >= len(activations):
             raise CumulantNetError(
                 f"there is no hidden layer {layer}: the model has {len(activations)}, counted from 0"
             )
-        self._operations = operations[: 2 * self._layer + 1]
-        self.units = self._fields(torch.zeros(0, width)).shape[1] - activations[self._layer].kept
+        self._layer, (self._position, activation) = layer, activations[layer]
+        self._operations, self._noise = operations[: 2 * self._position + 1], private_generator(0)
+        self.units = self._fields(torch.zeros(1, width)).shape[1] - activation.kept
 
     def negative_fields(self, samples: Tensor) -> Iterator[NDArray[np.bool_]]:
         """(units, count) blocks: where a field is below zero."""
@@ -44,7 +48,7 @@ class HiddenLayer:
     def gaussian_fields(self, cumulants: Cumulants) -> tuple[Floats, Floats]:
         """Means (groups, width) and covariances (groups, width, width)."""
         with torch.no_grad():
-            fields = propagate_layers(self._model, cumulants, input_shape=self._input_shape)[self._layer].before
+            fields = propagate_layers(self._model, cumulants, input_shape=self._input_shape)[self._position].before
             mean, cov = (self._finite(part).to("cpu", torch.float64).numpy() for part in (fields.mean, fields.cov))
         return mean.reshape(-1, fields.width), cov.reshape(-1, fields.width, fields.width)
 
@@ -52,7 +56,7 @@ class HiddenLayer:
         values = samples.detach().to("cpu", torch.float64)
         with torch.no_grad():
             for operation in self._operations:
-                values = operation(values)
+                values = on_samples(operation, values, self._noise)
         return values
 
     def _finite(self, values: Tensor) -> Tensor:

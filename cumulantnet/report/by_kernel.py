@@ -53,7 +53,7 @@ def kernels(subject: Subject, seed: int) -> Kernels | str:
     outputs, targets = subject.outputs(), subject.targets[subject.classes]
     fits = []
     for order in (1, 2):
-        fitted = parts.truncated(order).model(samples)
+        fitted = parts.truncated(order).model.double()(samples)
         unexplained = (outputs - fitted).square().mean(0).sum() / outputs.var(0, correction=0).sum()
         accuracy = subject.is_right(fitted, targets).double().mean()
         fits.append(Fit(sum(parts.explained[: order + 1]), 1 - float(unexplained), float(accuracy)))

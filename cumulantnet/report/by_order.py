@@ -98,7 +98,14 @@ def predict(
         )
     # `project` is an option of `propagate` alone, so that advice is left out.
     notes = (str(warning.message).partition("; project=")[0] for warning in caught)
+    layers = [Layer(layer.name, _precise(layer.before), _precise(layer.after)) for layer in layers]
     return Prediction(stats, layers, tuple(dict.fromkeys(notes)), subject.objective)
+
+
+def _precise(cumulants: Cumulants) -> Cumulants:
+    if cumulants.mean.dtype == torch.float64:
+        return cumulants
+    return Cumulants._trusted([cumulants._packed(order).double() for order in range(1, cumulants.order + 1)])
 
 
 def measure(subject: Subject, outputs: list[Tensor]) -> Description:

@@ -41,7 +41,7 @@ _LEAST_REACH = 1e-6  # so that an input without weights has a finite unit
 class Subject:
     """Classes are those that occur in the labels, in the model's order."""
 
-    model: nn.Module  # a float64 copy in eval mode
+    model: nn.Module  # a copy in eval mode
     input_shape: tuple[int, ...]
     operations: list[Operation]
     samples: Array  # (count, inputs)
@@ -67,8 +67,7 @@ class Subject:
         names = checked_names(
             getattr(model, "class_names", None) if class_names is None else class_names, "class_names"
         )
-        model = copy.deepcopy(model).to("cpu", torch.float64).eval().requires_grad_(False)
-        operations = read_network(model, rows.shape[1], shape)
+        model, operations = _frozen_copy(model, shape)
         *_, output = _states(operations, torch.from_numpy(rows[:1]))
         outputs = output.shape[1]
         targets = class_targets(2) if outputs == 1 else torch.eye(outputs, dtype=torch.float64)
@@ -113,6 +112,16 @@ class Subject:
     def states(self, index: int) -> Iterator[Tensor]:
         """One class's samples at the input of each activation, then at the output."""
         return _states(self.operations, torch.from_numpy(self.samples[self.classes == index]))
+
+
+def _frozen_copy(model: nn.Module, shape: tuple[int, ...]) -> tuple[nn.Module, list[Operation]]:
+    """In float64, unless forward itself makes tensors of the model's own type."""
+    own = copy.deepcopy(model).cpu().eval().requires_grad_(False)
+    precise = copy.deepcopy(own).double()
+    try:
+        return precise, read_network(precise, math.prod(shape), shape)
+    except CumulantNetError:
+        return own, read_network(own, math.prod(shape), shape)
 
 
 def _states(operations: Sequence[Operation], state: Tensor) -> Iterator[Tensor]:

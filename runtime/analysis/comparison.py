@@ -17,6 +17,7 @@ from cumulantnet.runtime.estimation.estimation import estimate
 from cumulantnet.runtime.networks.joint import on_samples
 from cumulantnet.runtime.networks.models import private_generator
 from cumulantnet.runtime.networks.network import Operation, read_network
+from cumulantnet.runtime.propagation.evaluation import shape_of_samples
 from cumulantnet.runtime.propagation.propagation import propagate_layers
 from cumulantnet.runtime.propagation.truncation import TruncationLike
 from cumulantnet.runtime.statistics.cumulants import Cumulants
@@ -116,6 +117,7 @@ def compare(
         source = estimate(samples, order=2 if input_order is None else input_order)
     elif input_order is not None:
         raise CumulantNetError("input_order applies only where the source is an array of samples")
+    input_shape = shape_of_samples(model, source.cumulants if isinstance(source, Statistics) else source, input_shape)
     stats = _as_mixture(source)
     width = stats.cumulants.width
 

@@ -1,11 +1,22 @@
 """In which order the vertices of a graph act, and which entries pass each of them to be read later."""
 
+import heapq
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from cumulantnet.runtime.networks.graph import Concatenation, Gather, Index, Mapped, Node, Source, Sum, VertexNode
+from cumulantnet.runtime.networks.graph import (
+    Concatenation,
+    Gather,
+    Index,
+    Mapped,
+    Node,
+    Source,
+    Sum,
+    VertexNode,
+    ancestry,
+)
 from cumulantnet.runtime.networks.maps import Rearrangement, RowMap
 
 _NEVER = -1
@@ -37,16 +48,58 @@ def layout_of(nodes: Sequence[Node]) -> Layout:
     vertices = _in_order([node for node in nodes if isinstance(node, VertexNode)], nodes)
     last_reads = _last_reads(nodes, vertices)
     horizons = {node: int(reads.max(initial=_NEVER)) for node, reads in last_reads.items()}
-    positions = {node: position for position, node in enumerate(nodes)}
-    state: set[Node] = {node for node in nodes if isinstance(node, Source)}
+    front = _Front(nodes, horizons)
+    state: list[Node] = [node for node in nodes if isinstance(node, Source)]
     stages = []
     for stage, vertex in enumerate(vertices):
-        entries = {node: np.flatnonzero(last_reads[node] > stage) for node in nodes if horizons[node] > stage}
-        wanted = [nodes[-1], *(node for later in vertices[stage + 1 :] for node in later.inputs)]
-        kept = sorted(_smallest_cut(state, wanted, entries), key=positions.__getitem__)
-        stages.append(Stage(positions[vertex], tuple((positions[node], entries[node]) for node in kept)))
-        state = {vertex, *kept}
+        front.settled.update([vertex, *state])
+        known, border = front.reach(state, stage)
+        entries = {node: np.flatnonzero(last_reads[node] > stage) for node in known}
+        kept = sorted(_smallest_cut(known, border, entries), key=front.positions.__getitem__)
+        front.settled.update(ancestry(kept, ends=front.settled))
+        stages.append(Stage(front.positions[vertex], tuple((front.positions[node], entries[node]) for node in kept)))
+        state = [vertex, *kept]
     return Layout(tuple(stages), tuple(horizons[node] for node in nodes))
+
+
+class _Front:
+    """Moves through the graph as its vertices act."""
+
+    def __init__(self, nodes: Sequence[Node], horizons: dict[Node, int]) -> None:
+        self.positions = {node: position for position, node in enumerate(nodes)}
+        self.settled: set[Node] = set()  # what is never computed again
+        self._nodes, self._horizons = nodes, horizons
+        self._readers: dict[Node, set[int]] = {node: set() for node in nodes}
+        self._varying: set[Node] = set()
+        for position, node in enumerate(nodes):
+            for source in node.inputs:
+                self._readers[source].add(position)
+            if isinstance(node, Source | VertexNode) or not self._varying.isdisjoint(node.inputs):
+                self._varying.add(node)
+
+    def reach(self, state: list[Node], stage: int) -> tuple[dict[Node, list[Node]], set[Node]]:
+        """The nodes that are linear in the state and read after this stage, each with its inputs among them.
+
+        Also their border: those that the output is, or that are read together with a result still to come.
+        """
+        known: dict[Node, list[Node]] = {node: [] for node in state if self._horizons[node] > stage}
+        border = {self._nodes[-1]}
+        seen = {reader for node in known for reader in self._readers[node]}
+        waiting = sorted(seen)
+        while waiting:
+            node = self._nodes[heapq.heappop(waiting)]
+            is_linear = not isinstance(node, VertexNode)
+            if node in self.settled or (is_linear and self._horizons[node] <= stage):
+                continue
+            sources = [source for source in node.inputs if source in self._varying and self._horizons[source] > stage]
+            if is_linear and all(source in known for source in sources):
+                known[node] = sources
+                for reader in self._readers[node] - seen:
+                    seen.add(reader)
+                    heapq.heappush(waiting, reader)
+            else:
+                border.update(sources)
+        return known, border & known.keys()
 
 
 def _in_order(vertices: list[VertexNode], nodes: Sequence[Node]) -> list[VertexNode]:
@@ -83,39 +136,24 @@ def _last_reads(nodes: Sequence[Node], vertices: Sequence[Node]) -> dict[Node, I
     return reads
 
 
-def _smallest_cut(state: set[Node], wanted: list[Node], entries: dict[Node, Index]) -> set[Node]:
-    """The fewest entries, all linear in the state, that give what the wanted nodes need of it.
+def _smallest_cut(known: dict[Node, list[Node]], border: set[Node], entries: dict[Node, Index]) -> list[Node]:
+    """The nodes with the fewest entries that part the border from the state, and of those the nearest to the state."""
+    if all(node in border for node, sources in known.items() if not sources):
+        return [node for node, sources in known.items() if not sources]
+    if len(border) == 1 and all(len(sources) < 2 for sources in known.values()):
+        return [min(known, key=lambda node: len(entries[node]))]
 
-    `entries` holds the nodes that are still read, inputs first.
-    """
-    needed = set(wanted)
-    for node in reversed(entries):
-        if node in needed and node not in state and not isinstance(node, VertexNode):
-            needed.update(node.inputs)
-    known: dict[Node, list[Node]] = {}  # what the state determines, with its inputs that are not constant
-    waiting: set[Node] = set()  # what needs a vertex that has yet to act
-    border = set(wanted)
-    for node in filter(needed.__contains__, entries):
-        if node in state:
-            known[node] = []
-        elif isinstance(node, VertexNode):
-            waiting.add(node)
-        elif not waiting.isdisjoint(node.inputs):
-            waiting.add(node)
-            border.update(node.inputs)
-        elif sources := [source for source in node.inputs if source in known]:
-            known[node] = sources
-    if not any(known.values()):
-        return set(known)
+    from scipy.sparse import csgraph, csr_array  # slow to load, and most models never come here
 
-    import networkx  # slow to load, and most models never come here
-
-    # The flow runs backwards, so that of equal cuts the one nearest to the state is found.
-    flow: networkx.DiGraph[object] = networkx.DiGraph()
-    numbers = {node: 2 * number for number, node in enumerate(known)}
-    for node, number in numbers.items():
-        flow.add_edge(number, number + 1, capacity=len(entries[node]))
-        flow.add_edges_from((number + 1, numbers[source]) for source in known[node])
-        flow.add_edges_from([("later", number)] * (node in border) + [(number + 1, "state")] * (node in state))
-    _, (_, near) = networkx.minimum_cut(flow, "later", "state", flow_func=networkx.flow.edmonds_karp)
-    return {node for node, number in numbers.items() if number + 1 in near and number not in near}
+    # A node is an edge from its number to the next, as wide as its entries. The flow runs from 0 to 1.
+    numbers = {node: 2 * number for number, node in enumerate(known, 1)}
+    wide = 1 + sum(len(entries[node]) for node in border)
+    edges = [(number, number + 1, len(entries[node])) for node, number in numbers.items()]
+    edges += [(numbers[source] + 1, numbers[node], wide) for node, sources in known.items() for source in set(sources)]
+    edges += [(0, numbers[node], wide) for node, sources in known.items() if not sources]
+    edges += [(numbers[node] + 1, 1, wide) for node in border]
+    starts, ends, widths = np.array(edges, np.int32).T
+    capacity = csr_array((widths, (starts, ends)), shape=(2 * len(known) + 2,) * 2)
+    spare = capacity - csgraph.maximum_flow(capacity, 0, 1).flow
+    near = set(csgraph.breadth_first_order(spare > 0, 0, return_predecessors=False).tolist())
+    return [node for node, number in numbers.items() if number in near and number + 1 not in near]

@@ -7,6 +7,7 @@ from numbers import Integral
 from torch import nn
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet.runtime.base.modes import without_autocast
 from cumulantnet.runtime.networks.fusion import fuse
 from cumulantnet.runtime.networks.graph import ancestry
 from cumulantnet.runtime.networks.liveness import Layout, layout_of, outline_of
@@ -20,7 +21,7 @@ from cumulantnet.runtime.networks.recording.tape import Tape
 from cumulantnet.runtime.networks.recording.transforms import untransformed
 from cumulantnet.runtime.networks.stacks import read_stack
 
-__all__ = ["Activation", "Affine", "Operation", "Reader", "read_network", "sample_shape"]
+__all__ = ["Activation", "Affine", "Operation", "Reader", "own_shape", "read_network", "sample_shape"]
 
 
 def read_network(model: nn.Module, width: int, input_shape: Sequence[int] | None = None) -> list[Operation]:
@@ -38,6 +39,7 @@ class Reader:
         self._model, self._width, self._shape = model, width, sample_shape(model, width, input_shape)
         self._recording: _Recording | None = None
 
+    @without_autocast
     def __call__(self) -> list[Operation]:
         if self._recording is not None and not self._recording.tape.reads_constants:
             return self._recording.operations()
@@ -46,7 +48,7 @@ class Reader:
         with untransformed(self._model) as stand_ins:
             recording = _Recording(record(self._model, self._shape))
             operations = recording.operations()
-            if recording.tape.is_random:
+            if recording.tape.has_draws:
                 steady = _Recording(record(self._model, self._shape, fixes_draws=True))
                 check(self._model, steady.tape, steady.operations())
             else:
@@ -76,14 +78,19 @@ def sample_shape(model: nn.Module, width: int, input_shape: Sequence[int] | None
     """The shape in which the model takes one sample. A loaded model remembers its own."""
     if not isinstance(model, nn.Module):
         raise CumulantNetError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    if input_shape is None and (type(model) is nn.Sequential or hasattr(type(model), "knows_input_shape")):
-        input_shape = vars(model).get("input_shape")
+    input_shape = own_shape(model) if input_shape is None else input_shape
     if input_shape is None:
         return (width,)
     shape = checked_shape(input_shape)
     if math.prod(shape) != width:
         raise CumulantNetError(f"input_shape {shape} holds {math.prod(shape)} features, the input {width}")
     return shape
+
+
+def own_shape(model: nn.Module) -> Sequence[int] | None:
+    """What a loaded model knows. On a user's class, an attribute of this name may mean anything."""
+    is_loaded = type(model) is nn.Sequential or hasattr(type(model), "knows_input_shape")
+    return vars(model).get("input_shape") if is_loaded else None
 
 
 def checked_shape(input_shape: Sequence[int]) -> tuple[int, ...]:

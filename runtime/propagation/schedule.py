@@ -14,7 +14,7 @@ from cumulantnet._base.limits import require_at_most
 from cumulantnet._base.spec import Couplings, Fourth, KernelSpec, Third, general_spec
 from cumulantnet.runtime.kernels.kernels import check_mask
 from cumulantnet.runtime.networks.joint import Gate, JointVertex
-from cumulantnet.runtime.networks.network import Activation, read_network
+from cumulantnet.runtime.networks.network import Activation, own_shape, read_network
 from cumulantnet.runtime.propagation.truncation import Exact, Rule, TruncationLike, as_rule
 from cumulantnet.runtime.statistics.cumulants import Cumulants
 
@@ -152,11 +152,12 @@ def required_orders(
 ) -> tuple[int, int]:
     """The highest orders of the input's cumulants that reach the output's mean and its covariance (Eqs. 104-109).
 
-    `inputs` or `input_shape` is needed only where the first layer is not a Linear.
+    `inputs` or `input_shape` is needed only where the first layer is not a Linear, and the model was not loaded.
     """
     first = (
         next((m for m in model.modules() if isinstance(m, nn.Linear)), None) if isinstance(model, nn.Module) else None
     )
+    input_shape = input_shape or own_shape(model)
     width = prod(input_shape) if input_shape else inputs or (first.in_features if first else 1)
     degree = 1
     for vertex in read_network(model, width, input_shape)[1::2]:

@@ -3,12 +3,13 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
-from cumulantnet.runtime.networks.layers import layer_name
+from cumulantnet.runtime.networks.layers import has_hooks, layer_name
 from cumulantnet.runtime.networks.models import private_generator
 from cumulantnet.runtime.networks.recording.recorder import record_batch
 from cumulantnet.runtime.networks.recording.sandbox import Sandbox
@@ -25,8 +26,11 @@ def check(model: nn.Module, tape: Tape, operations: Sequence[Callable[[Tensor], 
     noise = torch.randn(len(_SCALES), tape.probe[0].numel(), generator=private_generator(1), device="cpu")
     noise[-1].abs_()
     samples = (noise * noise.new_tensor(_SCALES)[:, None]).to(tape.probe)
-    with torch.set_grad_enabled(with_gradients), torch._C._DisableAutocast():
-        expected = Sandbox(model).run(samples.reshape(-1, *tape.shape).clone())
+    run: Callable[[Tensor], Any] = Sandbox(model).run
+    if hasattr(type(model), "takes_samples_alone") and not tape.has_draws and not any(map(has_hooks, model.modules())):
+        run, samples = model, samples[:1]  # it can neither mix samples nor change
+    with torch.set_grad_enabled(with_gradients):
+        expected = run(samples.reshape(-1, *tape.shape).clone())
         ours = samples
         for operation in operations:
             ours = operation(ours)
@@ -52,7 +56,7 @@ def check(model: nn.Module, tape: Tape, operations: Sequence[Callable[[Tensor], 
 def _first_difference(model: nn.Module, tape: Tape, samples: Tensor, tolerance: float) -> Place | None:
     """The first step that gave a number on the probe which it does not give when the probe stands among others."""
     batch = torch.cat([samples[:2].reshape(-1, *tape.shape), tape.probe[:1]])
-    among_others = defaultdict(list)
+    among_others: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
     for step in record_batch(model, tape, batch).steps:
         if step.place:
             among_others[step.kind, step.place.line] += [result.flatten().double() for result in step.results.values()]

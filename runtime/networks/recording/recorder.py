@@ -32,7 +32,7 @@ from cumulantnet.runtime.networks.recording.tape import (
     Step,
     Tape,
     Traced,
-    leaves,
+    items_in,
     substituted,
     tensors_in,
 )
@@ -137,6 +137,7 @@ class _Recorder(Sandbox):
         is_traced = any(map(self.is_traced, operands))
         if is_composite(func):  # torch has decomposed these, except in inference mode and inside a decomposition
             return self._recorded(lambda: decomposed(func, args, options), operands)
+        self.tape.has_draws |= kind in DRAWS
         if kind in DRAWS and self._fixes_draws:
             return self._recorded(lambda: fixed_draw(func, args, options), operands)
         if is_traced and kind in DECOMPOSITIONS:
@@ -144,16 +145,16 @@ class _Recorder(Sandbox):
             self._recorded(lambda: self._fill(result, DECOMPOSITIONS[kind](*args, **options)), operands)
             return result
         if is_traced and (func.is_view or kind in _UNMARKED_VIEWS or torch.Tag.inplace_view in func.tags):
-            if func is torch.ops.aten.view.dtype and args[1] != args[0].dtype:
-                raise self.places.here(self.function).refusal("it reads the bits of a number as another type")
-            return self.execute(func, args, options)
+            views = self.execute(func, args, options)
+            if any(view.dtype != args[0].dtype for view in tensors_in(views)):
+                raise self.places.here(self.function).refusal("complex numbers, and a number's bits, are not followed")
+            return views
         if kind == _MASK_CHECK and not self.is_traced(args[1]):
             return self.execute(func, args, options)
         if kind == _ASSERTION and is_traced:  # the probe is no real input, so it need not pass
             return self._blank(self.execute(func, args, options).fill_(True))
         if kind in _BLANKS:
             return self._blank(self.execute(func, args, options))
-        self.tape.is_random |= kind in DRAWS
         written = written_by(func, args, options) if gives_operand(func) else []
         return self._step(kind, func, args, options, lambda: (self.execute(func, args, options), written))
 
@@ -233,7 +234,7 @@ class _Recorder(Sandbox):
                 self._traced[memory].write(slot, tensor)
             else:
                 self._traced[memory] = Contents(slot, tensor)
-        sources = [item for item in leaves((arguments, settings)) if isinstance(item, Known | Traced)]
+        sources = items_in((arguments, settings), (Known, Traced))
         passes_gradient = has_gradients and kind != "detach" and kind not in DRAWS.keys() - {"native_dropout"}
         if (passes_gradient or written) and any(map(self._is_trainable, sources)):
             tape.trainable.update(results)

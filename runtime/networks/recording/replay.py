@@ -13,7 +13,7 @@ from cumulantnet.runtime.networks.recording.tape import (
     Step,
     Tape,
     Traced,
-    leaves,
+    items_in,
     substituted,
     tensors_in,
 )
@@ -65,14 +65,13 @@ class _Replay:
         for step in reversed(self._tape.steps):
             for is_frozen in (False, True):
                 if step.place and any((slot, is_frozen) in wanted for slot in step.results):
-                    for item in leaves((step.arguments, step.options)):
-                        if isinstance(item, Traced):
-                            wanted.update(self._keys(item, self._is_frozen(step, is_frozen)))
+                    for item in items_in((step.arguments, step.options), Traced):
+                        wanted.update(self._keys(item, self._is_frozen(step, is_frozen)))
         return wanted
 
     def _compute(self, step: Step) -> None:
         arguments, options = substituted((step.arguments, step.options), Known, lambda known: self._tensors[known.slot])
-        with torch.set_grad_enabled(step.has_gradients and torch.is_grad_enabled()), torch._C._DisableAutocast():
+        with torch.set_grad_enabled(step.has_gradients and torch.is_grad_enabled()):
             result = step.operation(*arguments, **options)
         results = tensors_in(arguments[0] if result is None and step.results else result)
         self._tensors.update(zip(step.results, results, strict=False))
@@ -85,9 +84,11 @@ class _Replay:
             return self._tensor(item.slot, freezes) if isinstance(item, Known) else self._value(item, freezes)
 
         options = {key: item for key, item in step.options.items() if key != "out"}
-        arguments, options = substituted((step.arguments, options), Known | Traced, operand)
+        arguments, options = substituted((step.arguments, options), (Known, Traced), operand)
         call = Call(step.kind, step.place.name, tuple(step.results.values()), step.operation)
         try:
+            if any(result.is_complex() for result in call.results):
+                raise CumulantNetError("complex numbers are not followed")
             results = _by_rule(call, arguments, options)
         except CumulantNetError as error:
             raise step.place.refusal(error) from None
@@ -104,6 +105,7 @@ class _Replay:
     def _tensor(self, slot: int, is_frozen: bool) -> Tensor:
         tensor = self._tensors[slot]
         tensor = tensor.detach() if is_frozen and tensor.requires_grad else tensor
+        tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
         return tensor.clone() if slot in self._tape.written else tensor
 
     def _value(self, operand: Traced, is_frozen: bool) -> Value:

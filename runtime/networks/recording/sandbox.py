@@ -2,13 +2,17 @@
 
 import contextlib
 import functools
+import operator
+import sys
 import threading
+import types
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cumulantnet._base.errors import CumulantNetError
@@ -29,6 +33,7 @@ def memory_of(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
 
 
+@functools.cache
 def kind_of(operation: Any) -> str:
     name: str = operation.overloadpacket.__name__
     return name if name.endswith("__") else name.removesuffix("_")
@@ -71,6 +76,9 @@ class Sandbox(TorchDispatchMode):
         self._own: dict[int, Tensor] = {}  # by memory, what the run has made; holding it keeps addresses distinct
         self._copies: dict[int, torch.UntypedStorage] = {}
         self._leaves: list[Tensor] = []
+        if "torch._dynamo" in sys.modules:  # in a compiled model, it would try to compile this class too
+            uncompiled = torch.compiler.disable(type(self).__torch_dispatch__)
+            vars(self)["__torch_dispatch__"] = types.MethodType(uncompiled, self)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -86,7 +94,7 @@ class Sandbox(TorchDispatchMode):
         """The model's output for a batch, which it may overwrite."""
         self._own[memory_of(samples)] = samples
         try:
-            with restored(self.model), torch._C._DisableAutocast(), self:
+            with restored(self.model), torch._C._DisableAutocast(), _DataAssignments(), self:
                 return self.model(samples)
         except CumulantNetError:
             raise
@@ -115,6 +123,10 @@ class Sandbox(TorchDispatchMode):
                 self._own[memory_of(tensor)] = tensor
         return result
 
+    def _holds(self, generator: Any) -> bool:
+        held = (item for module in self.model.modules() for item in vars(module).values())
+        return any(isinstance(item, torch.Generator) and item._cdata == generator._cdata for item in held)  # type: ignore[attr-defined]
+
     def _redirected(self, tensor: Tensor) -> Tensor:
         if memory_of(tensor) not in self._copies:
             return tensor
@@ -126,12 +138,27 @@ class Sandbox(TorchDispatchMode):
             given = named_arguments(operation, arguments, options)
             if given.get("training") and given["running_mean"] is not None:
                 raise self.places.here(kind).refusal(TRAINING_MODE)
-        elif torch.Tag.nondeterministic_seeded in operation.tags and kind not in DRAWS:
+        elif options.get("generator") is not None and not self._holds(options["generator"]):
+            raise self.places.here(kind).refusal(
+                "it draws from a generator that the model does not hold, so the draw may be the same at each call. "
+                "Keep a fixed draw in a buffer, and a generator of noise as an attribute"
+            )
+        elif kind not in DRAWS and torch.Tag.nondeterministic_seeded in operation.tags:
             given = named_arguments(operation, arguments, options)
             switches = {item.name for item in operation._schema.arguments} & {"dropout_p", "training", "train"}
             if not switches or any(given.get(name) for name in switches):
                 reason = TRAINING_MODE if switches else f"there is no rule for random numbers from {kind}"
                 raise self.places.here(kind).refusal(reason)
+
+
+class _DataAssignments(TorchFunctionMode):
+    """`weight.data = ...` passes the dispatcher by, so it is turned into a write."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__self__", None) is vars(torch._C.TensorBase)["data"] and func.__name__ == "__set__":
+            args[0].data.copy_(args[1].detach())
+            return None
+        return func(*args, **(kwargs or {}))
 
 
 def fixed_draw(operation: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -157,15 +184,20 @@ def restored(model: nn.Module) -> Iterator[None]:
         lock = _LOCKS.setdefault(id(model), threading.RLock())
     with lock:
         homes: list[Any] = [vars(module) for module in model.modules()]
-        homes += [item for home in homes for item in home.values() if isinstance(item, list | dict)]
-        saved: list[tuple[Any, Any]] = [(home, list(home) if isinstance(home, list) else dict(home)) for home in homes]
+        homes += [item for home in homes for item in home.values() if isinstance(item, (list, dict))]
+        empty = [home for home in homes if not home]  # most are torch's tables of hooks
+        saved: list[tuple[Any, Any]] = [
+            (home, list(home) if isinstance(home, list) else dict(home)) for home in homes if home
+        ]
         try:
             yield
         finally:
+            for home in filter(None, empty):
+                home.clear()
             for home, before in saved:
                 if isinstance(home, list):
                     home[:] = before
-                elif home or before:
+                elif len(home) != len(before) or not all(map(operator.is_, home.values(), before.values())):
                     for key in home.keys() - before.keys():
                         del home[key]
                     for key, item in before.items():

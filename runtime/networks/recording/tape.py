@@ -1,6 +1,6 @@
 """What a run of a model leaves: its operations in order, on numbered slots that are each written once."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.networks.graph import Index
 
 INPUT = 0  # the probe's slot
+_PLAIN, _NESTED = {int, float, bool, type(None)}, (list, tuple, dict)
 
 
 class Known(NamedTuple):
@@ -57,31 +58,35 @@ class Tape:
     written: set[int] = field(default_factory=set)  # Known slots whose memory some step changes
     trainable: set[int] = field(default_factory=set)  # slots that pass a gradient to a given tensor
     output: Traced | None = None
-    is_random: bool = False
+    has_draws: bool = False
     reads_constants: bool = False  # into Python, so that other weights might give other steps
     has_own_gradients: bool = False  # such as those of an autograd.Function
 
 
-def leaves(structure: Any) -> Iterator[Any]:
-    """The items of nested lists, tuples and dicts."""
-    if isinstance(structure, list | tuple | dict) and not isinstance(structure, Known):
-        for item in structure.values() if isinstance(structure, dict) else structure:
-            yield from leaves(item)
-    else:
-        yield structure
+def items_in(structure: Iterable[Any], kind: Any) -> list[Any]:
+    """The items of a kind in nested lists, tuples and dicts."""
+    found = []
+    for item in structure.values() if type(structure) is dict else structure:
+        if type(item) in _PLAIN:
+            continue
+        if isinstance(item, kind):
+            found.append(item)
+        elif isinstance(item, _NESTED):
+            found += items_in(item, kind)
+    return found
 
 
 def substituted(structure: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     """Nested lists, tuples and dicts with each item of a kind changed."""
     if isinstance(structure, kind):
         return change(structure)
+    if not isinstance(structure, _NESTED):
+        return structure
     if isinstance(structure, dict):
         return {key: substituted(item, kind, change) for key, item in structure.items()}
-    if isinstance(structure, list | tuple):
-        items = [substituted(item, kind, change) for item in structure]
-        return items if isinstance(structure, list) else tuple(items)
-    return structure
+    items = [item if type(item) in _PLAIN else substituted(item, kind, change) for item in structure]
+    return items if isinstance(structure, list) else tuple(items)
 
 
 def tensors_in(structure: Any) -> list[Tensor]:
-    return [item for item in leaves(structure) if isinstance(item, Tensor)]
+    return items_in(structure if type(structure) is tuple else (structure,), Tensor)

@@ -144,6 +144,13 @@ def _softplus(call: Call, x: Value, beta: float = 1.0, threshold: float = 20.0) 
     return _named(call, x, "softplus", beta, threshold)
 
 
+@rule("logaddexp")
+def _soft_maximum(call: Call, a: Any, b: Any) -> Value:
+    a, b = (a, b) if isinstance(a, Value) else (b, a)
+    result: Value = _softplus(call, a - b, 1.0, 40.0) + b
+    return result
+
+
 @rule("elu")
 def _elu(call: Call, x: Value, alpha: float = 1.0, scale: float = 1, input_scale: float = 1) -> Value:
     return _named(call, x * input_scale, "elu", alpha * input_scale) * (scale / input_scale)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.networks.graph import Value, constant
 from cumulantnet.runtime.networks.layers import folded_batch_norm
 from cumulantnet.runtime.networks.maps import Convolution
@@ -20,6 +21,8 @@ _ON_BATCHES = (
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d"),
     *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
 )
+# The arguments in which each of these is linear while the others are constant.
+_LINEAR_IN = {"linalg_cross": (0, 1), "_linalg_solve_ex": (1,), "linalg_solve_triangular": (1,), "cholesky_solve": (0,)}
 
 
 def _value(operand: Operand) -> Value:
@@ -92,9 +95,9 @@ def _transposed(matrix: Tensor) -> Tensor:
     return base if same else result
 
 
-@rule("addmm", "addmv", "baddbmm")
+@rule("addmm", "_sparse_addmm", "addmv", "baddbmm")
 def _affine(call: Call, term: Any, left: Any, right: Any, *, beta: float = 1, alpha: float = 1) -> Any:
-    kind = {"addmm": "mm", "addmv": "mv", "baddbmm": "bmm"}[call.kind]
+    kind = {"addmv": "mv", "baddbmm": "bmm"}.get(call.kind, "mm")
     product = (
         _matrix_product(call._replace(kind=kind), left, right) if any_value(left, right) else constant(left @ right)
     )
@@ -165,6 +168,25 @@ def _reduction(
     axes = [axis % len(x.shape) + 1 for axis in dim or range(len(x.shape))]
     reduce = torch.mean if call.kind == "mean" else torch.sum
     return x.apply(lambda rows: reduce(rows, axes), call.shape)
+
+
+@rule(*_LINEAR_IN)
+def _by_columns(call: Call, *arguments: Any, **options: Any) -> Any:
+    """These read their axes from the shapes, so they are run on one unit vector at a time."""
+    positions = [position for position, item in enumerate(arguments) if isinstance(item, Value)]
+    if len(positions) > 1 or positions[0] not in _LINEAR_IN[call.kind]:
+        return NotImplemented
+    operation, value = call.operation, arguments[positions[0]]
+
+    def on_one(x: Tensor) -> Any:
+        operands = [x if item is value else item.to(x) if isinstance(item, Tensor) else item for item in arguments]
+        result = operation(*operands, **options)
+        return result if isinstance(result, Tensor) else result[0]
+
+    require_memory(8 * value.size * (value.size + 2 * math.prod(call.shape)), f"the matrix of {call.kind}")
+    units = torch.eye(value.size, dtype=call.results[0].dtype, device=call.results[0].device)
+    matrix = torch.stack([on_one(unit.reshape(value.shape)).flatten() for unit in units], 1)
+    return value.reshape([-1]).linear(matrix).reshape(call.shape)
 
 
 @rule("cumsum")

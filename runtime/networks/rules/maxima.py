@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cumulantnet.runtime.networks.activations import named_function
+from cumulantnet.runtime.networks.activations import ActivationFunction, named_function
 from cumulantnet.runtime.networks.graph import Index, Value, VertexNode, joined, through
 from cumulantnet.runtime.networks.maps import Convolution
 from cumulantnet.runtime.networks.operations import Activation
@@ -53,23 +53,28 @@ def _tournament(x: Value, windows: Index, name: str) -> Value:
     return candidates[0]
 
 
-def _before_relu(pool: Callable[..., Value]) -> Callable[..., Value]:
-    """A maximum and a ReLU commute. Pooling first leaves fewer units, and compares ones that are nearer to Gaussian."""
+def _rises(function: ActivationFunction) -> bool:
+    is_known = function.name in ("relu", "leaky_relu", "tanh", "sigmoid", "softplus", "elu")
+    return is_known and min(function.parameters, default=0) >= 0
+
+
+def _before_rising(pool: Callable[..., Value]) -> Callable[..., Value]:
+    """A maximum commutes with a rising activation. Before it, the units are nearer to Gaussian, and after, fewer."""
 
     @functools.wraps(pool)
     def reordered(call: Call, x: Value, *settings: Any) -> Value:
         node = x.node
         vertex = node.vertex if isinstance(node, VertexNode) else None
-        if not isinstance(vertex, Activation) or vertex.function != _RELU or vertex.kept:
+        if not isinstance(vertex, Activation) or not _rises(vertex.function) or vertex.kept:
             return pool(call, x, False, *settings)
-        pooled = pool(call, Value(node.inputs[0], x.shape), True, *settings)
+        pooled = pool(call, Value(node.inputs[0], x.shape), vertex.function == _RELU, *settings)
         return through(vertex, [pooled], pooled.shape)
 
     return reordered
 
 
 @rule("max_pool2d_with_indices", "max_pool3d_with_indices")
-@_before_relu
+@_before_rising
 def _max_pool(
     call: Call,
     x: Value,
@@ -98,7 +103,7 @@ def _max_pool(
 
 
 @rule("adaptive_max_pool2d", "adaptive_max_pool3d")
-@_before_relu
+@_before_rising
 def _adaptive_max_pool(call: Call, x: Value, is_rectified: bool, sizes: Sequence[int]) -> Value:
     windows = []
     for size, count in zip(x.shape[-len(sizes) :], sizes, strict=True):

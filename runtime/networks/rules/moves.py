@@ -62,8 +62,8 @@ def _move(call: Call, *arguments: Any, **options: Any) -> Any:
     return [entries.take(part.long().cpu().numpy()) for part in ([result] if isinstance(result, Tensor) else result)]
 
 
-@rule("clone", "_to_copy")
-def _cast(call: Call, x: Value, **options: Any) -> Value:
+@rule("clone", "_to_copy", "nan_to_num")
+def _cast(call: Call, x: Value, *replacements: Any, **options: Any) -> Value:
     if not call.results[0].is_floating_point():
         raise CumulantNetError(f"it rounds a value that depends on the input to {call.results[0].dtype}")
     return x

@@ -92,6 +92,12 @@ def _interpolated(call: Call, start: Any, end: Any, weight: Any) -> Any:
     return multiplied(difference, weight, call.name) + start
 
 
+@rule("where", "masked_fill")
+def _chosen_by_value(call: Call, *operands: Any) -> Any:
+    mask, chosen, other = operands if call.kind == "where" else (*operands[1:], operands[0])
+    return _interpolated(call, other, chosen, mask)
+
+
 @rule("sum", "mean", first=True)
 def _summed_outer_product(call: Call, x: Value, dim: Sequence[int] | None = None, *rest: Any, **options: Any) -> Any:
     """(q[:, None] * k).sum(-1) is a matrix product, and needs no unit for each of its terms."""

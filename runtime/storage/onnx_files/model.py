@@ -37,7 +37,7 @@ class OnnxModel(nn.Module):
     `input_shape` is None where the file leaves a size open. Weights are parameters, and other tensors buffers.
     """
 
-    knows_input_shape = True
+    knows_input_shape = takes_samples_alone = True
     class_names = input_names = target_names = objective = None  # as a saved model has them
 
     def __init__(

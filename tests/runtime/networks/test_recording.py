@@ -1,6 +1,7 @@
 """What is read is the model that runs, and reading changes nothing."""
 
 import copy
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -127,13 +128,15 @@ def test_reading_leaves_the_model_and_the_random_state():
     def forward(self, x):
         self.gain.add_(1)
         self.calls += 1
+        self.b.weight.data = self.b.weight.data.clamp(max=0.1)
         self.seen.append(x)
-        self.last = F.dropout(x) + torch.randn(4)
+        self.last = F.dropout(x) + torch.randn(4, generator=self.generator)
         self.total = self.total + x.sum()
-        return self.a(x) * self.gain * self.calls
+        return self.b(self.a(x)) * self.gain * self.calls
 
     model = custom(forward).train()
     model.a, model.calls, model.seen = parametrizations.spectral_norm(model.a), 0, []
+    model.generator = torch.Generator()
     model.register_buffer("total", torch.zeros(()))
     before, state = copy.deepcopy(model), torch.get_rng_state()
     (step,) = read_network(model, 4)
@@ -222,3 +225,38 @@ def test_torch_func_reaches_the_parameters():
     torch.testing.assert_close(
         torch.func.jacrev(mean_of)(means[1]), torch.autograd.functional.jacobian(mean_of, means[1])
     )
+
+
+def random_wiring(seed):
+    """Slices, sums, matrices and activations of earlier values, in a random graph."""
+
+    def forward(self, x):
+        choice, values = random.Random(seed).choice, [x]
+        for _ in range(25):
+            a, b = choice(values), choice(values[-4:])
+            ways = (
+                self.a(a),
+                a + b,
+                b.tanh(),
+                b.relu() - a,
+                torch.cat([a[:, 2:], b[:, :2]], 1),
+                a.mean(1, True).expand_as(b),
+            )
+            values.append(choice(ways))
+        return values[-1] + choice(values) + choice(values)[:, :1]
+
+    return custom(forward)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_wiring(seed):
+    assert_faithful(random_wiring(seed), (4,))
+
+
+def test_autocast_and_inference_mode_change_nothing():
+    model = custom(lambda self, x: x + self.a(x).relu()).float()
+    expected = read_network(model, 4)
+    for mode in (torch.autocast("cpu"), torch.inference_mode()):
+        with mode:
+            operations = read_network(model, 4)
+        torch.testing.assert_close(operations[0].weight, expected[0].weight)

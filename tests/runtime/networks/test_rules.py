@@ -71,6 +71,9 @@ LINEAR = {
     "grid": lambda self, x: F.grid_sample(
         x, torch.linspace(-1, 1, 8).to(x).view(1, 2, 2, 2).expand(len(x), -1, -1, -1), align_corners=True
     ),
+    "solve": lambda self, x: torch.linalg.solve(self.a.weight, x.mT).nan_to_num(),
+    "cross": lambda self, x: torch.linalg.cross(x[..., :3], self.a.bias[:3].view(1, 1, 1, 3)),
+    "sparse": lambda self, x: torch.sparse.mm(self.gain.diag().roll(1, 0).to_sparse(), x[:, 0, 0].T).T,
     "filled": filled,
     "into a constant": into_a_constant,
     "squeezed": lambda self, x: self.a(x.mean((2, 3), keepdim=True).squeeze()).relu().flatten(1),
@@ -110,6 +113,8 @@ def test_linear_calls(forward, both_forms):
         (nn.MaxPool2d(2, 1, 1, dilation=2), IMAGE),
         (nn.Sequential(nn.ReLU(), nn.MaxPool2d(3, 2, 1)), IMAGE),
         (nn.Sequential(nn.ReLU(), nn.MaxPool2d(6, 4, 1)), (1, 9, 12)),
+        (nn.Sequential(nn.Tanh(), nn.MaxPool2d(3, 2, 1)), IMAGE),
+        (nn.Sequential(nn.LeakyReLU(-1), nn.MaxPool2d(2)), IMAGE),
         (nn.MaxPool3d(2), (1, *IMAGE)),
         (nn.AdaptiveMaxPool2d((2, 3)), IMAGE),
         (nn.PReLU(4), IMAGE),
@@ -127,6 +132,8 @@ def test_layers(layer, shape, both_forms):
         lambda self, x: torch.maximum(x, self.a(x)) - torch.minimum(self.gain, x),
         lambda self, x: x.amax((1, 2)) + x.min(2).values[..., 0],
         lambda self, x: x.clamp(-self.a.bias.abs(), self.b.bias.abs()) + x.clamp(max=self.a(x)),
+        lambda self, x: torch.where(x > self.b(x), self.a(x), x).masked_fill(x < 0, 2),
+        lambda self, x: torch.logaddexp(self.gain, x),
         lambda self, x: (y := x.transpose(1, 2)) * y.sigmoid(),
     ],
 )

@@ -4,6 +4,7 @@ import copy
 import json
 import math
 import os
+import runpy
 import sys
 from pathlib import Path
 
@@ -13,10 +14,13 @@ import onnxruntime
 import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
+from PIL import Image
+from places import ROOT
 
 import cumulantnet as cn
 from cumulantnet.cli import main
 from cumulantnet.runtime.networks.network import read_network
+from cumulantnet.runtime.storage.onnx_files.operators import OPERATORS
 
 NETWORKS = (
     sorted(Path(os.environ["CUMULANTNET_NETWORKS"]).glob("*.onnx")) if "CUMULANTNET_NETWORKS" in os.environ else []
@@ -102,6 +106,31 @@ CASES = {
     "Pow, Sqrt, Log": (ROW, [step("Pow", reals(2)), step("Add", np.float32(1)), step("Sqrt"), step("Log")]),
     "Where": (ROW, [step("Greater", reals(0.2)), step("Not"), step("Where", "x", reals(3))]),
     "Cast": (ROW, [step("LessOrEqual", reals(0)), step("Cast", to=1), step("Mul", "x")]),
+    "Less, And, Or": (
+        ROW,
+        [
+            step("Less", reals(1)),
+            fresh("GreaterOrEqual", "x", reals(0)),
+            step("And", "y0"),
+            step("Or", "y1"),
+            step("Where", "x", reals(3)),
+        ],
+    ),
+    "Reciprocal": (ROW, [step("Exp"), step("Add", np.float32(1)), step("Reciprocal")]),
+    "constants": (
+        ROW,
+        [
+            fresh("Range", 0, 6, 1),
+            step("Mod", 4),
+            step("Equal", 1),
+            step("CastLike", "x"),
+            step("Mul", reals(2.5)),
+            step("Floor"),
+            step("Div", reals(3)),
+            step("Ceil"),
+            step("Mul", "x"),
+        ],
+    ),
     "Clip": (ROW, [step("Clip", np.float32(-0.5), np.float32(1)), step("Clip", "", np.float32(0.7))]),
     "old Clip, Softmax": (IMAGE, [step("Clip", min=-1.0), step("Softmax", axis=2)], 9),
     "Gemm": (
@@ -208,6 +237,16 @@ def classifier(path):
     return written(path, (1, 1, 2, 2), [*layers, step("MatMul", weights(5, 3)), step("Add", weights(3))])
 
 
+def test_noise_in_a_file_is_propagated(path):
+    noise = [
+        fresh("RandomNormal", shape=[1, 6], scale=2.0),
+        step("RandomNormalLike", mean=1.0, scale=3.0),
+        step("Sum", "x", "y0"),
+    ]
+    out = cn.propagate(cn.load_model(written(path, ROW, noise)), cn.noisy(torch.zeros(ROW), 1), backend="torch")
+    torch.testing.assert_close((out.mean, out.cov), (torch.ones(ROW), 14 * torch.eye(6)[None]))
+
+
 def test_a_loaded_file_is_an_ordinary_module(path):
     state = torch.get_rng_state()
     model = cn.load_model(classifier(path))
@@ -264,3 +303,26 @@ def test_a_missing_extra_is_named(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(cn.CumulantNetError, match=r"cumulantnet\[onnx\]"):
         cn.load_model(path)
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 4, 5), (1, 4, 5, 3)])
+def test_the_example_gives_the_spread_of_a_linear_classifier(path, shape, monkeypatch, capsys):
+    matrix, colour = weights(60, 2), np.array([255, 102, 0])
+    written(path, shape, [step("Flatten"), step("MatMul", matrix)])
+    Image.new("RGB", (9, 7), tuple(colour)).save(path.with_suffix(".png"))
+    monkeypatch.setattr(
+        sys, "argv", ["", str(path), str(path.with_suffix(".png")), "--mean", "0.2", "--std", "1", "2", "4"]
+    )
+    runpy.run_path(str(ROOT / "examples/spread_of_outputs.py"), run_name="__main__")
+    table = np.array([line.split()[:4] for line in capsys.readouterr().out.splitlines()[1:3]], float)
+    channel = np.indices(shape)[shape.index(3)].ravel()
+    scale = np.array([1, 2, 4])[channel]
+    mean, std = (colour[channel] / 255 - 0.2) / scale @ matrix, np.linalg.norm(0.1 / scale * matrix.T, axis=1)
+    np.testing.assert_allclose(table[:, 1], mean, atol=1e-3)
+    np.testing.assert_allclose(table[:, 2:].T, [mean, std], atol=0.04 * np.linalg.norm(std))  # twice its tolerance
+
+
+def test_the_manual_lists_the_operators():
+    table = (ROOT / "docs/models.md").read_text(encoding="utf-8").partition("| Kind | Operators |")[2].split("\n\n")[0]
+    listed = {name for row in table.splitlines()[2:] for name in row.split("|")[2].strip().split(", ")}
+    assert listed == {*OPERATORS, "Constant"}
