@@ -48,7 +48,7 @@ def test_explain(model, images):
     model.head.bias.data -= outputs.median(0).values
     labels = model(images).argmax(1)
     labels[:100] = 1 - labels[:100]
-    assert cn.explain(model, images, labels, order=2, rank=5, components=2).measured.accuracy == 0.75
+    assert cn.explain(model, images, labels, order=2, rank=5, components=2).samples.accuracy == 0.75
 
 
 def test_signs_count_only_activations(model, images):
