@@ -99,7 +99,7 @@ def test_values_and_gradients_are_the_models(forward):
 
 
 def test_a_detached_branch_has_the_gradient_that_samples_give():
-    model = custom(lambda self, x: (h := self.a(x)) + 2 * h.detach())
+    model = custom(lambda self, x: 3 * (h := self.a(x)) + h.detach())
     samples = torch.randn(50, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     out = cn.propagate(model, cn.Cumulants(samples.mean(0), samples.T.cov()), backend="torch")
     ours, real = (torch.autograd.grad(cov.sin().sum(), model.a.weight) for cov in (out.cov, model(samples).T.cov()))
