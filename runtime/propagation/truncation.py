@@ -7,7 +7,7 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.checks import whole_number
 
 _MOST_EXACT_ORDER = 4
-_MOST_COMPONENTS = 2500
+_MOST_COMPONENTS = 1000
 _MOST_BUDGET = 8
 
 

@@ -17,7 +17,14 @@ from cumulantnet.runtime.propagation.components.mixture import (
     activation_remainder,
     joint_remainder,
 )
-from cumulantnet.runtime.propagation.components.splitting import POWER_STEPS, STRONGEST, rounds, split
+from cumulantnet.runtime.propagation.components.splitting import (
+    BESIDE_HIGHER_ORDERS,
+    FIRST,
+    LATER,
+    POWER_STEPS,
+    rounds,
+    split,
+)
 from cumulantnet.runtime.propagation.forms.state import Mapped, State, Through, diagonal
 from cumulantnet.runtime.propagation.forms.whole import whole_state
 from cumulantnet.runtime.propagation.program.builder import Builder
@@ -26,8 +33,7 @@ from cumulantnet.runtime.propagation.schedule import Block, Schedule
 from cumulantnet.runtime.statistics.mixtures import mixture_series
 from cumulantnet.runtime.statistics.packing import pack
 
-_STRONGEST_BESIDE_HIGHER_ORDERS = 0.3  # a part keeps them whole, so it must stay wide
-_FIRST_PASSES = 2
+_FIRST_PASSES = 2  # the second spreads the first components more evenly
 _MERGE_ROUNDS = 10  # for a plan, which cannot know how many it takes
 
 
@@ -47,13 +53,12 @@ class Carrier:
         is_activation = isinstance(vertex, Activation)
         bend = partial(activation_remainder, vertex) if is_activation else partial(joint_remainder, vertex.kept)
         parts: Sequence[Slot] = [self._shares or builder.full((state.groups, 1), 1.0), *state.whole(through, 2)]
-        if state.order == 2:
-            # The merge undoes the splits that matter less than the differences that were there before.
-            counts, most = [3 * count] * (1 if self._shares else _FIRST_PASSES), STRONGEST
-        else:
-            counts, most = [count | 1], _STRONGEST_BESIDE_HIGHER_ORDERS
+        # The merge undoes the splits that matter less than the differences that were there before.
+        counts, strength = ([3 * count], LATER) if self._shares else ([3 * count] * _FIRST_PASSES, FIRST)
+        if state.order > 2:
+            counts, strength = [count | 1], BESIDE_HIGHER_ORDERS
         for finer in counts:
-            parts = _split(builder, parts, finer, partial(split, bend=bend, carried=count, most=most))
+            parts = _split(builder, parts, finer, partial(split, bend=bend, carried=count, strength=strength))
             parts = _merged(builder, parts, count) if parts[0].shape[1] > count else parts
         self._shares, mean, cov = parts
         forms = (*whole_state([mean, cov]).forms, *state.forms[2:])

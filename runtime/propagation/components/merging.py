@@ -5,11 +5,13 @@ from torch import Tensor
 
 from cumulantnet.runtime.propagation.components.mixture import Mixture, root, take, tie_breakers
 
+_WEIGHT_OF_A_WIDTH = 2  # tails decide what an activation gives, and they lie about two deviations out
+
 
 def merge(mixture: Mixture, goal: int) -> Mixture:
     """Components are alike if each unit has about the same mean and standard deviation in both."""
     with torch.no_grad():
-        features = torch.cat([mixture.mean, root(mixture.variance)], -1)
+        features = torch.cat([mixture.mean, _WEIGHT_OF_A_WIDTH * root(mixture.variance)], -1)
         labels = _clusters(mixture.shares, features - mixture.shares[:, None] @ features, goal)
     shares = _totals(mixture.shares, labels, goal)
     within = (mixture.shares / take(shares, labels))[..., None]

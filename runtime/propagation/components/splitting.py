@@ -14,10 +14,24 @@ from torch import Tensor
 from cumulantnet.runtime.propagation.components.mixture import Bend, Mixture, root, take, tie_breakers
 
 POWER_STEPS = 8
-STRONGEST = 0.85  # the largest share of a direction's variance that a split takes
-# Three parts leave ripples in a unit's density, which grow with the share of its variance that they take. Later splits
-# do not smooth them, so that share falls, with this power, as the number of a component's descendants grows.
-_OF_A_UNIT, _CARE = 0.5, 0.1
+
+
+class Strength(NamedTuple):
+    """How much variance a split takes.
+
+    Three parts leave ripples in a unit's density, which no later split smooths. So the share that a unit gives up
+    falls with a `power` of the number of components that the parent is worth.
+    """
+
+    of_the_direction: float
+    of_a_unit: float
+    power: float
+
+
+# The input's ripples would reach every later layer. Later splits get one round to narrow their parent.
+FIRST, LATER = Strength(0.85, 0.5, 0.1), Strength(0.85, 0.85, 0.2)
+# A part keeps its parent's higher cumulants whole, so it must stay wide.
+BESIDE_HIGHER_ORDERS = Strength(0.3, 0.3, 0.1)
 
 
 class _Direction(NamedTuple):
@@ -33,7 +47,7 @@ def rounds(count: int, goal: int) -> Iterator[int]:
         count += 2 * splits
 
 
-def split(mixture: Mixture, goal: int, bend: Bend, carried: int, most: float = STRONGEST) -> Mixture:
+def split(mixture: Mixture, goal: int, bend: Bend, carried: int, strength: Strength) -> Mixture:
     """Into at most `goal` components, of which `carried` will meet the vertex."""
     found = _best_direction(mixture, bend)
     for splits in rounds(mixture.shares.shape[1], goal):
@@ -41,8 +55,8 @@ def split(mixture: Mixture, goal: int, bend: Bend, carried: int, most: float = S
         ranking = benefit.detach().argsort(dim=1, descending=True, stable=True)
         chosen, others = ranking[:, :splits], ranking[:, splits:]
         parents = Mixture(*(take(part, chosen) for part in mixture))
-        allowed = _OF_A_UNIT * (parents.shares * carried / 3).clamp(min=1) ** -_CARE
-        share = (allowed / take(found.explained, chosen).clamp(min=0.01)).clamp(max=most)
+        allowed = strength.of_a_unit * (parents.shares * carried / 3).clamp(min=1) ** -strength.power
+        share = (allowed / take(found.explained, chosen).clamp(min=0.01)).clamp(max=strength.of_the_direction)
         parts = _in_three(parents, share.sqrt()[..., None] * take(found.step, chosen))
         mixture = Mixture(*_joined(mixture, others, parts))
         if mixture.shares.shape[1] + 2 <= goal:
