@@ -42,7 +42,7 @@ class Search:
         errors = self._sample(sampler, min(first_points(self._tolerance), most_points))
         if self._open.numel() and expansions:
             needed = min(sampler.samples * (float(errors.median()) / self._tolerance) ** 2, self._max_samples)
-            if not expansions.is_exact:
+            if expansions.is_wide and not expansions.is_exact:
                 self._expand(expansions, min(_SHARE_OF_THE_REST * needed, _SHARE_OF_PLAIN / self._tolerance**2))
             is_worth_it = needed > max(_SAMPLES_WORTH_A_CONTROL, 4 * sampler.samples)
             if self._open.numel() and is_worth_it and has_control(expansions.network):
@@ -69,7 +69,8 @@ class Search:
 
     def _expand_exactly(self, expansions: Expansions) -> None:
         inputs, plain = self._inputs[self._open], min(self._tolerance**-2, self._max_samples)
-        if expansions.samples_as_dear(inputs, 2) < plain and (answer := expansions.expand(inputs, 2)):
+        if expansions.samples_as_dear(inputs, 2) < plain and (found := expansions.expand(inputs, 2)):
+            (answer,) = found
             is_sound = (answer.mean.sum(1) + answer.cov.sum((1, 2))).isfinite() & (total_variance(answer.cov) >= 0)
             self._offer(self._open[is_sound], answer.of(is_sound), "order 2, which is exact here")
             self._open = self._open[self.best.error[self._open].isinf()]  # no sample would do better
@@ -96,13 +97,13 @@ class Search:
                 allowance -= expansions.samples_as_dear(self._inputs[groups], order, components)
                 if allowance < 0:
                     return
-            if not (second := expansions.expand(self._inputs[groups], 2, components)):
+            if not (seconds := expansions.expand(self._inputs[groups], 2, components)):
                 return
-            is_near = pilot.distances(second)[0] < _REACH_OF_ORDER_3 * tolerance + 2 * pilot.error
-            groups, pilot, second = groups[is_near], pilot.of(is_near), second.of(is_near)
-            if not groups.numel() or not (third := expansions.expand(self._inputs[groups], 3, components)):
+            is_near = pilot.distances(seconds[0])[0] < _REACH_OF_ORDER_3 * tolerance + 2 * pilot.error
+            groups, pilot, seconds = groups[is_near], pilot.of(is_near), [part.of(is_near) for part in seconds]
+            if not groups.numel() or not (thirds := expansions.expand(self._inputs[groups], 3, components)):
                 return
-            third = with_errors(third, second, pilot)
+            third = with_errors(thirds, seconds, pilot)
             is_met = third.error <= tolerance
             method = "order 3" if components == 1 else f"order 3 on a mixture of {components} components"
             self._offer(groups[is_met], third.of(is_met), method)

@@ -18,9 +18,10 @@ from cumulantnet.runtime.kernels.backends import TORCH
 from cumulantnet.runtime.networks.maps import Operator
 from cumulantnet.runtime.networks.network import Activation, read_network
 from cumulantnet.runtime.networks.stacks import read_stack
-from cumulantnet.runtime.prediction.answers import Answer
+from cumulantnet.runtime.prediction.answers import Answer, total_variance
 from cumulantnet.runtime.prediction.forward import Forward
 from cumulantnet.runtime.prediction.inputs import Inputs
+from cumulantnet.runtime.propagation.forms.state import Through
 from cumulantnet.runtime.propagation.lowering import Lowered, lowered
 from cumulantnet.runtime.propagation.objectives import Course, CumulantSlots, Output, OutputSlots
 from cumulantnet.runtime.propagation.operands import Operands
@@ -33,6 +34,8 @@ from cumulantnet.runtime.propagation.truncation import Rule, Truncation
 _PRODUCT, _ELEMENTWISE, _STEP = 1.3e-11, 3e-10, 2e-5
 _NORMAL_NUMBER, _UNIT, _VERTICES = 6e-9, 1e-9, 5e-4
 _WORTH_RECORDING = 0.1
+_LEAST_WIDTH, _LEAST_INPUTS = 64, 32
+_NEXT_TERM = 3  # over the effective width, it is the error of order 3 as a share of its step
 _BYTES_AT_ONCE = 2**28
 # What the vertices and the summed edge promise.
 _MEAN_ACCURACY, _COV_ACCURACY = 1e-5, 1e-4
@@ -40,11 +43,14 @@ _MEAN_ACCURACY, _COV_ACCURACY = 1e-5, 1e-4
 
 @dataclass(frozen=True)
 class _MeanAndCovariance(Output):
+    """Of the output and then, in a deep network, of the last hidden layer."""
+
     def order(self, rule: Rule) -> int:
         return 2
 
     def lower(self, course: Course) -> OutputSlots:
-        return OutputSlots(CumulantSlots(course.state.whole(course.readout, 2), ()), ())
+        slots, hidden = course.state.whole(course.readout, 2), Through(course.builder, course.state.width)
+        return OutputSlots(CumulantSlots(slots + (course.state.whole(hidden, 2) if course.visits[1:] else []), ()), ())
 
 
 def readable_network(forward: Forward, inputs: Inputs, samples: float) -> Sequence[Any] | None:
@@ -66,6 +72,11 @@ class Expansions:
         self.network, self._like = network, like
         # A Gaussian reaches the only activation, so order 2 leaves nothing out.
         self.is_exact = len(network) <= 3
+        self._plans: dict[tuple[int, int], Plan] = {}
+        hidden = [len(step.bias) for step in network[:-1:2] if isinstance(step, Operator)]
+        hidden += [len(step.weight) for step in network[:-1:2] if getattr(step, "weight", None) is not None]
+        # Order 3 is an expansion in 1 / width. In narrow networks its step from order 2 says little of its error.
+        self.is_wide = min(hidden, default=0) >= _LEAST_WIDTH and inputs.dimensions >= _LEAST_INPUTS
         self.seconds_a_sample = inputs.dimensions * _NORMAL_NUMBER
         for step in network[::2]:
             if isinstance(step, Operator):
@@ -84,8 +95,8 @@ class Expansions:
         seconds = work + calls / min(len(inputs), _groups_at_once(plan))
         return seconds / self.seconds_a_sample if fits(plan.peak_bytes) else torch.inf
 
-    def expand(self, inputs: Inputs, order: int, components: int = 1) -> Answer | None:
-        """With the errors that it has where it is exact. None where a vertex is refused, or warns."""
+    def expand(self, inputs: Inputs, order: int, components: int = 1) -> list[Answer]:
+        """For the output and any last hidden layer, as if exact. Empty where a vertex is refused, or warns."""
         step, parts = _groups_at_once(self._plan(inputs, order, components)), []
         with warnings.catch_warnings(action="error", category=CumulantNetWarning):
             try:
@@ -94,12 +105,16 @@ class Expansions:
                     values = run(found.program, TORCH, fed(found.program, operands), operands.source)
                     parts.append([values[slot.index].cpu().double() for slot in found.results.now])
             except (CumulantNetError, CumulantNetWarning):
-                return None
-        mean, cov = map(torch.cat, zip(*parts, strict=True))
-        return Answer(mean, cov, *(mean.new_full((len(mean),), error) for error in (_MEAN_ACCURACY, _COV_ACCURACY)))
+                return []
+        moments = list(map(torch.cat, zip(*parts, strict=True)))
+        errors = [moments[0].new_full((len(inputs),), error) for error in (_MEAN_ACCURACY, _COV_ACCURACY)]
+        return [Answer(mean, cov, *errors) for mean, cov in zip(moments[::2], moments[1::2], strict=True)]
 
     def _plan(self, inputs: Inputs, order: int, components: int) -> Plan:
-        return plan_of(self._lowered(inputs[:1], order, components)[1].program, TORCH)
+        """For one group."""
+        if (order, components) not in self._plans:
+            self._plans[order, components] = plan_of(self._lowered(inputs[:1], order, components)[1].program, TORCH)
+        return self._plans[order, components]
 
     def _lowered(self, inputs: Inputs, order: int, components: int) -> tuple[Operands, Lowered[OutputSlots]]:
         operands = Operands(self.network[::2], self.network[1::2], Source(inputs.cumulants(), self._like))
@@ -111,11 +126,16 @@ def _groups_at_once(plan: Plan) -> int:
     return max(1, _BYTES_AT_ONCE // max(plan.peak_bytes, 1))
 
 
-def with_errors(third: Answer, second: Answer, pilot: Answer) -> Answer:
-    """Order 3 with its errors: its step from order 2, shrunk as the series shrinks, unless the pilot shows more."""
-    step, cov_step = third.distances(second)
-    ratio = cov_step.sqrt()
-    missed, cov_missed = pilot.distances(third)
+def with_errors(thirds: Sequence[Answer], seconds: Sequence[Answer], pilot: Answer) -> Answer:
+    """Order 3 with its errors: its step from order 2, shrunk as the series shrinks, unless the pilot shows more.
+
+    The step of a few outputs may vanish by chance, so that of the last hidden layer counts too.
+    """
+    steps = [torch.stack(third.distances(second)) for third, second in zip(thirds, seconds, strict=True)]
+    (step, cov_step), third = torch.stack(steps).amax(0), thirds[0]
+    hidden = thirds[1].cov
+    effective_width = total_variance(hidden).square() / hidden.square().sum((1, 2))
+    ratio, (missed, cov_missed) = (_NEXT_TERM / effective_width).clamp(max=1), pilot.distances(third)
     error = torch.maximum(third.error + ratio * step, _beyond_noise(missed, pilot.error))
     cov_error = torch.maximum(third.cov_error + ratio * cov_step, _beyond_noise(cov_missed, pilot.cov_error))
     return third._replace(error=error.nan_to_num(torch.inf), cov_error=cov_error)
