@@ -92,7 +92,7 @@ def derive(
         if is_product or not family.is_polynomial:
             raise CumulantNetError(
                 f"only polynomials compose to a finite formula, and {activation} is none: derive one layer, use a "
-                "polynomial such as relu_polynomial(1, 4), or take the kernels of a given network from `decompose`"
+                "polynomial such as relu_polynomial(1, 2), or take the kernels of a given network from `decompose`"
             )
         if dressed:
             raise CumulantNetError("dressed vertices would hide the layers before them: leave out depth or dressed")

@@ -92,9 +92,8 @@ class Decomposition:
         """A matplotlib figure of the linear kernel and the leading modes, for each output."""
         if self.order < 1:
             raise CumulantNetError("a decomposition of order 0 has no kernel to show")
-        values, vectors = (
-            self.modes(min(whole_number(modes, "modes"), len(self._mean))) if self.order > 1 else (None,) * 2
-        )
+        count = min(whole_number(modes, "modes"), len(self._mean))
+        values, vectors = self.modes(count) if self.order > 1 else (None, None)
         return kernel_pictures.figure(self._linear_effects(), values, vectors, self._input_shape, names)
 
     def _linear_effects(self) -> Tensor:
@@ -141,7 +140,6 @@ def decompose(
 
     def output_of(mean: Tensor, cov: Tensor) -> Cumulants:
         given = Cumulants._trusted([mean, (cov + cov.mT) / 2])
-        given._is_gaussian = True
         given._is_gaussian = True
         if around._noise is not None and not cov.requires_grad:  # convolutions keep such a covariance local
             given = noisy(mean[None], around._noise.detach())
