@@ -50,9 +50,12 @@ def _in_columns(sketch: Sketch) -> str:
     for pair in sketch.bundles:
         (left, a), (right, b) = sorted((sketch.nodes[number].column or 0, number) for number in pair)
         edges.append(f"{a} -> {b} [minlen={right - left}];")
-    # Steep lines would run into the nodes of a column, so taller sketches get wider gaps.
-    tallest = max(np.bincount([node.column or 0 for node in sketch.nodes]))
-    settings = f'rankdir=LR; ranksep={0.5 + 0.08 * tallest:.2f}; nodesep=0.2; node [label="" width=0.1 fixedsize=true]'
+    # Steep lines would run into the nodes of a column, and many lines at one node into each other.
+    tallest = np.bincount([node.column or 0 for node in sketch.nodes]).max()
+    busiest = np.bincount([end for line in sketch.lines for end in (line.start, line.end)]).max()
+    crowd = min(max(busiest - 3, 0), 5) + 2 * (len(sketch.bundles) > len(sketch.nodes) - 1)
+    gaps = f"ranksep={0.5 + 0.08 * tallest + 0.12 * crowd:.2f}; nodesep={0.2 + 0.08 * crowd:.2f}"
+    settings = f'rankdir=LR; {gaps}; node [label="" width=0.1 fixedsize=true]'
     return f"digraph {{{settings}; {nodes} {''.join(edges)}}}"
 
 

@@ -32,9 +32,9 @@ def captioned(entry: Entry, graph: Picture, *, formula: bool = True, caption: bo
     y = 4.0
     if formula:
         for line in wrapped(entry.formula, room / FONT_SIZE, lambda piece: tex_width(piece) + THIN_SPACE):
-            y += 26
-            parts.append(Math(tuple(line), 1j * y))
-        y += 10
+            parts.append(Math(tuple(line), 1j * (y + 26)))
+            y += 33
+        y += 3
     if caption:
         for text in _lines(entry.caption, room, _CAPTION_SIZE):
             y += 14

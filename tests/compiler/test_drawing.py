@@ -76,12 +76,13 @@ def illegibility(drawn):
         ({"order": 3, "activation": "general", "budget": 4}, "g:rs.rt.rrrr", 7),
         ({"order": 4}, "rstu.rstu", 9),
         ({"order": 1, "activation": "z^9"}, "rrrrrrrrr", 6),
+        ({"order": 2, "depth": 2}, "n:((aa)(aa)).((aa)(aa))", 50),
     ],
 )
 def test_legs_can_be_counted(arguments, named, step):
     expansion = cn.derive(**arguments)
     for diagram in [expansion._find(named), *expansion.diagrams[::step]]:
-        merged, gap = illegibility(sketch(diagram, expansion._family))
+        merged, gap = illegibility(expansion._entry(diagram).sketch)
         assert merged < 7 and gap > 3, diagram.id
 
 
