@@ -1,5 +1,6 @@
 """`merge`: one description of the rows of many sites, joined by the names of their classes and columns."""
 
+import itertools
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -19,6 +20,8 @@ from cumulantnet.runtime.statistics.statistics import Statistics
 
 Named = Sequence[tuple[str, Statistics]]
 
+_MOST_PARTS = 100_000
+
 
 def merge(
     parts: Iterable[Statistics],
@@ -35,7 +38,8 @@ def merge(
     """
     if not isinstance(parts, Iterable) or isinstance(parts, str):
         raise CumulantNetError(f"merge takes a list of Statistics, not {type(parts).__name__}")
-    return merge_named([(f"parts[{at}]", part) for at, part in enumerate(parts)], counts, rank, components)
+    listed = itertools.islice(parts, _MOST_PARTS + 1)
+    return merge_named([(f"parts[{at}]", part) for at, part in enumerate(listed)], counts, rank, components)
 
 
 @torch.no_grad()
@@ -43,6 +47,8 @@ def merge_named(
     parts: Named, counts: Sequence[int | None] | None, rank: int | None, components: int | None
 ) -> Statistics:
     """Messages call each part by its name."""
+    if len(parts) > _MOST_PARTS:
+        raise CumulantNetError(f"the number of parts is above the limit of {_MOST_PARTS:,}; merge in several rounds")
     rank = None if rank is None else whole_number(rank, "rank")
     components = None if components is None else whole_number(components, "components")
     _require_alike(parts)

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
+from cumulantnet._base.limits import require_at_most
 from cumulantnet._base.progress import progress
 from cumulantnet.runtime.base.checks import finite_tensor, whole_number
 from cumulantnet.runtime.base.memory import require_memory
@@ -29,6 +30,7 @@ from cumulantnet.runtime.propagation.evaluation import require_finite_parameters
 from cumulantnet.runtime.statistics.cumulants import Cumulants
 from cumulantnet.runtime.statistics.statistics import Statistics
 
+_MOST_LEVELS = 10_000  # of quantiles
 _FEWEST_SAMPLES, _MOST_SAMPLES = 256, 10**8
 _FEWEST_FOR_QUANTILES = 1024
 _SMALLEST_TOLERANCE = 1e-12
@@ -68,6 +70,7 @@ class Prediction:
 
     def _quantiles(self, levels: Tensor | ArrayLike) -> list[Tensor]:
         wanted = finite_tensor(levels, "the levels of quantiles")
+        require_at_most(wanted.numel(), _MOST_LEVELS, "the number of levels")
         if not wanted.numel() or ((wanted < 0) | (wanted > 1)).any():
             raise CumulantNetError(f"the levels of quantiles must lie between 0 and 1, not {wanted.tolist()!r:.80}")
         found = self._distribution.quantiles(wanted.flatten().tolist())

@@ -75,6 +75,7 @@ CASES = {
     "Inputs and classes, at a given order": ("order 4", lambda _: cn.estimate(np.zeros((3, 300)), order=4)),
     "count of sample": ("samples", lambda _: tasks.xor().sample(10**7)),
     "count of Statistics, and counts of merge": ("count", lambda n: cn.Statistics(of_order(2), [1], [[0]], count=n)),
+    "Parts of merge": ("parts", lambda n: cn.merge([tasks.xor().components] * n)),
     "Length of widths in mlp": ("widths", lambda n: cn.mlp([2] * n)),
     "--depth of train": ("--depth", lambda n: command(f"train xor --depth {n}")),
     "A layer's width": ("layers", lambda _: cn.mlp([5000, 5000])),
@@ -99,6 +100,10 @@ CASES = {
     "components of Truncation": ("components", lambda n: cn.Truncation(2, components=n)),
     "budget of Truncation": ("budget", lambda n: cn.Truncation(2, budget=n)),
     "max_samples of predict": ("max_samples", lambda n: cn.predict(network(), gaussian(), max_samples=n)),
+    "levels of a prediction's quantile": (
+        "levels",
+        lambda n: cn.predict(nn.Linear(2, 1), gaussian()).quantile(np.linspace(0, 1, n)),
+    ),
     "count of compare": ("count", lambda n: cn.compare(network(), gaussian(), count=n)),
     "steps": ("steps", lambda n: cn.fit(network(), tasks.xor().components, n)),
     "batch_size": (
