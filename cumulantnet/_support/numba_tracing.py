@@ -78,14 +78,14 @@ class RunningSum(_Traced):
         self._slot = cgutils.alloca_once_value(self.tracer.builder, start.code)
 
     @property
-    def code(self) -> Any:  # type: ignore[override]
+    def code(self) -> Any:
         return self.tracer.builder.load(self._slot)
 
-    def __iadd__(self, other: Any) -> RunningSum:
+    def __iadd__(self, other: Any) -> RunningSum:  # type: ignore[misc]
         self.tracer.builder.store((self + other).code, self._slot)
         return self
 
-    def __isub__(self, other: Any) -> RunningSum:
+    def __isub__(self, other: Any) -> RunningSum:  # type: ignore[misc]
         self.tracer.builder.store((self - other).code, self._slot)
         return self
 
