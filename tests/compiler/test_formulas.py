@@ -151,7 +151,7 @@ def test_evaluation_names_what_is_missing(activation, arguments, couplings, caus
 
 def test_latex_keeps_its_terms_at_any_width():
     def content(latex):
-        return re.sub(r"\\displaybreak\[0\]|\\\\|\\quad|\\times|\\,|[&\s]", "", latex)
+        return re.sub(r"\\displaybreak\[0\]|\\\\|\\quad|\\times|\\left|\\right|\\,|[&\s]", "", latex)
 
     expansion = cn.derive(3, "(a + b - c + d - e + f - g + h) z + z^2", input_order=3)
     narrow, wide = (expansion.latex(width=width, environment="align*", notes=False) for width in (150, 2000))
