@@ -94,7 +94,8 @@ def test_reused_memory_never_belongs_to_a_living_result():
 )
 def test_memory_grows_with_the_carried_order_alone(activation, truncation, power):
     stats = statistics(5, 4)
-    small, large = (cn.plan(cn.mlp([5, w, w, w, 1], activation), stats, truncation).peak_bytes for w in (200, 2000))
+    models = (cn.mlp([5, width, width, width, 1], activation) for width in (200, 2000))
+    small, large = (cn.plan(model, stats, truncation, "numba").peak_bytes for model in models)
     assert large / small == pytest.approx(10**power, rel=0.25)
 
 
