@@ -44,7 +44,7 @@ from cumulantnet.runtime.training.methods import DIAGRAMS, DRAWS, SAMPLES, chose
 from cumulantnet.runtime.training.trainers import TorchTrainer, Trainer
 
 _DRAWS_A_BATCH = 128
-_MOST_STEPS = 1_000_000_000  # the history holds a loss for each
+_MOST_STEPS = 10**15  # high enough to mean "until Ctrl-C"
 # Above this many operations a step, Python's overhead is small, and threads and skipped inputs gain more.
 _COMPILED_OPERATIONS = 3e8
 

@@ -162,7 +162,7 @@ def test_ctrl_c_stops_the_compiled_loop():
         ({"lr": float("nan")}, "lr"),
         ({"lr": "big"}, "lr"),
         ({"snapshot_every": 0}, "snapshot"),
-        ({"steps": 10**12}, "steps .* limit"),
+        ({"steps": 10**16}, "steps .* limit"),
     ],
 )
 def test_bad_settings_are_refused(options, cause):
