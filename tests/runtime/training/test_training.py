@@ -162,6 +162,7 @@ def test_ctrl_c_stops_the_compiled_loop():
         ({"lr": float("nan")}, "lr"),
         ({"lr": "big"}, "lr"),
         ({"snapshot_every": 0}, "snapshot"),
+        ({"steps": 10**12, "snapshot_every": 1}, "snapshots needs"),
         ({"steps": 10**16}, "steps .* limit"),
     ],
 )
