@@ -185,9 +185,9 @@ def _bad_number(
     elif is_number(cell):
         problem = f"{cell!r} does not fit the file's decimal {DECIMAL_MARKS[mark]}"
     elif layout.holds_text(index) and index in targets:
-        problem = f"{cell[:60]!r} is not a number; for classes use --label in place of --target"
+        problem = f"{cell[:60]!r} is not a number; take off any unit, or for classes use --label"
     elif layout.holds_text(index):
-        problem = f"{cell[:60]!r} is not a number; leave the column out with --ignore {index + 1}"
+        problem = f"{cell[:60]!r} is not a number; take off any unit, or drop the column with --ignore {index + 1}"
     elif layout.header and number == layout.sample[0].number and not any(map(is_number, cells)):
         problem = f"{cell[:60]!r} is not a number; if this row names the columns, pass --header {number}"
     else:
