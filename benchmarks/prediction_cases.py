@@ -29,8 +29,9 @@ class Reference(NamedTuple):
     error: float  # of the mean, in standard deviations
 
     def errors_of(self, mean: Tensor, cov: Tensor) -> tuple[float, float]:
-        mean_error = (mean.flatten() - self.mean).norm() / self.cov.trace().sqrt()
-        return float(mean_error), float((cov - self.cov).norm() / self.cov.norm())
+        """As in `compare`, a constant output has no scale, and its errors are absolute."""
+        mean_error = (mean.flatten() - self.mean).norm() / (self.cov.trace().sqrt() or 1)
+        return float(mean_error), float((cov - self.cov).norm() / (self.cov.norm() or 1))
 
 
 @torch.no_grad()
@@ -50,7 +51,7 @@ def reference(case: Case) -> Reference:
         return [outputs.mean((0, 1)), cov, (outputs.mean(1).var(0).sum() / _SCRAMBLES / cov.trace()).sqrt()]
 
     mean, cov, error = cached(f"sobol-{case.name}-{case.std:.4f}-{case.reference_samples}", sample)
-    return Reference(mean, cov, float(error))
+    return Reference(mean, cov, float(error.nan_to_num(0)))
 
 
 def public_dense() -> Iterator[Case]:

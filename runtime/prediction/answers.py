@@ -29,4 +29,5 @@ def total_variance(cov: Tensor) -> Tensor:
 
 def rounding_error(answer: Answer, dtype: torch.dtype) -> Tensor:
     """What the model's precision leaves of a mean that is large beside its spread."""
-    return (torch.finfo(dtype).eps * answer.mean.norm(dim=1) / total_variance(answer.cov).sqrt()).nan_to_num(0, 0)
+    size: Tensor = answer.mean.norm(dim=1)
+    return (torch.finfo(dtype).eps * size / total_variance(answer.cov).sqrt()).nan_to_num(0, 0)

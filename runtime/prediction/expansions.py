@@ -24,7 +24,7 @@ from cumulantnet.runtime.prediction.inputs import Inputs
 from cumulantnet.runtime.propagation.forms.state import Through
 from cumulantnet.runtime.propagation.lowering import Lowered, lowered
 from cumulantnet.runtime.propagation.objectives import Course, CumulantSlots, Output, OutputSlots
-from cumulantnet.runtime.propagation.operands import Operands
+from cumulantnet.runtime.propagation.operands import Operands, checked_like
 from cumulantnet.runtime.propagation.program.costs import Plan, plan_of
 from cumulantnet.runtime.propagation.program.running import fed, run
 from cumulantnet.runtime.propagation.source import Source
@@ -32,7 +32,8 @@ from cumulantnet.runtime.propagation.truncation import Rule, Truncation
 
 # Nominal seconds on one core: for an operation in a matrix product, for any other, and for one step of a plan.
 _PRODUCT, _ELEMENTWISE, _STEP = 1.3e-11, 3e-10, 2e-5
-_NORMAL_NUMBER, _UNIT, _VERTICES = 6e-9, 1e-9, 5e-4
+# For a normal number and a unit of one sample; for the vertices of a layer, and of each unit in it.
+_NORMAL_NUMBER, _UNIT, _VERTICES, _VERTICES_A_UNIT = 6e-9, 1e-9, 1e-3, 6e-6
 _WORTH_RECORDING = 0.1
 _LEAST_WIDTH, _LEAST_INPUTS = 64, 32
 _NEXT_TERM = 3  # over the effective width, it is the error of order 3 as a share of its step
@@ -62,9 +63,12 @@ def readable_network(forward: Forward, inputs: Inputs, samples: float) -> Sequen
         network = read_stack(forward.model, forward.shape, width)
         if network is None and samples * seconds > _WORTH_RECORDING:
             network = read_network(forward.model, width, forward.shape)
+        # A model without weights is read in float64, whatever it runs in.
+        if network is None or checked_like(network[::2], forward.like).dtype != forward.like.dtype:
+            return None
     except CumulantNetError:
         return None
-    return network if network and all(isinstance(vertex, Activation) for vertex in network[1::2]) else None
+    return network if all(isinstance(vertex, Activation) for vertex in network[1::2]) else None
 
 
 class Expansions:
@@ -77,6 +81,7 @@ class Expansions:
         hidden += [len(step.weight) for step in network[:-1:2] if getattr(step, "weight", None) is not None]
         # Order 3 is an expansion in 1 / width. In narrow networks its step from order 2 says little of its error.
         self.is_wide = min(hidden, default=0) >= _LEAST_WIDTH and inputs.dimensions >= _LEAST_INPUTS
+        self._hidden_units = sum(hidden)
         self.seconds_a_sample = inputs.dimensions * _NORMAL_NUMBER
         for step in network[::2]:
             if isinstance(step, Operator):
@@ -92,7 +97,9 @@ class Expansions:
             return torch.inf
         work = sum(step.operations * (_PRODUCT if step.is_product else _ELEMENTWISE) for step in plan.steps)
         calls = len(plan.steps) * _STEP + len(self.network) // 2 * _VERTICES
-        seconds = work + calls / min(len(inputs), _groups_at_once(plan))
+        seconds = (
+            work + components * self._hidden_units * _VERTICES_A_UNIT + calls / min(len(inputs), _groups_at_once(plan))
+        )
         return seconds / self.seconds_a_sample if fits(plan.peak_bytes) else torch.inf
 
     def expand(self, inputs: Inputs, order: int, components: int = 1) -> list[Answer]:

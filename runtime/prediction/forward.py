@@ -51,7 +51,7 @@ class Forward:
     def __call__(self, rows: Tensor) -> Tensor:
         """(groups, replicates, points, width) to (groups, replicates, points, outputs)."""
         if not self.is_random:
-            return self.of_rows(rows.flatten(0, 2)).unflatten(0, rows.shape[:3])
+            return self.of_rows(rows.flatten(0, 2)).reshape(*rows.shape[:3], -1)
         # No call serves two replicates, so they are independent whatever a call shares among its rows.
         calls = rows.permute(1, 2, 0, 3).flatten(0, 1) if self.draws_once_a_call else rows.permute(1, 2, 0, 3)
         with self._seeded(int(self._seeds.integers(2**63))):

@@ -28,7 +28,7 @@ def first_points(tolerance: float) -> int:
 
 def _whole_nets(points: float) -> int:
     """Sobol's points are most even in large powers of two. This rounds up to three binary digits."""
-    unit = 2 ** max(0, math.floor(math.log2(points)) - 2)
+    unit = 1 << max(0, math.floor(math.log2(points)) - 2)
     return unit * math.ceil(points / unit)
 
 
@@ -46,7 +46,7 @@ class Sampler:
         self._centre = self._inputs.mean.new_zeros(groups, outputs)
         self._sums, self._controls = torch.zeros(2, groups, REPLICATES, outputs, dtype=torch.float64, device="cpu")
         self._products = self._sums.new_zeros(groups, outputs, outputs)
-        self._fourth = self._sums.new_zeros(groups)
+        self._fourth, self._last_scatter = self._sums.new_zeros(2, groups)
 
     @property
     def samples(self) -> int:
@@ -98,8 +98,11 @@ class Sampler:
         is_controlled = controlled.var(1).sum(1) < 0.9 * plain.var(1).sum(1)
         means = controlled.where(is_controlled[:, None, None], plain)
         scatter = (means.var(1).sum(1) * self._points.count / total_variance(cov)).sqrt().nan_to_num(1, 1)
+        # A run would tend to stop where its scatter is low by chance, so a fall counts only half.
+        steady = torch.maximum(scatter, torch.hypot(scatter, self._last_scatter[groups]) / math.sqrt(2))
+        self._last_scatter[groups] = scatter
         # The mean of n independent samples is off by 1 / sqrt(n) standard deviations, whatever their distribution.
-        bounded = scatter if self._forward.is_random else scatter.clamp(max=1)
+        bounded = steady if self._forward.is_random else steady.clamp(max=1)
         typical_outlier = (self._fourth[groups] / count).sqrt() / total_variance(cov)
         unseen = (2 * typical_outlier).nan_to_num(0).clamp(_UNSEEN_EVENT, MARGIN * math.sqrt(count)) / count
         error = torch.maximum(MARGIN * bounded / math.sqrt(count), unseen)

@@ -129,7 +129,7 @@ class _Pooled(State):
 
 def _pool(shares: Tensor, *cumulants: Tensor) -> Tensor:
     """The mixture's cumulant of the highest order given."""
-    means, *higher = (part.unflatten(0, shares.shape) for part in cumulants)
+    means, *higher = (torch.unflatten(part, 0, shares.shape) for part in cumulants)
     if len(higher) > 1:
         return mixture_series([means, pack(higher[0], 2), *higher[1:]], shares, len(cumulants))[-1]
     origin = means[:, :1].detach()  # the means may share a large offset

@@ -34,9 +34,9 @@ def _clusters(shares: Tensor, features: Tensor, goal: int) -> Tensor:
     own = torch.arange(count, device=shares.device).expand(groups, count)
     labels, nudge = own, tie_breakers(shares)
     while (surplus := (shares > 0).sum(1, keepdim=True) - goal).any():
-        # A pair costs the variance that joining it adds. Components that are gone have no share.
+        # The root of a pair's mass keeps the tails apart. Components that are gone have no share.
         mass = 1 / (1 / shares[:, :, None] + 1 / shares[:, None])
-        cost = mass * torch.cdist(features, features).square_().mul_(nudge[:, None] * nudge)
+        cost = mass.sqrt() * torch.cdist(features, features).square_().mul_(nudge[:, None] * nudge)
         cost = torch.minimum(cost, cost.mT).nan_to_num(0).where(mass > 0, torch.inf)
         cost.diagonal(dim1=1, dim2=2).fill_(torch.inf)
         least, nearest = cost.min(2)

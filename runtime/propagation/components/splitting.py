@@ -51,7 +51,8 @@ def split(mixture: Mixture, goal: int, bend: Bend, carried: int, strength: Stren
     """Into at most `goal` components, of which `carried` will meet the vertex."""
     found = _best_direction(mixture, bend)
     for splits in rounds(mixture.shares.shape[1], goal):
-        benefit = mixture.shares * tie_breakers(mixture.shares) * found.remainder * found.explained
+        # The root favours the tails, where rare parts can carry most of the output's variance.
+        benefit = mixture.shares.sqrt() * tie_breakers(mixture.shares) * found.remainder * found.explained
         ranking = benefit.detach().argsort(dim=1, descending=True, stable=True)
         chosen, others = ranking[:, :splits], ranking[:, splits:]
         parents = Mixture(*(take(part, chosen) for part in mixture))
