@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import io
 import os
+import sys
 import string
 import tokenize
 import zipfile
@@ -112,12 +113,12 @@ def _load_numpy(source: Path | io.BytesIO) -> Array | dict[str, Array]:
         mode: Literal["r"] | None = "r" if isinstance(source, Path) else None
         loaded = np.load(source, mmap_mode=mode, allow_pickle=False, max_header_size=_LONGEST_NPY_HEADER)
         if isinstance(loaded, np.ndarray):
-            return loaded
+            return _with_valid_text(loaded)
         with loaded:
             if not all(name.endswith(".npy") for name in loaded.zip.namelist()):
                 raise CumulantNetError("this is a zip archive or a workbook; unpack it, or save the sheet as CSV")
             require_memory(sum(entry.file_size for entry in loaded.zip.infolist()), "unpacking it", STREAMING_ADVICE)
-            return {name: np.asarray(array) for name, array in loaded.items()}
+            return {name: _with_valid_text(np.asarray(array)) for name, array in loaded.items()}
     except MemoryError as error:
         raise CumulantNetError(f"its array does not fit in memory, or the file is damaged ({error})") from error
     except _DAMAGE as error:
@@ -130,6 +131,17 @@ def _load_numpy(source: Path | io.BytesIO) -> Array | dict[str, Array]:
                 "it holds pickled Python objects, which could run code; save numbers, and labels as labels.astype(str)"
             ) from error
         raise CumulantNetError(f"the file is cut off or damaged ({str(error)[:200]})") from error
+
+
+def _with_valid_text(array: Array) -> Array:
+    """NumPy stores text as bare code points, and fails only when one that is no character is read."""
+    for name in array.dtype.names or ():
+        _with_valid_text(array[name])
+    if array.dtype.kind == "U" and array.nbytes:
+        points = np.frombuffer(array.tobytes(), np.dtype(np.uint32).newbyteorder(array.dtype.byteorder))
+        if points.max() > sys.maxunicode:
+            raise ValueError("its text holds a code that is no character")
+    return array
 
 
 def _read_column(file: Path, reading: Reading, notes: list[str]) -> Array:

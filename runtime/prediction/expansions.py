@@ -60,7 +60,7 @@ def readable_network(forward: Forward, inputs: Inputs, samples: float) -> Sequen
         return None
     width, seconds = inputs.centres.shape[1], 2 * forward.size * _PRODUCT + inputs.dimensions * _NORMAL_NUMBER
     try:
-        network = read_stack(forward.model, forward.shape, width)
+        network: Sequence[Any] | None = read_stack(forward.model, forward.shape, width)
         if network is None and samples * seconds > _WORTH_RECORDING:
             network = read_network(forward.model, width, forward.shape)
         # A model without weights is read in float64, whatever it runs in.

@@ -153,7 +153,7 @@ def test_a_relu_network_on_mnist(mnist_dir):
     assert result.separated_by == "mean"
     errors = result.layers[-1].covariance_error
     assert errors["fourth order"] < errors["covariance"]
-    assert result.html().count("<figcaption>") == 10
+    assert result.html().count("<figcaption>") == 2 * 10  # each class has its kernels and its output
 
 
 @pytest.mark.parametrize(
@@ -221,7 +221,7 @@ def test_page_in_a_browser(xor_explained, tmp_path):
         page.on("console", lambda message: complaints.append(message.text))
         page.goto(path.as_uri())
         assert (requests, complaints) == ([path.as_uri()], [])
-        assert page.locator("h2").all_inner_texts() == ["By order", "By diagram", "By layer", "The output"]
+        assert page.locator("h2").all_inner_texts() == ["By order", "By diagram", "By kernel", "By layer", "The output"]
         assert page.title() == page.locator("h1").inner_text() == "Class covariance separates the classes."
 
         assert page.locator("script, #x, .inputs i").count() == 0

@@ -67,7 +67,7 @@ def test_a_result_depends_on_its_own_load_and_seed_only():
 
 @pytest.mark.parametrize(
     ("loads", "message"),
-    [([], "at least one"), (0, "a pattern"), (math.inf, "finite"), ("2", "a number"), (1e13, "memory")],
+    [([], "at least one"), (0, "a pattern"), (math.inf, "finite"), ("2", "a number"), (1e13, "limit")],
 )
 def test_bad_loads(loads, message):
     with pytest.raises(CumulantNetError, match=message):

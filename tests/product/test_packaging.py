@@ -40,9 +40,9 @@ def test_the_wheel_holds_every_module_and_template_and_nothing_else(tmp_path):
 
 def test_every_imported_library_is_declared_and_pinned():
     extras = PROJECT["optional-dependencies"]
-    declared = set(map(canonical, [*PROJECT["dependencies"], *extras["graphviz"], *extras["dask"]]))
-    # These come with sympy, numba, jinja2 and dask[distributed].
-    implied = {"mpmath", "llvmlite", "markupsafe", "distributed"}
+    declared = set(map(canonical, [*PROJECT["dependencies"], *extras["graphviz"], *extras["dask"], *extras["onnx"]]))
+    # These come with sympy, numba, jinja2, dask[distributed] and onnx.
+    implied = {"mpmath", "llvmlite", "markupsafe", "distributed", "google"}
     libraries = {name.split(".")[0] for f in ("cumulantnet", *MOVED) for path in modules(f) for name in imports(path)}
     homes = importlib.metadata.packages_distributions()
     for library in libraries - sys.stdlib_module_names - implied - {"cumulantnet"}:

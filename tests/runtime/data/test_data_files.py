@@ -179,3 +179,14 @@ def test_what_would_not_fit_in_memory_is_refused_before_it_is_unpacked(tmp_path,
     for name in ("a.gz", "a.npz", "a.arff"):
         with pytest.raises(CumulantNetError, match=r"memory.* npy file"):
             read(name)
+
+
+@pytest.mark.parametrize("kind", ["<U1", ">U1"])
+def test_text_with_a_code_that_is_no_character_is_called_damaged(kind, tmp_path):
+    records = np.array([(1.0, "a"), (2.0, "b")], [("x", "f8"), ("label", kind)])
+    np.save(tmp_path / "records.npy", records)
+    assert read(tmp_path / "records.npy").class_names == ("a", "b")
+    records.view(np.uint8)[-4:] = 0x7F
+    np.save(tmp_path / "records.npy", records)
+    with pytest.raises(CumulantNetError, match=r"damaged.*no character"):
+        read(tmp_path / "records.npy")
