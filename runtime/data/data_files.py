@@ -5,8 +5,8 @@ import dataclasses
 import functools
 import io
 import os
-import sys
 import string
+import sys
 import tokenize
 import zipfile
 import zlib
