@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 _WHOLE_NUMBER = re.compile(r"([+-]?\d{1,30})(?:[.,]0*)?")
 _DECIMAL = re.compile(r"[+-]?(?:\d*+[.,])?\d++(?:[eE][+-]?\d{1,2})?")
@@ -38,7 +38,7 @@ def numeric_values(names: Sequence[str]) -> list[float] | None:
 
 def positions_among(labels: Iterable[str], names: Sequence[str]) -> list[int | None]:
     """The class that each label names: as it is spelt, or else in another spelling or letter case that only one has."""
-    spellings = str, class_name, lambda text: class_name(text).casefold()
+    spellings: list[Callable[[str], str]] = [str, class_name, lambda text: class_name(text).casefold()]
     tables: list[dict[str, list[int]]] = [defaultdict(list) for _ in spellings]
     for position, name in enumerate(names):
         for spell, table in zip(spellings, tables, strict=True):
