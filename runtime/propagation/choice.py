@@ -18,7 +18,7 @@ from cumulantnet.runtime.base.memory import fits
 from cumulantnet.runtime.kernels.backends import NUMBA, TORCH, Backend
 from cumulantnet.runtime.kernels.kernels import activation_kernel
 from cumulantnet.runtime.kernels.readiness import Compilation, is_ready, note_ready
-from cumulantnet.runtime.propagation.passages.activation import DressedVertices
+from cumulantnet.runtime.propagation.passages.dressing import DressedVertices
 from cumulantnet.runtime.propagation.program.costs import plan_of
 from cumulantnet.runtime.propagation.program.program import Call, KernelStage, Program
 from cumulantnet.runtime.propagation.schedule import Schedule

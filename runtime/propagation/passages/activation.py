@@ -1,56 +1,20 @@
 """An elementwise activation: slices of z, then couplings or vertices, then the kernel's `activate`."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from cumulantnet._base.spec import Fourth
-from cumulantnet._support.interface import Cost, Footprint, Shape, VertexCounts
-from cumulantnet.runtime.kernels.backends import NUMBA, Backend
 from cumulantnet.runtime.kernels.kernels import activation_kernel
-from cumulantnet.runtime.networks.activations import ActivationFunction
 from cumulantnet.runtime.propagation.forms.factored import FactoredThird, TracedFourth
 from cumulantnet.runtime.propagation.forms.state import Form, State, Through
 from cumulantnet.runtime.propagation.forms.whole import Whole
+from cumulantnet.runtime.propagation.passages.dressing import DressedVertices
 from cumulantnet.runtime.propagation.passages.passage import Passed
 from cumulantnet.runtime.propagation.program.builder import Builder
 from cumulantnet.runtime.propagation.program.program import Slot
 from cumulantnet.runtime.propagation.schedule import Block
-from cumulantnet.runtime.vertices.vertices import TERM_LIMITS, gaussian_vertices
 
-# The length of a summed edge is chosen from the correlations, which a plan does not know. This is a usual one.
-SERIES_TERMS = 16
 _SUMMED_EDGE = "g:rs"
-
-
-@dataclass(frozen=True)
-class DressedVertices:
-    """From the mean and covariance of z to what `activate` takes after its slices, and the correction."""
-
-    function: ActivationFunction
-    kept: int
-    counts: VertexCounts
-    itemsize: int
-    name = "vertices"
-
-    def footprint(self, *shapes: Shape) -> Footprint:
-        (groups, m), (powers, legs, series_powers) = shapes[0], self.counts
-        outputs = [(groups, m), (powers, legs + 1, groups, m), (series_powers, groups, SERIES_TERMS, m), (groups, m)]
-        # The averages are in float64. A longer series than the first that is tried checks the memory itself.
-        averages = groups * m * (powers * (legs + 3) + series_powers * (TERM_LIMITS[0] + 2))
-        entries = averages * 8 // self.itemsize
-        made = entries + sum(map(math.prod, outputs)) + groups * m * m
-        # Close pairs, if there are any, need a matrix for their correction and four for its gradient.
-        cost = Cost("averages", 16 * averages, made, saved=4 * groups * m * m, live=2 * entries + groups * m * m)
-        return Footprint([*outputs, (groups, m, m)], [cost], [Cost("", entries=2 * entries)])
-
-    def run(self, backend: Backend, values: Sequence[Any]) -> Sequence[Any]:
-        counts = self.counts._asdict()
-        return gaussian_vertices(self.function, *values, kept=self.kept, compiled=backend is NUMBA, **counts)
 
 
 def pass_activation(block: Block, state: State, through: Through) -> Passed:
