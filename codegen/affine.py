@@ -3,6 +3,7 @@
 import string
 from collections.abc import Sequence
 from dataclasses import replace
+from fractions import Fraction
 from functools import cache
 
 from cumulantnet.codegen.listing import (
@@ -17,6 +18,7 @@ from cumulantnet.codegen.listing import (
     Instruction,
     Nest,
     Stage,
+    Symmetrise,
     Tabulate,
     assign,
     cumulant_axes,
@@ -101,7 +103,10 @@ def _chain(repeats: Repeats) -> Stage:
         chain.append(Contract(mapped, lifts[count][0].at(f"{indices[axis]} {current.indices[axis]}"), current))
         current = mapped
     adjoint = reverse(chain)
-    if len(repeats) > 1 and len(set(repeats)) == 1:
+    if len(repeats) == 2 and repeats[0] == repeats[1]:
+        chain[-1] = replace(chain[-1], symmetric=True)
+        adjoint = _congruence_adjoint(*chain)
+    elif len(repeats) > 2 and len(set(repeats)) == 1:
         d_lifted = chain[-1].left.array.cotangent
         by_cumulant = [
             instruction
@@ -112,6 +117,21 @@ def _chain(repeats: Repeats) -> Stage:
     summary = f"G[{', '.join(letters(repeats))}] of z = W x + b (Eq. 6)."
     instructions, adjoint = [*lifting, *chain], [*adjoint, *reverse(lifting)]
     return stage(f"slice_{letters(repeats)}", summary, [WEIGHT, x], [z], instructions, adjoint, separate=True)
+
+
+def _congruence_adjoint(first: Contract, last: Contract) -> list[Instruction]:
+    """Of W X W^T. Only the symmetric part of a cotangent means anything, and it goes back as a symmetric product."""
+    d_z, factor = last.target.array.cotangent, last.left.array
+    both, halved = replace(d_z, name="symmetrised"), replace(factor, name="halved")
+    word = _INPUT_INDICES[: factor.axes[1].order]
+    half = product(factor.at(f"r {word}"), weight=Fraction(1, 2))
+    return [
+        Symmetrise(both, d_z),
+        by_symmetry(last, factor, both),
+        assign((("r", UNITS), (word, factor.axes[1])), halved.at(f"r {word}"), half),
+        Contract(last.right.cotangent, replace(last.target, array=both), replace(last.left, array=halved)),
+        Contract(first.right.cotangent, first.target.cotangent, first.left, adding=True, symmetric=True),
+    ]
 
 
 def _symmetric_derivative(last: Contract) -> list[Instruction]:
@@ -127,9 +147,9 @@ def _symmetric_derivative(last: Contract) -> list[Instruction]:
 def _packed_instructions(
     source: Array, target: Array, order: int, transposed: bool
 ) -> tuple[list[Instruction], Contract]:
-    """Map a packed tensor, never making an entry twice. Also gives the instruction that maps its last index."""
+    """Map a packed tensor, never making an entry twice. Also gives its last step as a dense contraction."""
     old, new = (UNITS, INPUTS) if transposed else (INPUTS, UNITS)
-    prefix, word = "back" if transposed else "partial", INDICES[:order]
+    prefix = "back" if transposed else "partial"
     instructions: list[Instruction] = []
     for mapped in range(1, order):
         partial = Array(f"{prefix}{mapped}", (GROUPS, Axis(new.size, mapped), Axis(old.size, order - mapped)))
@@ -137,7 +157,7 @@ def _packed_instructions(
         source = partial
     whole = Array(f"{prefix}{order}", (*source.axes[:2], new))
     last = Contract(whole.at("g p t"), source.at("g p i"), WEIGHT.at("i t" if transposed else "t i"))
-    return [*instructions, last, Gather(target, whole, new, (word, f"{word[:-1]} {word[-1]}"))], last
+    return [*instructions, last, Descend(target, WEIGHT, source, order - 1, 1, transposed)], last
 
 
 def _packed_map(order: int) -> Stage:

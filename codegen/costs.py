@@ -15,6 +15,7 @@ from cumulantnet.codegen.listing import (
     Product,
     Series,
     Stage,
+    Symmetrise,
     Tabulate,
     accumulates,
     reads,
@@ -74,12 +75,28 @@ def _counts(instruction: Instruction) -> dict[str, Count]:
         case Contract():
             sides = (instruction.left, instruction.right)
             axis = {letter: a for side in sides for letter, a in zip(side.letters, side.array.axes, strict=True)}
+            if instruction.symmetric:  # m (m + 1) / 2 entries
+                row = [a for letter, a in axis.items() if letter != instruction.target.letters[-1]]
+                return {"operations": _times(1, axis.values()) + _times(1, row), "in_torch": _times(2, axis.values())}
             return {"operations": _times(2, axis.values())}
+        case Symmetrise():
+            return {"operations": _times(1, instruction.target.axes)}
+        case Gather() if instruction.is_transpose:
+            return {"operations": _times(1, instruction.target.axes)}
         case Gather():
             copy = instruction.source if instruction.scattering else instruction.target
             return {"operations": _times(1, copy.axes), "tables": _times(1, copy.axes[1:])}
         case Descend():
             new, old = instruction.weight.axes[:: -1 if instruction.transposed else 1]
+            if instruction.remaining == 1:  # torch gives every last index, and then picks
+                whole = (*instruction.source.axes[:-1], new)
+                return {
+                    "operations": _times(2, (*instruction.target.axes, old)),
+                    "tables": _times(1, instruction.target.axes[1:]),
+                    "saved": _times(1, whole),
+                    "live": _times(1, whole),
+                    "in_torch": _times(2, (*whole, old)),
+                }
             spread = (*instruction.source.axes[:-1], old, instruction.target.axes[-1])
             return {
                 "operations": _times(2, (*instruction.target.axes, old)),

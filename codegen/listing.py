@@ -151,12 +151,17 @@ class Loop:
 
 @dataclass(frozen=True)
 class Contract:
-    """A pairwise contraction, with one letter an axis."""
+    """A pairwise contraction, with one letter an axis.
+
+    A `symmetric` one is known to be so in its last two indices. It must be the only instruction to write its target,
+    unless that is the cotangent of an input.
+    """
 
     target: Access
     left: Access
     right: Access
     adding: bool = False
+    symmetric: bool = False
 
 
 @dataclass(frozen=True)
@@ -169,6 +174,18 @@ class Gather:
     layouts: tuple[str, str]
     adding: bool = False
     scattering: bool = False
+
+    @property
+    def is_transpose(self) -> bool:
+        return self.layouts == ("r s", "s r") and not self.adding
+
+
+@dataclass(frozen=True)
+class Symmetrise:
+    """A matrix plus its transpose."""
+
+    target: Array
+    source: Array
 
 
 @dataclass(frozen=True)
@@ -203,7 +220,7 @@ class Tabulate:
     argument: int
 
 
-Instruction = Loop | Contract | Gather | Descend | Series | Tabulate
+Instruction = Loop | Contract | Gather | Symmetrise | Descend | Series | Tabulate
 
 
 def assign(nest: Nest, target: Access, *terms: Product, adding: bool = False) -> Loop:
@@ -216,7 +233,7 @@ def reads(instruction: Instruction) -> list[Array]:
             return list(dict.fromkeys(factor.array for a in instruction.assigns for factor in a.factors))
         case Contract():
             return [instruction.left.array, instruction.right.array]
-        case Gather():
+        case Gather() | Symmetrise():
             return [instruction.source]
         case Descend():
             return [instruction.weight, instruction.source]

@@ -19,6 +19,7 @@ from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_series import series, series_adjoint
 from cumulantnet._support.numba_tables import coincidence, gather, places
 from cumulantnet._support.numba_tracing import RunningSum, traced
+from cumulantnet._support.numba_transposes import transpose
 from cumulantnet.generated.linear_4_numba import slice_r, slice_rs
 
 
@@ -90,7 +91,7 @@ def activate(
             7 * groups * m
         )
         d_edge11_swapped = run.empty(groups, m, m)
-        gather(run, d_edge11_swapped, d_edge11, places(m, "r s", "s r"))
+        transpose(run, d_edge11_swapped, d_edge11)
         gather(run, d_edge11_swapped, d_edge11, places(m, "r s", "r s"), adding=True)
         d_rho = run.zeros(groups, m, m)
         d_hermite = run.cotangent(hermite)

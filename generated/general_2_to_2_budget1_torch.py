@@ -88,7 +88,7 @@ def _activate_footprint(
         [
             Cost("loop d_edge11, d_repeats2", 4 * groups * m * m, entries=groups * m * m + groups * m),
             Cost("loop d_vertices", 4 * groups * m, entries=powers * legs * groups * m),
-            Cost("gather d_edge11_swapped", groups * m * m, entries=groups * m * m, tables=m * m),
+            Cost("gather d_edge11_swapped", groups * m * m, entries=groups * m * m),
             Cost("gather d_edge11_swapped", groups * m * m, tables=m * m),
             Cost(
                 "series d_rho, d_hermite", 8 * groups * m * m * terms,

@@ -15,6 +15,7 @@ from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_series import series, series_adjoint
 from cumulantnet._support.numba_tables import coincidence, gather, places, scatter
 from cumulantnet._support.numba_tracing import RunningSum, traced
+from cumulantnet._support.numba_transposes import transpose
 
 
 def activate(
@@ -60,7 +61,7 @@ def activate(
         (repeats21, repeated, edge11, vertices, edge21, apart, coinciding, same, repeats3), 17 * groups * m * m
     )
     powers12 = run.empty(groups, m, m)
-    gather(run, powers12, edge21, places(m, "r s", "s r"))
+    transpose(run, powers12, edge21)
     edge22 = run.empty(groups, m, m)
     series(run, edge22, rho, hermite[1], hermite[1])
     repeats22 = run.empty(groups, m, m)
@@ -105,7 +106,7 @@ def activate(
             edge11, vertices, edge21, apart, d_repeated, same), 34 * groups * m * m
         )
         d_edge22_swapped = run.empty(groups, m, m)
-        gather(run, d_edge22_swapped, d_edge22, places(m, "r s", "s r"))
+        transpose(run, d_edge22_swapped, d_edge22)
         gather(run, d_edge22_swapped, d_edge22, places(m, "r s", "r s"), adding=True)
         d_rho = run.zeros(groups, m, m)
         d_hermite = run.cotangent(hermite)
@@ -120,7 +121,7 @@ def activate(
             (d_vertices, d_edge21, d_spoke, d_hub, edge11, d_repeats21, spoke, hub, d_coinciding), 13 * groups * m * m
         )
         d_edge21_swapped = run.empty(groups, m, m)
-        gather(run, d_edge21_swapped, d_edge21, places(m, "r s", "s r"))
+        transpose(run, d_edge21_swapped, d_edge21)
         series_adjoint(run, d_edge21, rho, hermite[1], hermite[0], d_rho, d_hermite[0])
         series_adjoint(run, d_edge21_swapped, rho, hermite[0], hermite[1], d_rho, d_hermite[1])
         run.launch(
@@ -137,7 +138,7 @@ def activate(
             (d_vertices, vertices, d_repeats2, d_mean), 7 * groups * m
         )
         d_edge11_swapped = run.empty(groups, m, m)
-        gather(run, d_edge11_swapped, d_edge11, places(m, "r s", "s r"))
+        transpose(run, d_edge11_swapped, d_edge11)
         gather(run, d_edge11_swapped, d_edge11, places(m, "r s", "r s"), adding=True)
         series_adjoint(run, d_edge11_swapped, rho, hermite[0], hermite[0], d_rho, d_hermite[0])
         run.launch(traced(_activate_d_Sigma), (groups, m), (d_Sigma, inverse_std, d_rho), 4 * groups * m * m)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Stage, VertexCounts
 from cumulantnet._support.torch_series import series
-from cumulantnet._support.torch_tables import coincidence, gather
+from cumulantnet._support.torch_tables import coincidence
 from cumulantnet.generated.linear_4_torch import SLICE_R, SLICE_RS
 
 
@@ -69,7 +69,7 @@ def activate(
     repeats3_r = repeats3[:, :, None]
     repeated = apart * repeats21 - apart * coinciding + 1 / 3 * repeats3_r * same - 1 / 3 * same * coinciding
 
-    powers12 = gather(edge21, m, "r s", "s r")
+    powers12 = edge21.mT.contiguous()
     edge22 = series(rho, hermite[1], hermite[1])
     v0_r = vertices[0, 0, :, :, None]
     v0_s = vertices[0, 0, :, None, :]
@@ -116,7 +116,7 @@ def _activate_footprint(
                 live=3 * groups * m * m
             ),
             Cost("loop repeats21, repeated", 11 * groups * m * m, entries=2 * groups * m * m, live=3 * groups * m * m),
-            Cost("gather powers12", groups * m * m, entries=groups * m * m, tables=m * m),
+            Cost("gather powers12", groups * m * m, entries=groups * m * m),
             Cost(
                 "series edge22", 3 * groups * m * m * terms, entries=groups * m * m, saved=groups * m * m,
                 live=3 * groups * m * m
@@ -135,7 +135,7 @@ def _activate_footprint(
             Cost(
                 "loop d_vertices, d_edge21, d_edge22, ...", 23 * groups * m * m, entries=4 * groups * m * m + groups * m
             ),
-            Cost("gather d_edge22_swapped", groups * m * m, entries=groups * m * m, tables=m * m),
+            Cost("gather d_edge22_swapped", groups * m * m, entries=groups * m * m),
             Cost("gather d_edge22_swapped", groups * m * m, tables=m * m),
             Cost(
                 "series d_rho, d_hermite", 8 * groups * m * m * terms,
@@ -144,13 +144,13 @@ def _activate_footprint(
             Cost("gather d_edge21", groups * m * m, tables=m * m),
             Cost("loop d_vertices", 8 * groups * m),
             Cost("loop d_vertices, d_edge21, d_spoke,  ...", 9 * groups * m * m, entries=groups * m * m + groups * m),
-            Cost("gather d_edge21_swapped", groups * m * m, entries=groups * m * m, tables=m * m),
+            Cost("gather d_edge21_swapped", groups * m * m, entries=groups * m * m),
             Cost("series d_rho, d_hermite", 8 * groups * m * m * terms),
             Cost("series d_rho, d_hermite", 8 * groups * m * m * terms),
             Cost("loop d_vertices", groups * m),
             Cost("loop d_vertices, d_Sigma, d_edge11,  ...", 10 * groups * m * m, entries=groups * m * m),
             Cost("loop d_vertices", 4 * groups * m),
-            Cost("gather d_edge11_swapped", groups * m * m, entries=groups * m * m, tables=m * m),
+            Cost("gather d_edge11_swapped", groups * m * m, entries=groups * m * m),
             Cost("gather d_edge11_swapped", groups * m * m, tables=m * m),
             Cost("series d_rho, d_hermite", 8 * groups * m * m * terms),
             Cost("loop d_Sigma", 3 * groups * m * m),

@@ -19,6 +19,7 @@ from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_series import series, series_adjoint
 from cumulantnet._support.numba_tables import coincidence, gather, places, scatter
 from cumulantnet._support.numba_tracing import RunningSum, traced
+from cumulantnet._support.numba_transposes import transpose
 from cumulantnet.generated.linear_4_numba import (
     arrange_rrrs,
     arrange_rrs,
@@ -86,9 +87,9 @@ def activate(
     G4_rrrr = run.empty(groups, m)
     gather(run, G4_rrrr, G4_rrss, places(m, "r", "r r"))
     G3_rss = run.empty(groups, m, m)
-    gather(run, G3_rss, G3_rrs, places(m, "r s", "s r"))
+    transpose(run, G3_rss, G3_rrs)
     G4_rsss = run.empty(groups, m, m)
-    gather(run, G4_rsss, G4_rrrs, places(m, "r s", "s r"))
+    transpose(run, G4_rsss, G4_rrrs)
     same = coincidence(m, True, run.dtype)
     apart = coincidence(m, False, run.dtype)
     rho = run.empty(groups, m, m)
@@ -143,7 +144,7 @@ def activate(
             G3_rrs, d_powers11, Sigma, G3_rss, G4_rrss, G3_rrr, G4_rrrs, G4_rrrr, G4_rsss), 200 * groups * m * m
         )
         d_edge11_swapped = run.empty(groups, m, m)
-        gather(run, d_edge11_swapped, d_edge11, places(m, "r s", "s r"))
+        transpose(run, d_edge11_swapped, d_edge11)
         gather(run, d_edge11_swapped, d_edge11, places(m, "r s", "r s"), adding=True)
         d_rho = run.zeros(groups, m, m)
         d_hermite = run.cotangent(hermite)

@@ -71,8 +71,8 @@ def activate(
     m = mu.shape[1]
     G3_rrr = gather(G3_rrs, m, "r", "r r")
     G4_rrrr = gather(G4_rrss, m, "r", "r r")
-    G3_rss = gather(G3_rrs, m, "r s", "s r")
-    G4_rsss = gather(G4_rrrs, m, "r s", "s r")
+    G3_rss = G3_rrs.mT.contiguous()
+    G4_rsss = G4_rrrs.mT.contiguous()
     same = coincidence(m, True, mu)
     apart = coincidence(m, False, mu)
     inverse_std_r = inverse_std[:, :, None]
@@ -140,8 +140,8 @@ def _activate_footprint(
         [
             Cost("gather G3_rrr", groups * m, entries=groups * m, tables=m),
             Cost("gather G4_rrrr", groups * m, entries=groups * m, tables=m),
-            Cost("gather G3_rss", groups * m * m, entries=groups * m * m, tables=m * m),
-            Cost("gather G4_rsss", groups * m * m, entries=groups * m * m, tables=m * m),
+            Cost("gather G3_rss", groups * m * m, entries=groups * m * m),
+            Cost("gather G4_rsss", groups * m * m, entries=groups * m * m),
             Cost("tabulate same", 0, entries=m * m),
             Cost("tabulate apart", 0, entries=m * m),
             Cost("loop rho", 3 * groups * m * m, entries=groups * m * m, saved=groups * m * m, live=3 * groups * m * m),
@@ -165,7 +165,7 @@ def _activate_footprint(
                 entries=4 * groups * m + powers * legs * groups * m
             ),
             Cost("loop d_vertices, d_G3_rrs, d_G3_rss, ...", 157 * groups * m * m, entries=6 * groups * m * m),
-            Cost("gather d_edge11_swapped", groups * m * m, entries=groups * m * m, tables=m * m),
+            Cost("gather d_edge11_swapped", groups * m * m, entries=groups * m * m),
             Cost("gather d_edge11_swapped", groups * m * m, tables=m * m),
             Cost(
                 "series d_rho, d_hermite", 8 * groups * m * m * terms,

@@ -15,6 +15,7 @@ from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_series import series, series_adjoint
 from cumulantnet._support.numba_tables import coincidence, gather, places, scatter
 from cumulantnet._support.numba_tracing import RunningSum, traced
+from cumulantnet._support.numba_transposes import transpose
 
 
 def activate(
@@ -35,9 +36,9 @@ def activate(
     G4_rrrr = run.empty(groups, m)
     gather(run, G4_rrrr, G4_rrss, places(m, "r", "r r"))
     G3_rss = run.empty(groups, m, m)
-    gather(run, G3_rss, G3_rrs, places(m, "r s", "s r"))
+    transpose(run, G3_rss, G3_rrs)
     G4_rsss = run.empty(groups, m, m)
-    gather(run, G4_rsss, G4_rrrs, places(m, "r s", "s r"))
+    transpose(run, G4_rsss, G4_rrrs)
     same = coincidence(m, True, run.dtype)
     apart = coincidence(m, False, run.dtype)
     rho = run.empty(groups, m, m)
@@ -79,7 +80,7 @@ def activate(
         G4_rrrr, powers11, powers1, apart, coinciding, same, repeats3), 74 * groups * m * m
     )
     powers12 = run.empty(groups, m, m)
-    gather(run, powers12, powers21, places(m, "r s", "s r"))
+    transpose(run, powers12, powers21)
     edge22 = run.empty(groups, m, m)
     series(run, edge22, rho, hermite[1], hermite[1])
     powers22 = run.empty(groups, m, m)
@@ -144,7 +145,7 @@ def activate(
             apart, d_repeated, same), 236 * groups * m * m
         )
         d_edge22_swapped = run.empty(groups, m, m)
-        gather(run, d_edge22_swapped, d_edge22, places(m, "r s", "s r"))
+        transpose(run, d_edge22_swapped, d_edge22)
         gather(run, d_edge22_swapped, d_edge22, places(m, "r s", "r s"), adding=True)
         d_rho = run.zeros(groups, m, m)
         d_hermite = run.cotangent(hermite)
@@ -163,7 +164,7 @@ def activate(
             G4_rrss, G3_rrr, G4_rrrs, G4_rrrr, G4_rsss, spoke, hub, d_coinciding, gain), 230 * groups * m * m
         )
         d_edge21_swapped = run.empty(groups, m, m)
-        gather(run, d_edge21_swapped, d_edge21, places(m, "r s", "s r"))
+        transpose(run, d_edge21_swapped, d_edge21)
         series_adjoint(run, d_edge21, rho, hermite[1], hermite[0], d_rho, d_hermite[0])
         series_adjoint(run, d_edge21_swapped, rho, hermite[0], hermite[1], d_rho, d_hermite[1])
         run.launch(traced(_activate_d_vertices), (groups, m, powers, legs), (d_vertices, d_hub), 2 * groups * m)
@@ -184,7 +185,7 @@ def activate(
             G3_rrs, d_powers11, Sigma, G3_rss, G4_rrss, G3_rrr, G4_rrrs, G4_rrrr, G4_rsss), 200 * groups * m * m
         )
         d_edge11_swapped = run.empty(groups, m, m)
-        gather(run, d_edge11_swapped, d_edge11, places(m, "r s", "s r"))
+        transpose(run, d_edge11_swapped, d_edge11)
         gather(run, d_edge11_swapped, d_edge11, places(m, "r s", "r s"), adding=True)
         series_adjoint(run, d_edge11_swapped, rho, hermite[0], hermite[0], d_rho, d_hermite[0])
         run.launch(

@@ -31,8 +31,8 @@ def activate(
     m = mu.shape[1]
     G3_rrr = gather(G3_rrs, m, "r", "r r")
     G4_rrrr = gather(G4_rrss, m, "r", "r r")
-    G3_rss = gather(G3_rrs, m, "r s", "s r")
-    G4_rsss = gather(G4_rrrs, m, "r s", "s r")
+    G3_rss = G3_rrs.mT.contiguous()
+    G4_rsss = G4_rrrs.mT.contiguous()
     same = coincidence(m, True, mu)
     apart = coincidence(m, False, mu)
     inverse_std_r = inverse_std[:, :, None]
@@ -151,7 +151,7 @@ def activate(
     repeats3_r = repeats3[:, :, None]
     repeated = apart * repeats21 - apart * coinciding + 1 / 3 * repeats3_r * same - 1 / 3 * same * coinciding
 
-    powers12 = gather(powers21, m, "r s", "s r")
+    powers12 = powers21.mT.contiguous()
     edge22 = series(rho, hermite[1], hermite[1])
     v2_power2_r = vertices[1, 2, :, :, None]
     v1_power2_s = vertices[1, 1, :, None, :]
@@ -208,8 +208,8 @@ def _activate_footprint(
         [
             Cost("gather G3_rrr", groups * m, entries=groups * m, tables=m),
             Cost("gather G4_rrrr", groups * m, entries=groups * m, tables=m),
-            Cost("gather G3_rss", groups * m * m, entries=groups * m * m, tables=m * m),
-            Cost("gather G4_rsss", groups * m * m, entries=groups * m * m, tables=m * m),
+            Cost("gather G3_rss", groups * m * m, entries=groups * m * m),
+            Cost("gather G4_rsss", groups * m * m, entries=groups * m * m),
             Cost("tabulate same", 0, entries=m * m),
             Cost("tabulate apart", 0, entries=m * m),
             Cost("loop rho", 3 * groups * m * m, entries=groups * m * m, saved=groups * m * m, live=3 * groups * m * m),
@@ -233,7 +233,7 @@ def _activate_footprint(
                 "loop powers21, repeats21, repeated", 55 * groups * m * m, entries=3 * groups * m * m,
                 saved=17 * groups * m * m, live=3 * groups * m * m
             ),
-            Cost("gather powers12", groups * m * m, entries=groups * m * m, tables=m * m),
+            Cost("gather powers12", groups * m * m, entries=groups * m * m),
             Cost(
                 "series edge22", 3 * groups * m * m * terms, entries=groups * m * m, saved=groups * m * m,
                 live=3 * groups * m * m
@@ -256,7 +256,7 @@ def _activate_footprint(
                 "loop d_powers1, d_powers21, d_powers ...", 181 * groups * m * m,
                 entries=11 * groups * m * m + groups * m
             ),
-            Cost("gather d_edge22_swapped", groups * m * m, entries=groups * m * m, tables=m * m),
+            Cost("gather d_edge22_swapped", groups * m * m, entries=groups * m * m),
             Cost("gather d_edge22_swapped", groups * m * m, tables=m * m),
             Cost(
                 "series d_rho, d_hermite", 8 * groups * m * m * terms,
@@ -268,14 +268,14 @@ def _activate_footprint(
                 "loop d_powers1, d_powers21, d_edge21 ...", 179 * groups * m * m,
                 entries=2 * groups * m * m + 2 * groups * m
             ),
-            Cost("gather d_edge21_swapped", groups * m * m, entries=groups * m * m, tables=m * m),
+            Cost("gather d_edge21_swapped", groups * m * m, entries=groups * m * m),
             Cost("series d_rho, d_hermite", 8 * groups * m * m * terms),
             Cost("series d_rho, d_hermite", 8 * groups * m * m * terms),
             Cost("loop d_vertices", groups * m),
             Cost("loop d_vertices, d_Sigma, d_powers11 ...", 11 * groups * m * m, entries=groups * m * m),
             Cost("loop d_vertices, d_powers1, d_powers ...", 14 * groups * m),
             Cost("loop d_vertices, d_G3_rrs, d_G3_rss, ...", 157 * groups * m * m),
-            Cost("gather d_edge11_swapped", groups * m * m, entries=groups * m * m, tables=m * m),
+            Cost("gather d_edge11_swapped", groups * m * m, entries=groups * m * m),
             Cost("gather d_edge11_swapped", groups * m * m, tables=m * m),
             Cost("series d_rho, d_hermite", 8 * groups * m * m * terms),
             Cost("loop d_vertices, d_G3_rrr, d_G4_rrrr", 9 * groups * m),

@@ -12,9 +12,10 @@ from __future__ import annotations
 
 from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, lane_sum, load, store, view, zero_lanes
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
-from cumulantnet._support.numba_products import descend, multiply
-from cumulantnet._support.numba_tables import gather, next_counts, orderings, places, scatter
+from cumulantnet._support.numba_products import descend, multiply, multiply_packed
+from cumulantnet._support.numba_tables import contribute, gather, next_counts, orderings, places, row_starts, scatter
 from cumulantnet._support.numba_tracing import RunningSum, traced
+from cumulantnet._support.numba_transposes import transpose
 from cumulantnet._support.shapes import packed_size
 
 
@@ -864,29 +865,45 @@ def slice_rs(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
     partial1 = run.empty(groups, m, n)
     multiply(run, partial1, weight.reshape(1, m, n), x)
     z_rs = run.empty(groups, m, m)
-    multiply(run, z_rs.reshape(1, groups * m, m), partial1.reshape(1, groups * m, n), weight.reshape(1, m, n).mT)
+    multiply(run, z_rs, partial1, weight.reshape(1, m, n).mT, symmetric=True)
 
     def adjoint(run: Machine) -> None:
         d_z_rs = run.cotangent(z_rs)
+        symmetrised = run.empty(groups, m, m)
+        transpose(run, symmetrised, d_z_rs, summed=True)
         if run.wants(weight):
-            symmetrised = run.empty(groups, m, m)
-            gather(run, symmetrised, d_z_rs, places(m, "r s", "r s"))
-            gather(run, symmetrised, d_z_rs, places(m, "r s", "s r"), adding=True)
             d_weight = run.cotangent(weight)
             multiply(
                 run, d_weight.reshape(1, m, n), symmetrised.reshape(1, groups * m, m).mT,
                 partial1.reshape(1, groups * m, n), adding=True
             )
         if run.wants(x):
+            halved = run.empty(m, n)
+            run.launch(traced(_slice_rs_halved), (m, n), (halved, weight), 2 * m * n)
             d_partial1 = run.empty(groups, m, n)
             multiply(
-                run, d_partial1.reshape(1, groups * m, n), d_z_rs.reshape(1, groups * m, m), weight.reshape(1, m, n)
+                run, d_partial1.reshape(1, groups * m, n), symmetrised.reshape(1, groups * m, m),
+                halved.reshape(1, m, n)
             )
-            d_x = run.cotangent(x)
-            multiply(run, d_x, weight.reshape(1, m, n).mT, d_partial1, adding=True)
+            d_x_part = run.empty(groups, n, n)
+            multiply(run, d_x_part, weight.reshape(1, m, n).mT, d_partial1, symmetric=True)
+            contribute(run, x, d_x_part)
 
     run.remember(adjoint, (weight, x), (z_rs,))
     return (z_rs,)
+
+
+def _slice_rs_halved(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    m, n = sizes[0], sizes[1]
+    halved = view(data[0], (m, n))
+    weight = view(data[1], (m, n))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for r in range(first, m, step):
+        for i in range(0, n, lane_count(zero)):
+            live = n - i
+            weight_ri = load(zero, weight, (r, i), live)
+            halved_ri = 1 / 2 * weight_ri
+            store(halved_ri, halved, (r, i), live)
 
 
 def arrange_rrs(run: Machine, mean: Array, cumulant: Array) -> tuple[Array, ...]:
@@ -1024,12 +1041,8 @@ def slice_rst(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
     descend(run, partial1, weight, x, places(n, "i jk", "ijk"), next_counts(m, 0))
     partial2 = run.empty(groups, m_2, n)
     descend(run, partial2, weight, partial1, places(n, "i j", "ij"), next_counts(m, 1))
-    partial3 = run.empty(groups, m_2, m)
-    multiply(
-        run, partial3.reshape(1, groups * m_2, m), partial2.reshape(1, groups * m_2, n), weight.reshape(1, m, n).mT
-    )
     z_rst = run.empty(groups, m_3)
-    gather(run, z_rst, partial3, places(m, "rst", "rs t"))
+    multiply_packed(run, z_rst, partial2, weight, row_starts(m, 2))
 
     def adjoint(run: Machine) -> None:
         d_z_rst = run.cotangent(z_rst)
@@ -1052,10 +1065,8 @@ def slice_rst(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
             descend(run, back1, weight.T, entries, places(m, "i jk", "ijk"), next_counts(n, 0))
             back2 = run.empty(groups, n_2, m)
             descend(run, back2, weight.T, back1, places(m, "i j", "ij"), next_counts(n, 1))
-            back3 = run.empty(groups, n_2, n)
-            multiply(run, back3.reshape(1, groups * n_2, n), back2.reshape(1, groups * n_2, m), weight.reshape(1, m, n))
             mapped_back = run.empty(groups, n_3)
-            gather(run, mapped_back, back3, places(n, "rst", "rs t"))
+            multiply_packed(run, mapped_back, back2, weight.T, row_starts(n, 2))
             columns = orderings(n, 3, 1, run.dtype)
             d_x = run.cotangent(x)
             run.launch(traced(_slice_rst_d_x), (groups, n_3), (d_x, columns, mapped_back), 3 * groups * n_3)
@@ -1299,27 +1310,29 @@ def slice_rrss(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
     partial1 = run.empty(groups, m, n_2)
     multiply(run, partial1, lifted2.reshape(1, m, n_2), x)
     z_rrss = run.empty(groups, m, m)
-    multiply(run, z_rrss.reshape(1, groups * m, m), partial1.reshape(1, groups * m, n_2), lifted2.reshape(1, m, n_2).mT)
+    multiply(run, z_rrss, partial1, lifted2.reshape(1, m, n_2).mT, symmetric=True)
 
     def adjoint(run: Machine) -> None:
         d_z_rrss = run.cotangent(z_rrss)
+        symmetrised = run.empty(groups, m, m)
+        transpose(run, symmetrised, d_z_rrss, summed=True)
         if run.wants(weight):
-            symmetrised = run.empty(groups, m, m)
-            gather(run, symmetrised, d_z_rrss, places(m, "r s", "r s"))
-            gather(run, symmetrised, d_z_rrss, places(m, "r s", "s r"), adding=True)
             d_lifted2 = run.empty(m, n_2)
             multiply(
                 run, d_lifted2.reshape(1, m, n_2), symmetrised.reshape(1, groups * m, m).mT,
                 partial1.reshape(1, groups * m, n_2)
             )
         if run.wants(x):
+            halved = run.empty(m, n_2)
+            run.launch(traced(_slice_rrss_halved), (m, n, n_2), (halved, lifted2), 2 * m * n_2)
             d_partial1 = run.empty(groups, m, n_2)
             multiply(
-                run, d_partial1.reshape(1, groups * m, n_2), d_z_rrss.reshape(1, groups * m, m),
-                lifted2.reshape(1, m, n_2)
+                run, d_partial1.reshape(1, groups * m, n_2), symmetrised.reshape(1, groups * m, m),
+                halved.reshape(1, m, n_2)
             )
-            d_x = run.cotangent(x)
-            multiply(run, d_x, lifted2.reshape(1, m, n_2).mT, d_partial1, adding=True)
+            d_x_part = run.empty(groups, n_2, n_2)
+            multiply(run, d_x_part, lifted2.reshape(1, m, n_2).mT, d_partial1, symmetric=True)
+            contribute(run, x, d_x_part)
         if run.wants(weight):
             d_weight = run.cotangent(weight)
             run.launch(
@@ -1349,6 +1362,21 @@ def _slice_rrss_lifted2(first: int, step: int, sizes: Pointer, data: Pointer, _:
                 weight_rj = load(zero, weight, (r, j), live)
                 lifted2_rij = weight_ri * orderings2_ij * weight_rj
                 store(lifted2_rij, lifted2, (r, at_i + j), live)
+
+
+def _slice_rrss_halved(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    m, n, n_2 = sizes[0], sizes[1], sizes[2]
+    halved = view(data[0], (m, n_2))
+    lifted2 = view(data[1], (m, n_2))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for r in range(first, m, step):
+        for i in range(n):
+            at_i = i * (i + 1) // 2
+            for j in range(0, i + 1, lane_count(zero)):
+                live = i + 1 - j
+                lifted2_rij = load(zero, lifted2, (r, at_i + j), live)
+                halved_rij = 1 / 2 * lifted2_rij
+                store(halved_rij, halved, (r, at_i + j), live)
 
 
 def _slice_rrss_d_weight(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
@@ -1554,12 +1582,8 @@ def slice_rstu(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
     descend(run, partial2, weight, partial1, places(n, "i jk", "ijk"), next_counts(m, 1))
     partial3 = run.empty(groups, m_3, n)
     descend(run, partial3, weight, partial2, places(n, "i j", "ij"), next_counts(m, 2))
-    partial4 = run.empty(groups, m_3, m)
-    multiply(
-        run, partial4.reshape(1, groups * m_3, m), partial3.reshape(1, groups * m_3, n), weight.reshape(1, m, n).mT
-    )
     z_rstu = run.empty(groups, m_4)
-    gather(run, z_rstu, partial4, places(m, "rstu", "rst u"))
+    multiply_packed(run, z_rstu, partial3, weight, row_starts(m, 3))
 
     def adjoint(run: Machine) -> None:
         d_z_rstu = run.cotangent(z_rstu)
@@ -1584,10 +1608,8 @@ def slice_rstu(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
             descend(run, back2, weight.T, back1, places(m, "i jk", "ijk"), next_counts(n, 1))
             back3 = run.empty(groups, n_3, m)
             descend(run, back3, weight.T, back2, places(m, "i j", "ij"), next_counts(n, 2))
-            back4 = run.empty(groups, n_3, n)
-            multiply(run, back4.reshape(1, groups * n_3, n), back3.reshape(1, groups * n_3, m), weight.reshape(1, m, n))
             mapped_back = run.empty(groups, n_4)
-            gather(run, mapped_back, back4, places(n, "rstu", "rst u"))
+            multiply_packed(run, mapped_back, back3, weight.T, row_starts(n, 3))
             columns = orderings(n, 4, 1, run.dtype)
             d_x = run.cotangent(x)
             run.launch(traced(_slice_rstu_d_x), (groups, n_4), (d_x, columns, mapped_back), 3 * groups * n_4)

@@ -201,11 +201,9 @@ def slice_rst(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
     Takes weight (m, n), x (groups, n_3).
     Gives z_rst (groups, m_3).
     """
-    m = weight.shape[0]
     partial1 = descend(weight, x, 0, 3)
     partial2 = descend(weight, partial1, 1, 2)
-    partial3 = torch.einsum("gpi,ti->gpt", partial2, weight)
-    z_rst = gather(partial3, m, "rst", "rs t")
+    z_rst = descend(weight, partial2, 2, 1)
     return (z_rst,)
 
 
@@ -304,12 +302,10 @@ def slice_rstu(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
     Takes weight (m, n), x (groups, n_4).
     Gives z_rstu (groups, m_4).
     """
-    m = weight.shape[0]
     partial1 = descend(weight, x, 0, 4)
     partial2 = descend(weight, partial1, 1, 3)
     partial3 = descend(weight, partial2, 2, 2)
-    partial4 = torch.einsum("gpi,ti->gpt", partial3, weight)
-    z_rstu = gather(partial4, m, "rstu", "rst u")
+    z_rstu = descend(weight, partial3, 3, 1)
     return (z_rstu,)
 
 
@@ -499,14 +495,17 @@ def _slice_rs_footprint(weight: Shape, x: Shape) -> Footprint:
         [(groups, m, m)],
         [
             Cost("contract partial1", 2 * m * n * groups * n, entries=groups * m * n, operands=((0,), (1,))),
-            Cost("contract z_rs", 2 * m * n * groups * m, entries=groups * m * m, operands=((0,), (0, 1))),
+            Cost(
+                "contract z_rs", m * n * groups * m + n * groups * m, entries=groups * m * m,
+                in_torch=2 * m * n * groups * m, operands=((0,), (0, 1))
+            ),
         ],
         [
-            Cost("gather symmetrised", groups * m * m, entries=groups * m * m, tables=m * m, serves=(0,)),
-            Cost("gather symmetrised", groups * m * m, tables=m * m, serves=(0,)),
+            Cost("symmetrise symmetrised", groups * m * m, entries=groups * m * m),
             Cost("contract d_weight", 2 * groups * m * m * n, entries=m * n, serves=(0,)),
+            Cost("loop halved", m * n, entries=m * n, serves=(1,)),
             Cost("contract d_partial1", 2 * groups * m * m * n, entries=groups * m * n, serves=(1,)),
-            Cost("contract d_x", 2 * groups * m * n * n, entries=groups * n * n, serves=(1,)),
+            Cost("contract d_x", groups * m * n * n + groups * m * n, entries=groups * n * n, serves=(1,)),
         ],
     )
 
@@ -567,8 +566,10 @@ def _slice_rst_footprint(weight: Shape, x: Shape) -> Footprint:
                 saved=groups * m * n * n, live=2 * groups * m * n * n + 2 * groups * m_2 * n,
                 in_torch=2 * groups * m * n * n * m, operands=((0,), (0, 1))
             ),
-            Cost("contract partial3", 2 * groups * m_2 * n * m, entries=groups * m_2 * m, operands=((0, 1), (0,))),
-            Cost("gather z_rst", groups * m_3, entries=groups * m_3, tables=m_3),
+            Cost(
+                "contract z_rst", 2 * groups * m_3 * n, entries=groups * m_3, tables=m_3, saved=groups * m_2 * m,
+                live=groups * m_2 * m, in_torch=2 * groups * m_2 * m * n, operands=((0,), (0, 1))
+            ),
         ],
         [
             Cost("tabulate shares", 0, entries=m_3),
@@ -579,8 +580,7 @@ def _slice_rst_footprint(weight: Shape, x: Shape) -> Footprint:
             Cost("contract d_weight", 2 * groups * m_2 * m * n, entries=m * n, serves=(0,)),
             Cost("contract back1", 2 * groups * n * m_2 * m, entries=groups * n * m_2, tables=m * m_2, serves=(1,)),
             Cost("contract back2", 2 * groups * n_2 * m * m, entries=groups * n_2 * m, tables=m * m, serves=(1,)),
-            Cost("contract back3", 2 * groups * n_2 * m * n, entries=groups * n_2 * n, serves=(1,)),
-            Cost("gather mapped_back", groups * n_3, entries=groups * n_3, tables=n_3, serves=(1,)),
+            Cost("contract mapped_back", 2 * groups * n_3 * m, entries=groups * n_3, tables=n_3, serves=(1,)),
             Cost("tabulate columns", 0, entries=n_3, serves=(1,)),
             Cost("loop d_x", 2 * groups * n_3, entries=groups * n_3, serves=(1,)),
         ],
@@ -649,14 +649,17 @@ def _slice_rrss_footprint(weight: Shape, x: Shape) -> Footprint:
             Cost("tabulate orderings2", 0, entries=n_2),
             Cost("loop lifted2", 3 * m * n_2, entries=m * n_2, saved=3 * m * n_2, live=5 * m * n_2),
             Cost("contract partial1", 2 * m * n_2 * groups * n_2, entries=groups * m * n_2, operands=((0,), (1,))),
-            Cost("contract z_rrss", 2 * m * n_2 * groups * m, entries=groups * m * m, operands=((0,), (0, 1))),
+            Cost(
+                "contract z_rrss", m * n_2 * groups * m + n_2 * groups * m, entries=groups * m * m,
+                in_torch=2 * m * n_2 * groups * m, operands=((0,), (0, 1))
+            ),
         ],
         [
-            Cost("gather symmetrised", groups * m * m, entries=groups * m * m, tables=m * m, serves=(0,)),
-            Cost("gather symmetrised", groups * m * m, tables=m * m, serves=(0,)),
+            Cost("symmetrise symmetrised", groups * m * m, entries=groups * m * m),
             Cost("contract d_lifted2", 2 * groups * m * m * n_2, entries=m * n_2, serves=(0,)),
+            Cost("loop halved", m * n_2, entries=m * n_2, serves=(1,)),
             Cost("contract d_partial1", 2 * groups * m * m * n_2, entries=groups * m * n_2, serves=(1,)),
-            Cost("contract d_x", 2 * groups * m * n_2 * n_2, entries=groups * n_2 * n_2, serves=(1,)),
+            Cost("contract d_x", groups * m * n_2 * n_2 + groups * m * n_2, entries=groups * n_2 * n_2, serves=(1,)),
             Cost("loop d_weight", 3 * m * n_2, entries=m * n, serves=(0,)),
             Cost("loop d_weight", 3 * m * n_2, serves=(0,)),
         ],
@@ -729,8 +732,10 @@ def _slice_rstu_footprint(weight: Shape, x: Shape) -> Footprint:
                 saved=groups * m_2 * n * n, live=2 * groups * m_2 * n * n + 3 * groups * m_3 * n,
                 in_torch=2 * groups * m_2 * n * n * m, operands=((0,), (0, 1))
             ),
-            Cost("contract partial4", 2 * groups * m_3 * n * m, entries=groups * m_3 * m, operands=((0, 1), (0,))),
-            Cost("gather z_rstu", groups * m_4, entries=groups * m_4, tables=m_4),
+            Cost(
+                "contract z_rstu", 2 * groups * m_4 * n, entries=groups * m_4, tables=m_4, saved=groups * m_3 * m,
+                live=groups * m_3 * m, in_torch=2 * groups * m_3 * m * n, operands=((0,), (0, 1))
+            ),
         ],
         [
             Cost("tabulate shares", 0, entries=m_4),
@@ -742,8 +747,7 @@ def _slice_rstu_footprint(weight: Shape, x: Shape) -> Footprint:
             Cost("contract back1", 2 * groups * n * m_3 * m, entries=groups * n * m_3, tables=m * m_3, serves=(1,)),
             Cost("contract back2", 2 * groups * n_2 * m_2 * m, entries=groups * n_2 * m_2, tables=m * m_2, serves=(1,)),
             Cost("contract back3", 2 * groups * n_3 * m * m, entries=groups * n_3 * m, tables=m * m, serves=(1,)),
-            Cost("contract back4", 2 * groups * n_3 * m * n, entries=groups * n_3 * n, serves=(1,)),
-            Cost("gather mapped_back", groups * n_4, entries=groups * n_4, tables=n_4, serves=(1,)),
+            Cost("contract mapped_back", 2 * groups * n_4 * m, entries=groups * n_4, tables=n_4, serves=(1,)),
             Cost("tabulate columns", 0, entries=n_4, serves=(1,)),
             Cost("loop d_x", 2 * groups * n_4, entries=groups * n_4, serves=(1,)),
         ],

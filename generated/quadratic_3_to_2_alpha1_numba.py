@@ -19,6 +19,7 @@ from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, lane_sum,
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_tables import gather, places, scatter
 from cumulantnet._support.numba_tracing import RunningSum, traced
+from cumulantnet._support.numba_transposes import transpose
 from cumulantnet.generated.linear_4_numba import arrange_rrs, slice_r, slice_rrs, slice_rs
 
 
@@ -64,7 +65,7 @@ def activate(run: Machine, mu: Array, Sigma: Array, G3_rrs: Array, alpha: Array)
     Sigma_rr = run.empty(groups, m)
     gather(run, Sigma_rr, Sigma, places(m, "r", "r r"))
     G3_rss = run.empty(groups, m, m)
-    gather(run, G3_rss, G3_rrs, places(m, "r s", "s r"))
+    transpose(run, G3_rss, G3_rrs)
     mean = run.empty(groups, m)
     v1 = run.empty(groups, m)
     run.launch(traced(_activate_v1), (groups, m), (mean, v1, mu, alpha, Sigma_rr), 13 * groups * m)

@@ -45,7 +45,7 @@ def activate(mu: Tensor, Sigma: Tensor, G3_rrs: Tensor, alpha: float | Tensor) -
     """
     m = mu.shape[1]
     Sigma_rr = gather(Sigma, m, "r", "r r")
-    G3_rss = gather(G3_rrs, m, "r s", "s r")
+    G3_rss = G3_rrs.mT.contiguous()
     mean = mu  # r
     mean = mean + alpha * mu * mu  # r.r
     mean = mean + alpha * Sigma_rr  # rr
@@ -67,7 +67,7 @@ def _activate_footprint(mu: Shape, Sigma: Shape, G3_rrs: Shape, alpha: Shape) ->
         [(groups, m), (groups, m, m)],
         [
             Cost("gather Sigma_rr", groups * m, entries=groups * m, tables=m),
-            Cost("gather G3_rss", groups * m * m, entries=groups * m * m, tables=m * m),
+            Cost("gather G3_rss", groups * m * m, entries=groups * m * m),
             Cost("loop mean, v1", 9 * groups * m, entries=2 * groups * m, saved=groups * m, live=3 * groups * m),
             Cost(
                 "loop cov", 11 * groups * m * m, entries=groups * m * m, saved=2 * groups * m * m,

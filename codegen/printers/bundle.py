@@ -18,7 +18,10 @@ _FILES = {
         "shapes",
         "panels",
         "numba_cache",
-        *(f"numba_{name}" for name in ("lanes", "tracing", "machine", "tables", "products", "series", "door")),
+        *(
+            f"numba_{name}"
+            for name in ("lanes", "tracing", "machine", "tables", "transposes", "products", "series", "door")
+        ),
     ),
 }
 # numba and llvmlite are only partly annotated, and a user's project should need no settings for that.

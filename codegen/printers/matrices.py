@@ -23,6 +23,8 @@ def as_matrices(instruction: Contract) -> tuple[Stack, Stack, Stack]:
         a, b = b, a
     columns = _suffix(c.letters, b.letters, a.letters)
     rows = _suffix(c.letters.removesuffix(columns), a.letters, b.letters)
+    if instruction.symmetric:
+        rows = c.letters[-2]
     summed = "".join(letter for letter in a.letters if letter not in c.letters)
     for row_run, depth in itertools.product(_suffixes(rows), _suffixes(summed)):
         found = [_stack(*view) for view in ((c, row_run, columns), (a, row_run, depth), (b, depth, columns))]

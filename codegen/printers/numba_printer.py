@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from cumulantnet.codegen.listing import (
     Array,
@@ -14,6 +15,7 @@ from cumulantnet.codegen.listing import (
     Loop,
     Series,
     Stage,
+    Symmetrise,
     Tabulate,
     accumulates,
     reads,
@@ -139,6 +141,12 @@ class _StagePrinter:
                 else bool(instruction.argument)
             )
             return [f"{instruction.target.name} = {instruction.kind}({axis.size}, {arguments}, run.dtype)"]
+        if isinstance(instruction, Contract) and instruction.symmetric and instruction.adding:
+            # The mirror image would overwrite what other stages have added.
+            target = instruction.target
+            part = replace(target.array, name=f"{target.array.name}_part")
+            own = self.instruction(replace(instruction, target=replace(target, array=part), adding=False))
+            return [*own, f"contribute(run, {self.external[target.array].name}, {part.name})"]
         # A product or a copy fills a new array whole, so it need not be cleared first.
         fills = isinstance(instruction, Contract) or (isinstance(instruction, Gather) and not instruction.scattering)
         is_fresh = fills and writes(instruction)[0] not in self.defined and writes(instruction)[0] not in self.external
@@ -154,7 +162,7 @@ class _StagePrinter:
             ),
         ]
 
-    def call(self, instruction: Loop | Contract | Gather | Descend | Series, adding: str) -> str:
+    def call(self, instruction: Loop | Contract | Gather | Symmetrise | Descend | Series, adding: str) -> str:
         match instruction:
             case Loop():
                 base = f"_{self.stage.name}_{writes(instruction)[-1].name}"
@@ -162,7 +170,12 @@ class _StagePrinter:
                 self.loops[name] = loop_definition(name, instruction)
                 return loop_launch(name, instruction)
             case Contract():
-                return f"multiply(run, {', '.join(map(_stack, as_matrices(instruction)))}{adding})"
+                options = ", symmetric=True" if instruction.symmetric else adding
+                return f"multiply(run, {', '.join(map(_stack, as_matrices(instruction)))}{options})"
+            case Symmetrise(target, source):
+                return f"transpose(run, {target.name}, {source.name}, summed=True)"
+            case Gather(target, source) if instruction.is_transpose:
+                return f"transpose(run, {target.name}, {source.name})"
             case Gather(target, source, width, layouts):
                 table = f'places({width.name}, "{layouts[0]}", "{layouts[1]}")'
                 if instruction.scattering:
@@ -170,11 +183,13 @@ class _StagePrinter:
                 return f"gather(run, {target.name}, {source.name}, {table}{adding})"
             case Descend(target, weight, source, mapped, remaining, transposed):
                 new, old = weight.axes[:: -1 if transposed else 1]
+                matrix = weight.name + ".T" * transposed
+                if remaining == 1:
+                    starts = f"row_starts({new.name}, {mapped})"
+                    return f"multiply_packed(run, {target.name}, {source.name}, {matrix}, {starts})"
                 word = "ijklopqefh"[:remaining]
                 tables = f'places({old.name}, "{word[0]} {word[1:]}", "{word}"), next_counts({new.name}, {mapped})'
-                return (
-                    f"descend(run, {target.name}, {weight.name}{'.T' if transposed else ''}, {source.name}, {tables})"
-                )
+                return f"descend(run, {target.name}, {matrix}, {source.name}, {tables})"
             case Series(target, correlation, hermite, (left, right), cotangent):
                 factors = f"{correlation.name}, {hermite.name}[{left - 1}], {hermite.name}[{right - 1}]"
                 if cotangent is None:

@@ -80,6 +80,8 @@ def _instruction(instruction: Instruction, like: str, defined: set[Array]) -> li
         case Contract(result, a, b):
             target = result.array
             value = f'torch.einsum("{a.letters},{b.letters}->{result.letters}", {a.array.name}, {b.array.name})'
+        case Gather(target, source) if instruction.is_transpose:
+            value = f"{source.name}.mT.contiguous()"
         case Gather(target, source, width, layouts):
             value = f'gather({source.name}, {width.name}, "{layouts[0]}", "{layouts[1]}")'
         case Descend(target, weight, source, mapped, remaining):

@@ -86,6 +86,20 @@ def _zero_lanes(_: Any, like: Any, nbytes: Any) -> Any:
     return lanes(like, nbytes), lambda *_: lanes.vector(None)
 
 
+def _four_lanes(_: Any, like: Any) -> Any:
+    lanes = Lanes(like.dtype, like.dtype.bitwidth // 2)
+    return lanes(like), lambda *_: lanes.vector(None)
+
+
+def _interleave(_: Any, left: Any, right: Any, half: Any) -> Any:
+    """The first or second `half` of both, lane by lane in turn."""
+    if not isinstance(half, types.IntegerLiteral):
+        return None
+    start = half.literal_value * left.count // 2
+    order = ir.VectorType(ir.IntType(32), left.count)([start + i // 2 + i % 2 * left.count for i in range(left.count)])
+    return left(left, right, half), lambda _, builder, __, values: builder.shuffle_vector(*values[:2], order)
+
+
 def _lane_count(_: Any, lanes: Any) -> Any:
     return types.intp(lanes), lambda context, *_: context.get_constant(types.intp, lanes.count)
 
@@ -135,5 +149,6 @@ def _view(_: Any, pointer: Any, shape: Any) -> Any:
     return kind(pointer, shape), lower
 
 
-zero_lanes = intrinsic(prefer_literal=True)(_zero_lanes)
+zero_lanes, interleave = map(intrinsic(prefer_literal=True), (_zero_lanes, _interleave))
+four_lanes = intrinsic(_four_lanes)
 lane_count, load, store, lane_sum, view = map(intrinsic, (_lane_count, _load, _store, _lane_sum, _view))

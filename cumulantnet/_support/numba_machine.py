@@ -107,6 +107,10 @@ class Machine:
         finally:
             wait(others)  # even after Ctrl-C, or they would write to freed arrays
 
+    def borrow_product(self, c: Array, a: Array, b: Array, adding: bool, symmetric: bool) -> bool:
+        """A machine with a faster library does the work of `multiply` here, but for the mirror image, and says so."""
+        return False
+
     def wants(self, values: Array) -> bool:
         return id(values) in self._watched
 
@@ -120,6 +124,10 @@ class Machine:
         if id(values) not in self._cotangents:
             self._cotangents[id(values)] = self.zeros(*values.shape)
         return self._cotangents[id(values)]
+
+    def adopt(self, values: Array, cotangent: Array) -> bool:
+        """Take this array as the cotangent of `values`, unless they have one."""
+        return self._cotangents.setdefault(id(values), cotangent) is cotangent
 
     def pull_back(self, seeds: Sequence[tuple[Array, Array]], inputs: Sequence[Array]) -> list[Array]:
         """The cotangents of `inputs`, given (array, cotangent) pairs."""

@@ -6,25 +6,33 @@ import numba
 from llvmlite import ir
 from numba.core import cgutils
 
-from cumulantnet._support.numba_lanes import HAS_AVX512, intrinsic, lane_count, load, store, zero_lanes
+from cumulantnet._support.numba_lanes import HAS_AVX512, VECTOR_BYTES, intrinsic, lane_count, load, store, zero_lanes
 from cumulantnet._support.numba_machine import JIT_OPTIONS, Array, Machine, Pointer
+from cumulantnet._support.numba_tracing import RunningSum, inlined, when
+from cumulantnet._support.numba_transposes import flip, mirror, reflect
 
-# Six rows of a tile fill the registers, and a panel of the right factor stays in the first cache.
-_TILE_BYTES = 256 if HAS_AVX512 else 64
-_PANEL_DEPTH = 128
+# A tile of six rows fills the registers, and a panel of the right factor stays in the first cache.
+_TILE_VECTORS = 4 if HAS_AVX512 else 2
+_SIX, _VECTORS = range(6), range(_TILE_VECTORS)
+_PANEL_DEPTH = 128 if HAS_AVX512 else 256
 _BLOCK_ROWS = 264
 # A right factor with more entries than this is unlikely to be in the second cache.
 _CACHED_ENTRIES = 32_768
+# What is computed of a product: all, the lower triangle and its mirror image, or the rows of a packed tensor.
+_DENSE, _SYMMETRIC, _PACKED = 0, 1, 2
 
 
-def _new_panel(_: Any, like: Any) -> Any:
+def _on_stack(_: Any, like: Any, nbytes: Any) -> Any:
+    if not isinstance(nbytes, numba.types.IntegerLiteral):
+        return None
+
     def lower(context: Any, builder: Any, *_: Any) -> Any:
-        size = _PANEL_DEPTH * _TILE_BYTES * 8 // like.dtype.bitwidth
-        panel = cgutils.alloca_once(builder, context.get_value_type(like.dtype), size=size)
-        panel.align = 64
-        return panel
+        size = nbytes.literal_value * 8 // like.dtype.bitwidth
+        memory = cgutils.alloca_once(builder, context.get_value_type(like.dtype), size=size)
+        memory.align = 64
+        return memory
 
-    return like(like), lower
+    return like(like, nbytes), lower
 
 
 def _prefetch(_: Any, pointer: Any, index: Any) -> Any:
@@ -40,78 +48,117 @@ def _prefetch(_: Any, pointer: Any, index: Any) -> Any:
     return numba.types.none(pointer, index), lower
 
 
-def _tiles(zero: Any, panel: Pointer, c: Any, a: Any, ahead: Any, shape: Any, adding: bool) -> None:
-    """c (+)= a @ panel, six rows at a time. A matrix is (pointer, offset, row stride, column stride).
+def _tile(c: Any, a: Any, panel: Any, limits: Pointer, shape: Any, adding: Any) -> None:
+    """Six rows of c (+)= a @ panel, in as few vectors as the longest needs. `limits` holds each row's start and end."""
+    (out, c_at), (left, a_at, a_row, a_step), (right, b_row), (i, j, rows, depth) = c, a, panel, shape
+    zero = zero_lanes(out, VECTOR_BYTES)
+    width = lane_count(zero)
+    # Rows past the end repeat the last one, and are not stored.
+    places = [a_at + min(i + row, rows - 1) * a_row for row in _SIX]
+    lengths = [limits[2 * (i + row) + 1] - j for row in _SIX]
+    needed = min(max(*lengths), b_row)
+    for last in _VECTORS:
+        with when((needed > last * width) & (needed <= (last + 1) * width)):
+            totals = [[RunningSum(zero) for _ in _VECTORS[: last + 1]] for _ in _SIX]
+            for k in range(depth):
+                vectors = [load(zero, right, k * b_row + v * width, width) for v in _VECTORS[: last + 1]]
+                for place, sums in zip(places, totals, strict=True):
+                    factor = left[place + k * a_step]
+                    for total, vector in zip(sums, vectors, strict=True):
+                        total += factor * vector
+            starts = [c_at + limits[2 * (i + row)] + j for row in _SIX]
+            entries = [
+                (total, start + v * width, length - v * width)
+                for sums, start, length in zip(totals, starts, lengths, strict=True)
+                for v, total in enumerate(sums)
+            ]
+            with when(adding > 0):
+                for total, at, live in entries:
+                    total += load(zero, out, at, live)
+            is_full = min(*lengths) >= (last + 1) * width
+            with when(is_full):
+                for total, at, _ in entries:
+                    store(total, out, at, width)
+            with when(is_full == 0):
+                for total, at, live in entries:
+                    with when(live > 0):
+                        store(total, out, at, live)
 
-    Meanwhile it fetches the next panel, `ahead` = (pointer, offset, row stride, rows for each tile).
+
+def _pack(panel: Any, b: Any, table: Pointer, k: Any, j: Any, depth: Any, live: Any) -> None:
+    """Copy a block of b. Where b's column stride is 0, `table` gives the place of each of its entries."""
+    (out, width), (right, b_at, b_row, b_step) = panel, b
+    zero, at = zero_lanes(out, VECTOR_BYTES), k * b_row + j * b_step
+    with when(b_step == 1):
+        for p in range(depth):
+            for v in _VECTORS:
+                q = v * lane_count(zero)
+                with when(q < live):
+                    store(load(zero, right, b_at + at + p * b_row + q, live - q), out, p * width + q, lane_count(zero))
+    with when(b_step != 1):
+        # Lanes past the end are not stored, but stale ones could be subnormal, and so slow.
+        for p in range(depth * (live % lane_count(zero) > 0)):
+            store(zero, out, p * width + live - live % lane_count(zero), lane_count(zero))
+        is_transposed = (b_row == 1) & (b_step > 1)
+        with when(is_transposed):
+            flip(out, 0, width, right, b_at + at, b_step, live, depth)
+        for p in range(depth * (1 - is_transposed) * (b_step != 0)):
+            for q in range(live):
+                out[p * width + q] = right[b_at + at + p * b_row + q * b_step]
+        for p in range(depth * (b_step == 0)):
+            for q in range(live):
+                out[p * width + q] = right[b_at + table[at + p * b_row + j + q]]
+
+
+def _product(share: Any, c: Any, a: Any, b: Any, table: Pointer, shape: Any, adding: Any, part: Any) -> None:
+    """c (+)= a @ b. A matrix is (pointer, offset, row stride, column stride).
+
+    A packed c has no strides: `table` gives where each of its rows starts.
     """
-    (out, c_at, c_row, _), (left, a_at, a_row, a_step), (rows, live, depth) = c, a, shape
-    (right, b_at, b_row, pace), width, fetched = ahead, lane_count(zero), 0
-    for i in range(0, rows, 6):
-        for p in range(fetched, min(fetched + pace, depth)):
-            for q in range(0, width, 8):
-                prefetch(right, b_at + p * b_row + q + 7)
-        fetched += pace
-        # Rows past the end repeat the last one, and are not stored.
-        last = rows - 1 - i
-        a0 = a_at + i * a_row
-        a1, a2, a3 = a0 + min(1, last) * a_row, a0 + min(2, last) * a_row, a0 + min(3, last) * a_row
-        a4, a5 = a0 + min(4, last) * a_row, a0 + min(5, last) * a_row
-        c0 = c1 = c2 = c3 = c4 = c5 = zero
-        for k in range(depth):
-            row, shift = load(zero, panel, k * width, width), k * a_step
-            c0 += left[a0 + shift] * row
-            c1 += left[a1 + shift] * row
-            c2 += left[a2 + shift] * row
-            c3 += left[a3 + shift] * row
-            c4 += left[a4 + shift] * row
-            c5 += left[a5 + shift] * row
-        for j in range(min(6, last + 1)):
-            at = c_at + (i + j) * c_row
-            store(c0 + load(zero, out, at, live) if adding else c0, out, at, live)
-            c0, c1, c2, c3, c4 = c1, c2, c3, c4, c5
-
-
-def _blocks(zero: Any, share: Any, c: Any, a: Any, b: Any, table: Pointer, shape: Any, adding: bool) -> None:
-    """c (+)= a @ b. Where b's column stride is 0, `table` gives the place of each of its entries."""
-    (first, step), (rows, columns, depth), (right, b_at, b_row, b_step) = share, shape, b
-    width, panel = lane_count(zero), new_panel(right)
-    is_far = b_step == 1 and columns * depth > _CACHED_ENTRIES
-    for i in range(0, rows, _BLOCK_ROWS):
-        high = min(_BLOCK_ROWS, rows - i)
-        pace = 6 * _PANEL_DEPTH // high + 1 if is_far else 0
+    (first, step), (rows, columns, depth) = share, shape
+    (out, c_at, c_row, _), (left, a_at, a_row, a_step), (right, b_at, b_row, b_step) = c, a, b
+    lanes = lane_count(zero_lanes(out, VECTOR_BYTES))
+    width = min(_TILE_VECTORS, (columns + lanes - 1) // lanes) * lanes
+    panel = (on_stack(out, _PANEL_DEPTH * _TILE_VECTORS * VECTOR_BYTES), width)
+    limits = on_stack(table, 16 * (_BLOCK_ROWS + 6))
+    is_symmetric, is_packed = part == _SYMMETRIC, part == _PACKED
+    is_far = (b_step == 1) & (columns * depth > _CACHED_ENTRIES)
+    for top in range(0, rows, _BLOCK_ROWS):
+        high = min(_BLOCK_ROWS, rows - top)
+        for i in range(high + 6):
+            limits[2 * i], limits[2 * i + 1] = (top + i) * c_row, columns * (i < high)
+        for i in range(high * is_symmetric):
+            limits[2 * i + 1] = min(columns, (top + i) // lanes * lanes + lanes)
+        for i in range(high * is_packed):
+            limits[2 * i], limits[2 * i + 1] = table[top + i], table[top + i + 1] - table[top + i]
+        pace = (6 * _PANEL_DEPTH // high + 1) * is_far
+        # A thread keeps its columns of a symmetric product, since it overwrites their mirror image too.
+        own = (first + top // _BLOCK_ROWS * (1 - is_symmetric)) % step
+        end = columns - is_symmetric * (columns - top - high)
         for k in range(0, depth, _PANEL_DEPTH):
-            deep = min(_PANEL_DEPTH, depth - k)
-            for j in range(0, columns, width):
-                if step > 1 and (i // _BLOCK_ROWS + j // width) % step != first:
-                    continue
-                live = min(width, columns - j)
-                for p in range(deep):
-                    at = (k + p) * b_row + j * b_step
-                    store(load(zero, right, b_at + at, live if b_step == 1 else 0), panel, p * width, width)
-                    if b_step == 0:
-                        for q in range(live):
-                            panel[p * width + q] = right[b_at + table[at + j + q]]
-                    elif b_step != 1:
-                        for q in range(live):
-                            panel[p * width + q] = right[b_at + at + q * b_step]
-                c_block = (c[0], c[1] + i * c[2] + j, c[2], 1)
-                a_block = (a[0], a[1] + i * a[2] + k * a[3], a[2], a[3])
-                ahead = (right, b_at + k * b_row + j + step * width, b_row, pace)
-                tiles(zero, panel, c_block, a_block, ahead, (high, live, deep), adding or k > 0)
+            deep, a_block = min(_PANEL_DEPTH, depth - k), (left, a_at + top * a_row + k * a_step, a_row, a_step)
+            for j in range(own * width, end, step * width):
+                pack(panel, b, table, k, j, deep, min(width, columns - j))
+                ahead, start = b_at + k * b_row + j + step * width, is_symmetric * max(j - top, 0)
+                for i in range(start, high, 6):
+                    for p in range(i // 6 * pace, min((i // 6 + 1) * pace, deep)):
+                        for q in range(0, width, 8):
+                            prefetch(right, ahead + p * b_row + q + 7)
+                    tile((out, c_at), a_block, panel, limits, (i, j, high, deep), adding + k)
+                with when(is_symmetric & (k + deep == depth)):
+                    reflect(out, c_at, c_row, top, top + high, j, j + width)
 
 
-def _product(share: Any, c: Any, a: Any, b: Any, table: Pointer, shape: Any, adding: bool) -> None:
-    narrow = zero_lanes(c[0], 64)
-    if shape[1] <= lane_count(narrow) or not HAS_AVX512:
-        blocks(narrow, share, c, a, b, table, shape, adding)
-    else:
-        blocks(zero_lanes(c[0], _TILE_BYTES), share, c, a, b, table, shape, adding)
+on_stack, prefetch = intrinsic(prefer_literal=True)(_on_stack), intrinsic(_prefetch)
+tile, pack, blocks = map(inlined, (_tile, _pack, _product))
 
 
-new_panel, prefetch = intrinsic(_new_panel), intrinsic(_prefetch)
+def _shared_product(share: Any, c: Any, a: Any, b: Any, table: Pointer, shape: Any, adding: int, part: int) -> None:
+    blocks(share, c, a, b, table, shape, adding, part)
+
+
 _njit: Any = numba.njit
-tiles, blocks, product = map(_njit(no_cpython_wrapper=True, **JIT_OPTIONS), (_tiles, _blocks, _product))
+product = _njit(no_cpython_wrapper=True, **JIT_OPTIONS)(_shared_product)
 
 
 def _multiply_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
@@ -121,19 +168,35 @@ def _multiply_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables:
         c = (data[0], batch * c_batch, sizes[6], sizes[7])
         a = (data[1], batch * sizes[8], sizes[9], sizes[10])
         b = (data[2], batch * sizes[11], sizes[12], sizes[13])
-        adding = sizes[4] != 0 or (c_batch == 0 and batch > 0)
-        product((0, 1) if by_batch else (first, step), c, a, b, tables[0], shape, adding)
+        adding = sizes[4] + (c_batch == 0 and batch > 0)
+        product((0, 1) if by_batch else (first, step), c, a, b, tables[3], shape, adding, sizes[14])
 
 
-def multiply(run: Machine, c: Array, a: Array, b: Array, adding: bool = False) -> None:
-    """c (+)= a @ b over stacks of matrices. A stack of one is shared, or, as c, takes the sum."""
-    (_, rows, depth), columns, size = a.shape, c.shape[2], c.itemsize
+def _launch_product(run: Machine, arrays: tuple[Array, ...], adding: bool, part: int) -> None:
+    c, a, b, _ = arrays
+    (_, rows, depth), columns, size = a.shape, b.shape[2], c.itemsize
     batches = max(len(a), len(b))
     sizes = [batches, rows, columns, depth, adding]
     for stack in (c, a, b):
         batch, row, column = stack.strides
         sizes += [batch // size if len(stack) > 1 else 0, row // size, column // size or 1]
-    run.launch(_multiply_loop, sizes, (c, a, b), batches * rows * columns * depth)
+    run.launch(_multiply_loop, [*sizes, part], arrays, batches * rows * columns * depth)
+
+
+def multiply(run: Machine, c: Array, a: Array, b: Array, adding: bool = False, symmetric: bool = False) -> None:
+    """c (+)= a @ b over stacks of matrices. A stack of one is shared, or, as c, takes the sum.
+
+    Of a `symmetric` result only the lower triangle is computed. It is neither added nor summed.
+    """
+    if not run.borrow_product(c, a, b, adding, symmetric):
+        _launch_product(run, (c, a, b, c), adding, _SYMMETRIC if symmetric else _DENSE)
+    elif symmetric:
+        mirror(run, c)
+
+
+def multiply_packed(run: Machine, out: Array, source: Array, weight: Array, starts: Array) -> None:
+    """Map the last index of a packed tensor. Of row R of source @ weight.T, `out` takes starts[R] to starts[R + 1]."""
+    _launch_product(run, (out[:, None], source, weight.T[None], starts), False, _PACKED)
 
 
 def _descend_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
@@ -160,7 +223,8 @@ def _descend_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: 
                     b,
                     tables[3],
                     (count, columns, depth),
-                    False,
+                    0,
+                    sizes[8],
                 )
             done += count
 
@@ -172,5 +236,5 @@ def descend(run: Machine, out: Array, weight: Array, source: Array, spread: Arra
     first `counts[R]` rows of `weight` times that matrix are the next rows of `out`.
     """
     strides = [stride // weight.itemsize for stride in weight.strides]
-    sizes = [len(out), len(counts), source.shape[-1], out.shape[1], *spread.shape, *strides]
+    sizes = [len(out), len(counts), source.shape[-1], out.shape[1], *spread.shape, *strides, _DENSE]
     run.launch(_descend_loop, sizes, (out, weight, source, spread, counts), out.size * len(spread))

@@ -48,6 +48,12 @@ def next_counts(width: int, order: int) -> Array:
 
 
 @functools.lru_cache(maxsize=64)
+def row_starts(width: int, order: int) -> Array:
+    """Where the tuples of one more index start that begin with each sorted tuple, and where the last ones end."""
+    return np.concatenate([[0], np.cumsum(next_counts(width, order))]).astype(np.intp)
+
+
+@functools.lru_cache(maxsize=64)
 def orderings(width: int, order: int, power: int, dtype: np.dtype[Any]) -> Array:
     """The number of orderings of each sorted tuple, to this power."""
     indices = sorted_tuples(width, order)
@@ -88,3 +94,9 @@ def scatter(run: Machine, out: Array, source: Array, table: Array) -> None:
     """out[g, table[i]] += source[g, i]: the adjoint of `gather`."""
     groups = source.size // table.size
     run.launch(_scatter_loop, (groups, table.size, out.size // groups), (out, source, table), 16 * source.size)
+
+
+def contribute(run: Machine, matrices: Array, part: Array) -> None:
+    """Add to the cotangent of square matrices. The first part becomes the cotangent, which spares clearing one."""
+    if not run.adopt(matrices, part):
+        gather(run, run.cotangent(matrices), part, places(part.shape[1], "r s", "r s"), adding=True)

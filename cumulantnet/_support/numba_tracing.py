@@ -7,6 +7,7 @@ of that: each operation is still typed and lowered by numba, but once for each c
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Iterator
 from types import FunctionType
@@ -46,9 +47,16 @@ class _Tracer:
         cast = [self.context.cast(self.builder, argument.code, argument.kind, kind) for argument, kind in pairs]
         return _Traced(self, signature.return_type, lower(self.builder, cast))
 
+    def extreme(self, order: str, *given: Any) -> _Traced:
+        """`min` or `max` of indices."""
+        best, *others = (self.value(index).code for index in given)
+        for other in others:
+            best = self.builder.select(self.builder.icmp_signed(order, other, best), other, best)
+        return _Traced(self, types.intp, best)
+
     def range(self, *bounds: Any) -> Iterator[_Traced]:
         """The body runs once, between the head and the foot of a compiled loop."""
-        start, stop, step = (self.value(bound).code for bound in (bounds if bounds[1:] else (0, *bounds, 1)))
+        start, stop, step = (self.value(bound).code for bound in ((*bounds, 1) if bounds[1:] else (0, *bounds, 1))[:3])
         with cgutils.for_range_slice(self.builder, start, stop, step) as (index, _):
             yield _Traced(self, types.intp, index)
 
@@ -66,8 +74,17 @@ class _Traced:
     __add__, __radd__ = _operation(operator.add), _operation(operator.add, reflected=True)
     __sub__, __rsub__ = _operation(operator.sub), _operation(operator.sub, reflected=True)
     __mul__, __rmul__ = _operation(operator.mul), _operation(operator.mul, reflected=True)
-    __floordiv__ = _operation(operator.floordiv)
+    __floordiv__, __rfloordiv__ = _operation(operator.floordiv), _operation(operator.floordiv, reflected=True)
+    __mod__, __and__ = _operation(operator.mod), _operation(operator.and_)
+    __eq__, __ne__ = _operation(operator.eq), _operation(operator.ne)
+    __le__, __ge__ = _operation(operator.le), _operation(operator.ge)
+    __lt__, __gt__ = _operation(operator.lt), _operation(operator.gt)
     __getitem__, __setitem__ = _operation(operator.getitem), _operation(operator.setitem)
+
+    def __iter__(self) -> Iterator[_Traced]:
+        """The items of a tuple."""
+        codes = cgutils.unpack_tuple(self.tracer.builder, self.code)
+        return (_Traced(self.tracer, *pair) for pair in zip(self.kind, codes, strict=True))
 
 
 class RunningSum(_Traced):
@@ -90,26 +107,43 @@ class RunningSum(_Traced):
         return self
 
 
+def when(condition: Any) -> Any:
+    """`with when(condition)` is the `if` of traced code."""
+    return condition.tracer.builder.if_then(condition.code)
+
+
 def traced(loop: Callable[..., None]) -> Callable[..., None]:
-    """Marks a loop of `for`, arithmetic, indexing and intrinsics alone."""
+    """Marks a loop of `for`, `when`, arithmetic, indexing and intrinsics alone."""
     vars(loop)["is_traced"] = True
     return loop
+
+
+def inlined(function: Callable[..., None]) -> Any:
+    """Traced code as an intrinsic. A loop over anything but a `range` is unrolled."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        tracer = _Tracer(context, builder)
+        known = {name: f for name, f in function.__globals__.items() if isinstance(f, extending._Intrinsic)}
+        names = {name: functools.partial(tracer.call, f) for name, f in known.items()}
+        names |= {"min": functools.partial(tracer.extreme, "<"), "max": functools.partial(tracer.extreme, ">")}
+        arguments = (_Traced(tracer, *pair) for pair in zip(signature.args, values, strict=True))
+        FunctionType(function.__code__, function.__globals__ | names | {"range": tracer.range})(*arguments)
+        return context.get_dummy_value()
+
+    def typed(_: Any, *kinds: Any) -> Any:
+        return types.none(*map(types.unliteral, kinds)), emit
+
+    own = inspect.signature(function).parameters.values()
+    context = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    vars(typed)["__signature__"] = inspect.Signature([context, *own])
+    return intrinsic(typed)
 
 
 def for_numba(loop: Callable[..., None]) -> Callable[..., None]:
     """The function that numba is to compile for this loop."""
     if not hasattr(loop, "is_traced"):
         return loop
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        tracer = _Tracer(context, builder)
-        intrinsics = {name: f for name, f in loop.__globals__.items() if isinstance(f, extending._Intrinsic)}
-        names = {name: functools.partial(tracer.call, f) for name, f in intrinsics.items()} | {"range": tracer.range}
-        arguments = (_Traced(tracer, *pair) for pair in zip(signature.args, values, strict=True))
-        FunctionType(loop.__code__, loop.__globals__ | names)(*arguments)
-        return context.get_dummy_value()
-
-    body = intrinsic(lambda _, first, step, sizes, data, tables: (types.none(first, step, sizes, data, tables), emit))
+    body = inlined(loop)
 
     def whole(first: int, step: int, sizes: Any, data: Any, tables: Any) -> None:
         body(first, step, sizes, data, tables)

@@ -70,6 +70,8 @@ def coincidence(width: int, equal: bool, like: Tensor) -> Tensor:
 def descend(weight: Tensor, source: Tensor, mapped: int, remaining: int) -> Tensor:
     """Map one more index of a packed tensor (groups, mapped tuples, remaining tuples), keeping both sorted."""
     (m, n), done, left = weight.shape, "abcdefghijkl"[:mapped], "opqrstuvwxyz"[:remaining]
+    if remaining == 1:
+        return gather(source @ weight.T, m, f"{done}s", f"{done} s")
     spread = gather(source, n, f"{left[0]} {left[1:]}", left)
     product = torch.einsum("si,...ij->...sj", weight, spread)
     return product.flatten(1, 2)[:, places(m, f"{done}s", f"{done} s", weight.device)] if mapped else product

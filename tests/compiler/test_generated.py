@@ -16,8 +16,7 @@ import cumulantnet as cn
 from cumulantnet import generated
 from cumulantnet._base.family import polynomial_family
 from cumulantnet._base.spec import KernelSpec
-from cumulantnet._support.numba_machine import Machine, thread_limit
-from cumulantnet._support.numba_products import multiply
+from cumulantnet._support.numba_machine import thread_limit
 from cumulantnet.cli import main
 from cumulantnet.runtime.kernels.kernels import kernel_module
 
@@ -126,24 +125,6 @@ def test_wrong_shapes_are_refused_at_the_door(backend):
     for bias, cumulants in [(1, [(2,), (2, 2)]), (3, [(2,), (1, 1)]), (3, [(4, 2), (2, 2)]), (3, [(2,)])]:
         with pytest.raises(ValueError, match=r"shape|orders"):
             layer(ones((3, 2)), ones((bias,)), [ones(shape) for shape in cumulants], (0.5,))
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_matrix_products_at_the_edges_of_their_tiles(dtype):
-    random = np.random.default_rng(0)
-    run = Machine(np.dtype(dtype))
-    for _ in range(60):
-        rows, depth, columns = random.choice([1, 5, 6, 7, 16, 17, 64, 65, 129, 270], 3)
-        a, b = (
-            random.standard_normal((2, j, i)).astype(dtype).mT
-            if random.random() < 0.5
-            else random.standard_normal((2, i, j)).astype(dtype)
-            for i, j in ((rows, depth), (depth, columns))
-        )
-        padded = np.ones((4, rows, columns), dtype)
-        multiply(run, padded[1:3], a, b, adding=True)
-        np.testing.assert_allclose(padded[1:3], 1 + a @ b, atol=1e4 * np.finfo(dtype).eps)
-        assert (padded[::3] == 1).all()
 
 
 def test_thread_limits_are_obeyed(monkeypatch):

@@ -1,0 +1,76 @@
+"""Transposes, in blocks of 4 x 4 that stay in registers. A matrix is a pointer, an offset and a row stride."""
+
+from typing import Any
+
+from cumulantnet._support.numba_lanes import VECTOR_BYTES, four_lanes, interleave, lane_count, load, store, zero_lanes
+from cumulantnet._support.numba_machine import Array, Machine, Pointer
+from cumulantnet._support.numba_tracing import inlined, traced, when
+
+FOUR = range(4)
+STRIP_ROWS = 16  # a whole number of cache lines and of vectors, once transposed
+
+
+def _flip(out: Pointer, to: Any, out_row: Any, source: Pointer, at: Any, row: Any, rows: Any, columns: Any) -> None:
+    """out[j, i] = source[i, j]."""
+    zero, whole_rows, whole_columns = four_lanes(out), rows - rows % 4, columns - columns % 4
+    for j in range(0, whole_columns, 4):
+        for i in range(0, whole_rows, 4):
+            lines = [load(zero, source, at + (i + k) * row + j, 4) for k in FOUR]
+            for _ in (0, 1):
+                lines = [interleave(lines[k // 2], lines[k // 2 + 2], k % 2) for k in FOUR]
+            for k in FOUR:
+                store(lines[k], out, to + (j + k) * out_row + i, 4)
+    for i in range(whole_rows, rows):
+        for j in range(whole_columns):
+            out[to + j * out_row + i] = source[at + i * row + j]
+    for j in range(whole_columns, columns):
+        for i in range(rows):
+            out[to + j * out_row + i] = source[at + i * row + j]
+
+
+def _reflect(matrix: Pointer, at: Any, row: Any, top: Any, bottom: Any, left: Any, right: Any) -> None:
+    """Copy what a block of a square matrix has below the diagonal to its place above."""
+    for i in range(max(top, left), bottom, 4):
+        end = min(i + 4, bottom)
+        flip(matrix, at + left * row + i, row, matrix, at + i * row + left, row, end - i, min(i, right) - left)
+        for j in range(i, min(end, right)):
+            for k in range(j + 1, end):
+                matrix[at + j * row + k] = matrix[at + k * row + j]
+
+
+def _flip_strip(out: Pointer, source: Pointer, at: Any, m: Any, top: Any, is_summed: Any) -> None:
+    """The rows from `top` of the transpose of a square matrix, with its own added if `is_summed`."""
+    rows, zero = min(STRIP_ROWS, m - top), zero_lanes(out, VECTOR_BYTES)
+    for left in range(0, m, STRIP_ROWS):
+        flip(out, at + top * m + left, m, source, at + left * m + top, m, min(STRIP_ROWS, m - left), rows)
+    with when(is_summed != 0):
+        end = at + (top + rows) * m
+        for i in range(at + top * m, end, lane_count(zero)):
+            store(load(zero, out, i, end - i) + load(zero, source, i, end - i), out, i, end - i)
+
+
+flip, reflect, flip_strip = map(inlined, (_flip, _reflect, _flip_strip))
+
+
+def _transpose_loop(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    groups, m, is_summed = sizes[0], sizes[1], sizes[2]
+    strips = (m + STRIP_ROWS - 1) // STRIP_ROWS
+    for task in range(groups * strips * first // step, groups * strips * (first + 1) // step):
+        flip_strip(data[0], data[1], task // strips * m * m, m, task % strips * STRIP_ROWS, is_summed)
+
+
+def transpose(run: Machine, out: Array, source: Array, summed: bool = False) -> None:
+    """out[g, r, s] = source[g, s, r], plus source[g, r, s] if `summed`."""
+    run.launch(traced(_transpose_loop), (*out.shape[:2], summed), (out, source), 8 * out.size)
+
+
+def _mirror_loop(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    groups, m = sizes[0], sizes[1]
+    for g in range(groups):
+        for left in range(first * STRIP_ROWS, m, step * STRIP_ROWS):
+            reflect(data[0], g * m * m, m, 0, m, left, left + STRIP_ROWS)
+
+
+def mirror(run: Machine, matrices: Array) -> None:
+    """Copy each lower triangle to the upper one."""
+    run.launch(traced(_mirror_loop), matrices.shape[:2], (matrices,), 4 * matrices.size)
