@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cumulantnet._support.numba_machine import Machine
 from cumulantnet.runtime.base.modes import is_batched, is_last_backward
-from cumulantnet.runtime.kernels import buffers, torch_threads
+from cumulantnet.runtime.kernels import buffers, torch_products, torch_threads
 
 StageFunction = Callable[..., tuple[Any, ...]]
 
@@ -46,8 +46,20 @@ class TorchMachine(Machine):
         (torch_threads.share if torch_threads.is_usable() else super().share)(function, threads, pointers)
 
 
+class _BorrowingMachine(TorchMachine):
+    """Leaves large products to torch. They are no launches, so a machine that records its loops must not."""
+
+    def borrow_product(self, c: Any, a: Any, b: Any, adding: bool, symmetric: bool) -> bool:
+        if not (torch_products.is_large(a, b, symmetric) and torch_products.is_faster()):
+            return False
+        if torch.get_num_threads() > 1 and not torch_threads.is_usable():
+            return False  # after a fork, torch would wait for its threads for ever
+        torch_products.multiply(c, a, b, adding, symmetric)
+        return True
+
+
 def _machine(dtype: np.dtype[Any], watched: Sequence[Any]) -> TorchMachine:
-    return TorchMachine(dtype, watched, torch.get_num_threads())
+    return _BorrowingMachine(dtype, watched, torch.get_num_threads())
 
 
 class _CompiledStage(torch.autograd.Function):
