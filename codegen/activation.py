@@ -24,7 +24,7 @@ from cumulantnet.codegen.listing import (
     layout,
     reads,
 )
-from cumulantnet.codegen.passes import needed, stage, without_copies
+from cumulantnet.codegen.passes import needed, stage, with_diagonals, without_copies
 from cumulantnet.diagrams.diagram import INDICES, Diagram, letters
 from cumulantnet.diagrams.formulas import Factor, Vertex, cumulant_names
 from cumulantnet.diagrams.reduction import Atom, ReducedTerm
@@ -115,7 +115,7 @@ class Definitions(ABC):
         self, summary: str, always: Iterable[Repeats], constants: Iterable[Array], outputs: Sequence[Array]
     ) -> tuple[Stage, tuple[Repeats, ...]]:
         """The finished stage, and the slices that it takes before its `constants`."""
-        instructions = without_copies(needed(self.instructions, outputs), outputs)
+        instructions = needed(with_diagonals(without_copies(needed(self.instructions, outputs), outputs)), outputs)
         slices, copies = self._demand(instructions, always)
         return stage("activate", summary, [*map(_given, slices), *constants], outputs, copies + instructions), tuple(
             slices

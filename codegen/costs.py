@@ -107,11 +107,17 @@ def _counts(instruction: Instruction) -> dict[str, Count]:
                 "in_torch": _times(2, (*spread, new)),
             }
         case Series():
-            each_term = (*instruction.target.axes, instruction.hermite.axes[2])
+            matrix, terms = instruction.target.axes, instruction.hermite.axes[2]
+            is_symmetric = instruction.powers[0] == instruction.powers[1]
+            horner = _times(3, (matrix[0], Axis(matrix[1].size, 2), terms) if is_symmetric else (*matrix, terms))
+            if instruction.backward:
+                return {"operations": horner + _times(3 if is_symmetric else 6, (*matrix, terms))}
+            # torch also holds the correlation, and its scales.
             return {
-                "operations": _times(8 if instruction.cotangent else 3, each_term),
-                "saved": _times(1, instruction.target.axes),
-                "live": _times(_LIVE_TEMPORARIES, instruction.target.axes),
+                "operations": horner,
+                "in_torch": _times(3, (*matrix, terms)),
+                "saved": _times(3, matrix),
+                "live": _times(_LIVE_TEMPORARIES + 1, matrix),
             }
         case Tabulate():
             return {}

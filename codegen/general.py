@@ -52,13 +52,11 @@ class _General(Definitions):
         self.counts = (2, 0, 1)
         self._arrays: dict[str, Array] = {}
         self.instructions += [Tabulate(SAME, "coincidence", 1), Tabulate(APART, "coincidence", 0)]
-        scales = (entry(INVERSE_STD, index) for index in "rs")
-        self._correlation = self.define("rho", 2, [product(self.cumulant("rs"), *scales)])
 
     def locate(self, atom: Atom) -> Access:
         if isinstance(atom, SummedEdge):
             edge = on_units(f"edge{_digits(atom.powers)}", 2)
-            self.instructions.append(Series(edge, self._correlation, HERMITE, atom.powers))
+            self.instructions.append(Series(edge, self.cumulant("rs").array, INVERSE_STD, HERMITE, atom.powers))
             self.counts = (*self.counts[:2], max(self.counts[2], *atom.powers))
             return entry(edge, "rs")
         assert isinstance(atom, Vertex) and atom.legs is not None

@@ -202,13 +202,20 @@ class Descend:
 
 @dataclass(frozen=True)
 class Series:
-    """The summed edge between two powers of the activation. With `cotangent`, half of its adjoint."""
+    """The summed edge between two powers of the activation, or, `backward`, its adjoint."""
 
     target: Array
-    correlation: Array
+    covariance: Array
+    inverse_std: Array
     hermite: Array
     powers: tuple[int, int]
-    cotangent: Array | None = None
+    diagonal: Array | None = None  # takes the place of the edge's own
+    note: str = ""  # the id of its diagram, where no term names it
+    backward: bool = False
+
+    @property
+    def variables(self) -> list[Array]:
+        return [self.covariance, self.hermite, *([self.diagonal] if self.diagonal else [])]
 
 
 @dataclass(frozen=True)
@@ -237,12 +244,10 @@ def reads(instruction: Instruction) -> list[Array]:
             return [instruction.source]
         case Descend():
             return [instruction.weight, instruction.source]
+        case Series(backward=True):
+            return [instruction.covariance, instruction.inverse_std, instruction.hermite, instruction.target.cotangent]
         case Series():
-            return [
-                instruction.correlation,
-                instruction.hermite,
-                *([instruction.cotangent] if instruction.cotangent else []),
-            ]
+            return [*instruction.variables, instruction.inverse_std]
         case Tabulate():
             return []
 
@@ -253,8 +258,8 @@ def writes(instruction: Instruction) -> list[Array]:
             return list(dict.fromkeys(a.target.array for a in instruction.assigns))
         case Contract():
             return [instruction.target.array]
-        case Series(cotangent=Array()):
-            return [instruction.correlation.cotangent, instruction.hermite.cotangent]
+        case Series(backward=True):
+            return [array.cotangent for array in instruction.variables]
         case _:
             return [instruction.target]
 
@@ -267,7 +272,7 @@ def accumulates(instruction: Instruction, array: Array) -> bool:
         case Contract() | Gather():
             return instruction.adding
         case Series():
-            return instruction.cotangent is not None
+            return instruction.backward
         case _:
             return False
 

@@ -1,11 +1,10 @@
-"""Passes over instructions: removal of copies and dead instructions, adjoints, and loop fusion."""
+"""Passes over instructions: removal of copies and dead instructions, diagonals, adjoints, and loop fusion."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from cumulantnet.codegen.listing import (
-    UNITS,
     Access,
     Array,
     Assign,
@@ -103,6 +102,25 @@ def without_copies(instructions: Sequence[Instruction], results: Iterable[Array]
     return left
 
 
+def with_diagonals(instructions: Sequence[Instruction]) -> list[Instruction]:
+    """Where a loop only gives a symmetric edge another diagonal, the series writes that result itself."""
+    readers = Counter(array for instruction in instructions for array in reads(instruction))
+    edges = {i.target: i for i in instructions if isinstance(i, Series) and i.powers[0] == i.powers[1]}
+    is_equal = {i.target: i.argument for i in instructions if isinstance(i, Tabulate) and i.kind == "coincidence"}
+
+    def merged(instruction: Instruction) -> Instruction:
+        match instruction:
+            case Loop(
+                assigns=[Assign(target, [Product(1, [apart, edge], note), Product(1, [same, diagonal])], False)]
+            ) if edge.array in edges and readers[edge.array] == 1:
+                where = [is_equal.get(mask.array) for mask in (apart, same)]
+                if where == [0, 1] and target.letters == edge.letters and diagonal.indices == ("g", "r"):
+                    return replace(edges[edge.array], target=target.array, diagonal=diagonal.array, note=note)
+        return instruction
+
+    return list(map(merged, instructions))
+
+
 def reverse(instructions: Sequence[Instruction]) -> list[Instruction]:
     """The instructions that add to the cotangents of what `instructions` read."""
     return [back for instruction in reversed(instructions) for back in _adjoint(instruction)]
@@ -140,14 +158,7 @@ def _adjoint(instruction: Instruction) -> Iterator[Instruction]:
                 scattering=True,
             )
         case Series():
-            d_series = instruction.target.cotangent
-            swapped = replace(d_series, name=f"{d_series.name}_swapped")
-            yield Gather(swapped, d_series, UNITS, ("r s", "s r"))
-            if instruction.powers[0] == instruction.powers[1]:
-                yield Gather(swapped, d_series, UNITS, ("r s", "r s"), adding=True)
-            else:
-                yield replace(instruction, cotangent=d_series)
-            yield replace(instruction, powers=instruction.powers[::-1], cotangent=swapped)
+            yield replace(instruction, backward=True)
         case Tabulate():
             pass
         case _:

@@ -14,12 +14,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from cumulantnet._support.numba_door import admit, derivatives, panel_vertices_with_adjoint, relayout
-from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, lane_sum, load, store, view, zero_lanes
+from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, load, store, view, zero_lanes
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_series import series, series_adjoint
-from cumulantnet._support.numba_tables import coincidence, gather, places
-from cumulantnet._support.numba_tracing import RunningSum, traced
-from cumulantnet._support.numba_transposes import transpose
+from cumulantnet._support.numba_tracing import traced
 from cumulantnet.generated.linear_4_numba import slice_r, slice_rs
 
 
@@ -65,59 +63,25 @@ def activate(
     Gives mean (groups, m), cov (groups, m, m).
     """
     groups, m, powers, legs = mu.shape[0], mu.shape[1], vertices.shape[0], vertices.shape[1]
-    same = coincidence(m, True, run.dtype)
-    apart = coincidence(m, False, run.dtype)
-    rho = run.empty(groups, m, m)
-    run.launch(traced(_activate_rho), (groups, m), (rho, Sigma, inverse_std), 4 * groups * m * m)
     mean = run.empty(groups, m)
     repeats2 = run.empty(groups, m)
     run.launch(traced(_activate_repeats2), (groups, m, powers, legs), (mean, repeats2, shift, vertices), 9 * groups * m)
-    edge11 = run.empty(groups, m, m)
-    series(run, edge11, rho, hermite[0], hermite[0])
     cov = run.empty(groups, m, m)
-    run.launch(traced(_activate_cov), (groups, m), (cov, apart, edge11, same, repeats2), 6 * groups * m * m)
+    series(run, cov, Sigma, inverse_std, hermite, (1, 1), repeats2)  # g:rs
 
     def adjoint(run: Machine) -> None:
         d_mean = run.cotangent(mean)
         d_cov = run.cotangent(cov)
-        d_edge11 = run.zeros(groups, m, m)
         d_repeats2 = run.zeros(groups, m)
-        run.launch(
-            traced(_activate_d_repeats2), (groups, m), (d_edge11, d_repeats2, apart, d_cov, same), 6 * groups * m * m
-        )
+        series_adjoint(run, d_cov, Sigma, inverse_std, hermite, (1, 1), d_repeats2)  # g:rs
         d_vertices = run.cotangent(vertices)
         run.launch(
             traced(_activate_d_vertices), (groups, m, powers, legs), (d_vertices, vertices, d_repeats2, d_mean),
             7 * groups * m
         )
-        d_edge11_swapped = run.empty(groups, m, m)
-        transpose(run, d_edge11_swapped, d_edge11)
-        gather(run, d_edge11_swapped, d_edge11, places(m, "r s", "r s"), adding=True)
-        d_rho = run.zeros(groups, m, m)
-        d_hermite = run.cotangent(hermite)
-        series_adjoint(run, d_edge11_swapped, rho, hermite[0], hermite[0], d_rho, d_hermite[0])
-        d_Sigma = run.cotangent(Sigma)
-        run.launch(traced(_activate_d_Sigma), (groups, m), (d_Sigma, inverse_std, d_rho), 4 * groups * m * m)
 
     run.remember(adjoint, (mu, Sigma, vertices, hermite), (mean, cov))
     return (mean, cov)
-
-
-def _activate_rho(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    rho = view(data[0], (groups, m, m))
-    Sigma = view(data[1], (groups, m, m))
-    inverse_std = view(data[2], (groups, m))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(groups):
-        for r in range(first, m, step):
-            inverse_std_r = inverse_std[g, r]
-            for s in range(0, m, lane_count(zero)):
-                live = m - s
-                S_rs = load(zero, Sigma, (g, r, s), live)
-                inverse_std_s = load(zero, inverse_std, (g, s), live)
-                rho_rs = inverse_std_r * inverse_std_s * S_rs
-                store(rho_rs, rho, (g, r, s), live)
 
 
 def _activate_repeats2(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
@@ -139,50 +103,6 @@ def _activate_repeats2(first: int, step: int, sizes: Pointer, data: Pointer, _: 
             repeats2_r = zero - v0_r * v0_r  # g:rest@rr
             repeats2_r += v0_power2_r  # g:1@rr
             store(repeats2_r, repeats2, (g, r), live)
-
-
-def _activate_cov(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    cov = view(data[0], (groups, m, m))
-    apart = view(data[1], (m, m))
-    edge11 = view(data[2], (groups, m, m))
-    same = view(data[3], (m, m))
-    repeats2 = view(data[4], (groups, m))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(groups):
-        for r in range(first, m, step):
-            repeats2_r = repeats2[g, r]
-            for s in range(0, m, lane_count(zero)):
-                live = m - s
-                apart_rs = load(zero, apart, (r, s), live)
-                edge11_rs = load(zero, edge11, (g, r, s), live)
-                same_rs = load(zero, same, (r, s), live)
-                cov_rs = apart_rs * edge11_rs  # g:rs
-                cov_rs += repeats2_r * same_rs
-                store(cov_rs, cov, (g, r, s), live)
-
-
-def _activate_d_repeats2(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    d_edge11 = view(data[0], (groups, m, m))
-    d_repeats2 = view(data[1], (groups, m))
-    apart = view(data[2], (m, m))
-    d_cov = view(data[3], (groups, m, m))
-    same = view(data[4], (m, m))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(groups):
-        for r in range(first, m, step):
-            d_repeats2_r = RunningSum(zero)
-            for s in range(0, m, lane_count(zero)):
-                live = m - s
-                apart_rs = load(zero, apart, (r, s), live)
-                d_cov_rs = load(zero, d_cov, (g, r, s), live)
-                d_edge11_rs = load(zero, d_edge11, (g, r, s), live)
-                d_edge11_rs += apart_rs * d_cov_rs  # g:rs
-                store(d_edge11_rs, d_edge11, (g, r, s), live)
-                same_rs = load(zero, same, (r, s), live)
-                d_repeats2_r += same_rs * d_cov_rs
-            d_repeats2[g, r] += lane_sum(d_repeats2_r)
 
 
 def _activate_d_vertices(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
@@ -207,21 +127,3 @@ def _activate_d_vertices(first: int, step: int, sizes: Pointer, data: Pointer, _
             d_v0_r = load(zero, d_vertices, (0, 0, g, r), live)
             d_v0_r += d_mean_r  # g:1
             store(d_v0_r, d_vertices, (0, 0, g, r), live)
-
-
-def _activate_d_Sigma(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    d_Sigma = view(data[0], (groups, m, m))
-    inverse_std = view(data[1], (groups, m))
-    d_rho = view(data[2], (groups, m, m))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(groups):
-        for r in range(first, m, step):
-            inverse_std_r = inverse_std[g, r]
-            for s in range(0, m, lane_count(zero)):
-                live = m - s
-                inverse_std_s = load(zero, inverse_std, (g, s), live)
-                d_rho_rs = load(zero, d_rho, (g, r, s), live)
-                d_S_rs = load(zero, d_Sigma, (g, r, s), live)
-                d_S_rs += inverse_std_r * inverse_std_s * d_rho_rs
-                store(d_S_rs, d_Sigma, (g, r, s), live)

@@ -14,9 +14,9 @@ from typing import Any
 from torch import Tensor
 
 from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Stage, VertexCounts
+from cumulantnet._support.shapes import packed_size
 from cumulantnet._support.torch_door import admit, panel_vertices, release
 from cumulantnet._support.torch_series import series
-from cumulantnet._support.torch_tables import coincidence
 from cumulantnet.generated.linear_4_torch import SLICE_R, SLICE_RS, slice_r, slice_rs
 
 
@@ -46,13 +46,6 @@ def activate(
     hermite (series_powers, groups, terms, m), inverse_std (groups, m).
     Gives mean (groups, m), cov (groups, m, m).
     """
-    m = mu.shape[1]
-    same = coincidence(m, True, mu)
-    apart = coincidence(m, False, mu)
-    inverse_std_r = inverse_std[:, :, None]
-    inverse_std_s = inverse_std[:, None, :]
-    rho = inverse_std_r * inverse_std_s * Sigma
-
     v0_r = vertices[0, 0, :, :]
     mean = shift  # g:1
     mean = mean + v0_r  # g:1
@@ -60,11 +53,8 @@ def activate(
     repeats2 = -v0_r * v0_r  # g:rest@rr
     repeats2 = repeats2 + v0_power2_r  # g:1@rr
 
-    edge11 = series(rho, hermite[0], hermite[0])
-    repeats2_r = repeats2[:, :, None]
-    cov = apart * edge11  # g:rs
-    cov = cov + repeats2_r * same
-
+    rho = inverse_std[:, :, None] * inverse_std[:, None, :] * Sigma
+    cov = series(rho, hermite[0], hermite[0]).diagonal_scatter(repeats2, 0, 1, 2)  # g:rs
     return (mean, cov)
 
 
@@ -72,29 +62,22 @@ def _activate_footprint(
     mu: Shape, Sigma: Shape, shift: Shape, vertices: Shape, hermite: Shape, inverse_std: Shape
 ) -> Footprint:
     groups, m, powers, legs, series_powers, terms = mu[0], mu[1], vertices[0], vertices[1], hermite[0], hermite[2]
+    m_2 = packed_size(m, 2)
     return Footprint(
         [(groups, m), (groups, m, m)],
         [
-            Cost("tabulate same", 0, entries=m * m),
-            Cost("tabulate apart", 0, entries=m * m),
-            Cost("loop rho", 3 * groups * m * m, entries=groups * m * m, saved=groups * m * m, live=3 * groups * m * m),
             Cost("loop mean, repeats2", 5 * groups * m, entries=2 * groups * m, live=3 * groups * m),
             Cost(
-                "series edge11", 3 * groups * m * m * terms, entries=groups * m * m, saved=groups * m * m,
-                live=3 * groups * m * m
+                "series cov", 3 * groups * m_2 * terms, entries=groups * m * m, saved=3 * groups * m * m,
+                live=4 * groups * m * m, in_torch=3 * groups * m * m * terms
             ),
-            Cost("loop cov", 4 * groups * m * m, entries=groups * m * m, live=3 * groups * m * m),
         ],
         [
-            Cost("loop d_edge11, d_repeats2", 4 * groups * m * m, entries=groups * m * m + groups * m),
-            Cost("loop d_vertices", 4 * groups * m, entries=powers * legs * groups * m),
-            Cost("gather d_edge11_swapped", groups * m * m, entries=groups * m * m),
-            Cost("gather d_edge11_swapped", groups * m * m, tables=m * m),
             Cost(
-                "series d_rho, d_hermite", 8 * groups * m * m * terms,
-                entries=groups * m * m + series_powers * groups * terms * m
+                "series d_Sigma, d_hermite, d_repeats2", 3 * groups * m_2 * terms + 3 * groups * m * m * terms,
+                entries=groups * m * m + series_powers * groups * terms * m + groups * m
             ),
-            Cost("loop d_Sigma", 3 * groups * m * m, entries=groups * m * m),
+            Cost("loop d_vertices", 4 * groups * m, entries=powers * legs * groups * m),
         ],
     )
 
@@ -102,6 +85,6 @@ def _activate_footprint(
 KERNEL = ActivationKernel(
     slices=(SLICE_R, SLICE_RS),
     activate=Stage(activate, _activate_footprint),
-    statements=12,
+    statements=5,
     vertices=VertexCounts(2, 0, 1),
 )

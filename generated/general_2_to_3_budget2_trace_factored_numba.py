@@ -13,7 +13,7 @@ from __future__ import annotations
 from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, lane_sum, load, store, view, zero_lanes
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_series import series, series_adjoint
-from cumulantnet._support.numba_tables import coincidence, gather, places, scatter
+from cumulantnet._support.numba_tables import coincidence, places, scatter
 from cumulantnet._support.numba_tracing import RunningSum, traced
 from cumulantnet._support.numba_transposes import transpose
 
@@ -31,8 +31,6 @@ def activate(
     groups, m, powers, legs = mu.shape[0], mu.shape[1], vertices.shape[0], vertices.shape[1]
     same = coincidence(m, True, run.dtype)
     apart = coincidence(m, False, run.dtype)
-    rho = run.empty(groups, m, m)
-    run.launch(traced(_activate_rho), (groups, m), (rho, Sigma, inverse_std), 4 * groups * m * m)
     mean = run.empty(groups, m)
     repeats2 = run.empty(groups, m)
     gain = run.empty(groups, m)
@@ -44,7 +42,7 @@ def activate(
         (mean, repeats2, gain, hub, repeats3, repeats4, shift, vertices), 37 * groups * m
     )
     edge11 = run.empty(groups, m, m)
-    series(run, edge11, rho, hermite[0], hermite[0])
+    series(run, edge11, Sigma, inverse_std, hermite, (1, 1))
     cov = run.empty(groups, m, m)
     spoke = run.empty(groups, m, m)
     coinciding = run.empty(groups, m, m)
@@ -53,7 +51,7 @@ def activate(
         (cov, spoke, coinciding, apart, edge11, same, repeats2, vertices, Sigma, hub), 14 * groups * m * m
     )
     edge21 = run.empty(groups, m, m)
-    series(run, edge21, rho, hermite[1], hermite[0])
+    series(run, edge21, Sigma, inverse_std, hermite, (2, 1))
     repeats21 = run.empty(groups, m, m)
     repeated = run.empty(groups, m, m)
     run.launch(
@@ -63,7 +61,7 @@ def activate(
     powers12 = run.empty(groups, m, m)
     transpose(run, powers12, edge21)
     edge22 = run.empty(groups, m, m)
-    series(run, edge22, rho, hermite[1], hermite[1])
+    series(run, edge22, Sigma, inverse_std, hermite, (2, 2))
     repeats22 = run.empty(groups, m, m)
     trace = run.zeros(groups)
     pairings = run.zeros(groups)
@@ -105,12 +103,7 @@ def activate(
             (d_vertices, d_edge21, d_edge22, d_repeats21, d_coinciding, d_repeats3, d_edge11, powers12, d_repeats22,
             edge11, vertices, edge21, apart, d_repeated, same), 34 * groups * m * m
         )
-        d_edge22_swapped = run.empty(groups, m, m)
-        transpose(run, d_edge22_swapped, d_edge22)
-        gather(run, d_edge22_swapped, d_edge22, places(m, "r s", "r s"), adding=True)
-        d_rho = run.zeros(groups, m, m)
-        d_hermite = run.cotangent(hermite)
-        series_adjoint(run, d_edge22_swapped, rho, hermite[1], hermite[1], d_rho, d_hermite[1])
+        series_adjoint(run, d_edge22, Sigma, inverse_std, hermite, (2, 2))
         scatter(run, d_edge21, d_powers12, places(m, "r s", "s r"))
         run.launch(
             traced(_activate_d_vertices_again), (groups, m, powers, legs), (d_vertices, vertices, d_repeats3),
@@ -120,10 +113,7 @@ def activate(
             traced(_activate_d_hub), (groups, m, powers, legs),
             (d_vertices, d_edge21, d_spoke, d_hub, edge11, d_repeats21, spoke, hub, d_coinciding), 13 * groups * m * m
         )
-        d_edge21_swapped = run.empty(groups, m, m)
-        transpose(run, d_edge21_swapped, d_edge21)
-        series_adjoint(run, d_edge21, rho, hermite[1], hermite[0], d_rho, d_hermite[0])
-        series_adjoint(run, d_edge21_swapped, rho, hermite[0], hermite[1], d_rho, d_hermite[1])
+        series_adjoint(run, d_edge21, Sigma, inverse_std, hermite, (2, 1))
         run.launch(
             traced(_activate_d_vertices_again_again), (groups, m, powers, legs), (d_vertices, d_hub), 2 * groups * m
         )
@@ -137,31 +127,10 @@ def activate(
             traced(_activate_d_vertices_again_again_again), (groups, m, powers, legs),
             (d_vertices, vertices, d_repeats2, d_mean), 7 * groups * m
         )
-        d_edge11_swapped = run.empty(groups, m, m)
-        transpose(run, d_edge11_swapped, d_edge11)
-        gather(run, d_edge11_swapped, d_edge11, places(m, "r s", "r s"), adding=True)
-        series_adjoint(run, d_edge11_swapped, rho, hermite[0], hermite[0], d_rho, d_hermite[0])
-        run.launch(traced(_activate_d_Sigma), (groups, m), (d_Sigma, inverse_std, d_rho), 4 * groups * m * m)
+        series_adjoint(run, d_edge11, Sigma, inverse_std, hermite, (1, 1))
 
     run.remember(adjoint, (mu, Sigma, vertices, hermite), (mean, cov, gain, spoke, repeated, hub, trace, pairings))
     return (mean, cov, gain, spoke, repeated, hub, trace, pairings)
-
-
-def _activate_rho(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    rho = view(data[0], (groups, m, m))
-    Sigma = view(data[1], (groups, m, m))
-    inverse_std = view(data[2], (groups, m))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(groups):
-        for r in range(first, m, step):
-            inverse_std_r = inverse_std[g, r]
-            for s in range(0, m, lane_count(zero)):
-                live = m - s
-                S_rs = load(zero, Sigma, (g, r, s), live)
-                inverse_std_s = load(zero, inverse_std, (g, s), live)
-                rho_rs = inverse_std_r * inverse_std_s * S_rs
-                store(rho_rs, rho, (g, r, s), live)
 
 
 def _activate_repeats4(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
@@ -593,21 +562,3 @@ def _activate_d_vertices_again_again_again(first: int, step: int, sizes: Pointer
             d_v0_r = load(zero, d_vertices, (0, 0, g, r), live)
             d_v0_r += d_mean_r  # g:1
             store(d_v0_r, d_vertices, (0, 0, g, r), live)
-
-
-def _activate_d_Sigma(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    d_Sigma = view(data[0], (groups, m, m))
-    inverse_std = view(data[1], (groups, m))
-    d_rho = view(data[2], (groups, m, m))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(groups):
-        for r in range(first, m, step):
-            inverse_std_r = inverse_std[g, r]
-            for s in range(0, m, lane_count(zero)):
-                live = m - s
-                inverse_std_s = load(zero, inverse_std, (g, s), live)
-                d_rho_rs = load(zero, d_rho, (g, r, s), live)
-                d_S_rs = load(zero, d_Sigma, (g, r, s), live)
-                d_S_rs += inverse_std_r * inverse_std_s * d_rho_rs
-                store(d_S_rs, d_Sigma, (g, r, s), live)

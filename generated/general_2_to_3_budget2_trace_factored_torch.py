@@ -11,6 +11,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Stage, VertexCounts
+from cumulantnet._support.shapes import packed_size
 from cumulantnet._support.torch_series import series
 from cumulantnet._support.torch_tables import coincidence
 from cumulantnet.generated.linear_4_torch import SLICE_R, SLICE_RS
@@ -29,10 +30,6 @@ def activate(
     groups, m = mu.shape[0], mu.shape[1]
     same = coincidence(m, True, mu)
     apart = coincidence(m, False, mu)
-    inverse_std_r = inverse_std[:, :, None]
-    inverse_std_s = inverse_std[:, None, :]
-    rho = inverse_std_r * inverse_std_s * Sigma
-
     v0_r = vertices[0, 0, :, :]
     mean = shift  # g:1
     mean = mean + v0_r  # g:1
@@ -53,6 +50,7 @@ def activate(
     repeats4 = repeats4 - 6 * v0_r * v0_r * v0_r * v0_r  # g:rest@rrrr
     repeats4 = repeats4 + v0_power4_r  # g:1@rrrr
 
+    rho = inverse_std[:, :, None] * inverse_std[:, None, :] * Sigma
     edge11 = series(rho, hermite[0], hermite[0])
     repeats2_r = repeats2[:, :, None]
     cov = apart * edge11  # g:rs
@@ -93,33 +91,33 @@ def _activate_footprint(
     mu: Shape, Sigma: Shape, shift: Shape, vertices: Shape, hermite: Shape, inverse_std: Shape
 ) -> Footprint:
     groups, m, powers, legs, series_powers, terms = mu[0], mu[1], vertices[0], vertices[1], hermite[0], hermite[2]
+    m_2 = packed_size(m, 2)
     return Footprint(
         [(groups, m), (groups, m, m), (groups, m), (groups, m, m), (groups, m, m), (groups, m), (groups,), (groups,)],
         [
             Cost("tabulate same", 0, entries=m * m),
             Cost("tabulate apart", 0, entries=m * m),
-            Cost("loop rho", 3 * groups * m * m, entries=groups * m * m, saved=groups * m * m, live=3 * groups * m * m),
             Cost(
                 "loop mean, repeats2, gain, hub, repe ...", 24 * groups * m, entries=6 * groups * m,
                 saved=10 * groups * m, live=3 * groups * m
             ),
             Cost(
-                "series edge11", 3 * groups * m * m * terms, entries=groups * m * m, saved=groups * m * m,
-                live=3 * groups * m * m
+                "series edge11", 3 * groups * m_2 * terms, entries=groups * m * m, saved=3 * groups * m * m,
+                live=4 * groups * m * m, in_torch=3 * groups * m * m * terms
             ),
             Cost(
                 "loop cov, spoke, coinciding", 10 * groups * m * m, entries=3 * groups * m * m,
                 saved=2 * groups * m * m, live=3 * groups * m * m
             ),
             Cost(
-                "series edge21", 3 * groups * m * m * terms, entries=groups * m * m, saved=groups * m * m,
-                live=3 * groups * m * m
+                "series edge21", 3 * groups * m * m * terms, entries=groups * m * m, saved=3 * groups * m * m,
+                live=4 * groups * m * m, in_torch=3 * groups * m * m * terms
             ),
             Cost("loop repeats21, repeated", 11 * groups * m * m, entries=2 * groups * m * m, live=3 * groups * m * m),
             Cost("gather powers12", groups * m * m, entries=groups * m * m),
             Cost(
-                "series edge22", 3 * groups * m * m * terms, entries=groups * m * m, saved=groups * m * m,
-                live=3 * groups * m * m
+                "series edge22", 3 * groups * m_2 * terms, entries=groups * m * m, saved=3 * groups * m * m,
+                live=4 * groups * m * m, in_torch=3 * groups * m * m * terms
             ),
             Cost(
                 "loop repeats22, trace, pairings", 18 * groups * m * m, entries=groups * m * m + 2 * groups,
@@ -135,25 +133,18 @@ def _activate_footprint(
             Cost(
                 "loop d_vertices, d_edge21, d_edge22, ...", 23 * groups * m * m, entries=4 * groups * m * m + groups * m
             ),
-            Cost("gather d_edge22_swapped", groups * m * m, entries=groups * m * m),
-            Cost("gather d_edge22_swapped", groups * m * m, tables=m * m),
             Cost(
-                "series d_rho, d_hermite", 8 * groups * m * m * terms,
+                "series d_Sigma, d_hermite", 3 * groups * m_2 * terms + 3 * groups * m * m * terms,
                 entries=groups * m * m + series_powers * groups * terms * m
             ),
             Cost("gather d_edge21", groups * m * m, tables=m * m),
             Cost("loop d_vertices", 8 * groups * m),
             Cost("loop d_vertices, d_edge21, d_spoke,  ...", 9 * groups * m * m, entries=groups * m * m + groups * m),
-            Cost("gather d_edge21_swapped", groups * m * m, entries=groups * m * m),
-            Cost("series d_rho, d_hermite", 8 * groups * m * m * terms),
-            Cost("series d_rho, d_hermite", 8 * groups * m * m * terms),
+            Cost("series d_Sigma, d_hermite", 3 * groups * m * m * terms + 6 * groups * m * m * terms),
             Cost("loop d_vertices", groups * m),
-            Cost("loop d_vertices, d_Sigma, d_edge11,  ...", 10 * groups * m * m, entries=groups * m * m),
+            Cost("loop d_vertices, d_Sigma, d_edge11,  ...", 10 * groups * m * m),
             Cost("loop d_vertices", 4 * groups * m),
-            Cost("gather d_edge11_swapped", groups * m * m, entries=groups * m * m),
-            Cost("gather d_edge11_swapped", groups * m * m, tables=m * m),
-            Cost("series d_rho, d_hermite", 8 * groups * m * m * terms),
-            Cost("loop d_Sigma", 3 * groups * m * m),
+            Cost("series d_Sigma, d_hermite", 3 * groups * m_2 * terms + 3 * groups * m * m * terms),
         ],
     )
 
@@ -161,6 +152,6 @@ def _activate_footprint(
 KERNEL = ActivationKernel(
     slices=(SLICE_R, SLICE_RS),
     activate=Stage(activate, _activate_footprint),
-    statements=66,
+    statements=63,
     vertices=VertexCounts(4, 2, 2),
 )

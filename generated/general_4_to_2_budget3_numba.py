@@ -92,8 +92,6 @@ def activate(
     transpose(run, G4_rsss, G4_rrrs)
     same = coincidence(m, True, run.dtype)
     apart = coincidence(m, False, run.dtype)
-    rho = run.empty(groups, m, m)
-    run.launch(traced(_activate_rho), (groups, m), (rho, Sigma, inverse_std), 4 * groups * m * m)
     powers1 = run.empty(groups, m)
     mean = run.empty(groups, m)
     powers2 = run.empty(groups, m)
@@ -103,7 +101,7 @@ def activate(
         (powers1, mean, powers2, repeats2, vertices, G3_rrr, G4_rrrr, shift), 25 * groups * m
     )
     edge11 = run.empty(groups, m, m)
-    series(run, edge11, rho, hermite[0], hermite[0])
+    series(run, edge11, Sigma, inverse_std, hermite, (1, 1))
     powers11 = run.empty(groups, m, m)
     cov = run.empty(groups, m, m)
     run.launch(
@@ -143,17 +141,11 @@ def activate(
             (d_vertices, d_G3_rrs, d_G3_rss, d_Sigma, d_G3_rrr, d_G4_rrrs, d_G4_rsss, d_G4_rrss, d_G4_rrrr, vertices,
             G3_rrs, d_powers11, Sigma, G3_rss, G4_rrss, G3_rrr, G4_rrrs, G4_rrrr, G4_rsss), 200 * groups * m * m
         )
-        d_edge11_swapped = run.empty(groups, m, m)
-        transpose(run, d_edge11_swapped, d_edge11)
-        gather(run, d_edge11_swapped, d_edge11, places(m, "r s", "r s"), adding=True)
-        d_rho = run.zeros(groups, m, m)
-        d_hermite = run.cotangent(hermite)
-        series_adjoint(run, d_edge11_swapped, rho, hermite[0], hermite[0], d_rho, d_hermite[0])
+        series_adjoint(run, d_edge11, Sigma, inverse_std, hermite, (1, 1))
         run.launch(
             traced(_activate_d_G4_rrrr_again_again), (groups, m, powers, legs),
             (d_vertices, d_G3_rrr, d_G4_rrrr, d_powers1, G3_rrr, vertices, G4_rrrr), 14 * groups * m
         )
-        run.launch(traced(_activate_d_Sigma), (groups, m), (d_Sigma, inverse_std, d_rho), 4 * groups * m * m)
         scatter(run, d_G4_rrrs, d_G4_rsss, places(m, "r s", "s r"))
         scatter(run, d_G3_rrs, d_G3_rss, places(m, "r s", "s r"))
         scatter(run, d_G4_rrss, d_G4_rrrr, places(m, "r", "r r"))
@@ -161,23 +153,6 @@ def activate(
 
     run.remember(adjoint, (mu, Sigma, G3_rrs, G4_rrss, G4_rrrs, vertices, hermite), (mean, cov))
     return (mean, cov)
-
-
-def _activate_rho(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    rho = view(data[0], (groups, m, m))
-    Sigma = view(data[1], (groups, m, m))
-    inverse_std = view(data[2], (groups, m))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(groups):
-        for r in range(first, m, step):
-            inverse_std_r = inverse_std[g, r]
-            for s in range(0, m, lane_count(zero)):
-                live = m - s
-                S_rs = load(zero, Sigma, (g, r, s), live)
-                inverse_std_s = load(zero, inverse_std, (g, s), live)
-                rho_rs = inverse_std_r * inverse_std_s * S_rs
-                store(rho_rs, rho, (g, r, s), live)
 
 
 def _activate_repeats2(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
@@ -524,21 +499,3 @@ def _activate_d_G4_rrrr_again_again(first: int, step: int, sizes: Pointer, data:
             d_G_rrrr = load(zero, d_G4_rrrr, (g, r), live)
             d_G_rrrr += 1 / 24 * d_powers1_r * v4_r  # g:rrrr
             store(d_G_rrrr, d_G4_rrrr, (g, r), live)
-
-
-def _activate_d_Sigma(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    d_Sigma = view(data[0], (groups, m, m))
-    inverse_std = view(data[1], (groups, m))
-    d_rho = view(data[2], (groups, m, m))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(groups):
-        for r in range(first, m, step):
-            inverse_std_r = inverse_std[g, r]
-            for s in range(0, m, lane_count(zero)):
-                live = m - s
-                inverse_std_s = load(zero, inverse_std, (g, s), live)
-                d_rho_rs = load(zero, d_rho, (g, r, s), live)
-                d_S_rs = load(zero, d_Sigma, (g, r, s), live)
-                d_S_rs += inverse_std_r * inverse_std_s * d_rho_rs
-                store(d_S_rs, d_Sigma, (g, r, s), live)

@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Stage, VertexCounts
+from cumulantnet._support.shapes import packed_size
 from cumulantnet._support.torch_door import admit, panel_vertices, release
 from cumulantnet._support.torch_series import series
 from cumulantnet._support.torch_tables import coincidence, gather
@@ -75,10 +76,6 @@ def activate(
     G4_rsss = G4_rrrs.mT.contiguous()
     same = coincidence(m, True, mu)
     apart = coincidence(m, False, mu)
-    inverse_std_r = inverse_std[:, :, None]
-    inverse_std_s = inverse_std[:, None, :]
-    rho = inverse_std_r * inverse_std_s * Sigma
-
     v0_r = vertices[0, 0, :, :]
     v3_r = vertices[0, 3, :, :]
     v4_r = vertices[0, 4, :, :]
@@ -96,6 +93,7 @@ def activate(
     repeats2 = -powers1 * powers1  # g:rest@rr
     repeats2 = repeats2 + powers2
 
+    rho = inverse_std[:, :, None] * inverse_std[:, None, :] * Sigma
     edge11 = series(rho, hermite[0], hermite[0])
     v2_r = vertices[0, 2, :, :, None]
     v1_s = vertices[0, 1, :, None, :]
@@ -135,6 +133,7 @@ def _activate_footprint(
     hermite: Shape, inverse_std: Shape
 ) -> Footprint:
     groups, m, powers, legs, series_powers, terms = mu[0], mu[1], vertices[0], vertices[1], hermite[0], hermite[2]
+    m_2 = packed_size(m, 2)
     return Footprint(
         [(groups, m), (groups, m, m)],
         [
@@ -144,14 +143,13 @@ def _activate_footprint(
             Cost("gather G4_rsss", groups * m * m, entries=groups * m * m),
             Cost("tabulate same", 0, entries=m * m),
             Cost("tabulate apart", 0, entries=m * m),
-            Cost("loop rho", 3 * groups * m * m, entries=groups * m * m, saved=groups * m * m, live=3 * groups * m * m),
             Cost(
                 "loop powers1, mean, powers2, repeats2", 15 * groups * m, entries=4 * groups * m, saved=4 * groups * m,
                 live=3 * groups * m
             ),
             Cost(
-                "series edge11", 3 * groups * m * m * terms, entries=groups * m * m, saved=groups * m * m,
-                live=3 * groups * m * m
+                "series edge11", 3 * groups * m_2 * terms, entries=groups * m * m, saved=3 * groups * m * m,
+                live=4 * groups * m * m, in_torch=3 * groups * m * m * terms
             ),
             Cost(
                 "loop powers11, cov", 48 * groups * m * m, entries=2 * groups * m * m, saved=17 * groups * m * m,
@@ -165,14 +163,11 @@ def _activate_footprint(
                 entries=4 * groups * m + powers * legs * groups * m
             ),
             Cost("loop d_vertices, d_G3_rrs, d_G3_rss, ...", 157 * groups * m * m, entries=6 * groups * m * m),
-            Cost("gather d_edge11_swapped", groups * m * m, entries=groups * m * m),
-            Cost("gather d_edge11_swapped", groups * m * m, tables=m * m),
             Cost(
-                "series d_rho, d_hermite", 8 * groups * m * m * terms,
-                entries=groups * m * m + series_powers * groups * terms * m
+                "series d_Sigma, d_hermite", 3 * groups * m_2 * terms + 3 * groups * m * m * terms,
+                entries=series_powers * groups * terms * m
             ),
             Cost("loop d_vertices, d_G3_rrr, d_G4_rrrr", 9 * groups * m),
-            Cost("loop d_Sigma", 3 * groups * m * m),
             Cost("gather d_G4_rrrs", groups * m * m, tables=m * m),
             Cost("gather d_G3_rrs", groups * m * m, tables=m * m),
             Cost("gather d_G4_rrss", groups * m, tables=m),
@@ -184,6 +179,6 @@ def _activate_footprint(
 KERNEL = ActivationKernel(
     slices=(SLICE_R, SLICE_RS, SLICE_RRS, SLICE_RRSS, SLICE_RRRS),
     activate=Stage(activate, _activate_footprint),
-    statements=66,
+    statements=63,
     vertices=VertexCounts(2, 5, 1),
 )

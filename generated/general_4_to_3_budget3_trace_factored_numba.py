@@ -41,8 +41,6 @@ def activate(
     transpose(run, G4_rsss, G4_rrrs)
     same = coincidence(m, True, run.dtype)
     apart = coincidence(m, False, run.dtype)
-    rho = run.empty(groups, m, m)
-    run.launch(traced(_activate_rho), (groups, m), (rho, Sigma, inverse_std), 4 * groups * m * m)
     powers1 = run.empty(groups, m)
     mean = run.empty(groups, m)
     powers2 = run.empty(groups, m)
@@ -59,7 +57,7 @@ def activate(
         shift), 71 * groups * m
     )
     edge11 = run.empty(groups, m, m)
-    series(run, edge11, rho, hermite[0], hermite[0])
+    series(run, edge11, Sigma, inverse_std, hermite, (1, 1))
     powers11 = run.empty(groups, m, m)
     cov = run.empty(groups, m, m)
     spoke = run.empty(groups, m, m)
@@ -70,7 +68,7 @@ def activate(
         G4_rrrr, apart, same, repeats2, hub, gain), 76 * groups * m * m
     )
     edge21 = run.empty(groups, m, m)
-    series(run, edge21, rho, hermite[1], hermite[0])
+    series(run, edge21, Sigma, inverse_std, hermite, (2, 1))
     powers21 = run.empty(groups, m, m)
     repeats21 = run.empty(groups, m, m)
     repeated = run.empty(groups, m, m)
@@ -82,7 +80,7 @@ def activate(
     powers12 = run.empty(groups, m, m)
     transpose(run, powers12, powers21)
     edge22 = run.empty(groups, m, m)
-    series(run, edge22, rho, hermite[1], hermite[1])
+    series(run, edge22, Sigma, inverse_std, hermite, (2, 2))
     powers22 = run.empty(groups, m, m)
     repeats22 = run.empty(groups, m, m)
     trace = run.zeros(groups)
@@ -144,12 +142,7 @@ def activate(
             powers11, powers1, powers21, vertices, G3_rrs, Sigma, G3_rss, G4_rrss, G3_rrr, G4_rrrs, G4_rrrr, G4_rsss,
             apart, d_repeated, same), 236 * groups * m * m
         )
-        d_edge22_swapped = run.empty(groups, m, m)
-        transpose(run, d_edge22_swapped, d_edge22)
-        gather(run, d_edge22_swapped, d_edge22, places(m, "r s", "r s"), adding=True)
-        d_rho = run.zeros(groups, m, m)
-        d_hermite = run.cotangent(hermite)
-        series_adjoint(run, d_edge22_swapped, rho, hermite[1], hermite[1], d_rho, d_hermite[1])
+        series_adjoint(run, d_edge22, Sigma, inverse_std, hermite, (2, 2))
         scatter(run, d_powers21, d_powers12, places(m, "r s", "s r"))
         run.launch(
             traced(_activate_d_G4_rrrr_again), (groups, m, powers, legs),
@@ -163,10 +156,7 @@ def activate(
             d_G4_rrss, d_G4_rrrr, d_spoke, d_hub, d_gain, powers11, d_repeats21, vertices, G3_rrs, Sigma, G3_rss,
             G4_rrss, G3_rrr, G4_rrrs, G4_rrrr, G4_rsss, spoke, hub, d_coinciding, gain), 230 * groups * m * m
         )
-        d_edge21_swapped = run.empty(groups, m, m)
-        transpose(run, d_edge21_swapped, d_edge21)
-        series_adjoint(run, d_edge21, rho, hermite[1], hermite[0], d_rho, d_hermite[0])
-        series_adjoint(run, d_edge21_swapped, rho, hermite[0], hermite[1], d_rho, d_hermite[1])
+        series_adjoint(run, d_edge21, Sigma, inverse_std, hermite, (2, 1))
         run.launch(traced(_activate_d_vertices), (groups, m, powers, legs), (d_vertices, d_hub), 2 * groups * m)
         d_edge11 = run.zeros(groups, m, m)
         run.launch(
@@ -184,15 +174,11 @@ def activate(
             (d_vertices, d_G3_rrs, d_G3_rss, d_Sigma, d_G3_rrr, d_G4_rrrs, d_G4_rsss, d_G4_rrss, d_G4_rrrr, vertices,
             G3_rrs, d_powers11, Sigma, G3_rss, G4_rrss, G3_rrr, G4_rrrs, G4_rrrr, G4_rsss), 200 * groups * m * m
         )
-        d_edge11_swapped = run.empty(groups, m, m)
-        transpose(run, d_edge11_swapped, d_edge11)
-        gather(run, d_edge11_swapped, d_edge11, places(m, "r s", "r s"), adding=True)
-        series_adjoint(run, d_edge11_swapped, rho, hermite[0], hermite[0], d_rho, d_hermite[0])
+        series_adjoint(run, d_edge11, Sigma, inverse_std, hermite, (1, 1))
         run.launch(
             traced(_activate_d_G4_rrrr_again_again_again_again), (groups, m, powers, legs),
             (d_vertices, d_G3_rrr, d_G4_rrrr, d_powers1, G3_rrr, vertices, G4_rrrr), 14 * groups * m
         )
-        run.launch(traced(_activate_d_Sigma), (groups, m), (d_Sigma, inverse_std, d_rho), 4 * groups * m * m)
         scatter(run, d_G4_rrrs, d_G4_rsss, places(m, "r s", "s r"))
         scatter(run, d_G3_rrs, d_G3_rss, places(m, "r s", "s r"))
         scatter(run, d_G4_rrss, d_G4_rrrr, places(m, "r", "r r"))
@@ -203,23 +189,6 @@ def activate(
         (mean, cov, gain, spoke, repeated, hub, trace, pairings)
     )
     return (mean, cov, gain, spoke, repeated, hub, trace, pairings)
-
-
-def _activate_rho(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    rho = view(data[0], (groups, m, m))
-    Sigma = view(data[1], (groups, m, m))
-    inverse_std = view(data[2], (groups, m))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(groups):
-        for r in range(first, m, step):
-            inverse_std_r = inverse_std[g, r]
-            for s in range(0, m, lane_count(zero)):
-                live = m - s
-                S_rs = load(zero, Sigma, (g, r, s), live)
-                inverse_std_s = load(zero, inverse_std, (g, s), live)
-                rho_rs = inverse_std_r * inverse_std_s * S_rs
-                store(rho_rs, rho, (g, r, s), live)
 
 
 def _activate_repeats4(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
@@ -1339,21 +1308,3 @@ def _activate_d_G4_rrrr_again_again_again_again(
             d_G_rrrr = load(zero, d_G4_rrrr, (g, r), live)
             d_G_rrrr += 1 / 24 * d_powers1_r * v4_r  # g:rrrr
             store(d_G_rrrr, d_G4_rrrr, (g, r), live)
-
-
-def _activate_d_Sigma(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m = sizes[0], sizes[1]
-    d_Sigma = view(data[0], (groups, m, m))
-    inverse_std = view(data[1], (groups, m))
-    d_rho = view(data[2], (groups, m, m))
-    zero = zero_lanes(data[0], VECTOR_BYTES)
-    for g in range(groups):
-        for r in range(first, m, step):
-            inverse_std_r = inverse_std[g, r]
-            for s in range(0, m, lane_count(zero)):
-                live = m - s
-                inverse_std_s = load(zero, inverse_std, (g, s), live)
-                d_rho_rs = load(zero, d_rho, (g, r, s), live)
-                d_S_rs = load(zero, d_Sigma, (g, r, s), live)
-                d_S_rs += inverse_std_r * inverse_std_s * d_rho_rs
-                store(d_S_rs, d_Sigma, (g, r, s), live)

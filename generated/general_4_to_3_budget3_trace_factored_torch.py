@@ -11,6 +11,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Stage, VertexCounts
+from cumulantnet._support.shapes import packed_size
 from cumulantnet._support.torch_series import series
 from cumulantnet._support.torch_tables import coincidence, gather
 from cumulantnet.generated.linear_4_torch import SLICE_R, SLICE_RRRS, SLICE_RRS, SLICE_RRSS, SLICE_RS
@@ -35,10 +36,6 @@ def activate(
     G4_rsss = G4_rrrs.mT.contiguous()
     same = coincidence(m, True, mu)
     apart = coincidence(m, False, mu)
-    inverse_std_r = inverse_std[:, :, None]
-    inverse_std_s = inverse_std[:, None, :]
-    rho = inverse_std_r * inverse_std_s * Sigma
-
     v0_r = vertices[0, 0, :, :]
     v3_r = vertices[0, 3, :, :]
     v4_r = vertices[0, 4, :, :]
@@ -80,6 +77,7 @@ def activate(
     repeats4 = repeats4 - 6 * powers1 * powers1 * powers1 * powers1  # g:rest@rrrr
     repeats4 = repeats4 + powers4
 
+    rho = inverse_std[:, :, None] * inverse_std[:, None, :] * Sigma
     edge11 = series(rho, hermite[0], hermite[0])
     v2_r = vertices[0, 2, :, :, None]
     v1_s = vertices[0, 1, :, None, :]
@@ -203,6 +201,7 @@ def _activate_footprint(
     hermite: Shape, inverse_std: Shape
 ) -> Footprint:
     groups, m, powers, legs, series_powers, terms = mu[0], mu[1], vertices[0], vertices[1], hermite[0], hermite[2]
+    m_2 = packed_size(m, 2)
     return Footprint(
         [(groups, m), (groups, m, m), (groups, m), (groups, m, m), (groups, m, m), (groups, m), (groups,), (groups,)],
         [
@@ -212,22 +211,21 @@ def _activate_footprint(
             Cost("gather G4_rsss", groups * m * m, entries=groups * m * m),
             Cost("tabulate same", 0, entries=m * m),
             Cost("tabulate apart", 0, entries=m * m),
-            Cost("loop rho", 3 * groups * m * m, entries=groups * m * m, saved=groups * m * m, live=3 * groups * m * m),
             Cost(
                 "loop powers1, mean, powers2, repeats ...", 45 * groups * m, entries=10 * groups * m,
                 saved=18 * groups * m, live=3 * groups * m
             ),
             Cost(
-                "series edge11", 3 * groups * m * m * terms, entries=groups * m * m, saved=groups * m * m,
-                live=3 * groups * m * m
+                "series edge11", 3 * groups * m_2 * terms, entries=groups * m * m, saved=3 * groups * m * m,
+                live=4 * groups * m * m, in_torch=3 * groups * m * m * terms
             ),
             Cost(
                 "loop powers11, cov, spoke, coinciding", 58 * groups * m * m, entries=4 * groups * m * m,
                 saved=20 * groups * m * m, live=3 * groups * m * m
             ),
             Cost(
-                "series edge21", 3 * groups * m * m * terms, entries=groups * m * m, saved=groups * m * m,
-                live=3 * groups * m * m
+                "series edge21", 3 * groups * m * m * terms, entries=groups * m * m, saved=3 * groups * m * m,
+                live=4 * groups * m * m, in_torch=3 * groups * m * m * terms
             ),
             Cost(
                 "loop powers21, repeats21, repeated", 55 * groups * m * m, entries=3 * groups * m * m,
@@ -235,8 +233,8 @@ def _activate_footprint(
             ),
             Cost("gather powers12", groups * m * m, entries=groups * m * m),
             Cost(
-                "series edge22", 3 * groups * m * m * terms, entries=groups * m * m, saved=groups * m * m,
-                live=3 * groups * m * m
+                "series edge22", 3 * groups * m_2 * terms, entries=groups * m * m, saved=3 * groups * m * m,
+                live=4 * groups * m * m, in_torch=3 * groups * m * m * terms
             ),
             Cost(
                 "loop powers22, repeats22, trace, pai ...", 62 * groups * m * m,
@@ -256,11 +254,9 @@ def _activate_footprint(
                 "loop d_powers1, d_powers21, d_powers ...", 181 * groups * m * m,
                 entries=11 * groups * m * m + groups * m
             ),
-            Cost("gather d_edge22_swapped", groups * m * m, entries=groups * m * m),
-            Cost("gather d_edge22_swapped", groups * m * m, tables=m * m),
             Cost(
-                "series d_rho, d_hermite", 8 * groups * m * m * terms,
-                entries=groups * m * m + series_powers * groups * terms * m
+                "series d_Sigma, d_hermite", 3 * groups * m_2 * terms + 3 * groups * m * m * terms,
+                entries=series_powers * groups * terms * m
             ),
             Cost("gather d_powers21", groups * m * m, tables=m * m),
             Cost("loop d_powers2, d_powers1, d_powers3 ...", 17 * groups * m),
@@ -268,18 +264,13 @@ def _activate_footprint(
                 "loop d_powers1, d_powers21, d_edge21 ...", 179 * groups * m * m,
                 entries=2 * groups * m * m + 2 * groups * m
             ),
-            Cost("gather d_edge21_swapped", groups * m * m, entries=groups * m * m),
-            Cost("series d_rho, d_hermite", 8 * groups * m * m * terms),
-            Cost("series d_rho, d_hermite", 8 * groups * m * m * terms),
+            Cost("series d_Sigma, d_hermite", 3 * groups * m * m * terms + 6 * groups * m * m * terms),
             Cost("loop d_vertices", groups * m),
             Cost("loop d_vertices, d_Sigma, d_powers11 ...", 11 * groups * m * m, entries=groups * m * m),
             Cost("loop d_vertices, d_powers1, d_powers ...", 14 * groups * m),
             Cost("loop d_vertices, d_G3_rrs, d_G3_rss, ...", 157 * groups * m * m),
-            Cost("gather d_edge11_swapped", groups * m * m, entries=groups * m * m),
-            Cost("gather d_edge11_swapped", groups * m * m, tables=m * m),
-            Cost("series d_rho, d_hermite", 8 * groups * m * m * terms),
+            Cost("series d_Sigma, d_hermite", 3 * groups * m_2 * terms + 3 * groups * m * m * terms),
             Cost("loop d_vertices, d_G3_rrr, d_G4_rrrr", 9 * groups * m),
-            Cost("loop d_Sigma", 3 * groups * m * m),
             Cost("gather d_G4_rrrs", groups * m * m, tables=m * m),
             Cost("gather d_G3_rrs", groups * m * m, tables=m * m),
             Cost("gather d_G4_rrss", groups * m, tables=m),
@@ -291,6 +282,6 @@ def _activate_footprint(
 KERNEL = ActivationKernel(
     slices=(SLICE_R, SLICE_RS, SLICE_RRS, SLICE_RRSS, SLICE_RRRS),
     activate=Stage(activate, _activate_footprint),
-    statements=223,
+    statements=220,
     vertices=VertexCounts(4, 5, 2),
 )

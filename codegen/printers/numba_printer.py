@@ -141,6 +141,8 @@ class _StagePrinter:
                 else bool(instruction.argument)
             )
             return [f"{instruction.target.name} = {instruction.kind}({axis.size}, {arguments}, run.dtype)"]
+        if isinstance(instruction, Series):
+            return self.series(instruction)
         if isinstance(instruction, Contract) and instruction.symmetric and instruction.adding:
             # The mirror image would overwrite what other stages have added.
             target = instruction.target
@@ -162,7 +164,15 @@ class _StagePrinter:
             ),
         ]
 
-    def call(self, instruction: Loop | Contract | Gather | Symmetrise | Descend | Series, adding: str) -> str:
+    def series(self, edge: Series) -> list[str]:
+        """The adjoint finds the cotangents of the covariance and the coefficients itself."""
+        out, *diagonal = (a.cotangent if edge.backward else a for a in (edge.target, edge.diagonal) if a)
+        lines = [line for array in (out, *diagonal) for line in self.declare(array, edge.backward)]
+        arguments = [*names([out, edge.covariance, edge.inverse_std, edge.hermite]), str(edge.powers), *names(diagonal)]
+        comment = f"  # {edge.note}" if edge.note else ""
+        return [*lines, f"series{'_adjoint' * edge.backward}(run, {', '.join(arguments)}){comment}"]
+
+    def call(self, instruction: Loop | Contract | Gather | Symmetrise | Descend, adding: str) -> str:
         match instruction:
             case Loop():
                 base = f"_{self.stage.name}_{writes(instruction)[-1].name}"
@@ -190,10 +200,4 @@ class _StagePrinter:
                 word = "ijklopqefh"[:remaining]
                 tables = f'places({old.name}, "{word[0]} {word[1:]}", "{word}"), next_counts({new.name}, {mapped})'
                 return f"descend(run, {target.name}, {matrix}, {source.name}, {tables})"
-            case Series(target, correlation, hermite, (left, right), cotangent):
-                factors = f"{correlation.name}, {hermite.name}[{left - 1}], {hermite.name}[{right - 1}]"
-                if cotangent is None:
-                    return f"series(run, {target.name}, {factors})"
-                results = f"d_{correlation.name}, d_{hermite.name}[{right - 1}]"
-                return f"series_adjoint(run, {cotangent.name}, {factors}, {results})"
         raise NotImplementedError(instruction)

@@ -9,7 +9,7 @@ from fractions import Fraction
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.codegen.affine import is_full, slice_array
-from cumulantnet.codegen.listing import Access, Array, Axis, Listing, Loop, Product, Stage, reads, writes
+from cumulantnet.codegen.listing import UNITS, Access, Array, Axis, Listing, Loop, Product, Stage, reads, writes
 from cumulantnet.diagrams.diagram import letters
 
 
@@ -92,7 +92,7 @@ def size_lines(stage: Stage, body: Sequence[str]) -> list[str]:
         for array in reads(instruction) + writes(instruction)
         for axis in array.axes
     ]
-    packed = [axis for axis in dict.fromkeys(axes) if axis.order > 1 and axis.name in used]
+    packed = [axis for axis in dict.fromkeys([*axes, Axis(UNITS.size, 2)]) if axis.order > 1 and axis.name in used]
     sizes: dict[str, str] = {}
     for array in stage.inputs:
         for position, axis in enumerate(array.axes):

@@ -86,13 +86,24 @@ def _instruction(instruction: Instruction, like: str, defined: set[Array]) -> li
             value = f'gather({source.name}, {width.name}, "{layouts[0]}", "{layouts[1]}")'
         case Descend(target, weight, source, mapped, remaining):
             value = f"descend({weight.name}, {source.name}, {mapped}, {remaining})"
-        case Series(target, correlation, hermite, (left, right)):
-            value = f"series({correlation.name}, {hermite.name}[{left - 1}], {hermite.name}[{right - 1}])"
+        case Series():
+            return _series(instruction, defined)
         case Tabulate(target, "orderings"):
             value = f"orderings({target.axes[0].size}, {target.axes[0].order}, {like})"
         case Tabulate(target, "coincidence", equal):
             value = f"coincidence({target.axes[0].name}, {bool(equal)}, {like})"
     return [_set(target, value, defined)]
+
+
+def _series(edge: Series, defined: set[Array]) -> list[str]:
+    """All edges of a stage share the correlation."""
+    rho, scale, hermite = Array("rho", edge.covariance.axes), edge.inverse_std.name, edge.hermite.name
+    correlation = f"{scale}[:, :, None] * {scale}[:, None, :] * {edge.covariance.name}"
+    lines = [] if rho in defined else [_set(rho, correlation, defined)]
+    value = f"series(rho, {hermite}[{edge.powers[0] - 1}], {hermite}[{edge.powers[1] - 1}])"
+    if edge.diagonal:
+        value += f".diagonal_scatter({edge.diagonal.name}, 0, 1, 2)"
+    return [*lines, _set(edge.target, value, defined) + (f"  # {edge.note}" if edge.note else "")]
 
 
 def _loop(loop: Loop, like: str, defined: set[Array]) -> list[str]:

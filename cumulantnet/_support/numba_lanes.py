@@ -1,6 +1,7 @@
 """Explicit vectors for numba. Our inner loops are short and write many arrays, so LLVM leaves them scalar."""
 
 import operator
+import platform
 from typing import Any
 
 from llvmlite import ir
@@ -12,6 +13,8 @@ FAST_MATH = ("reassoc", "contract", "nsz")
 _FEATURES = getattr(config, "CPU_FEATURES", None)  # set where numba is to compile for another processor
 HAS_AVX512 = "+avx512f" in (codegen.get_host_cpu_features() if _FEATURES is None else _FEATURES)
 VECTOR_BYTES = 64 if HAS_AVX512 else 32
+_IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_FLUSH_BITS = 0x8040  # of MXCSR: subnormal results and operands count as zero
 # numba's annotations do not describe what an intrinsic takes or gives.
 intrinsic: Any = extending.intrinsic
 
@@ -134,6 +137,31 @@ def _lane_sum(_: Any, lanes: Any) -> Any:
     return lanes.real(lanes), lower
 
 
+def _control(builder: Any, action: str, modes: Any) -> Any:
+    """Store or load the processor's floating-point modes. Only on x86 are subnormal numbers slow."""
+    slot = cgutils.alloca_once_value(builder, modes)
+    if _IS_X86:
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
+        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.sse.{action}mxcsr")
+        builder.call(function, [builder.bitcast(slot, cgutils.voidptr_t)])
+    return builder.load(slot)
+
+
+def _flush_subnormals(_: Any) -> Any:
+    """For this thread, until `restore_subnormals` gets the result."""
+
+    def lower(context: Any, builder: Any, *_: Any) -> Any:
+        modes = _control(builder, "st", ir.IntType(32)(0))
+        _control(builder, "ld", builder.or_(modes, modes.type(_FLUSH_BITS)))
+        return modes
+
+    return types.int32(), lower
+
+
+def _restore_subnormals(_: Any, modes: Any) -> Any:
+    return types.int32(types.int32), lambda context, builder, _, values: _control(builder, "ld", values[0])
+
+
 def _view(_: Any, pointer: Any, shape: Any) -> Any:
     """`numba.carray`, less the reference counting."""
     kind = types.Array(pointer.dtype, len(shape), "C")
@@ -150,5 +178,5 @@ def _view(_: Any, pointer: Any, shape: Any) -> Any:
 
 
 zero_lanes, interleave = map(intrinsic(prefer_literal=True), (_zero_lanes, _interleave))
-four_lanes = intrinsic(_four_lanes)
+four_lanes, flush_subnormals, restore_subnormals = map(intrinsic, (_four_lanes, _flush_subnormals, _restore_subnormals))
 lane_count, load, store, lane_sum, view = map(intrinsic, (_lane_count, _load, _store, _lane_sum, _view))

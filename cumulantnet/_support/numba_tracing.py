@@ -88,7 +88,7 @@ class _Traced:
 
 
 class RunningSum(_Traced):
-    """Lanes that inner loops add to. Any other name in a traced loop is forgotten at the end of its iteration."""
+    """A value that inner loops change. Any other name in a traced loop is forgotten at the end of its iteration."""
 
     def __init__(self, start: _Traced) -> None:
         self.tracer, self.kind = start.tracer, start.kind
@@ -98,12 +98,15 @@ class RunningSum(_Traced):
     def code(self) -> Any:
         return self.tracer.builder.load(self._slot)
 
+    def set(self, value: _Traced) -> None:
+        self.tracer.builder.store(value.code, self._slot)
+
     def __iadd__(self, other: Any) -> RunningSum:  # type: ignore[misc]
-        self.tracer.builder.store((self + other).code, self._slot)
+        self.set(self + other)
         return self
 
     def __isub__(self, other: Any) -> RunningSum:  # type: ignore[misc]
-        self.tracer.builder.store((self - other).code, self._slot)
+        self.set(self - other)
         return self
 
 
@@ -112,13 +115,20 @@ def when(condition: Any) -> Any:
     return condition.tracer.builder.if_then(condition.code)
 
 
+def pick(condition: Any, chosen: Any, other: Any) -> Any:
+    """`chosen if condition else other`."""
+    tracer = condition.tracer
+    chosen, other = tracer.value(chosen), tracer.value(other)
+    return _Traced(tracer, chosen.kind, tracer.builder.select(condition.code, chosen.code, other.code))
+
+
 def traced(loop: Callable[..., None]) -> Callable[..., None]:
     """Marks a loop of `for`, `when`, arithmetic, indexing and intrinsics alone."""
     vars(loop)["is_traced"] = True
     return loop
 
 
-def inlined(function: Callable[..., None]) -> Any:
+def inlined(function: Callable[..., Any], returns_index: bool = False) -> Any:
     """Traced code as an intrinsic. A loop over anything but a `range` is unrolled."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -127,11 +137,11 @@ def inlined(function: Callable[..., None]) -> Any:
         names = {name: functools.partial(tracer.call, f) for name, f in known.items()}
         names |= {"min": functools.partial(tracer.extreme, "<"), "max": functools.partial(tracer.extreme, ">")}
         arguments = (_Traced(tracer, *pair) for pair in zip(signature.args, values, strict=True))
-        FunctionType(function.__code__, function.__globals__ | names | {"range": tracer.range})(*arguments)
-        return context.get_dummy_value()
+        result = FunctionType(function.__code__, function.__globals__ | names | {"range": tracer.range})(*arguments)
+        return result.code if returns_index else context.get_dummy_value()
 
     def typed(_: Any, *kinds: Any) -> Any:
-        return types.none(*map(types.unliteral, kinds)), emit
+        return (types.intp if returns_index else types.none)(*map(types.unliteral, kinds)), emit
 
     own = inspect.signature(function).parameters.values()
     context = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
