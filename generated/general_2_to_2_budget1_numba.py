@@ -14,10 +14,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from cumulantnet._support.numba_door import admit, derivatives, panel_vertices_with_adjoint, relayout
-from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, load, store, view, zero_lanes
+from cumulantnet._support.numba_lanes import VECTOR_BYTES, load, store, view, zero_lanes
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_series import series, series_adjoint
-from cumulantnet._support.numba_tracing import traced
+from cumulantnet._support.numba_tracing import traced, vectors
 from cumulantnet.generated.linear_4_numba import slice_r, slice_rs
 
 
@@ -92,8 +92,7 @@ def _activate_repeats2(first: int, step: int, sizes: Pointer, data: Pointer, _: 
     vertices = view(data[3], (powers, legs, groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
+        for r, live in vectors(zero, m):
             shift_r = load(zero, shift, (g, r), live)
             v0_r = load(zero, vertices, (0, 0, g, r), live)
             mean_r = shift_r  # g:1
@@ -113,8 +112,7 @@ def _activate_d_vertices(first: int, step: int, sizes: Pointer, data: Pointer, _
     d_mean = view(data[3], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
+        for r, live in vectors(zero, m):
             v0_r = load(zero, vertices, (0, 0, g, r), live)
             d_repeats2_r = load(zero, d_repeats2, (g, r), live)
             d_v0_r = load(zero, d_vertices, (0, 0, g, r), live)

@@ -14,11 +14,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from cumulantnet._support.numba_door import admit, derivatives, panel_vertices_with_adjoint, relayout
-from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, lane_sum, load, store, view, zero_lanes
+from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_sum, load, store, view, zero_lanes
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_series import series, series_adjoint
 from cumulantnet._support.numba_tables import coincidence, gather, places, scatter
-from cumulantnet._support.numba_tracing import RunningSum, traced
+from cumulantnet._support.numba_tracing import RunningSum, traced, vectors
 from cumulantnet._support.numba_transposes import transpose
 from cumulantnet.generated.linear_4_numba import (
     arrange_rrrs,
@@ -167,8 +167,7 @@ def _activate_repeats2(first: int, step: int, sizes: Pointer, data: Pointer, _: 
     shift = view(data[7], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
+        for r, live in vectors(zero, m):
             v0_r = load(zero, vertices, (0, 0, g, r), live)
             v3_r = load(zero, vertices, (0, 3, g, r), live)
             G_rrr = load(zero, G3_rrr, (g, r), live)
@@ -222,8 +221,7 @@ def _activate_cov(first: int, step: int, sizes: Pointer, data: Pointer, _: Point
             v5_r = vertices[0, 5, g, r]
             G_rrrr = G4_rrrr[g, r]
             repeats2_r = repeats2[g, r]
-            for s in range(0, m, lane_count(zero)):
-                live = m - s
+            for s, live in vectors(zero, m):
                 edge11_rs = load(zero, edge11, (g, r, s), live)
                 v1_s = load(zero, vertices, (0, 1, g, s), live)
                 G_rrs = load(zero, G3_rrs, (g, r, s), live)
@@ -270,8 +268,7 @@ def _activate_d_edge11(first: int, step: int, sizes: Pointer, data: Pointer, _: 
     for g in range(groups):
         for r in range(first, m, step):
             d_repeats2_r = RunningSum(zero)
-            for s in range(0, m, lane_count(zero)):
-                live = m - s
+            for s, live in vectors(zero, m):
                 apart_rs = load(zero, apart, (r, s), live)
                 d_cov_rs = load(zero, d_cov, (g, r, s), live)
                 d_powers11_rs = load(zero, d_powers11, (g, r, s), live)
@@ -300,8 +297,7 @@ def _activate_d_G4_rrrr(first: int, step: int, sizes: Pointer, data: Pointer, _:
     d_mean = view(data[10], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
+        for r, live in vectors(zero, m):
             powers1_r = load(zero, powers1, (g, r), live)
             d_repeats2_r = load(zero, d_repeats2, (g, r), live)
             d_powers1_r = load(zero, d_powers1, (g, r), live)
@@ -372,8 +368,7 @@ def _activate_d_G4_rrrr_again(first: int, step: int, sizes: Pointer, data: Point
             d_v3_r = RunningSum(zero)
             d_v5_r = RunningSum(zero)
             d_G_rrrr = RunningSum(zero)
-            for s in range(0, m, lane_count(zero)):
-                live = m - s
+            for s, live in vectors(zero, m):
                 v1_s = load(zero, vertices, (0, 1, g, s), live)
                 G_rrs = load(zero, G3_rrs, (g, r, s), live)
                 d_powers11_rs = load(zero, d_powers11, (g, r, s), live)
@@ -477,8 +472,7 @@ def _activate_d_G4_rrrr_again_again(first: int, step: int, sizes: Pointer, data:
     G4_rrrr = view(data[6], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
+        for r, live in vectors(zero, m):
             d_powers1_r = load(zero, d_powers1, (g, r), live)
             d_v0_r = load(zero, d_vertices, (0, 0, g, r), live)
             d_v0_r += d_powers1_r  # g:1

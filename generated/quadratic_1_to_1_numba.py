@@ -14,9 +14,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from cumulantnet._support.numba_door import admit, derivatives, relayout, scalars
-from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, load, store, view, zero_lanes
+from cumulantnet._support.numba_lanes import VECTOR_BYTES, load, store, view, zero_lanes
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
-from cumulantnet._support.numba_tracing import traced
+from cumulantnet._support.numba_tracing import traced, vectors
 from cumulantnet.generated.linear_4_numba import slice_r
 
 
@@ -75,8 +75,7 @@ def _activate_mean(first: int, step: int, sizes: Pointer, data: Pointer, _: Poin
     alpha = data[2][0]
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
+        for r, live in vectors(zero, m):
             mu_r = load(zero, mu, (g, r), live)
             mean_r = mu_r  # r
             mean_r += alpha * mu_r * mu_r  # r.r
@@ -91,8 +90,7 @@ def _activate_d_mu(first: int, step: int, sizes: Pointer, data: Pointer, _: Poin
     mu = view(data[3], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
+        for r, live in vectors(zero, m):
             d_mean_r = load(zero, d_mean, (g, r), live)
             mu_r = load(zero, mu, (g, r), live)
             d_mu_r = load(zero, d_mu, (g, r), live)

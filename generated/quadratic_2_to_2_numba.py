@@ -14,10 +14,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from cumulantnet._support.numba_door import admit, derivatives, relayout, scalars
-from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, lane_sum, load, store, view, zero_lanes
+from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_sum, load, store, view, zero_lanes
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_tables import gather, places, scatter
-from cumulantnet._support.numba_tracing import RunningSum, traced
+from cumulantnet._support.numba_tracing import RunningSum, traced, vectors
 from cumulantnet.generated.linear_4_numba import slice_r, slice_rs
 
 
@@ -94,8 +94,7 @@ def _activate_v1(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointe
     Sigma_rr = view(data[4], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
+        for r, live in vectors(zero, m):
             mu_r = load(zero, mu, (g, r), live)
             S_rr = load(zero, Sigma_rr, (g, r), live)
             mean_r = mu_r  # r
@@ -116,8 +115,7 @@ def _activate_cov(first: int, step: int, sizes: Pointer, data: Pointer, _: Point
     for g in range(groups):
         for r in range(first, m, step):
             v1_r = v1[g, r]
-            for s in range(0, m, lane_count(zero)):
-                live = m - s
+            for s, live in vectors(zero, m):
                 v1_s = load(zero, v1, (g, s), live)
                 S_rs = load(zero, Sigma, (g, r, s), live)
                 cov_rs = v1_r * v1_s * S_rs  # v:rs
@@ -138,8 +136,7 @@ def _activate_d_Sigma(first: int, step: int, sizes: Pointer, data: Pointer, _: P
         for r in range(m):
             d_v1_r = RunningSum(zero)
             v1_r = v1[g, r]
-            for s in range(0, m, lane_count(zero)):
-                live = m - s
+            for s, live in vectors(zero, m):
                 v1_s = load(zero, v1, (g, s), live)
                 S_rs = load(zero, Sigma, (g, r, s), live)
                 d_cov_rs = load(zero, d_cov, (g, r, s), live)
@@ -164,8 +161,7 @@ def _activate_d_Sigma_rr(first: int, step: int, sizes: Pointer, data: Pointer, _
     mu = view(data[5], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
+        for r, live in vectors(zero, m):
             d_v1_r = load(zero, d_v1, (g, r), live)
             d_mu_r = load(zero, d_mu, (g, r), live)
             d_mu_r += 2 * alpha * d_v1_r

@@ -15,10 +15,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from cumulantnet._support.numba_door import admit, derivatives, relayout, scalars
-from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, lane_sum, load, store, view, zero_lanes
+from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_sum, load, store, view, zero_lanes
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_tables import gather, places, scatter
-from cumulantnet._support.numba_tracing import RunningSum, traced
+from cumulantnet._support.numba_tracing import RunningSum, traced, vectors
 from cumulantnet._support.shapes import packed_size
 from cumulantnet.generated.linear_4_numba import slice_r, slice_rs, slice_rst
 
@@ -115,8 +115,7 @@ def _activate_v1(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointe
     Sigma_rr = view(data[4], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
+        for r, live in vectors(zero, m):
             mu_r = load(zero, mu, (g, r), live)
             S_rr = load(zero, Sigma_rr, (g, r), live)
             mean_r = mu_r  # r
@@ -139,8 +138,7 @@ def _activate_cov(first: int, step: int, sizes: Pointer, data: Pointer, _: Point
     for g in range(groups):
         for r in range(first, m, step):
             v1_r = v1[g, r]
-            for s in range(0, m, lane_count(zero)):
-                live = m - s
+            for s, live in vectors(zero, m):
                 v1_s = load(zero, v1, (g, s), live)
                 S_rs = load(zero, Sigma, (g, r, s), live)
                 G_rrs = load(zero, G3_rrs, (g, r, s), live)
@@ -167,8 +165,7 @@ def _activate_third(first: int, step: int, sizes: Pointer, data: Pointer, _: Poi
                 at_rs = r * (r + 1) * (r + 2) // 6 + s * (s + 1) // 2
                 S_rs = Sigma[g, r, s]
                 mu_s = mu[g, s]
-                for t in range(0, s + 1, lane_count(zero)):
-                    live = s + 1 - t
+                for t, live in vectors(zero, s + 1):
                     S_rt = load(zero, Sigma, (g, r, t), live)
                     S_st = load(zero, Sigma, (g, s, t), live)
                     G_rst = load(zero, G3, (g, at_rs + t), live)
@@ -204,8 +201,7 @@ def _activate_d_mu(first: int, step: int, sizes: Pointer, data: Pointer, _: Poin
                 S_rs = Sigma[g, r, s]
                 mu_s = mu[g, s]
                 d_mu_s = RunningSum(zero)
-                for t in range(0, s + 1, lane_count(zero)):
-                    live = s + 1 - t
+                for t, live in vectors(zero, s + 1):
                     S_rt = load(zero, Sigma, (g, r, t), live)
                     d_third_rst = load(zero, d_third, (g, at_rs + t), live)
                     S_st = load(zero, Sigma, (g, s, t), live)
@@ -252,8 +248,7 @@ def _activate_d_G3_rss(first: int, step: int, sizes: Pointer, data: Pointer, _: 
         for r in range(m):
             d_v1_r = RunningSum(zero)
             v1_r = v1[g, r]
-            for s in range(0, m, lane_count(zero)):
-                live = m - s
+            for s, live in vectors(zero, m):
                 v1_s = load(zero, v1, (g, s), live)
                 S_rs = load(zero, Sigma, (g, r, s), live)
                 d_cov_rs = load(zero, d_cov, (g, r, s), live)
@@ -284,8 +279,7 @@ def _activate_d_Sigma_rr(first: int, step: int, sizes: Pointer, data: Pointer, _
     mu = view(data[5], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
+        for r, live in vectors(zero, m):
             d_v1_r = load(zero, d_v1, (g, r), live)
             d_mu_r = load(zero, d_mu, (g, r), live)
             d_mu_r += 2 * alpha * d_v1_r

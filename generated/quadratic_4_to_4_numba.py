@@ -14,10 +14,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from cumulantnet._support.numba_door import admit, derivatives, relayout, scalars
-from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, lane_sum, load, store, view, zero_lanes
+from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_sum, load, store, view, zero_lanes
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_tables import gather, places, scatter
-from cumulantnet._support.numba_tracing import RunningSum, traced
+from cumulantnet._support.numba_tracing import RunningSum, traced, vectors
 from cumulantnet._support.shapes import packed_size
 from cumulantnet.generated.linear_4_numba import slice_r, slice_rs, slice_rst, slice_rstu
 
@@ -153,8 +153,7 @@ def _activate_v1(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointe
     Sigma_rr = view(data[4], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
+        for r, live in vectors(zero, m):
             mu_r = load(zero, mu, (g, r), live)
             S_rr = load(zero, Sigma_rr, (g, r), live)
             mean_r = mu_r  # r
@@ -178,8 +177,7 @@ def _activate_cov(first: int, step: int, sizes: Pointer, data: Pointer, _: Point
     for g in range(groups):
         for r in range(first, m, step):
             v1_r = v1[g, r]
-            for s in range(0, m, lane_count(zero)):
-                live = m - s
+            for s, live in vectors(zero, m):
                 v1_s = load(zero, v1, (g, s), live)
                 S_rs = load(zero, Sigma, (g, r, s), live)
                 G_rrs = load(zero, G3_rrs, (g, r, s), live)
@@ -215,8 +213,7 @@ def _activate_third(first: int, step: int, sizes: Pointer, data: Pointer, _: Poi
                 S_rs = Sigma[g, r, s]
                 G_rrs = G3_rrs[g, r, s]
                 G_rss = G3_rss[g, r, s]
-                for t in range(0, s + 1, lane_count(zero)):
-                    live = s + 1 - t
+                for t, live in vectors(zero, s + 1):
                     v1_t = load(zero, v1, (g, t), live)
                     S_rt = load(zero, Sigma, (g, r, t), live)
                     S_st = load(zero, Sigma, (g, s, t), live)
@@ -293,8 +290,7 @@ def _activate_fourth(first: int, step: int, sizes: Pointer, data: Pointer, _: Po
                     G_rrst = G4_rrst_sorted[g, at_rs + t]
                     G_rsst = G4_rsst_sorted[g, at_rs + t]
                     G_rstt = G4_rstt_sorted[g, at_rs + t]
-                    for u in range(0, t + 1, lane_count(zero)):
-                        live = t + 1 - u
+                    for u, live in vectors(zero, t + 1):
                         v1_u = load(zero, v1, (g, u), live)
                         S_su = load(zero, Sigma, (g, s, u), live)
                         S_ru = load(zero, Sigma, (g, r, u), live)
@@ -600,8 +596,7 @@ def _activate_d_G4_rstt_sorted(first: int, step: int, sizes: Pointer, data: Poin
                     d_G_rrst = RunningSum(zero)
                     d_G_rsst = RunningSum(zero)
                     d_G_rstt = RunningSum(zero)
-                    for u in range(0, t + 1, lane_count(zero)):
-                        live = t + 1 - u
+                    for u, live in vectors(zero, t + 1):
                         v1_u = load(zero, v1, (g, u), live)
                         S_su = load(zero, Sigma, (g, s, u), live)
                         d_fourth_rstu = load(zero, d_fourth, (g, at_rst + u), live)
@@ -1538,8 +1533,7 @@ def _activate_d_G4_rstt_sorted_again(first: int, step: int, sizes: Pointer, data
                 d_S_rs = RunningSum(zero)
                 d_G_rrs = RunningSum(zero)
                 d_G_rss = RunningSum(zero)
-                for t in range(0, s + 1, lane_count(zero)):
-                    live = s + 1 - t
+                for t, live in vectors(zero, s + 1):
                     v1_t = load(zero, v1, (g, t), live)
                     S_rt = load(zero, Sigma, (g, r, t), live)
                     d_third_rst = load(zero, d_third, (g, at_rs + t), live)
@@ -1667,8 +1661,7 @@ def _activate_d_G4_rrss(first: int, step: int, sizes: Pointer, data: Pointer, _:
         for r in range(m):
             d_v1_r = RunningSum(zero)
             v1_r = v1[g, r]
-            for s in range(0, m, lane_count(zero)):
-                live = m - s
+            for s, live in vectors(zero, m):
                 v1_s = load(zero, v1, (g, s), live)
                 S_rs = load(zero, Sigma, (g, r, s), live)
                 d_cov_rs = load(zero, d_cov, (g, r, s), live)
@@ -1706,8 +1699,7 @@ def _activate_d_Sigma_rr(first: int, step: int, sizes: Pointer, data: Pointer, _
     mu = view(data[5], (groups, m))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(first, groups, step):
-        for r in range(0, m, lane_count(zero)):
-            live = m - r
+        for r, live in vectors(zero, m):
             d_v1_r = load(zero, d_v1, (g, r), live)
             d_mu_r = load(zero, d_mu, (g, r), live)
             d_mu_r += 2 * alpha * d_v1_r

@@ -42,7 +42,7 @@ def _header(loop: Loop, depth: int) -> list[str]:
     width = axis.name if len(word) == 1 else axis.size
     end = width if letter == word[0] else f"{loop.letters[depth - 1]} + 1"
     if depth == len(loop.letters) - 1:
-        return [f"for {letter} in range(0, {end}, lane_count(zero)):", f"    live = {end} - {letter}"]
+        return [f"for {letter}, live in vectors(zero, {end}):"]
     return [f"for {letter} in range({f'first, {end}, step' if letter == loop.shared_letter else end}):"]
 
 

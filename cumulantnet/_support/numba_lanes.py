@@ -162,6 +162,14 @@ def _restore_subnormals(_: Any, modes: Any) -> Any:
     return types.int32(types.int32), lambda context, builder, _, values: _control(builder, "ld", values[0])
 
 
+def _zero_above(_: Any, lanes: Any, limit: Any) -> Any:
+    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        is_above = builder.fcmp_ordered(">", values[0], _as_lanes(context, builder, lanes, limit, values[1]))
+        return builder.select(is_above, lanes.vector(None), values[0])
+
+    return lanes(lanes, limit), lower
+
+
 def _view(_: Any, pointer: Any, shape: Any) -> Any:
     """`numba.carray`, less the reference counting."""
     kind = types.Array(pointer.dtype, len(shape), "C")
@@ -179,4 +187,5 @@ def _view(_: Any, pointer: Any, shape: Any) -> Any:
 
 zero_lanes, interleave = map(intrinsic(prefer_literal=True), (_zero_lanes, _interleave))
 four_lanes, flush_subnormals, restore_subnormals = map(intrinsic, (_four_lanes, _flush_subnormals, _restore_subnormals))
+zero_above = intrinsic(_zero_above)
 lane_count, load, store, lane_sum, view = map(intrinsic, (_lane_count, _load, _store, _lane_sum, _view))

@@ -8,7 +8,7 @@ from numba.core import cgutils
 
 from cumulantnet._support.numba_lanes import HAS_AVX512, VECTOR_BYTES, intrinsic, lane_count, load, store, zero_lanes
 from cumulantnet._support.numba_machine import JIT_OPTIONS, Array, Machine, Pointer
-from cumulantnet._support.numba_tracing import RunningSum, inlined, when
+from cumulantnet._support.numba_tracing import RunningSum, inlined, vectors, when
 from cumulantnet._support.numba_transposes import flip, mirror, reflect
 
 # A tile of six rows fills the registers, and a panel of the right factor stays in the first cache.
@@ -61,10 +61,10 @@ def _tile(c: Any, a: Any, panel: Any, limits: Pointer, shape: Any, adding: Any) 
         with when((needed > last * width) & (needed <= (last + 1) * width)):
             totals = [[RunningSum(zero) for _ in _VECTORS[: last + 1]] for _ in _SIX]
             for k in range(depth):
-                vectors = [load(zero, right, k * b_row + v * width, width) for v in _VECTORS[: last + 1]]
+                row = [load(zero, right, k * b_row + v * width, width) for v in _VECTORS[: last + 1]]
                 for place, sums in zip(places, totals, strict=True):
                     factor = left[place + k * a_step]
-                    for total, vector in zip(sums, vectors, strict=True):
+                    for total, vector in zip(sums, row, strict=True):
                         total += factor * vector
             starts = [c_at + limits[2 * (i + row)] + j for row in _SIX]
             entries = [
@@ -72,16 +72,18 @@ def _tile(c: Any, a: Any, panel: Any, limits: Pointer, shape: Any, adding: Any) 
                 for sums, start, length in zip(totals, starts, lengths, strict=True)
                 for v, total in enumerate(sums)
             ]
-            with when(adding > 0):
-                for total, at, live in entries:
-                    total += load(zero, out, at, live)
             is_full = min(*lengths) >= (last + 1) * width
             with when(is_full):
+                with when(adding > 0):
+                    for total, at, _ in entries:
+                        total += load(zero, out, at, width)
                 for total, at, _ in entries:
                     store(total, out, at, width)
             with when(is_full == 0):
                 for total, at, live in entries:
                     with when(live > 0):
+                        with when(adding > 0):
+                            total += load(zero, out, at, live)
                         store(total, out, at, live)
 
 
@@ -90,11 +92,14 @@ def _pack(panel: Any, b: Any, table: Pointer, k: Any, j: Any, depth: Any, live: 
     (out, width), (right, b_at, b_row, b_step) = panel, b
     zero, at = zero_lanes(out, VECTOR_BYTES), k * b_row + j * b_step
     with when(b_step == 1):
-        for p in range(depth):
-            for v in _VECTORS:
-                q = v * lane_count(zero)
-                with when(q < live):
-                    store(load(zero, right, b_at + at + p * b_row + q, live - q), out, p * width + q, lane_count(zero))
+        is_full = live == _TILE_VECTORS * lane_count(zero)
+        for p in range(depth * is_full):
+            for q in (v * lane_count(zero) for v in _VECTORS):
+                line = load(zero, right, b_at + at + p * b_row + q, lane_count(zero))
+                store(line, out, p * width + q, lane_count(zero))
+        for p in range(depth * (1 - is_full)):
+            for q, lanes in vectors(zero, live):
+                store(load(zero, right, b_at + at + p * b_row + q, lanes), out, p * width + q, lane_count(zero))
     with when(b_step != 1):
         # Lanes past the end are not stored, but stale ones could be subnormal, and so slow.
         for p in range(depth * (live % lane_count(zero) > 0)):
@@ -150,7 +155,7 @@ def _product(share: Any, c: Any, a: Any, b: Any, table: Pointer, shape: Any, add
 
 
 on_stack, prefetch = intrinsic(prefer_literal=True)(_on_stack), intrinsic(_prefetch)
-tile, pack, blocks = map(inlined, (_tile, _pack, _product))
+tile, pack, blocks = inlined(_tile), inlined(_pack), inlined(_product)
 
 
 def _shared_product(share: Any, c: Any, a: Any, b: Any, table: Pointer, shape: Any, adding: int, part: int) -> None:

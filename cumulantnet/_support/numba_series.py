@@ -6,6 +6,8 @@ A group whose last coefficients are all zero has a shorter series.
 
 from typing import Any
 
+from numba import types
+
 from cumulantnet._support.numba_lanes import (
     VECTOR_BYTES,
     flush_subnormals,
@@ -18,7 +20,7 @@ from cumulantnet._support.numba_lanes import (
 )
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_tables import contribute
-from cumulantnet._support.numba_tracing import RunningSum, inlined, pick, traced, when
+from cumulantnet._support.numba_tracing import RunningSum, inlined, pick, traced, vectors, when
 from cumulantnet._support.numba_transposes import FOUR, STRIP_ROWS, flip_strip, reflect
 
 _MOST_SHARES = 64  # threads that have scratch memory in the adjoint
@@ -29,9 +31,9 @@ def _count_terms(left: Pointer, right: Pointer, at: Any, terms: Any, m: Any) -> 
     for back in range(terms):
         with when(count == terms - back):
             squares, row = RunningSum(zero), at + (terms - 1 - back) * m
-            for s in range(0, m, lane_count(zero)):
+            for s, live in vectors(zero, m):
                 for factors in (left, right):
-                    squares += load(zero, factors, row + s, m - s) * load(zero, factors, row + s, m - s)
+                    squares += load(zero, factors, row + s, live) * load(zero, factors, row + s, live)
             count -= lane_sum(squares) == 0
     return count
 
@@ -45,8 +47,8 @@ def _horner(out: Pointer, edge: Any, group: Any, top: Any, seeds: Pointer, is_sl
     zero, at, bottom = zero_lanes(out, VECTOR_BYTES), g * m * m, min(top + STRIP_ROWS, m)
     for r in range(top, bottom, 4):
         rows = [min(r + k, bottom - 1) for k in FOUR]
-        for s in range(0, m + is_symmetric * (rows[-1] + 1 - m), lane_count(zero)):
-            live, places = m - s, [at + row * m + s for row in rows]
+        for s, live in vectors(zero, m, m + is_symmetric * (rows[-1] + 1 - m)):
+            places = [at + row * m + s for row in rows]
             scales = [inverse[g * m + row] * load(zero, inverse, g * m + s, live) for row in rows]
             rhos = [scale * load(zero, cov, place, live) for scale, place in zip(scales, places, strict=True)]
             totals = [RunningSum(zero) for _ in FOUR]
@@ -76,13 +78,13 @@ def _column_sums(out: Pointer, edge: Any, group: Any, factors: Pointer, seeds: P
         store(zero, sums, sums_at + i, width)
     for r in range(0, m, 4):
         rows = [min(r + k, m - 1) for k in FOUR]
-        for s in range(0, m, width):
+        for s, live in vectors(zero, m):
             rhos, powers = [], []
             for k, row in enumerate(rows):
-                live, place = (m - s) * (r + k < m), (g * m + row) * m + s
-                scale = inverse[g * m + row] * load(zero, inverse, g * m + s, m - s)
-                rhos.append(scale * load(zero, cov, place, m - s))
-                powers.append(RunningSum(load(zero, seeds, place, live)))
+                place = (g * m + row) * m + s
+                scale = inverse[g * m + row] * load(zero, inverse, g * m + s, live)
+                rhos.append(scale * load(zero, cov, place, live))
+                powers.append(RunningSum(pick(r + k < m, load(zero, seeds, place, live), zero)))
             for j in range(terms):
                 total = load(zero, sums, sums_at + j * stride + s, width)
                 for power, rho, row in zip(powers, rhos, rows, strict=True):
@@ -90,13 +92,13 @@ def _column_sums(out: Pointer, edge: Any, group: Any, factors: Pointer, seeds: P
                     total = total + factors[factors_at + j * m + row] * power
                 store(total, sums, sums_at + j * stride + s, width)
     for j in range(terms):
-        for s in range(0, m, width):
+        for s, live in vectors(zero, m):
             place = factors_at + j * m + s
-            total = load(zero, out, place, m - s) + load(zero, sums, sums_at + j * stride + s, width)
-            store(total, out, place, m - s)
+            total = load(zero, out, place, live) + load(zero, sums, sums_at + j * stride + s, width)
+            store(total, out, place, live)
 
 
-count_terms, horner, column_sums = inlined(_count_terms, returns_index=True), inlined(_horner), inlined(_column_sums)
+count_terms, horner, column_sums = inlined(_count_terms, types.intp), inlined(_horner), inlined(_column_sums)
 
 
 def _series_loop(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:

@@ -16,12 +16,14 @@ from typing import Any
 from numba import extending, types
 from numba.core import cgutils
 
-from cumulantnet._support.numba_lanes import intrinsic
+from cumulantnet._support.numba_lanes import HAS_AVX512, intrinsic
+
+_LONGEST_DOUBLED = 4000  # bytes of bytecode: a longer loop takes too long to compile twice
 
 
 class _Tracer:
-    def __init__(self, context: Any, builder: Any) -> None:
-        self.context, self.builder = context, builder
+    def __init__(self, context: Any, builder: Any, is_short: bool) -> None:
+        self.context, self.builder, self.is_short = context, builder, is_short
         self._lowerings: dict[tuple[Any, ...], tuple[Any, Any]] = {}
 
     def value(self, given: Any) -> _Traced:
@@ -110,6 +112,21 @@ class RunningSum(_Traced):
         return self
 
 
+def vectors(zero: Any, length: Any, stop: Any = None) -> Iterator[tuple[Any, Any]]:
+    """Where each vector of a row starts, up to `stop`, and how many of its lanes are live.
+
+    Without AVX-512 a mask can take ten cycles, so whole vectors get a copy of the body that has none.
+    """
+    tracer, width, start = zero.tracer, zero.kind.count, 0
+    stop = length if stop is None else stop
+    if tracer.is_short and not HAS_AVX512:
+        start = tracer.extreme(">", length, 0) & -width
+        for index in tracer.range(0, tracer.extreme("<", start, stop), width):
+            yield index, width
+    for index in tracer.range(start, stop, width):
+        yield index, length - index
+
+
 def when(condition: Any) -> Any:
     """`with when(condition)` is the `if` of traced code."""
     return condition.tracer.builder.if_then(condition.code)
@@ -128,20 +145,24 @@ def traced(loop: Callable[..., None]) -> Callable[..., None]:
     return loop
 
 
-def inlined(function: Callable[..., Any], returns_index: bool = False) -> Any:
+def inlined(function: Callable[..., Any], result_type: Any = types.none) -> Any:
     """Traced code as an intrinsic. A loop over anything but a `range` is unrolled."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        tracer = _Tracer(context, builder)
+        tracer = _Tracer(context, builder, len(function.__code__.co_code) <= _LONGEST_DOUBLED)
         known = {name: f for name, f in function.__globals__.items() if isinstance(f, extending._Intrinsic)}
         names = {name: functools.partial(tracer.call, f) for name, f in known.items()}
         names |= {"min": functools.partial(tracer.extreme, "<"), "max": functools.partial(tracer.extreme, ">")}
         arguments = (_Traced(tracer, *pair) for pair in zip(signature.args, values, strict=True))
         result = FunctionType(function.__code__, function.__globals__ | names | {"range": tracer.range})(*arguments)
-        return result.code if returns_index else context.get_dummy_value()
+        return (
+            context.get_dummy_value()
+            if result is None
+            else context.cast(builder, result.code, result.kind, result_type)
+        )
 
     def typed(_: Any, *kinds: Any) -> Any:
-        return (types.intp if returns_index else types.none)(*map(types.unliteral, kinds)), emit
+        return result_type(*map(types.unliteral, kinds)), emit
 
     own = inspect.signature(function).parameters.values()
     context = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)

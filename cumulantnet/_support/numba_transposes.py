@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from cumulantnet._support.numba_lanes import VECTOR_BYTES, four_lanes, interleave, lane_count, load, store, zero_lanes
+from cumulantnet._support.numba_lanes import VECTOR_BYTES, four_lanes, interleave, load, store, zero_lanes
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
-from cumulantnet._support.numba_tracing import inlined, traced, when
+from cumulantnet._support.numba_tracing import inlined, traced, vectors, when
 
 FOUR = range(4)
 STRIP_ROWS = 16  # a whole number of cache lines and of vectors, once transposed
@@ -44,12 +44,12 @@ def _flip_strip(out: Pointer, source: Pointer, at: Any, m: Any, top: Any, is_sum
     for left in range(0, m, STRIP_ROWS):
         flip(out, at + top * m + left, m, source, at + left * m + top, m, min(STRIP_ROWS, m - left), rows)
     with when(is_summed != 0):
-        end = at + (top + rows) * m
-        for i in range(at + top * m, end, lane_count(zero)):
-            store(load(zero, out, i, end - i) + load(zero, source, i, end - i), out, i, end - i)
+        for i, live in vectors(zero, rows * m):
+            place = at + top * m + i
+            store(load(zero, out, place, live) + load(zero, source, place, live), out, place, live)
 
 
-flip, reflect, flip_strip = map(inlined, (_flip, _reflect, _flip_strip))
+flip, reflect, flip_strip = inlined(_flip), inlined(_reflect), inlined(_flip_strip)
 
 
 def _transpose_loop(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:

@@ -27,14 +27,13 @@ def is_large(a: Array, b: Array, symmetric: bool) -> bool:
     (_, rows, depth), columns = a.shape, b.shape[2]
     if symmetric and rows < _FEWEST_STRIPS * _STRIP_ROWS:
         return False
-    return min(rows, depth, columns) >= _LEAST_SIDE and rows * depth * columns >= _LEAST_WORK
+    return bool(min(rows, depth, columns) >= _LEAST_SIDE and rows * depth * columns >= _LEAST_WORK)
 
 
 def multiply(c: Array, a: Array, b: Array, adding: bool, symmetric: bool) -> None:
     """As `numba_products.multiply`, but a `symmetric` result is not mirrored."""
-    outs, lefts, rights = map(torch.from_numpy, (c, a, b))
     for i in range(max(len(a), len(b))):
-        out, left, right = (stack[i % len(stack)] for stack in (outs, lefts, rights))
+        out, left, right = (torch.from_numpy(stack[i % len(stack)]) for stack in (c, a, b))
         if not symmetric:
             out.addmm_(left, right, beta=int(adding or i >= len(c)))
             continue

@@ -4,17 +4,30 @@ Machine code is not renewed when another file changes, so constants of other mod
 """
 
 import math
+from typing import Any
 
 import numpy as np
+from numba import types
 from numpy.typing import NDArray
 
 from cumulantnet._base.jit import compiled
+from cumulantnet._support.numba_lanes import (
+    VECTOR_BYTES,
+    flush_subnormals,
+    lane_sum,
+    load,
+    restore_subnormals,
+    zero_above,
+    zero_lanes,
+)
+from cumulantnet._support.numba_tracing import RunningSum, inlined, vectors, when
+from cumulantnet._support.numba_transposes import FOUR
 from cumulantnet.runtime.vertices.bivariate import relu_bend_with
 
 Array = NDArray[np.float64]
 Indices = NDArray[np.int64]
 
-_TINY = 1e-300
+_TINY, _FAR = 1e-300, 1e150
 _BLOCK = 256  # units or pairs whose scratch arrays stay in the cache
 
 
@@ -155,39 +168,46 @@ def close_pairs(cov: Array, inverse: Array, active: int, close: float, pairs: In
     return count
 
 
+def _pair_sum_of_rows(
+    cov: Array, g: int, top: int, work: Array, row: int, exponent: Any, digits: int, closed: float
+) -> Any:
+    """The part of `_pair_sum` in four rows from `top` up. `exponent` has so many binary `digits`."""
+    zero: Any = zero_lanes(cov, VECTOR_BYTES)
+    rows, total = [max(top - k, 0) for k in FOUR], RunningSum(zero)
+    for s, live in vectors(zero, top - 3, top):
+        inverse, weight = (load(zero, work, (line, s), live + 3) for line in (0, row))
+        rhos = [work[0, r] * inverse * load(zero, cov, (g, r, s), live + 3 - k) for k, r in enumerate(rows)]
+        squares = [RunningSum(zero_above(rho * rho, closed * closed)) for rho in rhos]
+        powers, bits = [RunningSum(work[row, r] * weight) for r in rows], RunningSum(exponent)
+        for _ in range(digits):
+            with when(bits % 2 == 1):
+                for power, square in zip(powers, squares, strict=True):
+                    power.set(power * square)
+            for square in squares:
+                square.set(square * square)
+            bits.set(bits // 2)
+        total += (powers[0] + powers[1]) + (powers[2] + powers[3])
+    return lane_sum(total)
+
+
+pair_sum_of_rows = inlined(_pair_sum_of_rows, types.float64)
+
+
 @compiled
-def _exceeds(
-    cov: Array,
-    inverse: Array,
-    remainder: Array,
-    exponent: int,
-    budget: float,
-    closed: float,
-    power: Array,
-    square: Array,
-) -> bool:
-    """Whether the sum of rho^(2 exponent) R_r R_s over pairs passes the budget. The last two are scratch."""
-    error = 0.0
-    for r in range(len(inverse) - 1, 0, -1):
-        row, own = cov[r], inverse[r]
-        for s in range(r):
-            rho = row[s] * own * inverse[s]
-            square[s], power[s] = rho * rho, 0.0 if abs(rho) > closed else remainder[s]
-        bits = exponent
-        while bits:
-            odd = bits & 1
-            for s in range(r):
-                factor = square[s] if square[s] > 1e-30 else 0.0  # subnormal numbers are slow
-                power[s] *= factor if odd else 1.0
-                square[s] = factor * factor
-            bits >>= 1
-        total = 0.0
-        for s in range(r):
-            total += power[s]
-        error += remainder[r] * total
-        if error > budget:
-            return True
-    return False
+def _pair_sum(cov: Array, g: int, work: Array, row: int, exponent: int, closed: float, enough: float) -> float:
+    """The sum of rho^(2 exponent) w_r w_s over the pairs of group g with |rho| up to `closed`, or `enough` of it.
+
+    work[0] holds the inverse deviations, and work[row] the weights w.
+    """
+    total, digits, modes = 0.0, 1, flush_subnormals()
+    while exponent >> digits:
+        digits += 1
+    for top in range(cov.shape[1] - 1, 0, -4):
+        total += pair_sum_of_rows(cov, g, top, work, row, exponent, digits, closed)
+        if total > enough:
+            break
+    restore_subnormals(modes)
+    return total
 
 
 @compiled
@@ -202,46 +222,75 @@ def series_length(
     negligible: float,
     widest: float,
     least_terms: int,
+    own: Indices,
 ) -> int:
-    groups, width, _ = cov.shape
-    remainder, linear, square, power = np.empty(width), np.empty(width), np.empty(width), np.empty(width)
-    choice = 0
-    for g in range(groups):
-        units = slice(g * width, (g + 1) * width)
-        inverse, diagonal = inverse_std[units], variance[units]
-        size = _TINY
+    """`own` may be empty, and `cov` may be one matrix for all groups."""
+    width, is_apart = cov.shape[1], len(own) > 0
+    # The inverse deviations, the first term, what it leaves, and what each of the lengths leaves.
+    work, remainder = np.empty((3 + len(lengths), width), cov.dtype), np.empty(width)
+    choice, longest, has_failed = 0, 0, False
+    for g in range(len(variance) // width):
+        if is_apart and own[g]:
+            longest = max(longest, own[g])
+            continue
+        matrix, start, size, norm, noise = g % len(cov), g * width, _TINY, 0.0, 0.0
+        diagonal = variance[start : start + width]
         for r in range(width):
             size = max(size, diagonal[r])
         for r in range(width):
-            linear[r] = hermite[0, g * width + r] ** 2 / size
-            remainder[r] = max(diagonal[r] / size - linear[r], 0.0)
-
-        norm, first_term, rest, noise = 0.0, 0.0, 0.0, 0.0
-        for r in range(width):
-            row, own, of_first, of_rest = cov[g, r], inverse[r], 0.0, 0.0
-            for s in range(r):
-                rho = row[s] * own * inverse[s]
-                of_first += rho * rho * linear[s]
-                of_rest += (rho * rho) * (rho * rho) * remainder[s]
-            first_term, rest = first_term + of_first * linear[r], rest + of_rest * remainder[r]
+            linear = hermite[0, start + r] ** 2 / size
+            remainder[r] = max(diagonal[r] / size - linear, 0.0)
+            work[0, r], work[1, r], work[2, r] = inverse_std[start + r], linear, remainder[r]
             norm += (diagonal[r] / size) ** 2
-            noise += (negligible * min(row[r], widest) / size) ** 2
-        norm += 2 * max(math.sqrt(first_term) - math.sqrt(rest), 0.0) ** 2
+            noise += (negligible * min(cov[matrix, r, r], widest) / size) ** 2
+        least = 0.0
+        for row in range(1, 3):
+            least += (3 - 2 * row) * math.sqrt(_pair_sum(cov, matrix, work, row, row, _FAR, _FAR))
+        norm += 2 * max(least, 0.0) ** 2
 
-        summed = 1
-        while True:
-            terms = lengths[choice]
-            for j in range(summed, terms):
-                coefficients = hermite[j, units]
+        # From the last group's length, up to the first that suffices or down to the last.
+        known, summed, failing, sufficing = 0, 1, -1 if is_apart else choice - 1, len(lengths)
+        while sufficing - failing > 1:
+            choice = min(max(choice, failing + 1), sufficing - 1)
+            while known <= choice:
+                for j in range(summed, lengths[known]):
+                    coefficients = hermite[j, start : start + width]
+                    for r in range(width):
+                        remainder[r] = max(remainder[r] - coefficients[r] ** 2 / size, 0.0)
                 for r in range(width):
-                    remainder[r] = max(remainder[r] - coefficients[r] ** 2 / size, 0.0)
-            summed, budget = terms, (tolerance**2 * norm + (noise if terms >= least_terms else 0.0)) / 2
-            if not _exceeds(cov[g], inverse, remainder, terms + 1, budget, closed, power, square):
-                break
-            if choice == len(lengths) - 1:
-                return 0
-            choice += 1
-    return int(lengths[choice])
+                    work[3 + known, r] = remainder[r]
+                known, summed = known + 1, lengths[known]
+            terms = lengths[choice]
+            budget = (tolerance**2 * norm + (noise if terms >= least_terms else 0.0)) / 2
+            if _pair_sum(cov, matrix, work, 3 + choice, terms + 1, min(closed, _FAR), budget) > budget:
+                failing = choice
+            else:
+                sufficing = choice
+        if sufficing < len(lengths):
+            choice, longest = sufficing, max(longest, lengths[sufficing])
+            if is_apart:
+                own[g] = lengths[sufficing]
+        elif not is_apart:
+            return 0
+        else:
+            has_failed = True
+    return 0 if has_failed else longest
+
+
+@compiled
+def series_slopes(by_hermite: Array, hermite: Array, own: Indices, out: Array) -> None:
+    """What `by_hermite` (powers, groups, terms, m) gives with one more leg and with two, in the rows of `out`."""
+    powers, groups, _, width = by_hermite.shape
+    for p in range(powers):
+        for g in range(groups):
+            units = slice(g * width, (g + 1) * width)
+            one_leg, two_legs = out[0, g], out[1, g]
+            for j in range(own[g]):
+                first, second = math.sqrt(j + 2), math.sqrt((j + 2) * (j + 3))
+                seeds, following, after = by_hermite[p, g, j], hermite[p, j + 1, units], hermite[p, j + 2, units]
+                for r in range(width):
+                    one_leg[r] += first * seeds[r] * following[r]
+                    two_legs[r] += second * seeds[r] * after[r]
 
 
 _relu_bend = compiled(relu_bend_with(math.exp, math.erfc))

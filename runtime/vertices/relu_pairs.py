@@ -69,10 +69,11 @@ def _slopes(tails: Any, ratios: Any, rho: Any, scales: Any, inverses: Any) -> li
 
 
 def _evaluate(mean: Tensor, close: ReluPairs, with_slopes: bool) -> list[Tensor]:
-    """The correction, and then its three slopes: entry (r, s) is the derivative by unit r's mean, and so on."""
+    """The correction, and then its three slopes as (2, pairs): by each unit's mean and variance, and by each entry."""
     series, all_pairs, scale, terms, bend = close
     ratio = (mean.detach().numpy().ravel() / scale.numpy()).clip(-TAIL, TAIL)
-    matrices = [np.zeros(series.cov.size, series.cov.dtype) for _ in range(4 if with_slopes else 1)]
+    matrix = np.zeros(series.cov.size, series.cov.dtype)
+    slopes = np.empty((3 * with_slopes, *all_pairs.shape), series.cov.dtype)
     waves = None if series.route is Route.COMPILED else _waves(torch.from_numpy(ratio), terms)
     step = _ENTRIES // (16 if waves is None else max(terms, 16))
     for start in range(0, all_pairs.shape[1], step):
@@ -87,13 +88,11 @@ def _evaluate(mean: Tensor, close: ReluPairs, with_slopes: bool) -> list[Tensor]
             tails = _tails(
                 torch.from_numpy(ratio), waves, torch.from_numpy(pairs), torch.from_numpy(rho), with_slopes
             ).numpy()
-        parts = [scales[0] * scales[1] * tails[0]]
-        if with_slopes:
-            parts += _slopes(tails, ratio[pairs], rho, scales, series.inverse_std[pairs])
-        entries = series.both_entries(pairs)
-        for matrix, part in zip(matrices, parts, strict=True):
-            matrix[entries] = bend * part
-    return [torch.from_numpy(matrix.reshape(series.cov.shape)) for matrix in matrices]
+        matrix[series.both_entries(pairs)] = bend * scales[0] * scales[1] * tails[0]
+        parts = _slopes(tails, ratio[pairs], rho, scales, series.inverse_std[pairs]) if with_slopes else []
+        for whole, part in zip(slopes, parts, strict=True):
+            whole[:, start : start + step] = bend * part
+    return [torch.from_numpy(array) for array in (matrix.reshape(series.cov.shape), *slopes)]
 
 
 def _tracked_slopes(mean: Tensor, cov: Tensor, close: ReluPairs) -> list[Tensor]:
@@ -106,9 +105,7 @@ def _tracked_slopes(mean: Tensor, cov: Tensor, close: ReluPairs) -> list[Tensor]
     ratio = (mean.flatten() / moving).clamp(-TAIL, TAIL)
     rho = cov.flatten()[entries].double().mean(0) * inverses[0] * inverses[1]
     parts = _slopes(_tails(ratio, _waves(ratio, terms), pairs, rho), ratio[pairs], rho, moving[pairs], inverses)
-    return [
-        cov.new_zeros(cov.numel()).index_put((entries,), (bend * part).to(cov.dtype)).view_as(cov) for part in parts
-    ]
+    return [(bend * part).to(cov.dtype) for part in parts]
 
 
 class _Correction(torch.autograd.Function):
@@ -123,7 +120,12 @@ class _Correction(torch.autograd.Function):
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         mean, cov, *slopes = ctx.saved_tensors
         by_mean, by_variance, by_entry = _tracked_slopes(mean, cov, ctx.close) if torch.is_grad_enabled() else slopes
+        series, listed = ctx.close[:2]
         if is_last_backward():
             ctx.close = None
-        weight = cotangent + cotangent.mT
-        return (weight * by_mean).sum(2), weight * by_entry + (weight * by_variance).sum(2).diag_embed(), None
+        units, entries = torch.from_numpy(listed).view(-1), torch.from_numpy(series.both_entries(listed)).view(-1)
+        weight = cotangent.reshape(-1)[entries].view(2, -1).sum(0)
+        d_mean = weight.new_zeros(mean.numel()).index_add_(0, units, (weight * by_mean).view(-1))
+        d_cov = weight.new_zeros(cov.numel()).index_add_(0, entries, (weight * by_entry).expand(2, -1).reshape(-1))
+        d_cov.index_add_(0, units * cov.shape[1] + units % cov.shape[1], (weight * by_variance).view(-1))
+        return d_mean.view(mean.shape), d_cov.view(cov.shape), None

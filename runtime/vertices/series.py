@@ -1,6 +1,5 @@
 """The series in the correlation that sums parallel covariance lines: its argument and its length."""
 
-import bisect
 import functools
 import math
 from typing import Any, NamedTuple
@@ -19,6 +18,8 @@ FEWEST_TERMS = 2  # second derivatives by a zero covariance need the second term
 CLOSE = 0.99  # above this correlation, the difference of two units magnifies the series' error a hundred times
 NEGLIGIBLE = 1e-12  # of the variance that a unit would have where the activation is steep
 _LARGEST_CORRELATION = 1.001
+# With more units in all than these, and at least so many in a group, each group's series has a length of its own.
+_MOST_UNITS_ALIKE, _LEAST_WIDTH_APART = 2048, 32
 
 
 class Spreads(NamedTuple):
@@ -107,6 +108,18 @@ def spreads(cov: Tensor, floor: float, precision: torch.dtype, route: Route) -> 
     return Spreads(torch.from_numpy(std), torch.from_numpy(scale), stretch, bool(largest > CLOSE), has_faint)
 
 
+def spreads_and_cov(cov: Tensor, floor: float, precision: torch.dtype, route: Route) -> tuple[Spreads, Tensor]:
+    """With the covariance as `Series` takes it. One that all groups share is read once, and as a rule not copied."""
+    if route is not Route.COMPILED or cov.stride(0) or len(cov) == 1:
+        cov = cov.contiguous()
+        return spreads(cov, floor, precision, route), cov
+    shared = cov[:1].contiguous()
+    std, scale, stretch, has_close, has_faint = spreads(shared, floor, precision, route)
+    stretch = None if stretch is None else stretch.repeat(len(cov))
+    spread = Spreads(std.repeat(len(cov)), scale.repeat(len(cov)), stretch, has_close, has_faint)
+    return spread, cov.contiguous() if has_close else shared.expand_as(cov)
+
+
 def _stretch(cov: Tensor, scale: Tensor) -> Tensor:
     own, other = scale.view(len(cov), -1, 1), scale.view(len(cov), 1, -1)
     rho = (other >= own) * cov.abs() / own / other
@@ -132,12 +145,23 @@ def _lengths(failed: int, most: int) -> Array:
     return np.array(lengths, np.int64)
 
 
-def series_length(series: Series, found: Averages, failed: int, most: int, allowance: Allowance) -> int:
+def own_lengths(series: Series) -> Array | None:
+    """Room for the length of each group, where a few long series would make much work for the others."""
+    groups, width, _ = series.cov.shape
+    is_apart = groups > 1 and groups * width > _MOST_UNITS_ALIKE and width >= _LEAST_WIDTH_APART
+    return np.zeros(groups, np.int64) if is_apart else None
+
+
+def series_length(
+    series: Series, found: Averages, failed: int, most: int, allowance: Allowance, own: Array | None = None
+) -> int:
     """The number of terms that meets the tolerance in every group, or 0 if `most` terms do not. `failed` do not.
 
     By Parseval, n terms leave a unit the remainder R = variance - sum of hermite^2, and miss at most
     |rho|^(n + 1) sqrt(R_r R_s) of an off-diagonal entry. The first term less that bound gives a norm that the
     covariance has at least. Variances are divided by the group's largest, since they are squared.
+
+    Each zero of `own` becomes the length that its group needs, if that is no more than `most`.
     """
     hermite, variance, lengths = found.hermite.numpy()[0], found.values.numpy()[1, 0], _lengths(failed, most)
     closed = CLOSE + 1e-6 if allowance.closed else math.inf  # above any rounding in `close_pairs`
@@ -145,7 +169,8 @@ def series_length(series: Series, found: Averages, failed: int, most: int, allow
         from cumulantnet.runtime.vertices import loops
 
         limits = TOLERANCE, closed, allowance.negligible, allowance.widest, allowance.least_terms
-        return loops.series_length(series.cov, series.inverse_std, hermite, variance, lengths, *limits)
+        cov, own = series.cov if series.cov.strides[0] else series.cov[:1], lengths[:0] if own is None else own
+        return loops.series_length(cov, series.inverse_std, hermite, variance, lengths, *limits, own)
 
     with np.errstate(all="ignore"):
         variance = variance.reshape(len(series.cov), -1)
@@ -153,8 +178,8 @@ def series_length(series: Series, found: Averages, failed: int, most: int, allow
         summed, variance = np.square(hermite[:most].reshape(most, *variance.shape)), variance / size
         summed = np.cumsum(np.divide(summed, size, out=summed), 0, out=summed)
 
-        def remainder(terms: int) -> Any:
-            return np.maximum(variance - summed[terms - 1], 0).astype(np.float32)
+        def remainder(terms: Any) -> Any:
+            return np.maximum(variance - summed[terms - 1, np.arange(len(variance))], 0).astype(np.float32)
 
         squares = series.squares()
         powers = squares * squares
@@ -168,22 +193,31 @@ def series_length(series: Series, found: Averages, failed: int, most: int, allow
         if allowance.closed:
             squares[squares > closed**2] = 0
 
-        def is_met(terms: int) -> bool:
-            """With rho^(2 terms + 2) in `powers`."""
-            allowed = budget + (np.vecdot(noise, noise) if terms >= allowance.least_terms else 0)
-            return not (total(powers, remainder(terms)) > allowed).any()
+        def is_met(terms: Any) -> Any:
+            """For each group, with rho^(2 terms + 2) in `powers`. Groups of one length answer together."""
+            allowed = budget + np.where(terms >= allowance.least_terms, np.vecdot(noise, noise), 0)
+            met = ~(total(powers, remainder(terms)) > allowed)
+            return met.all(keepdims=True) if own is None else met
 
+        chosen = np.zeros(1, np.int64) if own is None else own
         for terms in range(FEWEST_TERMS, 5) if not failed else ():  # wide layers seldom need more
             powers *= squares
-            if is_met(terms):
-                return terms
+            chosen[(chosen == 0) & is_met(terms)] = terms
+            if chosen.all():
+                return int(chosen.max())
         logarithms = np.log(squares, out=squares)
 
-        def suffices(terms: int) -> bool:
+        def suffices(terms: Array) -> Any:
+            exponents = (terms + 1).astype(np.float32)[:, None, None]
             # The limit keeps clear of subnormal numbers, which are slow.
-            np.exp(np.maximum(np.multiply(logarithms, terms + 1, out=powers), -50, out=powers), out=powers)
+            np.exp(np.maximum(np.multiply(logarithms, exponents, out=powers), -50, out=powers), out=powers)
             return is_met(terms)
 
-        if not suffices(most):
-            return 0
-        return int(lengths[bisect.bisect_left(lengths.tolist(), True, hi=len(lengths) - 1, key=suffices)])
+        is_open = (chosen == 0) & suffices(lengths[-1:])
+        low, high = np.where(is_open, 0, len(lengths) - 1), np.full(len(chosen), len(lengths) - 1)
+        while (low < high).any():
+            middle = (low + high) // 2
+            is_enough = suffices(lengths[middle])
+            low, high = np.where(is_enough, low, np.minimum(middle + 1, high)), np.where(is_enough, middle, high)
+        chosen[is_open] = lengths[high[is_open]]
+        return int(chosen.max()) if chosen.all() else 0

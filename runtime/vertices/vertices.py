@@ -27,8 +27,9 @@ from cumulantnet.runtime.vertices.series import (
     Array,
     Series,
     Spreads,
+    own_lengths,
     series_length,
-    spreads,
+    spreads_and_cov,
 )
 from cumulantnet.runtime.vertices.twins import TWIN_TOLERANCE, twin_correction, unresolved_twins
 
@@ -46,7 +47,7 @@ class Vertices(NamedTuple):
     Parallel covariance lines between f_a(z_r) and f_b(z_s) sum to
     sum_j hermite[a, j, r] hermite[b, j, s] rho^j, with rho = cov_rs inverse_std_r inverse_std_s.
     Cumulants depend neither on the shift nor on the std that normalises this series, so gradients hold
-    both fixed.
+    both fixed. Among many units, `hermite` is zero past the length that each group needs.
     """
 
     shift: Tensor  # (g, m): E[phi]
@@ -83,8 +84,8 @@ def gaussian_vertices(
     precision = torch.float64 if route is not Route.DEVICE or _has_float64(mean) else torch.float32
     # A kink makes v_k grow as std^(1 - k); above this floor, products of vertices stay in the dtype's range.
     floor = (1e-180 if dtype == torch.float64 else 1e-36) ** (1 / max(legs + 2 * (precision == torch.float32), 6))
-    centre, fixed_cov = mean.detach().to(precision).contiguous().view(-1), cov.detach().contiguous()
-    spread = spreads(fixed_cov, floor, precision, route)
+    centre = mean.detach().to(precision).contiguous().view(-1)
+    spread, fixed_cov = spreads_and_cov(cov.detach(), floor, precision, route)
     std, scale, stretch = spread[:3]
     if function.coefficients is not None and stretch is not None:
         scale, stretch = scale * stretch, None  # a finite series is exact at any scale
@@ -98,11 +99,14 @@ def gaussian_vertices(
 
     tracked = torch.is_grad_enabled() and (mean.requires_grad or cov.requires_grad)
     spare = 2 if tracked else 0  # a derivative by the variance adds two legs
-    correction = None
+    correction = own = None
     if terms is None and function.coefficients is None and series_powers and route is not Route.DEVICE:
         series = Series(fixed_cov.numpy(), inverse_std.numpy(), route)
         pairs = series.close_pairs(shape[1] - kept) if spread.has_close_pairs else _NO_PAIRS
-        found, terms, pairs = _adaptive_averages(function, average, legs, spare, series, series_powers, pairs)
+        own, close = own_lengths(series), pairs
+        found, terms, pairs = _adaptive_averages(function, average, legs, spare, series, series_powers, pairs, own)
+        if own is not None:  # close pairs are corrected for the longest series
+            own[own == 0] = own[close[0] // shape[1]] = terms
         if spread.has_faint_units:
             _check_faint_units(function, centre.view(shape)[:, : shape[1] - kept], spread, found, floor)
         if pairs.size and (slope := relu_slope(function)) is not None:
@@ -113,7 +117,7 @@ def gaussian_vertices(
         terms = terms or _fixed_terms(function, series_powers)
         found = average(legs + spare, terms + spare)
 
-    window = Window(powers, legs, terms, shape, dtype)
+    window = Window(powers, legs, terms, shape, dtype, own, route)
     if tracked:
         values, hermite = track(mean, cov.diagonal(dim1=1, dim2=2), found, average, scale, window)
     else:
@@ -186,6 +190,7 @@ def _adaptive_averages(
     series: Series,
     series_powers: int,
     close: Array,
+    own: Array | None,
 ) -> tuple[Averages, int, Array]:
     """The averages, the length of the series, and the close pairs that need a correction at that length."""
     is_relu, units = relu_slope(function) is not None, len(series.inverse_std)
@@ -201,7 +206,7 @@ def _adaptive_averages(
         needed = _BYTES_A_TERM * units * most * series_powers
         require_memory(needed, f"a series of {most} terms in the correlation of {units} units", "Use fewer groups.")
         found = average(legs + spare, most + spare)
-        if terms := series_length(series, found, failed, most, allowance):
+        if terms := series_length(series, found, failed, most, allowance, own):
             if is_relu or not close.size:
                 return found, terms, close
             terms, twins = unresolved_twins(series, found, close, terms, most)

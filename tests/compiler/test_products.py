@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from shared_machine import SharedMachine
 
 from cumulantnet._support.numba_machine import Machine
 from cumulantnet._support.numba_products import multiply, multiply_packed
@@ -13,22 +14,10 @@ SIDES = [1, 3, 5, 6, 7, 16, 17, 64, 65, 129, 270]
 each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
 
-class Backwards(Machine):
-    """Runs the shares of three threads in turn, last first, so that one that undoes another's work shows."""
-
-    def launch(self, loop, sizes, arrays, work):
-        super().launch(loop, sizes, arrays, self.least_shared_work)
-
-    def share(self, function, threads, pointers):
-        for first in (2, 1, 0):
-            function(first, 3, *pointers)
-
-
 @pytest.fixture(params=["alone", "shared", "borrowed"])
 def machine(request, monkeypatch, dtype):
     if request.param == "shared":
-        monkeypatch.setattr("cumulantnet._support.numba_machine.thread_limit", lambda: 3)
-        return Backwards(np.dtype(dtype), threads=3)
+        return SharedMachine(np.dtype(dtype))
     if request.param == "borrowed":
         monkeypatch.setattr(torch_products, "is_faster", lambda: True)
         monkeypatch.setattr(torch_products, "is_large", lambda *_: True)
