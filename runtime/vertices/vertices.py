@@ -82,8 +82,7 @@ def gaussian_vertices(
     dtype, shape = mean.dtype, mean.shape
     route = Route.DEVICE if not _on_host(mean) else Route.COMPILED if compiled else Route.HOST
     precision = torch.float64 if route is not Route.DEVICE or _has_float64(mean) else torch.float32
-    # A kink makes v_k grow as std^(1 - k); above this floor, products of vertices stay in the dtype's range.
-    floor = (1e-180 if dtype == torch.float64 else 1e-36) ** (1 / max(legs + 2 * (precision == torch.float32), 6))
+    floor = floor_of(dtype, precision, legs)
     centre = mean.detach().to(precision).contiguous().view(-1)
     spread, fixed_cov = spreads_and_cov(cov.detach(), floor, precision, route)
     std, scale, stretch = spread[:3]
@@ -126,6 +125,11 @@ def gaussian_vertices(
         first = (hermite[:, :, :1] * stretch.view(shape)[:, None]).to(dtype)
         hermite = torch.cat([first, hermite[:, :, 1:]], dim=2)
     return Vertices(found.shift.view(shape).to(dtype), values, hermite, inverse_std.view(shape).to(dtype), correction)
+
+
+def floor_of(dtype: torch.dtype, precision: torch.dtype, legs: int) -> float:
+    """A kink makes v_k grow as std^(1 - k); above this floor, products of vertices stay in the dtype's range."""
+    return math.pow(1e-180 if dtype == torch.float64 else 1e-36, 1 / max(legs + 2 * (precision == torch.float32), 6))
 
 
 def _on_host(tensor: Tensor) -> bool:
@@ -182,6 +186,20 @@ def _variation(function: ActivationFunction) -> float:
     return resolution(function, torch.float64, torch.device("cpu")).variation
 
 
+def tries(
+    function: ActivationFunction, series_powers: int, has_close: bool, units: int, width: int
+) -> tuple[Allowance, tuple[int, ...]]:
+    """What the length of the series need not answer for, and the limits on it that are tried in turn."""
+    if relu_slope(function) is None:  # small values may be all that a function has, so they get a fair series first
+        return Allowance(False, NEGLIGIBLE * _variation(function) ** 2, 1.0, TERM_LIMITS[0]), TERM_LIMITS
+    # The edges of higher powers have no closed form, so there close pairs lengthen the series too.
+    allowance = Allowance(series_powers == 1 and has_close, NEGLIGIBLE, math.inf, FEWEST_TERMS)
+    if has_close and (units <= 256 or width >= 256):
+        # Such a series is long, and here a failed try costs more than terms that go unused.
+        return allowance, (96 if allowance.closed else 192, TERM_LIMITS[-1])
+    return allowance, TERM_LIMITS
+
+
 def _adaptive_averages(
     function: ActivationFunction,
     average: Averager,
@@ -194,14 +212,8 @@ def _adaptive_averages(
 ) -> tuple[Averages, int, Array]:
     """The averages, the length of the series, and the close pairs that need a correction at that length."""
     is_relu, units = relu_slope(function) is not None, len(series.inverse_std)
-    if is_relu:  # the edges of higher powers have no closed form, so there close pairs lengthen the series too
-        allowance = Allowance(series_powers == 1 and close.size > 0, NEGLIGIBLE, math.inf, FEWEST_TERMS)
-    else:  # small values may be all that a function has, so they get a fair series first
-        allowance = Allowance(False, NEGLIGIBLE * _variation(function) ** 2, 1.0, TERM_LIMITS[0])
-    failed, limits = 0, TERM_LIMITS
-    if is_relu and close.size and (units <= 256 or series.cov.shape[1] >= 256):
-        # Such a series is long, and here a failed try costs more than terms that go unused.
-        limits = (96 if allowance.closed else 192, TERM_LIMITS[-1])
+    allowance, limits = tries(function, series_powers, close.size > 0, units, series.cov.shape[1])
+    failed = 0
     for most in limits:
         needed = _BYTES_A_TERM * units * most * series_powers
         require_memory(needed, f"a series of {most} terms in the correlation of {units} units", "Use fewer groups.")
