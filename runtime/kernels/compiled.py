@@ -76,7 +76,7 @@ class _CompiledStage(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         inputs, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
         if torch.is_grad_enabled() or any(map(is_batched, cotangents)):
-            found = iter(_pull_back(ctx.twin, inputs, wanted, cotangents))
+            found = iter(pull_back_in_torch(ctx.twin, inputs, wanted, cotangents))
         else:
             # A stage may add to the cotangent of an output that it also reads, so several outputs get copies.
             arrays = [_copy(as_array(d)) if len(cotangents) > 1 else as_array(d) for d in cotangents]
@@ -87,7 +87,7 @@ class _CompiledStage(torch.autograd.Function):
         return None, None, *(next(found) if flag else None for flag in wanted)
 
 
-def _pull_back(
+def pull_back_in_torch(
     stage: StageFunction, inputs: Sequence[Tensor], wanted: Sequence[bool], cotangents: Sequence[Tensor]
 ) -> Sequence[Tensor | None]:
     with torch.enable_grad():

@@ -30,6 +30,10 @@ _SHORT_KERNEL, _LONG_KERNEL, _A_STATEMENT = 400, 20_000, 0.001  # past a long ke
 # What numba saves:
 _ON_A_STAGE, _ON_A_STATEMENT, _ON_VERTICES, _ON_AN_OPERATION, _ON_A_PRODUCT = 5e-5, 3e-6, 3e-4, 5e-10, 1e-11
 _WITH_THE_GRADIENT = 3
+# The same for a replay, against numba call by call:
+_REPLAY_LOOPS, _VERTEX_LAUNCHES = 2.0, 8.0
+_ON_A_CALL, _ON_RELU, _ON_QUADRATURE = 5e-5, 2e-4, 6e-4
+_RUNS_A_RECORDING = 8  # recording and loading its loops take as long as about this many runs
 
 
 class _Stakes(NamedTuple):
@@ -38,6 +42,7 @@ class _Stakes(NamedTuple):
 
 
 _stakes: weakref.WeakKeyDictionary[Program, dict[bool, _Stakes]] = weakref.WeakKeyDictionary()
+_stakes_of_replays: weakref.WeakKeyDictionary[Program, _Stakes] = weakref.WeakKeyDictionary()
 _forgone: defaultdict[frozenset[Compilation], float] = defaultdict(float)
 _expects_reruns = ContextVar("expects_reruns", default=False)
 
@@ -58,6 +63,7 @@ class Choice:
     def __init__(self, name: str, schedule: Schedule, program: Program, like: Tensor, repeats: int, learns: bool):
         self.backend: Backend = TORCH
         self._missing: frozenset[Compilation] = frozenset()
+        self._is_asked_for, self._dtype = name == NUMBA.name, str(like.dtype)
         if name == TORCH.name:
             return
         obstacle = NUMBA.obstacle(like)
@@ -86,6 +92,18 @@ class Choice:
             self._missing = frozenset()
         elif self._missing:
             _forgone[self._missing] += self._saving
+
+    def replay_pays(self, program: Program, runs: int) -> bool:
+        """Whether to record a Program on numba that runs this often. "auto" weighs what that has to compile."""
+        if runs < _RUNS_A_RECORDING:
+            return False
+        if self._is_asked_for:
+            return True
+        seconds, saving = _replay_stakes(program, self._dtype)
+        return runs * saving >= sum(own for compilation, own in seconds.items() if not is_ready(compilation))
+
+    def note_replay(self, program: Program) -> None:
+        note_ready(_replay_stakes(program, self._dtype).seconds_to_compile.keys())
 
 
 def _require_numba(obstacle: str | None, schedule: Schedule) -> None:
@@ -120,6 +138,24 @@ def _stakes_of(schedule: Schedule, program: Program, dtype: str, learns: bool) -
             if not call.outputs[0].recipe:  # such a result is kept from run to run
                 saving += (_WITH_THE_GRADIENT if has_adjoint else 1) * (_ON_A_STATEMENT * length + _saving_on(call))
     return _Stakes(seconds, saving)
+
+
+def _replay_stakes(program: Program, dtype: str) -> _Stakes:
+    known = _stakes_of_replays.get(program)
+    if known is None:
+        seconds, saving = {Compilation("replay", dtype): _REPLAY_LOOPS}, 0.0
+        for call in program.calls:
+            own = _ON_A_CALL
+            if isinstance(call.routine, DressedVertices):
+                function = call.routine.function
+                kind = (
+                    "ReLU" if relu_slope(function) is not None else "polynomials" if function.coefficients else "rules"
+                )
+                seconds[Compilation(f"launches of {kind}", dtype)] = _VERTEX_LAUNCHES
+                own = _ON_RELU if kind == "ReLU" else _ON_QUADRATURE
+            saving += own * (_WITH_THE_GRADIENT if call.outputs[0].tracked else 1)
+        known = _stakes_of_replays[program] = _Stakes(seconds, saving)
+    return known
 
 
 def _saving_on(call: Call) -> float:

@@ -18,6 +18,7 @@ from cumulantnet.runtime.propagation.operands import Operands, checked_like
 from cumulantnet.runtime.propagation.program.costs import Plan, plan_of
 from cumulantnet.runtime.propagation.program.running import Values, fed, run
 from cumulantnet.runtime.propagation.regression import carrying_targets, of_differences, target_variance
+from cumulantnet.runtime.propagation.replay.repeats import replayed
 from cumulantnet.runtime.propagation.schedule import Mask
 from cumulantnet.runtime.propagation.source import Source
 from cumulantnet.runtime.propagation.truncation import TruncationLike, as_rule
@@ -72,8 +73,10 @@ class Evaluation(Generic[Results]):
 
     def run(self) -> Values:
         self.require_memory()
-        program = self.lowered.program
-        values = run(program, self.backend, fed(program, self.operands), self.operands.source)
+        program, source = self.lowered.program, self.operands.source
+        values = fed(program, self.operands)
+        if not replayed(program, self.choice, values, source):
+            run(program, self.backend, values, source)
         self.choice.note_run()
         return values
 

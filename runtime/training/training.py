@@ -134,7 +134,7 @@ def fit(
 
     def make_trainer() -> Trainer:
         can_compile = objective == SQUARED_ERROR and not stats.joint and descent.is_plain_adam
-        compiled = _compiled(run, parameters, lr, not allow_invalid, None) if can_compile else None
+        compiled = _compiled(run, parameters, descent, not allow_invalid, None) if can_compile else None
         return compiled or TorchTrainer(evaluate, parameters, descent)
 
     history = History(*run_steps(make_trainer, *watch, run.lowered.schedule), method, reason)
@@ -176,7 +176,7 @@ def fit_samples(
             batch = Statistics(Cumulants(x[: batches.size]), x.new_ones(batches.size), t[: batches.size])
             with contextlib.suppress(CumulantNetError), torch.enable_grad():
                 run = Evaluation(model, batch, SquaredError(checked=False), 1, backend, repeats=steps)
-                if compiled := _compiled(run, parameters, lr, False, batches):
+                if compiled := _compiled(run, parameters, descent, False, batches):
                     return compiled
         return _on_batches(model, objective, parameters, descent, batches)
 
@@ -204,7 +204,7 @@ def _trainable(model: nn.Module) -> list[Tensor]:
 
 
 def _compiled(
-    run: Evaluation[LossSlots], parameters: list[Tensor], lr: float, checked: bool, batches: Batches | None
+    run: Evaluation[LossSlots], parameters: list[Tensor], descent: Descent, checked: bool, batches: Batches | None
 ) -> Trainer | None:
     """The compiled loop, for a small Program that it can replay."""
     is_uniform = all(p.dtype == run.like.dtype and p.is_cpu for p in parameters)
@@ -212,6 +212,6 @@ def _compiled(
         return None
     from cumulantnet.runtime.training.compiled_trainer import compiled_trainer  # loads numba
 
-    if trainer := compiled_trainer(run, parameters, float(lr), checked, batches):
+    if trainer := compiled_trainer(run, parameters, descent, checked, batches):
         run.choice.note_run()
     return trainer

@@ -23,7 +23,7 @@ _PROBES = (1e-6, 1 - 1e-6)  # not on the ends, where a declared jump may lie
 
 
 @functools.lru_cache(maxsize=16)
-def _legendre(dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
+def legendre_rule(dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
     """Nodes and weights on (0, 1); the nodes and probes; and from values there to the interpolant's misses."""
     nodes, weights = legendre.leggauss(NODES)
     to_probes = legendre.legvander(2 * np.array(_PROBES) - 1, NODES - 1) @ np.linalg.inv(
@@ -51,7 +51,7 @@ def _merged(even: Tensor, own: Tensor, reach: Tensor | float) -> Tensor:
 
 def panel_rule(even: Tensor, own: Tensor, reach: Tensor | float = REACH) -> tuple[Tensor, Tensor]:
     """Nodes and weights (units, nodes), on panels that end at `even` and at each unit's `own` ends."""
-    nodes, weights, _, _ = _legendre(own.dtype, own.device)
+    nodes, weights, _, _ = legendre_rule(own.dtype, own.device)
     ends = _merged(even, own, reach)[..., None]
     lengths = ends.diff(dim=1)
     u = torch.addcmul(ends[:, :-1], lengths, nodes).flatten(1)
@@ -78,7 +78,7 @@ class Survey(NamedTuple):
 
 
 def _survey(function: ActivationFunction, mean: Tensor, std: Tensor, ends: Tensor, power: int) -> Survey:
-    _, node_weights, places, misses = _legendre(mean.dtype, mean.device)
+    _, node_weights, places, misses = legendre_rule(mean.dtype, mean.device)
     lengths = ends.diff(dim=1)[..., None]
     u = torch.addcmul(ends[:, :-1, None], lengths, places)
     values = values_at(function, torch.addcmul(mean[:, None, None], std[:, None, None], u))

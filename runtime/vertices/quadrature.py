@@ -37,8 +37,8 @@ Projection = Callable[[slice], tuple[Tensor, Tensor]]
 
 # By precision: the degree of a local polynomial; its half width as a share of the function's length, and at least
 # of the mean; and the share of the mean below which a unit's nodes would round to one number.
-_LOCAL_FITS = {torch.float64: (14, 1 / 4, 1e-7, 1e-13), torch.float32: (8, 1 / 2, 1e-2, 1e-4)}
-_WIDEST_SHARED = 8.0  # in units of the function's own length
+LOCAL_FITS = {torch.float64: (14, 1 / 4, 1e-7, 1e-13), torch.float32: (8, 1 / 2, 1e-2, 1e-4)}
+WIDEST_SHARED = 8.0  # in units of the function's own length
 _HOST_ENTRIES, _DEVICE_ENTRIES = 2**15, 2**23  # nodes evaluated at once
 _SURVEYED_AT_ONCE = 64
 
@@ -47,14 +47,14 @@ def quadrature_averages(function: ActivationFunction, mean: Tensor, std: Tensor,
     known = resolution(function, mean.dtype, mean.device)
     low, high, half = _smooth_piece(function, mean)
     clearance = torch.minimum(mean - low, high - mean)
-    point = (std < extent.floor) | (std < _LOCAL_FITS[mean.dtype][3] * mean.abs())
+    point = (std < extent.floor) | (std < LOCAL_FITS[mean.dtype][3] * mean.abs())
     smooth = REACH * std <= clearance
     narrow = point | (smooth & (REACH * std <= half))
     if extent.route is Route.DEVICE:
         local, wide = _local(function, mean, std, extent), _panels(function, mean, std, extent)
         return Averages(*(torch.where(narrow, *pair) for pair in zip(local, wide, strict=True)))
 
-    shared = smooth & ~narrow & (std <= _WIDEST_SHARED * known.length)
+    shared = smooth & ~narrow & (std <= WIDEST_SHARED * known.length)
     rules: list[tuple[Rule, Tensor]] = [(_trapezoid, shared), (_local, narrow), (_panels, ~(narrow | shared))]
     found = Averages.empty(mean, extent)
     for rule, chosen in rules:
@@ -93,7 +93,7 @@ def _verify(
 
 def _smooth_piece(function: ActivationFunction, mean: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The kinks on either side of each mean, and the half width of a local fit between them."""
-    known, (_, of_length, of_mean, _) = resolution(function, mean.dtype, mean.device), _LOCAL_FITS[mean.dtype]
+    known, (_, of_length, of_mean, _) = resolution(function, mean.dtype, mean.device), LOCAL_FITS[mean.dtype]
     above = torch.searchsorted(known.pieces, mean).clamp(1, len(known.pieces) - 1)
     low, high = known.pieces[above - 1], known.pieces[above]
     return low, high, torch.minimum((of_mean * mean.abs()).clamp(min=of_length * known.length), (high - low) / 2)
@@ -101,7 +101,7 @@ def _smooth_piece(function: ActivationFunction, mean: Tensor) -> tuple[Tensor, T
 
 def _local(function: ActivationFunction, mean: Tensor, std: Tensor, extent: Extent) -> Averages:
     low, high, half = _smooth_piece(function, mean)
-    centre, degree = mean.clamp(low + half, high - half), _LOCAL_FITS[mean.dtype][0]
+    centre, degree = mean.clamp(low + half, high - half), LOCAL_FITS[mean.dtype][0]
     nodes, fit, monomials = chebyshev_fit(degree, mean.dtype, mean.device)
     at_mean = values_at(function, mean)
     rise = values_at(function, centre + half * nodes[:, None]) - at_mean
@@ -142,11 +142,14 @@ def _even_grid(count: int, most: int) -> tuple[Tensor, Tensor, Tensor]:
     return u, weights / weights.sum(), hermite_functions(u, torch.ones_like(u), most)
 
 
+def even_grid_size(widest: float, most: int) -> int:
+    """The rule is exact for wave numbers below 2 pi / step: those of the function plus those of He_k."""
+    return 16 * math.ceil((20 * widest + math.sqrt(most) + 7) * REACH / math.pi / 16)
+
+
 def _trapezoid(function: ActivationFunction, mean: Tensor, std: Tensor, extent: Extent) -> Averages:
     most, length = max(extent.legs, extent.terms), resolution(function, mean.dtype, mean.device).length
-    # The rule is exact for wave numbers below 2 pi / step: those of the function plus those of He_k.
-    wave_number = 20 * float(std.max()) / length + math.sqrt(most) + 7
-    u, weights, polynomials = _even_grid(16 * math.ceil(wave_number * REACH / math.pi / 16), most)
+    u, weights, polynomials = _even_grid(even_grid_size(float(std.max()) / length, most), most)
 
     def project(units: slice) -> tuple[Tensor, Tensor]:
         values = values_at(function, torch.addcmul(mean[units, None], std[units, None], u))
