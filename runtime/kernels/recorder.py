@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import from_dtype, types
 
 from cumulantnet._base.jit import compiled
 from cumulantnet._support.numba_cache import c_function
@@ -39,8 +39,8 @@ class Varying(np.ndarray[Any, Any]):
         if hasattr(whole, "rows"):
             self.rows = whole.rows
 
-    @property
-    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def shape(self) -> tuple[int, ...]:
         *stacks, _, columns = super().shape
         return (*stacks, self.rows, columns)
 
@@ -88,9 +88,11 @@ class Recorder(Machine):
     def launch(self, loop: Loop, sizes: Sequence[int], arrays: Sequence[Array], work: int = 0) -> None:
         self._note(ctypes.cast(native(loop, self.dtype), ctypes.c_void_p).value or 0, sizes, arrays)
 
-    def launch_in_double(self, loop: Loop, sizes: Sequence[int], arrays: Sequence[Array]) -> None:
-        """A loop on float64 whatever the machine's type, so it is compiled once. It may allocate."""
-        self._note(_in_double(loop).address, sizes, arrays)
+    def launch_allocating(
+        self, loop: Loop, sizes: Sequence[int], arrays: Sequence[Array], dtype: np.dtype[Any]
+    ) -> None:
+        """A loop that may allocate, and that reads `data` in this type."""
+        self._note(_allocating(loop, dtype).address, sizes, arrays)
 
     def _note(self, address: int, sizes: Sequence[int], arrays: Sequence[Array]) -> None:
         block = np.array([*sizes, *(array.ctypes.data for array in arrays)], np.intp)
@@ -98,7 +100,7 @@ class Recorder(Machine):
         if not varying and any(isinstance(array, Varying) for array in arrays):
             raise UnrecordableError
         for place, size in varying:
-            self.launch_in_double(_resize_loop, [], [block[place:], size.cell])
+            self.launch(_resize_loop, [], [block[place:], size.cell])
         self._launches.append((address, block.ctypes.data, block.ctypes.data + block.itemsize * len(sizes)))
         self._alive.append((block, arrays))
 
@@ -109,8 +111,8 @@ class Recorder(Machine):
 
 
 @functools.cache
-def _in_double(loop: Loop) -> Any:
-    data, tables = (types.CPointer(types.CPointer(kind)) for kind in (types.float64, types.intp))
+def _allocating(loop: Loop, dtype: np.dtype[Any]) -> Any:
+    data, tables = (types.CPointer(types.CPointer(kind)) for kind in (from_dtype(dtype), types.intp))
     signature = types.void(types.intp, types.intp, types.CPointer(types.intp), data, tables)
     return c_function(loop, signature, JIT_OPTIONS | {"_nrt": True})
 

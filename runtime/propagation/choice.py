@@ -31,7 +31,7 @@ _SHORT_KERNEL, _LONG_KERNEL, _A_STATEMENT = 400, 20_000, 0.001  # past a long ke
 _ON_A_STAGE, _ON_A_STATEMENT, _ON_VERTICES, _ON_AN_OPERATION, _ON_A_PRODUCT = 5e-5, 3e-6, 3e-4, 5e-10, 1e-11
 _WITH_THE_GRADIENT = 3
 # The same for a replay, against numba call by call:
-_REPLAY_LOOPS, _VERTEX_LAUNCHES = 2.0, 8.0
+_REPLAY_LOOPS, _VERTEX_LAUNCHES = 1.0, 5.0
 _ON_A_CALL, _ON_RELU, _ON_QUADRATURE = 5e-5, 2e-4, 6e-4
 _RUNS_A_RECORDING = 8  # recording and loading its loops take as long as about this many runs
 

@@ -1,5 +1,6 @@
 """Which calls of a Program can be recorded, and their launches."""
 
+import math
 from collections.abc import Iterable
 
 from cumulantnet._support.numba_machine import Array
@@ -16,7 +17,7 @@ def is_recordable(call: Call) -> bool:
     if isinstance(routine, KernelStage):
         return not routine.needs_torch
     if isinstance(routine, DressedVertices):
-        return has_launches(routine.function)
+        return has_launches(routine.function, math.prod(call.inputs[0].shape))
     return isinstance(routine, TorchFunction) and routine.name in FUNCTIONS and not routine.is_trained
 
 

@@ -3,7 +3,7 @@
 import math
 
 from cumulantnet._support.numba_machine import Pointer
-from cumulantnet.runtime.vertices.launches.workspace import FAINT, OWN_ARRAY, STD, helper, opened
+from cumulantnet.runtime.vertices.launches.workspace import ACTIVE, FAINT, OWN_ARRAY, STD, WIDTH, helper, opened
 
 NAMES = ("tanh", "sigmoid", "silu", "gelu", "gelu_tanh", "softplus", "elu", "relu", "leaky_relu")
 
@@ -27,7 +27,7 @@ def value_at(formula: Pointer, z: float) -> float:
 
 def faint_units_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
     """Whether `vertices._check_faint_units` would warn."""
-    unusual, state, mean, cov, spread, _, _, values, hermite = opened(sizes, tables)
+    unusual, state, mean, _, spread, _, _, values, hermite = opened(sizes, tables)
     if not state[FAINT]:
         return
     formula, numbers, largest = data[OWN_ARRAY], data[OWN_ARRAY + 1], 0.0
@@ -35,7 +35,7 @@ def faint_units_loop(first: int, step: int, sizes: Pointer, data: Pointer, table
     for r in range(len(mean)):
         largest = max(largest, values[1, 0, r])
     for r in range(len(mean)):
-        if spread[STD, r] < floor and r % cov.shape[1] < sizes[6]:
+        if spread[STD, r] < floor and r % sizes[WIDTH] < sizes[ACTIVE]:
             at_mean, slope, curvature = value_at(formula, mean[r]), hermite[0, 0, r], hermite[0, 1, r] / math.sqrt(2)
             allowed = math.sqrt(tolerance * largest) + 1e-13 * (abs(at_mean) + abs(slope * mean[r] / floor) + variation)
             for deviations in range(-3, 4, 2):

@@ -7,8 +7,11 @@ import math
 
 from cumulantnet._support.numba_lanes import view
 from cumulantnet._support.numba_machine import Array, Pointer
+from cumulantnet.runtime.kernels.recorder import doubles
 from cumulantnet.runtime.vertices.launches.workspace import (
+    ACTIVE,
     FAINT,
+    GROUPS,
     INVERSE_STD,
     OWN_ARRAY,
     OWN_SIZE,
@@ -17,6 +20,7 @@ from cumulantnet.runtime.vertices.launches.workspace import (
     SCALE,
     STRETCH,
     TERMS,
+    WIDTH,
     helper,
     opened,
 )
@@ -34,16 +38,28 @@ def is_due(sizes: Pointer, tables: Pointer) -> bool:
 
 
 def spreads_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
-    _, state, mean, cov, spread, pairs, _, _, _ = opened(sizes, tables)
-    is_polynomial, is_adaptive, numbers = sizes[OWN_SIZE], sizes[OWN_SIZE + 1], data[OWN_ARRAY]
-    floor, close, largest = numbers[0], numbers[1], numbers[2]
+    """The first launch. Numbers that are not finite make the run unusual."""
+    unusual, state, mean, _, spread, pairs, _, _, _ = opened(sizes, tables)
+    m, is_polynomial, is_adaptive = sizes[WIDTH], sizes[OWN_SIZE], sizes[OWN_SIZE + 1]
+    given, entries, numbers = data[OWN_ARRAY], data[OWN_ARRAY + 1], doubles(tables[OWN_ARRAY + 2])
+    cov, floor, close, largest, total = view(entries, (sizes[GROUPS], m, m)), numbers[0], numbers[1], numbers[2], 0.0
+    for r in range(len(mean)):
+        mean[r] = given[r]
+        total += given[r]
+    for i in range(cov.size):
+        total += entries[i]
+    unusual[0] = not math.isfinite(total)
     _, has_close, has_faint = spreads(cov, floor, close, largest, spread)
     for r in range(len(mean)):
         spread[INVERSE_STD, r] = 1 / (spread[SCALE, r] * spread[STRETCH, r])
         if is_polynomial:  # a finite series is exact at any scale
             spread[SCALE, r], spread[STRETCH, r] = spread[SCALE, r] * spread[STRETCH, r], 1.0
     state[TERMS], state[FAINT] = 0, has_faint
-    state[PAIRS] = close_pairs(cov, spread[INVERSE_STD], sizes[6], close, pairs) if has_close and is_adaptive else 0
+    inverse = spread[INVERSE_STD]
+    state[PAIRS] = close_pairs(cov, inverse, sizes[ACTIVE], close, pairs) if has_close and is_adaptive else 0
+    rho = opened(sizes, tables)[3]
+    for i in range(len(rho)):
+        rho[i] = entries[pairs[0, i] * m + pairs[1, i] % m] * inverse[pairs[0, i]] * inverse[pairs[1, i]]
 
 
 def fixed_length_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
@@ -53,8 +69,10 @@ def fixed_length_loop(first: int, step: int, sizes: Pointer, data: Pointer, tabl
 def length_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
     if not is_due(sizes, tables):
         return
-    unusual, state, _, cov, spread, pairs, _, values, hermite = opened(sizes, tables)
-    lengths, numbers = view(tables[OWN_ARRAY], (sizes[OWN_SIZE + 2],)), data[OWN_ARRAY + 1]
+    unusual, state, _, rho, spread, pairs, _, values, hermite = opened(sizes, tables)
+    lengths, numbers = view(tables[OWN_ARRAY], (sizes[OWN_SIZE + 2],)), doubles(tables[OWN_ARRAY + 1])
+    m = sizes[WIDTH]
+    cov = view(data[OWN_ARRAY + 2], (sizes[GROUPS], m, m))
     least_terms, most_twins = sizes[OWN_SIZE + 3], sizes[OWN_SIZE + 4]
     inverse, variance = spread[INVERSE_STD], values[1, 0]
     unusual[0] = 1  # stays if an allocation fails, whose error no caller would see
@@ -64,7 +82,7 @@ def length_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Po
     twins, shortest, most = 0, terms, lengths[-1]
     for i in range(state[PAIRS] if terms and most_twins else 0):
         own = shortest
-        while _is_doubtful(cov, inverse, hermite[0], variance, pairs[0, i], pairs[1, i], own, numbers[4], numbers[5]):
+        while _is_doubtful(hermite[0], variance, m, pairs[0, i], pairs[1, i], rho[i], own, numbers[4], numbers[5]):
             if own == most:
                 twins += 1
                 break
@@ -76,19 +94,10 @@ def length_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Po
 
 @helper
 def _is_doubtful(
-    cov: Array,
-    inverse: Array,
-    hermite: Array,
-    variance: Array,
-    r: int,
-    s: int,
-    terms: int,
-    negligible: float,
-    tolerance: float,
+    hermite: Array, variance: Array, m: int, r: int, s: int, rho: float, terms: int, negligible: float, tolerance: float
 ) -> bool:
     """As `twins.unresolved_twins`, for one pair at one length."""
-    m = cov.shape[1]
-    rho, largest = cov[r // m, r % m, s % m] * inverse[r] * inverse[s], 0.0
+    largest = 0.0
     for unit in range(r - r % m, r - r % m + m):
         largest = max(largest, variance[unit])
     left, right, at_one, sign = variance[r], variance[s], 0.0, math.copysign(1.0, rho)

@@ -5,7 +5,15 @@ import math
 from cumulantnet._support.numba_lanes import view
 from cumulantnet._support.numba_machine import Array, Pointer
 from cumulantnet.runtime.vertices.launches.lengths import is_due
-from cumulantnet.runtime.vertices.launches.workspace import OWN_ARRAY, OWN_SIZE, SCALE, STD, helper, opened
+from cumulantnet.runtime.vertices.launches.workspace import (
+    OWN_ARRAY,
+    OWN_SIZE,
+    SCALE,
+    STD,
+    WIDTH,
+    helper,
+    opened,
+)
 
 
 @helper
@@ -59,7 +67,7 @@ def averages_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: 
     """For the units of each group from `start` on."""
     if not is_due(sizes, tables):
         return
-    _, _, mean, cov, spread, _, shift, values, hermite = opened(sizes, tables)
+    _, _, mean, _, spread, _, shift, values, hermite = opened(sizes, tables)
     start, count, size = sizes[OWN_SIZE + 2], sizes[OWN_SIZE + 3], sizes[OWN_SIZE + 4]
     coefficients, taylor, power = (
         data[OWN_ARRAY],
@@ -67,7 +75,7 @@ def averages_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: 
         view(data[OWN_ARRAY + 2], (size,)),
     )
     for r in range(len(mean)):
-        if r % cov.shape[1] >= start:
+        if r % sizes[WIDTH] >= start:
             for n in range(size):
                 taylor[n] = coefficients[n] if n < count else 0.0
             recentre(taylor, count, mean[r])

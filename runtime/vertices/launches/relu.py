@@ -3,7 +3,15 @@
 from cumulantnet._support.numba_lanes import view
 from cumulantnet._support.numba_machine import Pointer
 from cumulantnet.runtime.vertices.launches.lengths import is_due
-from cumulantnet.runtime.vertices.launches.workspace import INVERSE_STD, OWN_ARRAY, PAIRS, SCALE, STD, TERMS, opened
+from cumulantnet.runtime.vertices.launches.workspace import (
+    INVERSE_STD,
+    OWN_ARRAY,
+    PAIRS,
+    SCALE,
+    STD,
+    TERMS,
+    opened,
+)
 from cumulantnet.runtime.vertices.loops import relu_averages, relu_tails
 
 
@@ -19,19 +27,15 @@ def averages_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: 
 
 def pairs_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
     """As `relu_pairs._evaluate`. The rows are the correction, and its slopes by two means, two variances, an entry."""
-    unusual, state, mean, cov, spread, pairs, _, _, _ = opened(sizes, tables)
-    count, m, numbers = state[PAIRS], cov.shape[1], data[OWN_ARRAY]
+    unusual, state, mean, rho, spread, pairs, _, _, _ = opened(sizes, tables)
+    count, numbers = state[PAIRS], data[OWN_ARRAY]
     if not count:
         return
     bend, tail_end, least_gap = (1 - numbers[0]) ** 2, numbers[2], numbers[3]
     slopes, ratio = view(data[OWN_ARRAY + 1], (6, pairs.shape[1])), view(data[OWN_ARRAY + 2], mean.shape)
-    rho, tails = view(data[OWN_ARRAY + 3], (count,)), view(data[OWN_ARRAY + 4], (4, count))
-    scale, inverse = spread[SCALE], spread[INVERSE_STD]
+    tails, scale, inverse = view(data[OWN_ARRAY + 3], (4, count)), spread[SCALE], spread[INVERSE_STD]
     for r in range(len(mean)):
         ratio[r] = min(max(mean[r] / scale[r], -tail_end), tail_end)
-    for i in range(count):
-        r, s = pairs[0, i], pairs[1, i]
-        rho[i] = cov[r // m, r % m, s % m] * inverse[r] * inverse[s]
     unusual[0] = 1
     relu_tails(ratio, pairs, rho, state[TERMS], least_gap, tails)
     unusual[0] = 0

@@ -13,22 +13,26 @@ from cumulantnet.runtime.kernels.recorder import Recorder
 from cumulantnet.runtime.networks.activations import ActivationFunction
 from cumulantnet.runtime.vertices import relu_pairs, series
 from cumulantnet.runtime.vertices import vertices as ordinary
-from cumulantnet.runtime.vertices.launches import edges, formulas, lengths, polynomials, quadrature, relu
+from cumulantnet.runtime.vertices.launches import formulas, lengths, polynomials, quadrature, relu, windows
 from cumulantnet.runtime.vertices.launches.workspace import TERMS, Bench, Workspace
 from cumulantnet.runtime.vertices.relu import TAIL
 from cumulantnet.runtime.vertices.resolution import resolution
 from cumulantnet.runtime.vertices.twins import TWIN_TOLERANCE
 
+# Each unit keeps room for the longest series. torch evaluates an activation faster, which soon makes up for its calls.
+_MOST_UNITS, _MOST_UNITS_BY_QUADRATURE = 2048, 512
 # Launches the averages of a try, given whether that is for close pairs and its number of rows.
 Averager = Callable[[Sequence[int]], None]
 
 
-def has_launches(function: ActivationFunction) -> bool:
-    if function.wrapped is not None or function.expression is not None:
+def has_launches(function: ActivationFunction, units: int) -> bool:
+    """For so many units in all groups."""
+    if function.wrapped is not None or function.expression is not None or units > _MOST_UNITS:
         return False
     if function.coefficients is not None or ordinary.relu_slope(function) is not None:
         return True
-    return function.name in formulas.NAMES and resolution(function, torch.float64, torch.device("cpu")).is_complete
+    is_known = function.name in formulas.NAMES and units <= _MOST_UNITS_BY_QUADRATURE
+    return is_known and resolution(function, torch.float64, torch.device("cpu")).is_complete
 
 
 def recorded_vertices(
@@ -44,12 +48,11 @@ def recorded_vertices(
         run, mean.shape, kept, VertexCounts(max(powers, series_powers, 2), legs + spare, series_powers), room
     )
 
-    bench.launch(edges.enter_loop, [], [mean, cov], mixed=True)
     limits = np.array([floor, series.CLOSE, series._LARGEST_CORRELATION])
-    bench.launch(lengths.spreads_loop, [is_polynomial, is_adaptive], [limits])
+    bench.launch(lengths.spreads_loop, [is_polynomial, is_adaptive], [mean, cov, limits], mixed=True)
     averagers = list(_averagers(bench, function, floor))
     if is_adaptive:
-        _adapt(bench, function, averagers, spare, floor)
+        _adapt(bench, function, averagers, cov, spare, floor)
     else:
         for average in averagers:
             average([False, room + spare])
@@ -58,10 +61,10 @@ def recorded_vertices(
     shift, values, inverse_std = run.empty(groups, m), run.empty(powers, legs + 1, groups, m), run.empty(groups, m)
     hermite = run.varying(bench.space.state[TERMS:], series_powers, groups, room, m)
     window, d_hermite = [powers, legs + 1, room], np.asarray(hermite.cotangent)
-    bench.launch(edges.hand_out_loop, window, [shift, values, np.asarray(hermite), inverse_std], mixed=True)
+    bench.launch(windows.hand_out_loop, window, [shift, values, np.asarray(hermite), inverse_std], mixed=True)
 
     def adjoint(_: Any) -> None:
-        bench.launch(edges.pull_back_loop, window, [*map(run.cotangent, (mean, cov, values)), d_hermite], mixed=True)
+        bench.launch(windows.pull_back_loop, window, [*map(run.cotangent, (mean, cov, values)), d_hermite], mixed=True)
 
     run.remember(adjoint, (mean, cov), (values, hermite))
     is_corrected = is_adaptive and ordinary.relu_slope(function) is not None
@@ -71,18 +74,19 @@ def recorded_vertices(
 
 def _bench(run: Recorder, shape: Sequence[int], kept: int, counts: VertexCounts, terms: int) -> Bench:
     (groups, m), units = shape, math.prod(shape)
+    room = units * (m - 1) // 2
     space = Workspace(
         run.unusual,
         state=run.work(4, dtype=np.intp),
         mean=run.work(units),
-        cov=run.work(groups, m, m),
+        rho=run.work(room),
         spread=run.work(4, units),
-        pairs=run.work(2, units * (m - 1) // 2, dtype=np.intp),
+        pairs=run.work(2, room, dtype=np.intp),
         shift=run.work(units),
         values=run.work(counts.powers, counts.legs + 1, units),
         hermite=run.work(counts.series_powers, terms + 2, units),
     )
-    return Bench(run, space, m - kept)
+    return Bench(run, space, groups, m, m - kept)
 
 
 def _formula(function: ActivationFunction) -> Array:
@@ -101,7 +105,7 @@ def _averagers(bench: Bench, function: ActivationFunction, floor: float) -> Iter
         yield lambda attempt: bench.launch(relu.averages_loop, attempt, [_relu_numbers(function, floor)])
     else:
         yield quadrature.averager(bench, function, _formula(function), floor)
-    if bench.active < bench.space.cov.shape[1]:
+    if bench.active < bench.width:
         yield _polynomial(bench, (0.0, 1.0), bench.active)
 
 
@@ -111,35 +115,35 @@ def _polynomial(bench: Bench, coefficients: Sequence[float], start: int) -> Aver
     return lambda attempt: bench.launch(polynomials.averages_loop, [*attempt, start, len(coefficients), size], arrays)
 
 
-def _adapt(bench: Bench, function: ActivationFunction, averagers: Sequence[Averager], spare: int, floor: float) -> None:
+def _adapt(
+    bench: Bench, function: ActivationFunction, averagers: Sequence[Averager], cov: Array, spare: int, floor: float
+) -> None:
     """The tries of `_adaptive_averages`: those for a layer without close pairs, and those for one with them."""
     is_relu, (series_powers, _, units) = ordinary.relu_slope(function) is not None, bench.space.hermite.shape
     for has_close in (False, True):
-        allowance, limits = ordinary.tries(function, series_powers, has_close, units, bench.space.cov.shape[1])
+        allowance, limits = ordinary.tries(function, series_powers, has_close, units, bench.width)
         bounds = series.TOLERANCE, series.CLOSE + 1e-6 if allowance.closed else math.inf, *allowance[1:3]
         numbers = np.array([*bounds, series.NEGLIGIBLE, TWIN_TOLERANCE])
         for failed, most in zip((0, *limits), limits, strict=False):
             attempt, tried = [has_close, most + spare], series._lengths(failed, most)
             for average in averagers:
                 average(attempt)
-            most_twins = 0 if is_relu else units
-            bench.launch(
-                lengths.length_loop, [*attempt, len(tried), allowance.least_terms, most_twins], [tried, numbers]
-            )
+            sizes = *attempt, len(tried), allowance.least_terms, 0 if is_relu else units
+            bench.launch(lengths.length_loop, sizes, [tried, numbers, cov], mixed=True)
     numbers = np.array([floor, series.TOLERANCE, 0 if is_relu else ordinary._variation(function)])
     bench.launch(formulas.faint_units_loop, [], [_formula(function), numbers])
 
 
 def _relu_correction(bench: Bench, function: ActivationFunction, floor: float, mean: Array, cov: Array) -> Array:
     run, room = bench.run, bench.space.pairs.shape[1]
-    slopes, scratch = run.work(6, room), [run.work(mean.size), run.work(room), run.work(4, room)]
+    slopes, scratch = run.work(6, room), [run.work(mean.size), run.work(4, room)]
     bench.launch(relu.pairs_loop, [], [_relu_numbers(function, floor), slopes, *scratch])
     correction = run.zeros(*cov.shape)
-    bench.launch(edges.correction_loop, [], [correction, slopes], mixed=True)
+    bench.launch(windows.correction_loop, [], [correction, slopes], mixed=True)
 
     def adjoint(_: Any) -> None:
         cotangents = map(run.cotangent, (mean, cov, correction))
-        bench.launch(edges.correction_adjoint_loop, [], [*cotangents, slopes], mixed=True)
+        bench.launch(windows.correction_adjoint_loop, [], [*cotangents, slopes], mixed=True)
 
     run.remember(adjoint, (mean, cov), (correction,))
     return correction

@@ -1,10 +1,11 @@
 """The arrays that the launches of one activation's vertices share."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numba
 
+from cumulantnet._base.jit import Function
 from cumulantnet._support.numba_lanes import view
 from cumulantnet._support.numba_machine import JIT_OPTIONS, Array, Pointer
 from cumulantnet.runtime.kernels.recorder import Loop, Recorder, doubles
@@ -15,12 +16,16 @@ from cumulantnet.runtime.kernels.recorder import Loop, Recorder, doubles
 TERMS, ROWS, PAIRS, FAINT = range(4)
 # Rows of `spread`.
 STD, SCALE, STRETCH, INVERSE_STD = range(4)
-# A loop's own sizes and arrays start here.
+# Entries of `sizes`. A loop's own sizes and arrays come after those of the workspace.
+GROUPS, WIDTH, ACTIVE = 0, 1, 6
 OWN_SIZE, OWN_ARRAY = 7, 9
 
 _njit: Any = numba.njit
-# Compiled into the loops that call it, and cached with them.
-helper: Any = _njit(no_cpython_wrapper=True, **JIT_OPTIONS)
+
+
+def helper(function: Function) -> Function:
+    """It is compiled into the loops that call it, and cached with them."""
+    return cast(Function, _njit(no_cpython_wrapper=True, **JIT_OPTIONS)(function))
 
 
 class Workspace(NamedTuple):
@@ -29,7 +34,7 @@ class Workspace(NamedTuple):
     unusual: Array
     state: Array
     mean: Array  # (units,)
-    cov: Array  # (groups, m, m)
+    rho: Array  # (room,): of the close pairs
     spread: Array  # (4, units)
     pairs: Array  # (2, room)
     shift: Array  # (units,)
@@ -42,25 +47,26 @@ class Bench(NamedTuple):
 
     run: Recorder
     space: Workspace
+    groups: int
+    width: int
     active: int  # the units of a group that the activation acts on
 
     def launch(self, loop: Loop, sizes: Sequence[int] = (), arrays: Sequence[Array] = (), mixed: bool = False) -> None:
-        """A `mixed` loop takes arrays in the machine's type."""
-        space = self.space
-        shared = *space.cov.shape[:2], space.pairs.shape[1], *space.values.shape[:2], len(space.hermite), self.active
-        (self.run.launch if mixed else self.run.launch_in_double)(loop, [*shared, *sizes], [*space, *arrays])
+        """A `mixed` loop takes arrays in the machine's type. Any other is compiled once for both types."""
+        space, dtype = self.space, self.run.dtype if mixed else self.space.mean.dtype
+        shared = self.groups, self.width, len(space.rho), *space.values.shape[:2], len(space.hermite), self.active
+        self.run.launch_allocating(loop, [*shared, *sizes], [*space, *arrays], dtype)
 
 
 @helper
 def opened(sizes: Pointer, tables: Pointer) -> Any:
     """The fields of the workspace."""
-    groups, m = sizes[0], sizes[1]
-    units, state = groups * m, tables[1]
+    units, state = sizes[GROUPS] * sizes[WIDTH], tables[1]
     return (
         tables[0],
         state,
         view(doubles(tables[2]), (units,)),
-        view(doubles(tables[3]), (groups, m, m)),
+        view(doubles(tables[3]), (state[PAIRS],)),
         view(doubles(tables[4]), (4, units)),
         view(tables[5], (2, sizes[2])),
         view(doubles(tables[6]), (units,)),

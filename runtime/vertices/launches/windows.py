@@ -1,4 +1,4 @@
-"""The first and last launches: from the machine's arrays to the workspace, and on to the kernels' layout and back."""
+"""The launches that hand vertices out in the kernels' layout and type, and their adjoints."""
 
 import math
 
@@ -6,6 +6,7 @@ from cumulantnet._support.numba_lanes import view
 from cumulantnet._support.numba_machine import Pointer
 from cumulantnet.runtime.kernels.recorder import doubles
 from cumulantnet.runtime.vertices.launches.workspace import (
+    GROUPS,
     INVERSE_STD,
     OWN_ARRAY,
     OWN_SIZE,
@@ -13,26 +14,15 @@ from cumulantnet.runtime.vertices.launches.workspace import (
     SCALE,
     STRETCH,
     TERMS,
+    WIDTH,
     opened,
 )
 
 
-def enter_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
-    unusual, _, mean, cov, _, _, _, _, _ = opened(sizes, tables)
-    given_mean, given_cov, entries, total = data[OWN_ARRAY], data[OWN_ARRAY + 1], doubles(tables[3]), 0.0
-    for r in range(len(mean)):
-        mean[r] = given_mean[r]
-        total += mean[r]
-    for i in range(cov.size):
-        entries[i] = given_cov[i]
-        total += entries[i]
-    unusual[0] = not math.isfinite(total)
-
-
 def hand_out_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
     """As `Window.cut`."""
-    unusual, state, _, cov, spread, _, shift, values, hermite = opened(sizes, tables)
-    (groups, m, _), units, terms = cov.shape, len(shift), state[TERMS]
+    unusual, state, _, _, spread, _, shift, values, hermite = opened(sizes, tables)
+    groups, m, units, terms = sizes[GROUPS], sizes[WIDTH], len(shift), state[TERMS]
     powers, legs, room = sizes[OWN_SIZE], sizes[OWN_SIZE + 1], sizes[OWN_SIZE + 2]
     out_shift, out_values = data[OWN_ARRAY], view(data[OWN_ARRAY + 1], (powers, legs, units))
     out_hermite, out_inverse = data[OWN_ARRAY + 2], data[OWN_ARRAY + 3]
@@ -53,8 +43,8 @@ def hand_out_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: 
 
 def pull_back_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
     """As `gradients._pulled_back`. It clears the series' cotangent, since it knows how much of that was used."""
-    _, state, _, cov, spread, _, shift, values, hermite = opened(sizes, tables)
-    (groups, m, _), units, terms = cov.shape, len(shift), state[TERMS]
+    _, state, _, _, spread, _, shift, values, hermite = opened(sizes, tables)
+    groups, m, units, terms = sizes[GROUPS], sizes[WIDTH], len(shift), state[TERMS]
     powers, legs, room = sizes[OWN_SIZE], sizes[OWN_SIZE + 1], sizes[OWN_SIZE + 2]
     d_mean, d_cov = data[OWN_ARRAY], view(data[OWN_ARRAY + 1], (groups, m, m))
     d_values, d_hermite = view(data[OWN_ARRAY + 2], (powers, legs, units)), data[OWN_ARRAY + 3]
@@ -79,16 +69,16 @@ def pull_back_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables:
 
 def correction_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
     """The first row of `slopes`, which has a column for each close pair, as matrices."""
-    _, state, _, cov, _, pairs, _, _, _ = opened(sizes, tables)
-    correction, slopes, m = data[OWN_ARRAY], doubles(tables[OWN_ARRAY + 1]), cov.shape[1]
+    _, state, _, _, _, pairs, _, _, _ = opened(sizes, tables)
+    correction, slopes, m = data[OWN_ARRAY], doubles(tables[OWN_ARRAY + 1]), sizes[WIDTH]
     for i in range(state[PAIRS]):
         r, s = pairs[0, i], pairs[1, i]
         correction[r * m + s % m] = correction[s * m + r % m] = slopes[i]
 
 
 def correction_adjoint_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
-    _, state, _, cov, _, pairs, _, _, _ = opened(sizes, tables)
-    d_mean, d_cov, d_correction, m = data[OWN_ARRAY], data[OWN_ARRAY + 1], data[OWN_ARRAY + 2], cov.shape[1]
+    _, state, _, _, _, pairs, _, _, _ = opened(sizes, tables)
+    d_mean, d_cov, d_correction, m = data[OWN_ARRAY], data[OWN_ARRAY + 1], data[OWN_ARRAY + 2], sizes[WIDTH]
     slopes = view(doubles(tables[OWN_ARRAY + 3]), (6, pairs.shape[1]))
     for i in range(state[PAIRS]):
         weight = d_correction[pairs[0, i] * m + pairs[1, i] % m] + d_correction[pairs[1, i] * m + pairs[0, i] % m]

@@ -1,0 +1,228 @@
+"""A replayed Program gives what its calls give one by one."""
+
+import copy
+import warnings
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import cumulantnet as cn
+from cumulantnet.runtime.kernels import readiness
+from cumulantnet.runtime.propagation import choice, evaluation
+from cumulantnet.runtime.propagation.replay import repeats
+from cumulantnet.runtime.training import compiled_trainer
+
+WIDE = cn.Truncation(3, wide=True)
+NAMED = [nn.LeakyReLU(0.2), nn.Sigmoid(), nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Softplus(2, 5), nn.ELU(0.7)]
+
+
+class Runs:
+    """Notes for each run whether it was replayed."""
+
+    def __init__(self):
+        self.replayed, self.is_on = [], True
+
+    def __call__(self, *arguments):
+        self.replayed.append(self.is_on and repeats.replayed(*arguments))
+        return self.replayed[-1]
+
+    def compare(self, function, tolerance=1e-10):
+        """Both ways give the same tensors and warnings. Returns whether the second replayed, and the warnings."""
+        outcomes = []
+        for self.is_on in (False, True):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                outcomes.append((function(), [str(warning.message) for warning in caught]))
+        (expected, warned), (found, warned_too) = outcomes
+        assert warned == warned_too
+        for left, right in zip(found, expected, strict=True):
+            scale = 0 if right is None else float(right.detach().nan_to_num().abs().max())
+            torch.testing.assert_close(left, right, rtol=0, atol=tolerance * scale, equal_nan=True)
+        return self.replayed[-1], warned
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    monkeypatch.setattr(choice, "_RUNS_A_RECORDING", 1)
+    monkeypatch.setattr(repeats, "_standings", weakref.WeakKeyDictionary())
+    monkeypatch.setattr(evaluation, "replayed", runs := Runs())
+    return runs
+
+
+def network(activation, widths=(2, 6, 5, 3), seed=0, dtype=torch.float64):
+    return cn.mlp(widths, activation, seed, weight_std=1.2, dtype=dtype)
+
+
+def gaussians(std, seed=0, width=2):
+    generator = torch.Generator().manual_seed(seed)
+    mean, root = (torch.randn(3, width, *more, generator=generator, dtype=torch.float64) for more in ((), (width,)))
+    return cn.Cumulants(mean, std**2 * root @ root.mT / width)
+
+
+def with_gradients(model, x, truncation=2):
+    parts = list(cn.propagate(model, x, truncation, "numba"))
+    total = sum((part * torch.arange(part.numel()).cos().view_as(part)).sum() for part in parts)
+    return [*parts, *torch.autograd.grad(total, list(model.parameters()))]
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.Tanh(), *NAMED], ids=str)
+def test_one_recording_serves_every_rule_and_length_of_series(runs, activation):
+    model = network(activation)
+    for std in (1.0, 0.0, 1e-3, 0.2, 4.0):
+        is_replayed, _ = runs.compare(lambda std=std: with_gradients(model, gaussians(std)))
+        assert is_replayed or std >= 1  # wide units may have twins
+    assert sum(runs.replayed) > 3
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.Tanh(), cn.Polynomial([0.1, 1, 0.1, -0.02])], ids=str)
+def test_factors_and_traces_are_replayed_with_their_gradients(runs, activation):
+    for seed in range(3):
+        model = network(activation, (2, 5, 4, 4, 2), seed)
+        assert runs.compare(lambda model=model: with_gradients(model, gaussians(0.7), WIDE), 1e-8)[0]
+
+
+def test_single_precision(runs):
+    model = network(nn.ReLU(), dtype=torch.float32)
+    assert runs.compare(lambda: with_gradients(model, gaussians(0.5)), 1e-5)[0]
+
+
+def test_kept_units_pass_unchanged(runs):
+    class Residual(nn.Sequential):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    model = Residual(*network(nn.Tanh(), (2, 4, 3, 2)))
+    assert runs.compare(lambda: with_gradients(model, gaussians(0.5)))[0]
+
+
+def test_a_loss_with_pooled_groups(runs):
+    model, stats = network(nn.ReLU(), (2, 5, 1)), cn.tasks.xor().components
+
+    def gradients():
+        return torch.autograd.grad(cn.loss(model, stats, backend="numba"), list(model.parameters()))
+
+    assert runs.compare(gradients)[0]
+
+
+def test_warnings_and_errors_stay(runs):
+    def propagated(model, x, truncation=2):
+        return runs.compare(lambda: list(cn.propagate(model.requires_grad_(False), x, truncation, "numba")), 1e-7)
+
+    found = [propagated(network(nn.ReLU(), (2, 5, 4, 4, 2), seed), gaussians(3.0), WIDE) for seed in range(8)]
+    assert any(is_replayed and "negative" in "".join(warned) for is_replayed, warned in found)
+
+    model = network(nn.ReLU(), dtype=torch.float32)
+    assert propagated(model, gaussians(1e-8)) == (True, [])
+    model[0].bias.zero_()
+    is_replayed, (warning, *_) = propagated(model, cn.Cumulants(torch.zeros(3, 2), gaussians(1e-8).cov))
+    assert not is_replayed and "lie at a kink" in warning
+
+    is_replayed, (warning, *_) = propagated(network(nn.Tanh(), (2, 40, 1)), gaussians(3e3))
+    assert not is_replayed and "was cut" in warning
+
+    model[2].weight[0, 0] = torch.nan
+    with pytest.raises(cn.CumulantNetError, match="NaN"):
+        cn.propagate(model, gaussians(1.0), backend="numba")
+
+
+def test_calls_without_launches_run_one_by_one(runs):
+    model = network(nn.ReLU())
+    assert not runs.compare(lambda: list(cn.propagate(model, gaussians(1.0), backend="numba", project=True)))[0]
+
+
+def test_results_and_their_graphs_outlive_later_replays(runs):
+    model = network(nn.ReLU())
+
+    def interleaved():
+        first, second = (cn.propagate(model, gaussians(1.0, seed), backend="numba") for seed in range(2))
+        totals = second.cov.sum(), second.mean.sum(), first.cov.sum(), first.cov.sum()
+        options = {"retain_graph": True, "allow_unused": True}
+        gradients = [torch.autograd.grad(total, list(model.parameters()), **options) for total in totals]
+        return [*first, *second, *(part for gradient in gradients for part in gradient)]
+
+    assert runs.compare(interleaved)[0]
+
+
+def test_second_derivatives_and_those_by_the_input(runs):
+    model, x = network(nn.Tanh()), gaussians(0.5)
+    mean = x.mean.clone().requires_grad_()
+
+    def derivatives():
+        total = cn.propagate(model, cn.Cumulants(mean, x.cov), backend="numba").cov.sum()
+        plain = torch.autograd.grad(total, mean, retain_graph=True)
+        (slope,) = torch.autograd.grad(total, mean, create_graph=True)
+        return [*plain, *torch.autograd.grad(slope.square().sum(), [mean, model[0].weight])]
+
+    assert runs.compare(derivatives)[0]
+
+
+def test_a_checkpoint_runs_the_same_way_twice(runs, monkeypatch):
+    monkeypatch.setattr(choice, "_RUNS_A_RECORDING", 2)
+    model = network(nn.ReLU())
+
+    def gradient():
+        cov = checkpoint(lambda: cn.propagate(model, gaussians(1.0), backend="numba").cov, use_reentrant=False)
+        return torch.autograd.grad(cov.sum(), model[0].weight)
+
+    assert not runs.compare(gradient)[0]
+
+
+def test_threads_do_not_share_a_replay(runs):
+    models, x = [network(nn.Tanh(), seed=seed) for seed in range(4)], gaussians(0.5)
+    expected = [with_gradients(model, x) for model in models]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda model: with_gradients(model, x), models * 10))
+    torch.testing.assert_close(found, expected * 10)
+    (standing,) = repeats._standings.values()
+    with standing.recording._lock:  # as in a child that was forked during a replay
+        assert not runs.compare(lambda: with_gradients(models[0], x))[0]
+
+
+def test_recordings_stay_within_their_memory(runs, monkeypatch):
+    monkeypatch.setattr(repeats, "_MOST_BYTES", 400_000)
+    monkeypatch.setattr(repeats, "_MOST_BYTES_IN_ALL", 600_000)
+    for width in (5, 6, 7, 8, 30):
+        cn.propagate(network(nn.ReLU(), (2, width, 1)), gaussians(1.0), backend="numba")
+        assert sum(each.recording.nbytes for each in repeats._standings.values() if each.recording) <= 600_000
+    assert runs.replayed == [True] * 4 + [False]
+
+
+def test_auto_compiles_a_replay_only_once_that_pays(runs, monkeypatch, tmp_path):
+    monkeypatch.setenv("CUMULANTNET_CACHE", str(tmp_path))
+    monkeypatch.setattr(readiness, "_is_ready", {})
+    monkeypatch.setattr(choice, "_stakes_of_replays", weakref.WeakKeyDictionary())
+    monkeypatch.setattr(choice, "_ON_RELU", 0.5)
+    monkeypatch.setattr(choice, "_RUNS_A_RECORDING", 2)
+    model, x = network(nn.ReLU()).requires_grad_(False), gaussians(1.0)
+    for backend in ["numba", *["auto"] * 9]:
+        cn.propagate(model, x, backend=backend)
+    assert runs.replayed[:4] == [False] * 4 and runs.replayed[-1]
+    cn.propagate(model[:3], x)
+    cn.propagate(model[:3], x)
+    assert runs.replayed[-2:] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("activation", "truncation", "has_twins"),
+    [(nn.ReLU(), 2, False), (nn.Tanh(), 2, False), (nn.ELU(3.0), 2, True), (nn.Tanh(), WIDE, False)],
+    ids=str,
+)
+def test_the_compiled_loop_trains_as_torch_does(monkeypatch, activation, truncation, has_twins):
+    stats, model = cn.tasks.xor().components, cn.mlp([2, 8, 6, 1], activation, 0, dtype=torch.float64)
+    twin, trainer = copy.deepcopy(model), compiled_trainer.CompiledTrainer
+    for name in ("advance", "_evaluate_call_by_call"):
+        monkeypatch.setattr(
+            trainer, name, mock.create_autospec(getattr(trainer, name), side_effect=getattr(trainer, name))
+        )
+    found, expected = (
+        cn.fit(each, stats, 16, 0.03, truncation, backend) for each, backend in ((model, "numba"), (twin, "torch"))
+    )
+    np.testing.assert_allclose(found.loss, expected.loss, rtol=1e-7)
+    torch.testing.assert_close(list(model.parameters()), list(twin.parameters()))
+    assert trainer.advance.called and (0 < trainer._evaluate_call_by_call.call_count < 16) == has_twins
