@@ -76,9 +76,8 @@ def length_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Po
     least_terms, most_twins = sizes[OWN_SIZE + 3], sizes[OWN_SIZE + 4]
     inverse, variance = spread[INVERSE_STD], values[1, 0]
     unusual[0] = 1  # stays if an allocation fails, whose error no caller would see
-    terms = series_length(
-        cov, inverse, hermite[0], variance, lengths, numbers[0], numbers[1], numbers[2], numbers[3], least_terms
-    )
+    limits, alike = (numbers[0], numbers[1], numbers[2], numbers[3]), view(tables[OWN_ARRAY], (0,))
+    terms = series_length(cov, inverse, hermite[0], variance, lengths, *limits, least_terms, alike)
     twins, shortest, most = 0, terms, lengths[-1]
     for i in range(state[PAIRS] if terms and most_twins else 0):
         own = shortest
