@@ -36,7 +36,8 @@ def fingerprint(cumulants: Cumulants) -> Hashable | None:
 
 
 def _digest(tensor: Any) -> Hashable:
-    content = tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()
+    # One entry counts as contiguous whatever its stride.
+    content = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
     return tensor.dtype, tensor.shape, xxhash.xxh3_64_intdigest(content)
 
 
