@@ -13,7 +13,7 @@ from __future__ import annotations
 from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_sum, load, store, view, zero_lanes
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_products import descend, multiply, multiply_packed
-from cumulantnet._support.numba_tables import contribute, gather, next_counts, orderings, places, row_starts, scatter
+from cumulantnet._support.numba_tables import contribute, gather, orderings, places, row_starts, scatter
 from cumulantnet._support.numba_tracing import RunningSum, traced, vectors
 from cumulantnet._support.numba_transposes import transpose
 from cumulantnet._support.shapes import packed_size
@@ -1010,9 +1010,9 @@ def slice_rst(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
     m_2 = packed_size(m, 2)
     m_3 = packed_size(m, 3)
     partial1 = run.empty(groups, m, n_2)
-    descend(run, partial1, weight, x, places(n, "i jk", "ijk"), next_counts(m, 0))
+    descend(run, partial1, weight, x, places(n, "i jk", "ijk"), row_starts(m, 0))
     partial2 = run.empty(groups, m_2, n)
-    descend(run, partial2, weight, partial1, places(n, "i j", "ij"), next_counts(m, 1))
+    descend(run, partial2, weight, partial1, places(n, "i j", "ij"), row_starts(m, 1))
     z_rst = run.empty(groups, m_3)
     multiply_packed(run, z_rst, partial2, weight, row_starts(m, 2))
 
@@ -1034,9 +1034,9 @@ def slice_rst(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
             )
         if run.wants(x):
             back1 = run.empty(groups, n, m_2)
-            descend(run, back1, weight.T, entries, places(m, "i jk", "ijk"), next_counts(n, 0))
+            descend(run, back1, weight.T, entries, places(m, "i jk", "ijk"), row_starts(n, 0))
             back2 = run.empty(groups, n_2, m)
-            descend(run, back2, weight.T, back1, places(m, "i j", "ij"), next_counts(n, 1))
+            descend(run, back2, weight.T, back1, places(m, "i j", "ij"), row_starts(n, 1))
             mapped_back = run.empty(groups, n_3)
             multiply_packed(run, mapped_back, back2, weight.T, row_starts(n, 2))
             columns = orderings(n, 3, 1, run.dtype)
@@ -1535,11 +1535,11 @@ def slice_rstu(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
     m_3 = packed_size(m, 3)
     m_4 = packed_size(m, 4)
     partial1 = run.empty(groups, m, n_3)
-    descend(run, partial1, weight, x, places(n, "i jkl", "ijkl"), next_counts(m, 0))
+    descend(run, partial1, weight, x, places(n, "i jkl", "ijkl"), row_starts(m, 0))
     partial2 = run.empty(groups, m_2, n_2)
-    descend(run, partial2, weight, partial1, places(n, "i jk", "ijk"), next_counts(m, 1))
+    descend(run, partial2, weight, partial1, places(n, "i jk", "ijk"), row_starts(m, 1))
     partial3 = run.empty(groups, m_3, n)
-    descend(run, partial3, weight, partial2, places(n, "i j", "ij"), next_counts(m, 2))
+    descend(run, partial3, weight, partial2, places(n, "i j", "ij"), row_starts(m, 2))
     z_rstu = run.empty(groups, m_4)
     multiply_packed(run, z_rstu, partial3, weight, row_starts(m, 3))
 
@@ -1561,11 +1561,11 @@ def slice_rstu(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
             )
         if run.wants(x):
             back1 = run.empty(groups, n, m_3)
-            descend(run, back1, weight.T, entries, places(m, "i jkl", "ijkl"), next_counts(n, 0))
+            descend(run, back1, weight.T, entries, places(m, "i jkl", "ijkl"), row_starts(n, 0))
             back2 = run.empty(groups, n_2, m_2)
-            descend(run, back2, weight.T, back1, places(m, "i jk", "ijk"), next_counts(n, 1))
+            descend(run, back2, weight.T, back1, places(m, "i jk", "ijk"), row_starts(n, 1))
             back3 = run.empty(groups, n_3, m)
-            descend(run, back3, weight.T, back2, places(m, "i j", "ij"), next_counts(n, 2))
+            descend(run, back3, weight.T, back2, places(m, "i j", "ij"), row_starts(n, 2))
             mapped_back = run.empty(groups, n_4)
             multiply_packed(run, mapped_back, back3, weight.T, row_starts(n, 3))
             columns = orderings(n, 4, 1, run.dtype)

@@ -194,10 +194,10 @@ class _StagePrinter:
             case Descend(target, weight, source, mapped, remaining, transposed):
                 new, old = weight.axes[:: -1 if transposed else 1]
                 matrix = weight.name + ".T" * transposed
+                starts = f"row_starts({new.name}, {mapped})"
                 if remaining == 1:
-                    starts = f"row_starts({new.name}, {mapped})"
                     return f"multiply_packed(run, {target.name}, {source.name}, {matrix}, {starts})"
                 word = "ijklopqefh"[:remaining]
-                tables = f'places({old.name}, "{word[0]} {word[1:]}", "{word}"), next_counts({new.name}, {mapped})'
-                return f"descend(run, {target.name}, {matrix}, {source.name}, {tables})"
+                spread = f'places({old.name}, "{word[0]} {word[1:]}", "{word}")'
+                return f"descend(run, {target.name}, {matrix}, {source.name}, {spread}, {starts})"
         raise NotImplementedError(instruction)

@@ -94,7 +94,8 @@ class Machine:
         block = array.array("q", [*sizes, *addresses(arrays)])
         start = block.buffer_info()[0]
         pointers = (start, start + 8 * len(sizes), start + 8 * len(sizes))
-        threads = 1 if work < self.least_shared_work else min(thread_limit(), self._threads or os.cpu_count() or 1)
+        is_alone = work < self.least_shared_work or self._threads == 1
+        threads = 1 if is_alone else min(thread_limit(), self._threads or os.cpu_count() or 1)
         if threads == 1:
             function(0, 1, *pointers)
         else:

@@ -7,8 +7,8 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from cumulantnet._support.numba_lanes import HAS_AVX512, VECTOR_BYTES, intrinsic, lane_count, load, store, zero_lanes
-from cumulantnet._support.numba_machine import JIT_OPTIONS, Array, Machine, Pointer
-from cumulantnet._support.numba_tracing import RunningSum, inlined, vectors, when
+from cumulantnet._support.numba_machine import Array, Machine, Pointer
+from cumulantnet._support.numba_tracing import RunningSum, inlined, pick, traced, vectors, when
 from cumulantnet._support.numba_transposes import flip, mirror, reflect
 
 # A tile of six rows fills the registers, and a panel of the right factor stays in the first cache.
@@ -116,12 +116,12 @@ def _pack(panel: Any, b: Any, table: Pointer, k: Any, j: Any, depth: Any, live: 
 
 
 def _product(share: Any, c: Any, a: Any, b: Any, table: Pointer, shape: Any, adding: Any, part: Any) -> None:
-    """c (+)= a @ b. A matrix is (pointer, offset, row stride, column stride).
+    """c (+)= a @ b. A matrix is (pointer, offset, row stride, column stride), and c has no column stride.
 
-    A packed c has no strides: `table` gives where each of its rows starts.
+    For a packed c, `table` gives where each of its rows starts.
     """
     (first, step), (rows, columns, depth) = share, shape
-    (out, c_at, c_row, _), (left, a_at, a_row, a_step), (right, b_at, b_row, b_step) = c, a, b
+    (out, c_at, c_row), (left, a_at, a_row, a_step), (right, b_at, b_row, b_step) = c, a, b
     lanes = lane_count(zero_lanes(out, VECTOR_BYTES))
     width = min(_TILE_VECTORS, (columns + lanes - 1) // lanes) * lanes
     panel = (on_stack(out, _PANEL_DEPTH * _TILE_VECTORS * VECTOR_BYTES), width)
@@ -155,26 +155,18 @@ def _product(share: Any, c: Any, a: Any, b: Any, table: Pointer, shape: Any, add
 
 
 on_stack, prefetch = intrinsic(prefer_literal=True)(_on_stack), intrinsic(_prefetch)
-tile, pack, blocks = inlined(_tile), inlined(_pack), inlined(_product)
-
-
-def _shared_product(share: Any, c: Any, a: Any, b: Any, table: Pointer, shape: Any, adding: int, part: int) -> None:
-    blocks(share, c, a, b, table, shape, adding, part)
-
-
-_njit: Any = numba.njit
-product = _njit(no_cpython_wrapper=True, **JIT_OPTIONS)(_shared_product)
+tile, pack, product = inlined(_tile), inlined(_pack), inlined(_product)
 
 
 def _multiply_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
     batches, shape, c_batch = sizes[0], (sizes[1], sizes[2], sizes[3]), sizes[5]
-    by_batch = c_batch != 0 and batches >= step
-    for batch in range(first if by_batch else 0, batches, step if by_batch else 1):
-        c = (data[0], batch * c_batch, sizes[6], sizes[7])
+    by_batch = (c_batch != 0) & (batches >= step)
+    (start, stride), share = pick(by_batch, (first, step), (0, 1)), pick(by_batch, (0, 1), (first, step))
+    for batch in range(start, batches, stride):
+        c = (data[0], batch * c_batch, sizes[6])
         a = (data[1], batch * sizes[8], sizes[9], sizes[10])
         b = (data[2], batch * sizes[11], sizes[12], sizes[13])
-        adding = sizes[4] + (c_batch == 0 and batch > 0)
-        product((0, 1) if by_batch else (first, step), c, a, b, tables[3], shape, adding, sizes[14])
+        product(share, c, a, b, tables[3], shape, sizes[4] + (c_batch == 0) * batch, sizes[14])
 
 
 def _launch_product(run: Machine, arrays: tuple[Array, ...], adding: bool, part: int) -> None:
@@ -185,7 +177,7 @@ def _launch_product(run: Machine, arrays: tuple[Array, ...], adding: bool, part:
     for stack in (c, a, b):
         batch, row, column = stack.strides
         sizes += [batch // size if len(stack) > 1 else 0, row // size, column // size or 1]
-    run.launch(_multiply_loop, [*sizes, part], arrays, batches * rows * columns * depth)
+    run.launch(traced(_multiply_loop), [*sizes, part], arrays, batches * rows * columns * depth)
 
 
 def multiply(run: Machine, c: Array, a: Array, b: Array, adding: bool = False, symmetric: bool = False) -> None:
@@ -205,41 +197,21 @@ def multiply_packed(run: Machine, out: Array, source: Array, weight: Array, star
 
 
 def _descend_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
-    groups, rows, entries, out_rows, depth, columns = (
-        sizes[0],
-        sizes[1],
-        sizes[2],
-        sizes[3],
-        sizes[4],
-        sizes[5],
-    )
-    weight, by_row = (data[1], 0, sizes[6], sizes[7]), groups * rows >= step
-    for g in range(groups):
-        done = g * out_rows
-        for row in range(rows):
-            count = tables[4][row]
-            if not by_row or (g * rows + row) % step == first:
-                c = (data[0], done * columns, columns, 1)
-                b = (data[2], (g * rows + row) * entries, columns, 0)
-                product(
-                    (0, 1) if by_row else (first, step),
-                    c,
-                    weight,
-                    b,
-                    tables[3],
-                    (count, columns, depth),
-                    0,
-                    sizes[8],
-                )
-            done += count
+    groups, rows, entries, out_rows, depth, columns = sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5]
+    weight, starts, by_row = (data[1], 0, sizes[6], sizes[7]), tables[4], groups * rows >= step
+    (start, stride), share = pick(by_row, (first, step), (0, 1)), pick(by_row, (0, 1), (first, step))
+    for task in range(start, groups * rows, stride):
+        g, row = task // rows, task % rows
+        c, b = (data[0], (g * out_rows + starts[row]) * columns, columns), (data[2], task * entries, columns, 0)
+        product(share, c, weight, b, tables[3], (starts[row + 1] - starts[row], columns, depth), 0, _DENSE)
 
 
-def descend(run: Machine, out: Array, weight: Array, source: Array, spread: Array, counts: Array) -> None:
+def descend(run: Machine, out: Array, weight: Array, source: Array, spread: Array, starts: Array) -> None:
     """Map one more index of a packed tensor, keeping the mapped indices sorted.
 
     Row R of `source` is packed over the indices still to be mapped, and `spread` lays it out as a matrix. The
-    first `counts[R]` rows of `weight` times that matrix are the next rows of `out`.
+    first rows of `weight` times that matrix are the rows of `out` from starts[R] to starts[R + 1].
     """
     strides = [stride // weight.itemsize for stride in weight.strides]
-    sizes = [len(out), len(counts), source.shape[-1], out.shape[1], *spread.shape, *strides, _DENSE]
-    run.launch(_descend_loop, sizes, (out, weight, source, spread, counts), out.size * len(spread))
+    sizes = [len(out), len(starts) - 1, source.shape[-1], out.shape[1], *spread.shape, *strides]
+    run.launch(traced(_descend_loop), sizes, (out, weight, source, spread, starts), out.size * len(spread))

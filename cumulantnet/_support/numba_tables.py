@@ -42,15 +42,10 @@ def places(width: int, target: str, source: str) -> Array:
 
 
 @functools.lru_cache(maxsize=64)
-def next_counts(width: int, order: int) -> Array:
-    """How many indices may follow each sorted tuple."""
-    return sorted_tuples(width, order)[-1] + 1 if order else np.array([width])
-
-
-@functools.lru_cache(maxsize=64)
 def row_starts(width: int, order: int) -> Array:
     """Where the tuples of one more index start that begin with each sorted tuple, and where the last ones end."""
-    return np.concatenate([[0], np.cumsum(next_counts(width, order))]).astype(np.intp)
+    counts = sorted_tuples(width, order)[-1] + 1 if order else [width]
+    return np.concatenate([[0], np.cumsum(counts)]).astype(np.intp)
 
 
 @functools.lru_cache(maxsize=64)
