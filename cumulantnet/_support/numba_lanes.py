@@ -127,6 +127,29 @@ def _store(_: Any, value: Any, array: Any, index: Any, live: Any) -> Any:
     return types.none(value, array, index, live), lower
 
 
+def _collect(_: Any, zero: Any, pointer: Any, origin: Any, table: Any, index: Any) -> Any:
+    """Lane i is `pointer[origin + table[index + i]]`. A processor's own gather is slower than these plain loads."""
+
+    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        lanes, start, places = values[0], builder.gep(values[1], [values[2]]), builder.gep(values[3], [values[4]])
+        for lane in map(ir.IntType(32), range(zero.count)):
+            entry = builder.load(builder.gep(start, [builder.load(builder.gep(places, [lane]))]))
+            lanes = builder.insert_element(lanes, entry, lane)
+        return lanes
+
+    return zero(zero, pointer, origin, table, index), lower
+
+
+def _multiply_add(_: Any, left: Any, right: Any, term: Any) -> Any:
+    """`left * right + term`, where the order matters: `left` waits for one instruction alone."""
+
+    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        kind, name = ir.FunctionType(left.vector, [left.vector] * 3), f"v{left.count}f{left.real.bitwidth}"
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.{name}"), values)
+
+    return left(left, right, term), lower
+
+
 def _lane_sum(_: Any, lanes: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         real = lanes.vector.element
@@ -170,6 +193,19 @@ def _zero_above(_: Any, lanes: Any, limit: Any) -> Any:
     return lanes(lanes, limit), lower
 
 
+def _prefetch(_: Any, pointer: Any, index: Any) -> Any:
+    """Ask for `pointer[index]` in the second cache. An address beyond the array does no harm."""
+
+    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        address, word = builder.bitcast(builder.gep(values[0], [values[1]]), cgutils.voidptr_t), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(hint, [address, word(0), word(2), word(1)])
+        return context.get_dummy_value()
+
+    return types.none(pointer, index), lower
+
+
 def _view(_: Any, pointer: Any, shape: Any) -> Any:
     """`numba.carray`, less the reference counting."""
     kind = types.Array(pointer.dtype, len(shape), "C")
@@ -187,5 +223,5 @@ def _view(_: Any, pointer: Any, shape: Any) -> Any:
 
 zero_lanes, interleave = map(intrinsic(prefer_literal=True), (_zero_lanes, _interleave))
 four_lanes, flush_subnormals, restore_subnormals = map(intrinsic, (_four_lanes, _flush_subnormals, _restore_subnormals))
-zero_above = intrinsic(_zero_above)
+zero_above, prefetch, collect, multiply_add = map(intrinsic, (_zero_above, _prefetch, _collect, _multiply_add))
 lane_count, load, store, lane_sum, view = map(intrinsic, (_lane_count, _load, _store, _lane_sum, _view))

@@ -3,12 +3,21 @@
 from typing import Any
 
 import numba
-from llvmlite import ir
 from numba.core import cgutils
 
-from cumulantnet._support.numba_lanes import HAS_AVX512, VECTOR_BYTES, intrinsic, lane_count, load, store, zero_lanes
+from cumulantnet._support.numba_lanes import (
+    HAS_AVX512,
+    VECTOR_BYTES,
+    collect,
+    intrinsic,
+    lane_count,
+    load,
+    prefetch,
+    store,
+    zero_lanes,
+)
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
-from cumulantnet._support.numba_tracing import RunningSum, inlined, pick, traced, vectors, when
+from cumulantnet._support.numba_tracing import RunningSum, fetch, inlined, pick, traced, vectors, when
 from cumulantnet._support.numba_transposes import flip, mirror, reflect
 
 # A tile of six rows fills the registers, and a panel of the right factor stays in the first cache.
@@ -33,19 +42,6 @@ def _on_stack(_: Any, like: Any, nbytes: Any) -> Any:
         return memory
 
     return like(like, nbytes), lower
-
-
-def _prefetch(_: Any, pointer: Any, index: Any) -> Any:
-    """Ask for `pointer[index]` in the second cache. An address beyond the array does no harm."""
-
-    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        address, word = builder.bitcast(builder.gep(values[0], [values[1]]), cgutils.voidptr_t), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
-        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(hint, [address, word(0), word(2), word(1)])
-        return context.get_dummy_value()
-
-    return numba.types.none(pointer, index), lower
 
 
 def _tile(c: Any, a: Any, panel: Any, limits: Pointer, shape: Any, adding: Any) -> None:
@@ -111,14 +107,23 @@ def _pack(panel: Any, b: Any, table: Pointer, k: Any, j: Any, depth: Any, live: 
             for q in range(live):
                 out[p * width + q] = right[b_at + at + p * b_row + q * b_step]
         for p in range(depth * (b_step == 0)):
-            for q in range(live):
-                out[p * width + q] = right[b_at + table[at + p * b_row + j + q]]
+            for q, lanes in vectors(zero, live):
+                listed, count = at + p * b_row + j + q, min(lanes, lane_count(zero))
+                is_run = table[listed + count - 1] - table[listed] == count - 1  # places rise along a row
+                with when(is_run):
+                    store(load(zero, right, b_at + table[listed], lanes), out, p * width + q, lane_count(zero))
+                with when((is_run == 0) & (count == lane_count(zero))):
+                    store(collect(zero, right, b_at, table, listed), out, p * width + q, lane_count(zero))
+                for lane in range(count * (is_run == 0) * (count < lane_count(zero))):
+                    out[p * width + q + lane] = right[b_at + table[listed + lane]]
 
 
-def _product(share: Any, c: Any, a: Any, b: Any, table: Pointer, shape: Any, adding: Any, part: Any) -> None:
+def _product(
+    share: Any, c: Any, a: Any, b: Any, table: Pointer, shape: Any, adding: Any, part: Any, leaps: Any
+) -> None:
     """c (+)= a @ b. A matrix is (pointer, offset, row stride, column stride), and c has no column stride.
 
-    For a packed c, `table` gives where each of its rows starts.
+    For a packed c, `table` gives where each of its rows starts. `leaps` say how far on the next c, a and b lie.
     """
     (first, step), (rows, columns, depth) = share, shape
     (out, c_at, c_row), (left, a_at, a_row, a_step), (right, b_at, b_row, b_step) = c, a, b
@@ -142,19 +147,39 @@ def _product(share: Any, c: Any, a: Any, b: Any, table: Pointer, shape: Any, add
         end = columns - is_symmetric * (columns - top - high)
         for k in range(0, depth, _PANEL_DEPTH):
             deep, a_block = min(_PANEL_DEPTH, depth - k), (left, a_at + top * a_row + k * a_step, a_row, a_step)
+            # While the tiles of this block are computed, each asks for a piece of the next block's matrices.
+            slabs = zip(
+                (out, left, right),
+                ((c_at, 0), (a_at + k * a_step, a_step), (b_at + k * b_row, b_row)),
+                (c_row * (1 - is_packed), a_row, 0),
+                (c_at, a_at, b_at),
+                leaps,
+                strict=True,
+            )
+            tiles = ((high + 5) // 6 * ((end + width - 1) // width) * (4 - is_symmetric) + 3) // 4
+            streams = []
+            for pointer, (at, by_depth), by_row, origin, leap in slabs:
+                deeper = (at + top * by_row + deep * by_depth, min(_PANEL_DEPTH, depth - k - deep) * by_depth)
+                lower = (origin + (top + high) * by_row, min(_BLOCK_ROWS, rows - top - high) * by_row)
+                start, size = pick(k + deep < depth, deeper, pick(top + high < rows, lower, (origin + leap, leap)))
+                size = size * (size <= _CACHED_ENTRIES)
+                streams.append((pointer, RunningSum(start), start + size, (size // tiles + 16) & -16))
             for j in range(own * width, end, step * width):
                 pack(panel, b, table, k, j, deep, min(width, columns - j))
-                ahead, start = b_at + k * b_row + j + step * width, is_symmetric * max(j - top, 0)
-                for i in range(start, high, 6):
+                ahead = b_at + k * b_row + j + step * width
+                for i in range(is_symmetric * max(j - top, 0), high, 6):
                     for p in range(i // 6 * pace, min((i // 6 + 1) * pace, deep)):
                         for q in range(0, width, 8):
                             prefetch(right, ahead + p * b_row + q + 7)
+                    for pointer, start, stop, piece in streams:
+                        fetch(pointer, start, min(start + piece, stop))
+                        start += piece
                     tile((out, c_at), a_block, panel, limits, (i, j, high, deep), adding + k)
                 with when(is_symmetric & (k + deep == depth)):
                     reflect(out, c_at, c_row, top, top + high, j, j + width)
 
 
-on_stack, prefetch = intrinsic(prefer_literal=True)(_on_stack), intrinsic(_prefetch)
+on_stack = intrinsic(prefer_literal=True)(_on_stack)
 tile, pack, product = inlined(_tile), inlined(_pack), inlined(_product)
 
 
@@ -166,7 +191,8 @@ def _multiply_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables:
         c = (data[0], batch * c_batch, sizes[6])
         a = (data[1], batch * sizes[8], sizes[9], sizes[10])
         b = (data[2], batch * sizes[11], sizes[12], sizes[13])
-        product(share, c, a, b, tables[3], shape, sizes[4] + (c_batch == 0) * batch, sizes[14])
+        leaps = tuple(sizes[i] * (stride == 1) * (batch + 1 < batches) for i in (5, 8, 11))
+        product(share, c, a, b, tables[3], shape, sizes[4] + (c_batch == 0) * batch, sizes[14], leaps)
 
 
 def _launch_product(run: Machine, arrays: tuple[Array, ...], adding: bool, part: int) -> None:
@@ -203,7 +229,8 @@ def _descend_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: 
     for task in range(start, groups * rows, stride):
         g, row = task // rows, task % rows
         c, b = (data[0], (g * out_rows + starts[row]) * columns, columns), (data[2], task * entries, columns, 0)
-        product(share, c, weight, b, tables[3], (starts[row + 1] - starts[row], columns, depth), 0, _DENSE)
+        count = starts[row + 1] - starts[row]
+        product(share, c, weight, b, tables[3], (count, columns, depth), 0, _DENSE, (count * columns, 0, entries))
 
 
 def descend(run: Machine, out: Array, weight: Array, source: Array, spread: Array, starts: Array) -> None:

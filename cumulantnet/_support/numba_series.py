@@ -9,11 +9,13 @@ from typing import Any
 from numba import types
 
 from cumulantnet._support.numba_lanes import (
+    HAS_AVX512,
     VECTOR_BYTES,
     flush_subnormals,
     lane_count,
     lane_sum,
     load,
+    multiply_add,
     restore_subnormals,
     store,
     zero_lanes,
@@ -21,9 +23,12 @@ from cumulantnet._support.numba_lanes import (
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_tables import contribute
 from cumulantnet._support.numba_tracing import RunningSum, inlined, pick, traced, vectors, when
-from cumulantnet._support.numba_transposes import FOUR, STRIP_ROWS, flip_strip, reflect
+from cumulantnet._support.numba_transposes import STRIP_ROWS, fetch_next, flip_strip, reflect
 
 _MOST_SHARES = 64  # threads that have scratch memory in the adjoint
+# Rows that go at once, since each step of a series waits for the one before. Each takes two registers.
+_HEIGHT = 8 if HAS_AVX512 else 4
+_ROWS = range(_HEIGHT)
 
 
 def _count_terms(left: Pointer, right: Pointer, at: Any, terms: Any, m: Any) -> Any:
@@ -39,24 +44,24 @@ def _count_terms(left: Pointer, right: Pointer, at: Any, terms: Any, m: Any) -> 
 
 
 def _horner(out: Pointer, edge: Any, group: Any, top: Any, seeds: Pointer, is_slope: Any) -> None:
-    """A strip of the series, or of its derivative by the covariance times the `seeds`.
-
-    Four rows go at once, since each step of a series waits for the one before.
-    """
+    """A strip of the series, or of its derivative by the covariance times the `seeds`."""
     (cov, inverse, left, right, is_symmetric), (g, factors_at, terms, m) = edge, group
     zero, at, bottom = zero_lanes(out, VECTOR_BYTES), g * m * m, min(top + STRIP_ROWS, m)
-    for r in range(top, bottom, 4):
-        rows = [min(r + k, bottom - 1) for k in FOUR]
+    for r in range(top, bottom, _HEIGHT):
+        for matrices in (cov, out):
+            fetch_next(matrices, at, m, r, r + _HEIGHT)
+        rows = [min(r + k, bottom - 1) for k in _ROWS]
         for s, live in vectors(zero, m, m + is_symmetric * (rows[-1] + 1 - m)):
             places = [at + row * m + s for row in rows]
             scales = [inverse[g * m + row] * load(zero, inverse, g * m + s, live) for row in rows]
             rhos = [scale * load(zero, cov, place, live) for scale, place in zip(scales, places, strict=True)]
-            totals = [RunningSum(zero) for _ in FOUR]
+            totals, power = [RunningSum(zero) for _ in _ROWS], RunningSum(zero + (1 + is_slope * (terms - 1)))
             for back in range(terms):
                 j = terms - 1 - back
-                column = load(zero, right, factors_at + j * m + s, live) * (1 + is_slope * j)
+                column = load(zero, right, factors_at + j * m + s, live) * power
+                power -= is_slope
                 for total, rho, row in zip(totals, rhos, rows, strict=True):
-                    total.set(total * rho + left[factors_at + j * m + row] * column)
+                    total.set(multiply_add(total, rho, left[factors_at + j * m + row] * column))
             with when(is_slope == 0):
                 for total, rho in zip(totals, rhos, strict=True):
                     total.set(total * rho)
@@ -76,8 +81,8 @@ def _column_sums(out: Pointer, edge: Any, group: Any, factors: Pointer, seeds: P
     width = lane_count(zero)
     for i in range(0, terms * stride, width):
         store(zero, sums, sums_at + i, width)
-    for r in range(0, m, 4):
-        rows = [min(r + k, m - 1) for k in FOUR]
+    for r in range(0, m, _HEIGHT):
+        rows = [min(r + k, m - 1) for k in _ROWS]
         for s, live in vectors(zero, m):
             rhos, powers = [], []
             for k, row in enumerate(rows):

@@ -16,8 +16,9 @@ from typing import Any
 from numba import extending, types
 from numba.core import cgutils
 
-from cumulantnet._support.numba_lanes import HAS_AVX512, intrinsic
+from cumulantnet._support.numba_lanes import HAS_AVX512, intrinsic, prefetch
 
+_LINE_BITS = 512  # of the caches
 _LONGEST_DOUBLED = 4000  # bytes of bytecode: a longer loop takes too long to compile twice
 
 
@@ -125,6 +126,13 @@ def vectors(zero: Any, length: Any, stop: Any = None) -> Iterator[tuple[Any, Any
             yield index, width
     for index in tracer.range(start, stop, width):
         yield index, length - index
+
+
+def fetch(pointer: Any, start: Any, stop: Any) -> None:
+    """Ask for these entries in the second cache. The processor foresees plain runs, but not a matrix read in blocks."""
+    tracer = pointer.tracer
+    for index in tracer.range(start, stop, _LINE_BITS // pointer.kind.dtype.bitwidth):
+        tracer.call(prefetch, pointer, index)
 
 
 def when(condition: Any) -> Any:

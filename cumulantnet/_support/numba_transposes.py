@@ -4,10 +4,11 @@ from typing import Any
 
 from cumulantnet._support.numba_lanes import VECTOR_BYTES, four_lanes, interleave, load, store, zero_lanes
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
-from cumulantnet._support.numba_tracing import inlined, traced, vectors, when
+from cumulantnet._support.numba_tracing import fetch, inlined, traced, vectors, when
 
 FOUR = range(4)
 STRIP_ROWS = 16  # a whole number of cache lines and of vectors, once transposed
+_WIDEST_FETCHED = 256
 
 
 def _flip(out: Pointer, to: Any, out_row: Any, source: Pointer, at: Any, row: Any, rows: Any, columns: Any) -> None:
@@ -38,10 +39,17 @@ def _reflect(matrix: Pointer, at: Any, row: Any, top: Any, bottom: Any, left: An
                 matrix[at + j * row + k] = matrix[at + k * row + j]
 
 
+def fetch_next(pointer: Pointer, at: Any, m: Any, top: Any, bottom: Any) -> None:
+    """Ask for these rows of the square matrix that follows the one `at` this place, if the cache can hold it."""
+    fetch(pointer, at + (m + top) * m, at + (m + bottom) * m * (m <= _WIDEST_FETCHED))
+
+
 def _flip_strip(out: Pointer, source: Pointer, at: Any, m: Any, top: Any, is_summed: Any) -> None:
     """The rows from `top` of the transpose of a square matrix, with its own added if `is_summed`."""
     rows, zero = min(STRIP_ROWS, m - top), zero_lanes(out, VECTOR_BYTES)
     for left in range(0, m, STRIP_ROWS):
+        for matrices in (out, source):
+            fetch_next(matrices, at, m, top + left * rows // m, top + min(left + STRIP_ROWS, m) * rows // m)
         flip(out, at + top * m + left, m, source, at + left * m + top, m, min(STRIP_ROWS, m - left), rows)
     with when(is_summed != 0):
         for i, live in vectors(zero, rows * m):
