@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= 2
+RELEASE ?= out/release-5fb2171
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
@@ -24,11 +25,19 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-bench: $(READY)
-	$(ONE_THREAD) $(BIN)/python -m benchmarks.speed
+bench: $(READY) $(RELEASE)
+	$(ONE_THREAD) $(BIN)/python -m benchmarks.speed --release $(RELEASE) --only "$(ONLY)"
+	$(ONE_THREAD) $(BIN)/python -m benchmarks.cold_start --release $(RELEASE) --only "$(ONLY)"
 
 kernels: $(READY)
 	$(BIN)/python -m cumulantnet.codegen.shipped
+
+out/release-%:
+	mkdir -p $@.part
+	git archive --output $@.tar $*
+	tar -xf $@.tar -C $@.part
+	rm $@.tar
+	mv $@.part $@
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or newer is needed: make PYTHON=...")'

@@ -1,128 +1,129 @@
-"""Generated kernels against eager PyTorch, the peer mlp_kprop and sampling: `python -m benchmarks.speed`."""
+"""Our calls beside the release, eager PyTorch, the peer mlp_kprop and sampling: `python -m benchmarks.speed`."""
 
 import argparse
+import contextlib
 import copy
 import functools
 import os
+import time
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
 import cumulantnet as cn
 from benchmarks import baseline, random_networks
-from benchmarks.timing import interleaved, peak_bytes
+from benchmarks.against_release import Release, checkout
+from benchmarks.calls import CALLS, Call
+from benchmarks.timing import Target, in_turns, interleaved, peak_bytes, processor, turn
 from cumulantnet._support.numba_machine import Machine
 from cumulantnet._support.numba_products import multiply
 
-WIDE = cn.Truncation(3, wide=True)
+RELEASE, EAGER, PEER, DRAWS, SAMPLING, FORWARD = "the release", "eager", "mlp_kprop", "draws", "sampling", "forward"
+_AS_FAST = Target(1 / 1.1)
+# The rivals of each call, and its target against each on one thread. The release is a rival of every call.
+TARGETS: dict[str, dict[str, Target | None]] = {
+    "XOR, 2000 steps, depth 1": {RELEASE: _AS_FAST, EAGER: Target(100)},
+    "XOR, 2000 steps, depth 4": {RELEASE: _AS_FAST, EAGER: Target(50)},
+    "XOR, 2000 steps, tanh": {RELEASE: Target(10), DRAWS: None},
+    "XOR, 2000 steps, ReLU": {RELEASE: Target(10), DRAWS: None},
+    "MNIST, Gaussian, 784-100-10": {RELEASE: Target(1.5), EAGER: Target(3.5)},
+    "MNIST, 100 noisy images": {FORWARD: Target(150, is_limit=True), SAMPLING: None},
+    "MNIST, mixtures, 1200 steps": {RELEASE: Target(3), DRAWS: None},
+    "Order 3 dense, 4 x 64": {RELEASE: _AS_FAST, EAGER: Target(15)},
+    "ReLU, order 3 wide, width 16": {RELEASE: Target(3), PEER: Target(10), SAMPLING: None},
+    "ReLU, order 3 wide, width 64": {RELEASE: _AS_FAST, PEER: Target(5), SAMPLING: None},
+    "ReLU, order 3 wide, width 256": {RELEASE: _AS_FAST, PEER: Target(2), SAMPLING: Target(17)},
+}
+_BATCH = 1024
+# From our time and a rival's, the figure that a target is set for and a text that starts with it.
+Judge = Callable[[float, float], tuple[float, str]]
 
 
-@dataclass(frozen=True)
-class Case:
-    name: str
-    target: float
-    ours: Callable[[], Any]
-    theirs: Callable[[], Any]
-    # Raises if the two results disagree, and else says how close they are.
-    compare: Callable[[Any, Any], str]
-    operations: int
-    dtype: torch.dtype = torch.float32
+class Rival(NamedTuple):
+    work: Callable[[], Any]
+    judge: Judge
 
 
-def layers_of(model: nn.Sequential) -> baseline.Layers:
-    return [(linear.weight, linear.bias) for linear in model[::2]]
+def _ratio(*remarks: str) -> Judge:
+    def judge(ours: float, theirs: float) -> tuple[float, str]:
+        return theirs / ours, ", ".join([f"{theirs / ours:.2f}x our time", f"{1e3 * theirs:,.1f} ms", *remarks])
+
+    return judge
 
 
-def agreement(ours: list[Tensor], theirs: list[Tensor]) -> str:
-    worst = max(float((a - b).norm() / b.norm()) for a, b in zip(ours, theirs, strict=True))
+def eager(call: Call) -> Rival:
+    layers = [(linear.weight, linear.bias) for linear in call.model[::2]]
+    *cumulants, weights, targets = (x.float() for x in (*call.given.cumulants, call.given.weights, call.given.targets))
+    propagate = baseline.second_order if call.truncation == 2 else baseline.third_order
+
+    def work() -> list[Tensor]:
+        if call.steps:
+            return call.training(lambda *_: baseline.fit(layers, *cumulants, weights, targets, 0.5, call.steps))
+        return call.with_gradient(baseline.loss(*propagate(layers, *cumulants, 0.5)[:2], weights, targets))
+
+    worst = max(float((a - b).norm() / b.norm()) for a, b in zip(call(), work(), strict=True))
     assert worst < 1e-3, f"the two sides differ by {worst:.1e}"
-    return f"differ by {worst:.0e}"
+    return Rival(work, _ratio(f"{peak_bytes(work) / 1e6:.0f} MB, results differ by {worst:.0e}"))
 
 
-def xor(depth: int, target: float) -> Case:
-    stats, start = cn.tasks.xor().components, cn.mlp([2, *[10] * depth, 1], seed=0)
-    data = [tensor.float() for tensor in (*stats.cumulants, stats.weights, stats.targets)]
-    model = copy.deepcopy(start)
+def draws(call: Call) -> Rival:
+    """As many steps, on batches drawn from the statistics."""
 
-    def from_the_start(train: Callable[[], Any]) -> Callable[[], list[Tensor]]:
-        def run() -> list[Tensor]:
-            for parameter, initial in zip(model.parameters(), start.parameters(), strict=True):
-                parameter.data.copy_(initial)
-            return [torch.as_tensor(train())]
+    def fit(model: nn.Sequential, *arguments: Any) -> Any:
+        return cn.fit(model, *arguments, method=DRAWS).loss
 
-        return run
-
-    ours = from_the_start(lambda: cn.fit(model, stats, steps=2000, backend="numba").loss)
-    theirs = from_the_start(lambda: baseline.fit(layers_of(model), *data, 0.5, 2000))
-    return Case(
-        f"XOR, 2000 steps, depth {depth}",
-        target,
-        ours,
-        theirs,
-        agreement,
-        2000 * cn.plan(model, stats, 2, "numba").operations,
-    )
+    return Rival(lambda: call.training(fit), _ratio())
 
 
-def loss_and_gradient(name: str, target: float, model: nn.Sequential, stats: cn.Statistics, order: int) -> Case:
-    cumulants = [tensor.float() for tensor in stats.cumulants]
-    weights, targets = stats.weights.float(), stats.targets.float()
-    propagate = baseline.second_order if order == 2 else baseline.third_order
-
-    def with_gradient(value: Tensor) -> list[Tensor]:
-        return [value.detach(), *torch.autograd.grad(value, list(model.parameters()))]
-
-    return Case(
-        name,
-        target,
-        lambda: with_gradient(cn.loss(model, stats, order, "numba")),
-        lambda: with_gradient(baseline.loss(*propagate(layers_of(model), *cumulants, 0.5)[:2], weights, targets)),
-        agreement,
-        cn.plan(model, stats, order, "numba").operations,
-    )
+def _errors(call: Call, found: Any) -> tuple[float, float]:
+    return random_networks.errors(found, random_networks.reference("relu", call.given.width, 0))
 
 
-def mnist(data_dir: str) -> Case:
-    stats = cn.estimate(*cn.tasks.mnist(data_dir).train)
-    return loss_and_gradient("MNIST, Gaussian, 784-100-10", 3.5, cn.mlp([784, 100, 10], seed=0), stats, 2)
+def peer(call: Call) -> Rival:
+    work = random_networks.peer(call.model, "relu")
+    (mean, cov), (peer_mean, peer_cov) = _errors(call, call()), _errors(call, work())
+    assert max(mean / peer_mean, cov / peer_cov) < 2, "our error is far above the peer's"
+    errors = f"errors of mean and covariance {peer_mean:.2g} and {peer_cov:.2g}, ours {mean:.2g} and {cov:.2g}"
+    return Rival(work, _ratio(f"{peak_bytes(work) / 1e6:.0f} MB, {errors}"))
 
 
-def dense_third_order() -> Case:
-    samples = 0.3 * np.random.default_rng(0).exponential(size=(4000, 64)) - 0.3
-    stats = cn.estimate(samples, np.arange(4000) % 4, order=3)
-    return loss_and_gradient("Order 3 dense, 4 x 64", 6, cn.mlp([64] * 5 + [4], seed=0), stats, 3)
+def sampling(call: Call) -> Rival:
+    """In float32, with its random numbers. The mean of n samples is off by 1 / sqrt(n) standard deviations."""
+    single, inputs = copy.deepcopy(call.model).float(), call.given.batch_shape.numel()
+    error = _errors(call, call())[0] if inputs == 1 else None
+
+    def judge(ours: float, batch: float) -> tuple[float, str]:
+        count = _BATCH * ours / batch / inputs
+        if error is None:
+            return count, f"{count:,.0f} samples an input in our time"
+        closer = count**-0.5 / error
+        return closer, f"{closer:.1f}x our error of the mean, from {count:,.0f} samples in our time"
+
+    return Rival(lambda: single(torch.randn(_BATCH, call.given.width)).sum(0), judge)
 
 
-def wide(width: int, target: float) -> Case:
-    model, true = random_networks.random_network("relu", width, 0), random_networks.reference("relu", width, 0)
+def forward(call: Call) -> Rival:
+    """The network alone, on samples that are drawn already."""
+    samples = torch.randn(_BATCH, call.given.width)
 
-    def compare(ours: Any, theirs: Any) -> str:
-        (mean, cov), (peer_mean, peer_cov) = (random_networks.errors(found, true) for found in (ours, theirs))
-        assert max(mean / peer_mean, cov / peer_cov) < 2, "our error is far above the peer's"
-        return f"errors: mean {mean:.2g} vs {peer_mean:.2g}, covariance {cov:.2g} vs {peer_cov:.2g}"
+    def judge(ours: float, batch: float) -> tuple[float, str]:
+        count = _BATCH * ours / batch / call.given.batch_shape.numel()
+        return count, f"{count:,.0f} passes an input in our time"
 
-    operations = cn.plan(model, random_networks.standard_input(width), WIDE, "numba").operations
-    sides = random_networks.ours(model, WIDE), random_networks.peer(model, "relu")
-    return Case(f"ReLU, order 3 wide, width {width}", target, *sides, compare, operations, torch.float64)
+    return Rival(lambda: call.model(samples), judge)
 
 
-def cases(data_dir: str | None) -> Iterator[Case]:
-    yield from (xor(1, 100), xor(4, 50))
-    if data_dir:
-        yield mnist(data_dir)
-    else:
-        print("MNIST is left out: give --data-dir or set CUMULANTNET_MNIST.")
-    yield dense_third_order()
-    if random_networks.HAS_PEER:
-        yield from (wide(width, target) for width, target in ((16, 10), (64, 5), (256, 2)))
-    else:
-        print("mlp_kprop is left out: it cannot be imported.")
+RIVALS = {EAGER: eager, DRAWS: draws, SAMPLING: sampling, FORWARD: forward}
+if random_networks.HAS_PEER:
+    RIVALS[PEER] = peer
+
+
+def clock_for(threads: int) -> Callable[[], float]:
+    return time.process_time if threads == 1 else time.perf_counter
 
 
 @functools.cache
@@ -132,57 +133,58 @@ def product_rate(dtype: torch.dtype, threads: int) -> float:
     arrays = [tensor.numpy() for tensor in (c, a, b)]
     machine = Machine(arrays[0].dtype, threads=threads)
     sides = (lambda: a @ b, lambda: arrays[1] @ arrays[2], lambda: multiply(machine, *arrays))
-    rates = [2 * 1024**3 / interleaved([side], 0.3)[0] for side in sides]
+    rates = [2 * 1024**3 / interleaved([side], 0.3, clock_for(threads))[0] for side in sides]
     names = ("torch", "NumPy", "ours")
     listed = ", ".join(f"{name} {rate / 1e9:.0f}" for name, rate in zip(names, rates, strict=True))
     print(f"  ({dtype} products in GFLOP/s: {listed})")
     return max(rates)
 
 
-def report(case: Case, threads: int, seconds: float) -> None:
-    closeness, rate = case.compare(case.ours(), case.theirs()), product_rate(case.dtype, threads)
-    ours, theirs = interleaved([case.ours, case.theirs], seconds)
-    memory = " vs ".join(f"{peak_bytes(side) / 1e6:.0f}" for side in (case.ours, case.theirs))
-    print(
-        f"{case.name:32} {theirs / ours:6.1f}x (target {case.target:g}x)  {1e3 * ours:.1f} vs {1e3 * theirs:.1f} ms  "
-        f"{memory} MB  {case.operations / ours / rate:.0%} of the product rate  {closeness}",
-        flush=True,
-    )
-
-
-def against_sampling(seconds: float) -> None:
-    """The mean of n samples is off by 1 / sqrt(n) output standard deviations, in root mean square."""
-    model, true = random_networks.random_network("relu", 256, 0), random_networks.reference("relu", 256, 0)
-    single, batch = copy.deepcopy(model).float(), 1024
-    sides = {"ours": random_networks.ours(model, WIDE)}
-    if random_networks.HAS_PEER:
-        sides["mlp_kprop"] = random_networks.peer(model, "relu")
-    *times, per_batch = interleaved([*sides.values(), lambda: single(torch.randn(batch, 256)).sum(0)], seconds)
-    print("Against sampling in the same time (our target: 17x)")
-    for (name, side), time in zip(sides.items(), times, strict=True):
-        error, count = random_networks.errors(side(), true)[0], batch * time / per_batch
-        print(f"Width 256, {name}: mean {count**-0.5 / error:.1f}x closer than {count:,.0f} samples")
+def report(name: str, release: Release | None, threads: int, seconds: float) -> Iterator[str]:
+    call, targets = CALLS[name](), TARGETS[name]
+    call.short()
+    rate = product_rate(call.model[0].weight.dtype, threads)
+    rivals = {rival: RIVALS[rival](call) for rival in targets if rival in RIVALS}
+    works = [call, *(rival.work for rival in rivals.values())]
+    turns = [functools.partial(turn, work, clock_for(threads)) for work in works]
+    judges = {rival: rivals[rival].judge for rival in rivals}
+    if release:
+        turns.append(release.prepared(name))
+        judges[RELEASE] = _ratio()
+    ours, *others = in_turns(turns, seconds)
+    memory, share = peak_bytes(call.short) / 1e6, call.operations / ours / rate
+    yield f"{name}: {1e3 * ours:,.2f} ms, {memory:.0f} MB, {share:.1%} of the product rate"
+    for (rival, judge), theirs in zip(judges.items(), others, strict=True):
+        (figure, text), target = judge(ours, theirs), targets.get(rival)
+        yield f"    {rival:12} {text}{target.verdict(figure) if target and threads == 1 else ''}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", default=os.environ.get("CUMULANTNET_MNIST"))
-    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--release", type=checkout, help="another checkout, which is timed on one thread")
+    parser.add_argument("--threads", type=int, nargs="+", default=[1])
     parser.add_argument("--seconds", type=float, default=3, help="how long to time each case")
     parser.add_argument("--only", default="", help="run the cases whose name holds this text")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", cn.CumulantNetWarning)
+    names = [name for name in CALLS if arguments.only in name and (arguments.data_dir or "MNIST" not in name)]
+    print(f"{processor()}, torch {torch.__version__}")
     print("The first run samples references for some minutes, and keeps them in the cache folder.")
-    chosen = [case for case in cases(arguments.data_dir) if arguments.only in case.name]
-    for threads in arguments.threads:
-        print(f"\n{threads} thread{'s' * (threads > 1)}")
+    if arguments.data_dir:
+        os.environ["CUMULANTNET_MNIST"] = arguments.data_dir
+    else:
+        print("MNIST is left out: give --data-dir or set CUMULANTNET_MNIST.")
+    if not random_networks.HAS_PEER:
+        print("mlp_kprop is left out: it cannot be imported.")
+    for threads in arguments.threads if names else ():
+        print(f"\n{threads} threads" if threads > 1 else "\n1 thread, in CPU time")
         torch.set_num_threads(threads)
         os.environ["OMP_NUM_THREADS"] = str(threads)  # our kernels obey the lower of the two
-        with threadpool_limits(threads):
-            for case in chosen:
-                report(case, threads, arguments.seconds)
-            if not arguments.only:
-                against_sampling(arguments.seconds)
+        other = Release(arguments.release) if arguments.release and threads == 1 else contextlib.nullcontext()
+        with threadpool_limits(threads), other as release:
+            for name in names:
+                print(*report(name, release, threads, arguments.seconds), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,35 @@
-"""Interleaved timing, and peak memory."""
+"""Interleaved timing, peak memory, targets, and the name of the processor."""
 
+import contextlib
 import ctypes
 import gc
+import platform
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from cumulantnet.runtime.kernels import buffers
+_SECONDS_A_TURN, _LONG_RUN = 0.1, 1.0
+
+
+class Target(NamedTuple):
+    """The least that a figure may be, or with `is_limit` the most."""
+
+    bound: float
+    is_limit: bool = False
+
+    def verdict(self, figure: float) -> str:
+        is_met = figure <= self.bound if self.is_limit else figure >= self.bound
+        return f" (at {'most' if self.is_limit else 'least'} {self.bound:.3g}: {'met' if is_met else 'MISSED'})"
+
+
+def processor() -> str:
+    with contextlib.suppress(OSError, KeyError):
+        rows = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+        fields = {key.strip(): value.strip() for key, _, value in rows}
+        vectors = "with" if "avx512f" in fields["flags"].split() else "without"
+        return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']}, {vectors} AVX-512)"
+    return platform.processor() or platform.machine()
 
 
 def interleaved(
@@ -27,6 +50,25 @@ def interleaved(
     return best
 
 
+def turn(work: Callable[[], object], clock: Callable[[], float]) -> float:
+    """The best time of a few runs, or that of one long run."""
+    times: list[float] = []
+    while sum(times) < (_SECONDS_A_TURN if len(times) > 1 else _LONG_RUN):
+        start = clock()
+        work()
+        times.append(clock() - start)
+    return min(times)
+
+
+def in_turns(turns: Sequence[Callable[[], float]], seconds: float) -> list[float]:
+    """As `interleaved`, for sides that time themselves and may be too slow for a second turn."""
+    best, end = [float("inf")] * len(turns), time.perf_counter() + seconds
+    while True:
+        best = [min(so_far, take()) for so_far, take in zip(best, turns, strict=True)]
+        if time.perf_counter() >= end:
+            return best
+
+
 def _status(field: str) -> int:
     line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
     return 1024 * int(line.split()[1])
@@ -34,6 +76,8 @@ def _status(field: str) -> int:
 
 def peak_bytes(work: Callable[[], object]) -> float:
     """How far the resident memory rises during `work`. It needs Linux and glibc, and is NaN elsewhere."""
+    from cumulantnet.runtime.kernels import buffers  # the release, which lacks it, imports this module
+
     gc.collect()
     buffers.release()
     try:
