@@ -39,7 +39,7 @@ def serve() -> None:
     for line in sys.stdin:
         if name := line.strip():
             call = CALLS[name]()
-            call.short()
+            call.warm()
         print(0 if name else turn(call, time.process_time), flush=True)
 
 

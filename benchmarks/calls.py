@@ -2,6 +2,7 @@
 
 import functools
 import os
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from benchmarks.random_networks import random_network, standard_input
 
 _NOISE = 0.1
 _FEW_STEPS = 30
+_WARMING_RUNS, _WARMING_SECONDS = 16, 1.0
 
 
 class Call(NamedTuple):
@@ -48,6 +50,14 @@ class Call(NamedTuple):
     def short(self) -> "Call":
         """It compiles as much, and takes as much memory."""
         return self._replace(steps=min(self.steps, _FEW_STEPS))
+
+    def warm(self) -> None:
+        """A small call is recorded only once it repeats, and that may compile too."""
+        self.short()
+        end = time.process_time() + _WARMING_SECONDS
+        for _ in range(_WARMING_RUNS):
+            if time.process_time() < end:
+                self.short()
 
     @property
     def operations(self) -> int:

@@ -142,7 +142,7 @@ def product_rate(dtype: torch.dtype, threads: int) -> float:
 
 def report(name: str, release: Release | None, threads: int, seconds: float) -> Iterator[str]:
     call, targets = CALLS[name](), TARGETS[name]
-    call.short()
+    call.warm()
     rate = product_rate(call.model[0].weight.dtype, threads)
     rivals = {rival: RIVALS[rival](call) for rival in targets if rival in RIVALS}
     works = [call, *(rival.work for rival in rivals.values())]
