@@ -14,6 +14,7 @@ from cumulantnet._base.jit import compiled
 from cumulantnet._support.numba_cache import c_function
 from cumulantnet._support.numba_lanes import intrinsic
 from cumulantnet._support.numba_machine import JIT_OPTIONS, Array, Machine, Pointer, native
+from cumulantnet.runtime.kernels import small_products
 
 Loop = Callable[..., None]
 _ALIGNMENT = 64
@@ -87,6 +88,11 @@ class Recorder(Machine):
 
     def launch(self, loop: Loop, sizes: Sequence[int], arrays: Sequence[Array], work: int = 0) -> None:
         self._note(ctypes.cast(native(loop, self.dtype), ctypes.c_void_p).value or 0, sizes, arrays)
+
+    def borrow_product(self, c: Array, a: Array, b: Array, adding: bool, symmetric: bool) -> bool:
+        if is_small := small_products.is_small(a, b):
+            small_products.multiply(self, c, a, b, adding)
+        return is_small
 
     def launch_allocating(
         self, loop: Loop, sizes: Sequence[int], arrays: Sequence[Array], dtype: np.dtype[Any]
