@@ -7,7 +7,7 @@ have saved. It compiles when that sum, with the runs known to follow, reaches th
 import contextlib
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -25,20 +25,23 @@ from cumulantnet.runtime.propagation.schedule import Schedule
 from cumulantnet.runtime.vertices.vertices import relu_slope
 
 # Rough seconds on one core; only their ratios matter. To compile:
-_TO_START, _A_STEP, _VERTEX_LOOPS = 2.0, 0.1, 4.0
+_TO_START, _A_STEP, _VERTEX_LOOPS, _PRODUCT, _VERTEX_CALLS = 0.8, 0.1, 4.0, 1.5, 0.5
 _SHORT_KERNEL, _LONG_KERNEL, _A_STATEMENT = 400, 20_000, 0.001  # past a long kernel, time grows as a square
 # What numba saves:
-_ON_A_STAGE, _ON_A_STATEMENT, _ON_VERTICES, _ON_AN_OPERATION, _ON_A_PRODUCT = 5e-5, 3e-6, 3e-4, 5e-10, 1e-11
+_ON_A_STAGE, _ON_A_STATEMENT, _ON_AN_OPERATION, _ON_A_PRODUCT = 8e-5, 3e-6, 5e-10, 3e-12
+_ON_VERTICES = {"ReLU": 5e-4, "quadrature": 1.5e-4}
 _WITH_THE_GRADIENT = 3
 # The same for a replay, against numba call by call:
-_REPLAY_LOOPS, _VERTEX_LAUNCHES = 1.0, 5.0
-_ON_A_CALL, _ON_RELU, _ON_QUADRATURE = 5e-5, 2e-4, 6e-4
+_REPLAY_LOOPS, _VERTEX_LAUNCHES, _TRAINING_LOOP = 0.5, 6.0, 0.7
+_ON_A_CALL, _ON_LAUNCHES = 5e-5, {"ReLU": 3e-4, "quadrature": 5e-4, "polynomials": 5e-4}
+_REPLAYED_WITH_THE_GRADIENT = 4
 _RUNS_A_RECORDING = 8  # recording and loading its loops take as long as about this many runs
 
 
 class _Stakes(NamedTuple):
     seconds_to_compile: dict[Compilation, float]
     saving: float  # in each run
+    for_calls_alone: frozenset[Compilation] = frozenset()  # a replay has loops of its own in their place
 
 
 _stakes: weakref.WeakKeyDictionary[Program, dict[bool, _Stakes]] = weakref.WeakKeyDictionary()
@@ -63,6 +66,7 @@ class Choice:
     def __init__(self, name: str, schedule: Schedule, program: Program, like: Tensor, repeats: int, learns: bool):
         self.backend: Backend = TORCH
         self._missing: frozenset[Compilation] = frozenset()
+        self._stakes: _Stakes | None = None  # None where numba is ruled out
         self._is_asked_for, self._dtype = name == NUMBA.name, str(like.dtype)
         if name == TORCH.name:
             return
@@ -74,14 +78,13 @@ class Choice:
         known = _stakes.setdefault(program, {})
         if learns not in known:
             known[learns] = _stakes_of(schedule, program, str(like.dtype), learns)
-        seconds, self._saving = known[learns]
+        self._stakes = known[learns]
+        seconds, self._saving, _ = self._stakes
         self._missing = frozenset(compilation for compilation in seconds if not is_ready(compilation))
         if name == NUMBA.name or not self._missing:
             self.backend = NUMBA
             return
-        pays = _forgone[self._missing] + repeats * self._saving >= _TO_START + sum(
-            map(seconds.__getitem__, self._missing)
-        )
+        pays = _forgone[self._missing] + repeats * self._saving >= _TO_START + _still_to_compile(seconds)
         is_rerun = _expects_reruns.get() and repeats > 1 and _is_short_and_polynomial(schedule)
         if pays or is_rerun or not fits(plan_of(program, TORCH).peak_bytes):
             self.backend = NUMBA
@@ -99,11 +102,46 @@ class Choice:
             return False
         if self._is_asked_for:
             return True
-        seconds, saving = _replay_stakes(program, self._dtype)
-        return runs * saving >= sum(own for compilation, own in seconds.items() if not is_ready(compilation))
+        seconds, saving, _ = _replay_stakes(program, self._dtype)
+        return runs * saving >= _still_to_compile(seconds)
 
     def note_replay(self, program: Program) -> None:
         note_ready(_replay_stakes(program, self._dtype).seconds_to_compile.keys())
+
+    def loop_pays(self, program: Program, steps: int) -> bool:
+        """Whether to train in the compiled loop. It may pay where numba call by call would not."""
+        if self._stakes is None:
+            return False
+        if self.backend is NUMBA:
+            return not has_vertices(program) or self.replay_pays(program, steps)
+        seconds = _still_to_compile(self._for_the_loop(program))
+        saving = self._saving + _replay_stakes(program, self._dtype).saving
+        return not seconds or steps * saving >= _TO_START + seconds
+
+    def note_loop(self, program: Program) -> None:
+        note_ready(self._for_the_loop(program).keys())
+
+    def _for_the_loop(self, program: Program) -> dict[Compilation, float]:
+        assert self._stakes is not None
+        seconds, _, unneeded = self._stakes
+        shared = {compilation: own for compilation, own in seconds.items() if compilation not in unneeded}
+        loop = {Compilation("training loop", self._dtype): _TRAINING_LOOP}
+        return shared | _replay_stakes(program, self._dtype).seconds_to_compile | loop
+
+
+def has_vertices(program: Program) -> bool:
+    return any(isinstance(call.routine, DressedVertices) for call in program.calls)
+
+
+def _still_to_compile(seconds: Mapping[Compilation, float]) -> float:
+    return sum(own for compilation, own in seconds.items() if not is_ready(compilation))
+
+
+def _kind(vertices: DressedVertices) -> str:
+    function = vertices.function
+    return (
+        "ReLU" if relu_slope(function) is not None else "quadrature" if function.coefficients is None else "polynomials"
+    )
 
 
 def _require_numba(obstacle: str | None, schedule: Schedule) -> None:
@@ -121,13 +159,14 @@ def _is_short_and_polynomial(schedule: Schedule) -> bool:
 
 def _stakes_of(schedule: Schedule, program: Program, dtype: str, learns: bool) -> _Stakes:
     statements = {kernel.activate: kernel.statements for kernel in map(activation_kernel, schedule.specs)}
-    seconds, saving = {}, 0.0
+    seconds, saving, for_calls = {}, 0.0, {Compilation("matrix product", dtype): _PRODUCT}
     for call in program.calls:
         has_adjoint = learns and call.outputs[0].tracked
-        if isinstance(call.routine, DressedVertices) and call.routine.function.coefficients is None:
-            is_relu = relu_slope(call.routine.function) is not None
-            seconds[Compilation("ReLU's vertices" if is_relu else "vertices by quadrature", dtype)] = _VERTEX_LOOPS
-            saving += _ON_VERTICES
+        times = _WITH_THE_GRADIENT if has_adjoint else 1
+        if isinstance(call.routine, DressedVertices) and (kind := _kind(call.routine)) in _ON_VERTICES:
+            seconds[Compilation(f"vertices of {kind}", dtype)] = _VERTEX_LOOPS
+            for_calls[Compilation(f"calls of {kind}", dtype)] = _VERTEX_CALLS
+            saving += times * _ON_VERTICES[kind]
         elif isinstance(call.routine, KernelStage) and not call.routine.needs_torch:
             stage, length = call.routine.stage, statements.get(call.routine.stage, 0)
             name = f"{stage.function.__module__}.{stage.function.__name__}"
@@ -136,8 +175,8 @@ def _stakes_of(schedule: Schedule, program: Program, dtype: str, learns: bool) -
             if has_adjoint:
                 seconds[Compilation(f"adjoint of {name}", dtype)] = own
             if not call.outputs[0].recipe:  # such a result is kept from run to run
-                saving += (_WITH_THE_GRADIENT if has_adjoint else 1) * (_ON_A_STATEMENT * length + _saving_on(call))
-    return _Stakes(seconds, saving)
+                saving += times * (_ON_A_STATEMENT * length + _saving_on(call))
+    return _Stakes(seconds | for_calls, saving, frozenset(for_calls))
 
 
 def _replay_stakes(program: Program, dtype: str) -> _Stakes:
@@ -147,13 +186,9 @@ def _replay_stakes(program: Program, dtype: str) -> _Stakes:
         for call in program.calls:
             own = _ON_A_CALL
             if isinstance(call.routine, DressedVertices):
-                function = call.routine.function
-                kind = (
-                    "ReLU" if relu_slope(function) is not None else "polynomials" if function.coefficients else "rules"
-                )
-                seconds[Compilation(f"launches of {kind}", dtype)] = _VERTEX_LAUNCHES
-                own = _ON_RELU if kind == "ReLU" else _ON_QUADRATURE
-            saving += own * (_WITH_THE_GRADIENT if call.outputs[0].tracked else 1)
+                seconds[Compilation(f"launches of {_kind(call.routine)}", dtype)] = _VERTEX_LAUNCHES
+                own = _ON_LAUNCHES[_kind(call.routine)]
+            saving += own * (_REPLAYED_WITH_THE_GRADIENT if call.outputs[0].tracked else 1)
         known = _stakes_of_replays[program] = _Stakes(seconds, saving)
     return known
 

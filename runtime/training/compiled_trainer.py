@@ -8,14 +8,11 @@ import torch
 from torch import Tensor
 
 from cumulantnet.runtime.base.memory import fits
-from cumulantnet.runtime.kernels.backends import NUMBA
 from cumulantnet.runtime.kernels.compiled import as_array
 from cumulantnet.runtime.kernels.recorder import Recorder, UnrecordableError
 from cumulantnet.runtime.propagation.evaluation import Evaluation
 from cumulantnet.runtime.propagation.lowering import lowered
 from cumulantnet.runtime.propagation.objectives import LossSlots, SquaredError
-from cumulantnet.runtime.propagation.operands import Operands
-from cumulantnet.runtime.propagation.passages.dressing import DressedVertices
 from cumulantnet.runtime.propagation.program import running
 from cumulantnet.runtime.propagation.program.program import Call, Program, Recipe, Slot
 from cumulantnet.runtime.propagation.replay.calls import is_recordable, record
@@ -35,10 +32,6 @@ def compiled_trainer(
         return None  # only autograd runs them
     if not run.lowered.schedule.blocks or run.operands.outline() is None:
         return None
-    has_vertices = any(isinstance(call.routine, DressedVertices) for call in run.lowered.program.calls)
-    # On samples, vertices would only approximate the activation and its slope.
-    if has_vertices and (batches or not run.choice.replay_pays(run.lowered.program, descent.steps)):
-        return None
     # At these sizes pooling saves nothing, and it would hide a group's negative variance.
     plain = lowered(run.operands, run.rule, run.mask, SquaredError(checked, shortcuts=False))
     program, own = plain.program, set(map(id, parameters))
@@ -54,12 +47,9 @@ def compiled_trainer(
         return None
     slots = plain.results._replace(checks=[check for check in plain.results.checks if check.margin in changing])
     try:
-        trainer = CompiledTrainer(slots, program, replayed, run.operands, parameters, float(descent.lr), batches)
+        return CompiledTrainer(slots, program, replayed, run, parameters, float(descent.lr), batches)
     except (UnrecordableError, MemoryError):
         return None
-    if has_vertices:
-        run.choice.note_replay(program)
-    return trainer
 
 
 class CompiledTrainer:
@@ -68,13 +58,14 @@ class CompiledTrainer:
         slots: LossSlots,
         program: Program,
         replayed: Sequence[Call],
-        operands: Operands,
+        run: Evaluation[LossSlots],
         parameters: list[Tensor],
         lr: float,
         batches: Batches | None,
     ) -> None:
         self.parameters, self.lr, self.done = parameters, lr, 0
-        self._slots, self._program, self._operands, self._batches = slots, program, operands, batches
+        self._slots, self._program, self._batches = slots, program, batches
+        self._operands, self._backend = run.operands, run.backend
         self._places = [*(check.place for check in slots.checks), slots.output_place]
         # By their places in the readings. At order 1 the loss has no second term.
         self._read = dict(enumerate(slots.terms)) | dict(enumerate((check.margin for check in slots.checks), 2))
@@ -84,7 +75,7 @@ class CompiledTrainer:
         self._weights = self._views(0)
         arrays = self._fixed_arrays(replayed)
         self._record(replayed, arrays)
-        source = operands.source
+        source = run.operands.source
         scale = float(source.shares.detach() @ source.targets.detach().square().sum(1))
         self._checks = self._readings, tolerance(source.like.dtype), scale
         # With batches, the loop writes each one's samples and targets to these two arrays.
@@ -102,7 +93,7 @@ class CompiledTrainer:
             set(map(id, replayed)),
         )
         for call in (call for call in self._program.calls if id(call) not in skipped):
-            for slot, value in zip(call.outputs, running.outputs_of(call, NUMBA, values, source), strict=True):
+            for slot, value in zip(call.outputs, running.outputs_of(call, self._backend, values, source), strict=True):
                 values[slot.index] = value
         weights = dict(zip(map(id, self.parameters), self._weights, strict=True))
         read = {slot for call in replayed for slot in call.inputs if values[slot.index] is not None}
@@ -159,7 +150,8 @@ class CompiledTrainer:
     def _evaluate_call_by_call(self) -> None:
         """Leaves what the launches would have left."""
         self._hand_over(0)
-        values = running.run(self._program, NUMBA, running.fed(self._program, self._operands), self._operands.source)
+        values = running.fed(self._program, self._operands)
+        running.run(self._program, self._backend, values, self._operands.source)
         self._readings[:] = 0
         for place, slot in self._read.items():
             self._readings[place] = values[slot.index].item()

@@ -15,10 +15,12 @@ from cumulantnet.runtime.base.checks import whole_number
 from cumulantnet.runtime.base.modes import without_autocast
 from cumulantnet.runtime.kernels.backends import NUMBA, check_backend
 from cumulantnet.runtime.networks.models import private_generator
+from cumulantnet.runtime.propagation.choice import has_vertices
 from cumulantnet.runtime.propagation.cross_entropy import loss_objective
 from cumulantnet.runtime.propagation.evaluation import Evaluation, require_finite_parameters
 from cumulantnet.runtime.propagation.objectives import LossSlots, SquaredError
 from cumulantnet.runtime.propagation.outcomes import Loss, loss_of
+from cumulantnet.runtime.propagation.program.costs import plan_of
 from cumulantnet.runtime.propagation.schedule import Mask
 from cumulantnet.runtime.propagation.truncation import TruncationLike, as_rule
 from cumulantnet.runtime.statistics.cumulants import Cumulants
@@ -208,10 +210,14 @@ def _compiled(
 ) -> Trainer | None:
     """The compiled loop, for a small Program that it can replay."""
     is_uniform = all(p.dtype == run.like.dtype and p.is_cpu for p in parameters)
-    if run.backend is not NUMBA or run.plan.operations > _COMPILED_OPERATIONS or not is_uniform:
+    program = run.lowered.program
+    if not is_uniform or plan_of(program, NUMBA).operations > _COMPILED_OPERATIONS:
+        return None
+    # On samples, vertices would only approximate the activation and its slope.
+    if (batches and has_vertices(program)) or not run.choice.loop_pays(program, descent.steps):
         return None
     from cumulantnet.runtime.training.compiled_trainer import compiled_trainer  # loads numba
 
     if trainer := compiled_trainer(run, parameters, descent, checked, batches):
-        run.choice.note_run()
+        run.choice.note_loop(program)
     return trainer

@@ -15,6 +15,7 @@ from cumulantnet.runtime.kernels import kernels, readiness
 from cumulantnet.runtime.propagation import choice
 from cumulantnet.runtime.propagation.evaluation import Evaluation
 from cumulantnet.runtime.propagation.objectives import SquaredError
+from cumulantnet.runtime.training import training
 
 MODEL, X = cn.mlp([2, 4, 1], seed=0), cn.Cumulants(torch.zeros(2), torch.eye(2))
 
@@ -66,6 +67,26 @@ def test_what_is_on_disk_is_used_while_it_is_there(new_process, tmp_path, monkey
     assert cn.plan(MODEL, X).backend == "numba"
     new_process()
     assert cn.plan(MODEL, X).backend == "torch"
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.Tanh()], ids=str)
+def test_a_long_fit_takes_the_compiled_loop_where_calls_on_numba_would_not_pay(activation):
+    model, stats = cn.mlp([2, 10, 10, 1], activation, seed=0), cn.tasks.xor().components
+
+    def loops(steps, backend="auto"):
+        run = Evaluation(model, stats, SquaredError(True), backend=backend, repeats=steps)
+        return run.choice.loop_pays(run.lowered.program, steps)
+
+    assert [loops(200), loops(2000), loops(10**6, "torch"), loops(200, "numba")] == [False, True, False, True]
+
+
+def test_the_compiled_loop_vouches_for_itself_but_not_for_calls(new_process, monkeypatch):
+    model, stats = cn.mlp([2, 4, 1], seed=0), cn.tasks.xor().components
+    cn.fit(model, stats, 3, backend="numba")
+    new_process()
+    assert cn.plan(model, stats).backend == "torch"
+    monkeypatch.setattr(training, "TorchTrainer", None)
+    assert len(cn.fit(model, stats, 3).loss) == 3
 
 
 def test_the_digest_covers_all_that_the_compiler_imports(monkeypatch):

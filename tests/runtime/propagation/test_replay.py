@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import cumulantnet as cn
 from cumulantnet.runtime.kernels import readiness
+from cumulantnet.runtime.kernels.recorder import Recorder, replay
 from cumulantnet.runtime.propagation import choice, evaluation
 from cumulantnet.runtime.propagation.replay import repeats
 from cumulantnet.runtime.training import compiled_trainer
@@ -85,6 +86,27 @@ def test_factors_and_traces_are_replayed_with_their_gradients(runs, activation):
     for seed in range(3):
         model = network(activation, (2, 5, 4, 4, 2), seed)
         assert runs.compare(lambda model=model: with_gradients(model, gaussians(0.7), WIDE), 1e-8)[0]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_small_products_at_the_edges_of_their_tiles(dtype):
+    random, run, cases = np.random.default_rng(0), Recorder(np.dtype(dtype)), []
+
+    def stack(count, rows, columns):
+        if random.random() < 0.5:
+            return random.standard_normal((count, columns, rows)).astype(dtype).mT
+        return random.standard_normal((count, rows, columns)).astype(dtype)
+
+    for _ in range(200):
+        (rows, depth, columns), (outs, lefts, rights) = random.choice([1, 3, 4, 9, 16, 19], 3), random.choice([1, 3], 3)
+        a, b, adding = stack(lefts, rows, depth), stack(rights, depth, columns), random.random() < 0.5
+        product = a @ b if outs > 1 else (a @ b).sum(0, keepdims=True)
+        padded = np.ones((len(product) + 2, rows, columns), dtype)
+        assert run.borrow_product(padded[1:-1], a, b, adding, False)
+        cases.append((padded, np.pad(product + adding, [(1, 1), (0, 0), (0, 0)], constant_values=1)))
+    replay(run.take(), run.unusual)
+    for found, expected in cases:
+        np.testing.assert_allclose(found, expected, atol=1e3 * np.finfo(dtype).eps)
 
 
 def test_single_precision(runs):
@@ -197,7 +219,7 @@ def test_auto_compiles_a_replay_only_once_that_pays(runs, monkeypatch, tmp_path)
     monkeypatch.setenv("CUMULANTNET_CACHE", str(tmp_path))
     monkeypatch.setattr(readiness, "_is_ready", {})
     monkeypatch.setattr(choice, "_stakes_of_replays", weakref.WeakKeyDictionary())
-    monkeypatch.setattr(choice, "_ON_RELU", 0.5)
+    monkeypatch.setitem(choice._ON_LAUNCHES, "ReLU", 0.5)
     monkeypatch.setattr(choice, "_RUNS_A_RECORDING", 2)
     model, x = network(nn.ReLU()).requires_grad_(False), gaussians(1.0)
     for backend in ["numba", *["auto"] * 9]:
