@@ -65,7 +65,7 @@ class Call(NamedTuple):
 
 
 @functools.cache
-def _mnist() -> tuple[Tensor, Tensor]:
+def _mnist() -> tuple[np.ndarray, np.ndarray]:
     return cn.tasks.mnist(os.environ["CUMULANTNET_MNIST"]).train
 
 
@@ -83,7 +83,8 @@ def mnist_mixtures() -> Call:
 
 
 def noisy_images() -> Call:
-    model, x = cn.mlp([784, 256, 256, 10], nn.ReLU(), seed=0).requires_grad_(False), _mnist()[0][:100].float()
+    model = cn.mlp([784, 256, 256, 10], nn.ReLU(), seed=0).requires_grad_(False)
+    x = torch.tensor(_mnist()[0][:100], dtype=torch.float32)
     if hasattr(cn, "noisy"):
         return Call(model, cn.noisy(x, _NOISE))
     return Call(model, cn.Cumulants(x, _NOISE**2 * torch.eye(784).expand(len(x), -1, -1)))
