@@ -13,7 +13,7 @@ from numba import from_dtype, types
 from cumulantnet._base.jit import compiled
 from cumulantnet._support.numba_cache import c_function
 from cumulantnet._support.numba_lanes import intrinsic
-from cumulantnet._support.numba_machine import JIT_OPTIONS, Array, Machine, Pointer, native
+from cumulantnet._support.numba_machine import JIT_OPTIONS, Array, Machine, Pointer, addresses, native
 from cumulantnet.runtime.kernels import small_products
 
 Loop = Callable[..., None]
@@ -66,7 +66,7 @@ class Recorder(Machine):
         nbytes = math.prod(shape) * np.dtype(dtype).itemsize
         raw = np.zeros(nbytes + _ALIGNMENT, np.uint8)
         self.nbytes += nbytes
-        return np.ndarray(tuple(map(int, shape)), dtype, raw.data, -raw.ctypes.data % _ALIGNMENT)
+        return np.ndarray(tuple(map(int, shape)), dtype, raw.data, -addresses([raw])[0] % _ALIGNMENT)
 
     def empty(self, *shape: int) -> Array:
         return self.work(*shape, dtype=self.dtype)
@@ -87,7 +87,7 @@ class Recorder(Machine):
         return values.cotangent if isinstance(values, Varying) else super().cotangent(values)
 
     def launch(self, loop: Loop, sizes: Sequence[int], arrays: Sequence[Array], work: int = 0) -> None:
-        self._note(ctypes.cast(native(loop, self.dtype), ctypes.c_void_p).value or 0, sizes, arrays)
+        self._note(_address(loop, self.dtype), sizes, arrays)
 
     def borrow_product(self, c: Array, a: Array, b: Array, adding: bool, symmetric: bool) -> bool:
         if is_small := small_products.is_small(a, b):
@@ -101,19 +101,25 @@ class Recorder(Machine):
         self._note(_allocating(loop, dtype).address, sizes, arrays)
 
     def _note(self, address: int, sizes: Sequence[int], arrays: Sequence[Array]) -> None:
-        block = np.array([*sizes, *(array.ctypes.data for array in arrays)], np.intp)
+        block = np.array([*sizes, *addresses(arrays)], np.intp)
         varying = [(place, size) for place, size in enumerate(sizes) if isinstance(size, _Length)]
         if not varying and any(isinstance(array, Varying) for array in arrays):
             raise UnrecordableError
         for place, size in varying:
             self.launch(_resize_loop, [], [block[place:], size.cell])
-        self._launches.append((address, block.ctypes.data, block.ctypes.data + block.itemsize * len(sizes)))
+        (start,) = addresses([block])
+        self._launches.append((address, start, start + block.itemsize * len(sizes)))
         self._alive.append((block, arrays))
 
     def take(self) -> Array:
         """The launches since the last call, for `replay`. They are valid while the recorder lives."""
         launches, self._launches = self._launches, []
         return np.array(launches, np.intp).reshape(-1, 3)
+
+
+@functools.cache
+def _address(loop: Loop, dtype: np.dtype[Any]) -> int:
+    return ctypes.cast(native(loop, dtype), ctypes.c_void_p).value or 0
 
 
 @functools.cache
