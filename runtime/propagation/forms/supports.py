@@ -11,7 +11,6 @@ from torch import Tensor
 
 from cumulantnet._support.interface import Footprint, Shape, Slice, Stage
 from cumulantnet.runtime.kernels.backends import NUMBA, Backend
-from cumulantnet.runtime.kernels.kernels import compiled_twin
 from cumulantnet.runtime.propagation.forms.state import Form, Mapped, Through
 from cumulantnet.runtime.propagation.forms.whole import Whole
 from cumulantnet.runtime.propagation.program.program import Slot
@@ -35,30 +34,37 @@ class Supports:
         return cls(tuple((i, matrix[i[:, None], i][None]) for i, matrix in zip(indices, cov, strict=True)))
 
     def mapped(self, stage: Stage, weight: Tensor) -> tuple[Tensor, ...]:
-        # These load numba, which the torch backend does without.
-        from cumulantnet._support.numba_tables import gather, scatter
-        from cumulantnet.runtime.kernels.compiled import as_array, call_compiled
+        from cumulantnet.runtime.kernels.compiled import call_compiled  # loads numba
 
         def in_torch(weight: Tensor) -> tuple[Tensor]:
             return (torch.cat([stage.function(weight[:, i], cov)[0] for i, cov in self.parts]),)
 
-        def compiled(run: Any, weight: Any) -> tuple[Any]:
-            out = run.empty(len(self.parts), len(weight), len(weight))
-            for group, (index, cov) in enumerate(self.parts):
-                map_group(run, weight, out, group, as_array(index), as_array(cov))
-            return (out,)
+        return call_compiled(self._compiled, in_torch, [weight])
 
-        def map_group(run: Any, weight: Any, out: Any, group: int, index: Any, cov: Any) -> None:
-            columns = run.empty(len(weight), len(index))
-            gather(run, columns, weight, index)
-            run.remember(
-                lambda run: scatter(run, run.cotangent(weight), run.cotangent(columns), index), [weight], [columns]
-            )
-            (mapped,) = compiled_twin(stage)(run, columns, cov)
-            out[group] = mapped[0]
-            run.remember(lambda run: np.copyto(run.cotangent(mapped), run.cotangent(out)[group]), [mapped], [out])
+    def _compiled(self, run: Any, weight: Any) -> tuple[Any]:
+        """As W^T's rows, inputs are picked in runs, and the large factor S stands left, where it is not repacked."""
+        from cumulantnet._support.numba_products import multiply
+        from cumulantnet._support.numba_transposes import transpose
 
-        return call_compiled(compiled, in_torch, [weight])
+        by_input, m = np.ascontiguousarray(weight.T), len(weight)
+        out, halves = run.empty(len(self.parts), m, m), []
+        for group, (index, cov) in enumerate(self.parts):
+            rows, half = by_input[index.numpy()][None], run.empty(1, len(index), m)
+            multiply(run, half, cov.numpy(), rows)
+            multiply(run, out[group, None], rows.mT, half, symmetric=True)
+            halves += [half] * run.wants(weight)
+
+        def adjoint(run: Any) -> None:
+            seeds, d_by_input = run.empty(*out.shape), run.zeros(*by_input.shape)
+            transpose(run, seeds, run.cotangent(out), summed=True)
+            for (index, _), half, seed in zip(self.parts, halves, seeds, strict=True):
+                d_rows = d_by_input[index.numpy()]
+                multiply(run, d_rows[None], half, seed[None], adding=True)
+                d_by_input[index.numpy()] = d_rows
+            run.cotangent(weight)[...] += d_by_input.T
+
+        run.remember(adjoint, [weight], [out])
+        return (out,)
 
 
 @dataclass(frozen=True)
