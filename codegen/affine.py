@@ -155,8 +155,8 @@ def _packed_instructions(
         partial = Array(f"{prefix}{mapped}", (GROUPS, Axis(new.size, mapped), Axis(old.size, order - mapped)))
         instructions.append(Descend(partial, WEIGHT, source, mapped - 1, order - mapped + 1, transposed))
         source = partial
-    whole = Array(f"{prefix}{order}", (*source.axes[:2], new))
-    last = Contract(whole.at("g p t"), source.at("g p i"), WEIGHT.at("i t" if transposed else "t i"))
+    whole = Array(f"{prefix}{order}", (GROUPS, new, source.axes[1]))
+    last = Contract(whole.at("g t p"), source.at("g p i"), WEIGHT.at("i t" if transposed else "t i"))
     return [*instructions, last, Descend(target, WEIGHT, source, order - 1, 1, transposed)], last
 
 
@@ -169,18 +169,18 @@ def _packed_map(order: int) -> Stage:
     spread = replace(last.target.array, name="spread")
     weighted = replace(spread, name="weighted")
     shares, rows, columns = (
-        Array(name, (a.axes[1],), True) for name, a in (("shares", z), ("rows", spread), ("columns", x))
+        Array(name, (a.axes[-1],), True) for name, a in (("shares", z), ("rows", spread), ("columns", x))
     )
 
     def nest(array: Array) -> Nest:
-        return tuple(zip("gpt", array.axes, strict=False))
+        return tuple(zip("gtp" if array == spread else "gp", array.axes, strict=True))
 
     adjoint: list[Instruction] = [
         Tabulate(shares, "orderings", -1),
         assign(nest(z), entries.at("g p"), product(shares.at("p"), z.cotangent.at("g p"))),
         Tabulate(rows, "orderings", 1),
-        Gather(spread, entries, UNITS, (f"{word[:-1]} {word[-1]}", word)),
-        assign(nest(spread), weighted.at("g p t"), product(rows.at("p"), spread.at("g p t"), weight=order)),
+        Gather(spread, entries, UNITS, (f"{word[0]} {word[1:]}", word)),
+        assign(nest(spread), weighted.at("g t p"), product(rows.at("p"), spread.at("g t p"), weight=order)),
         by_symmetry(last, WEIGHT, weighted),
         *_packed_instructions(entries, mapped_back, order, transposed=True)[0],
         Tabulate(columns, "orderings", 1),

@@ -1010,9 +1010,9 @@ def slice_rst(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
     m_2 = packed_size(m, 2)
     m_3 = packed_size(m, 3)
     partial1 = run.empty(groups, m, n_2)
-    descend(run, partial1, weight, x, places(n, "i jk", "ijk"), row_starts(m, 0))
+    descend(run, partial1, weight, x, 0, 3)
     partial2 = run.empty(groups, m_2, n)
-    descend(run, partial2, weight, partial1, places(n, "i j", "ij"), row_starts(m, 1))
+    descend(run, partial2, weight, partial1, 1, 2)
     z_rst = run.empty(groups, m_3)
     multiply_packed(run, z_rst, partial2, weight, row_starts(m, 2))
 
@@ -1023,20 +1023,17 @@ def slice_rst(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
         run.launch(traced(_slice_rst_entries), (groups, m_3), (entries, shares, d_z_rst), 3 * groups * m_3)
         if run.wants(weight):
             rows = orderings(m, 2, 1, run.dtype)
-            spread = run.empty(groups, m_2, m)
-            gather(run, spread, entries, places(m, "rs t", "rst"))
-            weighted = run.empty(groups, m_2, m)
-            run.launch(traced(_slice_rst_weighted), (groups, m_2, m), (weighted, rows, spread), 3 * groups * m_2 * m)
+            spread = run.empty(groups, m, m_2)
+            gather(run, spread, entries, places(m, "r st", "rst"))
+            weighted = run.empty(groups, m, m_2)
+            run.launch(traced(_slice_rst_weighted), (groups, m, m_2), (weighted, rows, spread), 3 * groups * m * m_2)
             d_weight = run.cotangent(weight)
-            multiply(
-                run, d_weight.reshape(1, m, n), weighted.reshape(1, groups * m_2, m).mT,
-                partial2.reshape(1, groups * m_2, n), adding=True
-            )
+            multiply(run, d_weight.reshape(1, m, n), weighted, partial2, adding=True)
         if run.wants(x):
             back1 = run.empty(groups, n, m_2)
-            descend(run, back1, weight.T, entries, places(m, "i jk", "ijk"), row_starts(n, 0))
+            descend(run, back1, weight.T, entries, 0, 3)
             back2 = run.empty(groups, n_2, m)
-            descend(run, back2, weight.T, back1, places(m, "i j", "ij"), row_starts(n, 1))
+            descend(run, back2, weight.T, back1, 1, 2)
             mapped_back = run.empty(groups, n_3)
             multiply_packed(run, mapped_back, back2, weight.T, row_starts(n, 2))
             columns = orderings(n, 3, 1, run.dtype)
@@ -1062,18 +1059,18 @@ def _slice_rst_entries(first: int, step: int, sizes: Pointer, data: Pointer, _: 
 
 
 def _slice_rst_weighted(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m_2, m = sizes[0], sizes[1], sizes[2]
-    weighted = view(data[0], (groups, m_2, m))
+    groups, m, m_2 = sizes[0], sizes[1], sizes[2]
+    weighted = view(data[0], (groups, m, m_2))
     rows = view(data[1], (m_2,))
-    spread = view(data[2], (groups, m_2, m))
+    spread = view(data[2], (groups, m, m_2))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(groups):
-        for p in range(first, m_2, step):
-            rows_p = rows[p]
-            for t, live in vectors(zero, m):
-                spread_pt = load(zero, spread, (g, p, t), live)
-                weighted_pt = 3 * rows_p * spread_pt
-                store(weighted_pt, weighted, (g, p, t), live)
+        for t in range(first, m, step):
+            for p, live in vectors(zero, m_2):
+                rows_p = load(zero, rows, (p,), live)
+                spread_tp = load(zero, spread, (g, t, p), live)
+                weighted_tp = 3 * rows_p * spread_tp
+                store(weighted_tp, weighted, (g, t, p), live)
 
 
 def _slice_rst_d_x(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
@@ -1535,11 +1532,11 @@ def slice_rstu(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
     m_3 = packed_size(m, 3)
     m_4 = packed_size(m, 4)
     partial1 = run.empty(groups, m, n_3)
-    descend(run, partial1, weight, x, places(n, "i jkl", "ijkl"), row_starts(m, 0))
+    descend(run, partial1, weight, x, 0, 4)
     partial2 = run.empty(groups, m_2, n_2)
-    descend(run, partial2, weight, partial1, places(n, "i jk", "ijk"), row_starts(m, 1))
+    descend(run, partial2, weight, partial1, 1, 3)
     partial3 = run.empty(groups, m_3, n)
-    descend(run, partial3, weight, partial2, places(n, "i j", "ij"), row_starts(m, 2))
+    descend(run, partial3, weight, partial2, 2, 2)
     z_rstu = run.empty(groups, m_4)
     multiply_packed(run, z_rstu, partial3, weight, row_starts(m, 3))
 
@@ -1550,22 +1547,19 @@ def slice_rstu(run: Machine, weight: Array, x: Array) -> tuple[Array, ...]:
         run.launch(traced(_slice_rstu_entries), (groups, m_4), (entries, shares, d_z_rstu), 3 * groups * m_4)
         if run.wants(weight):
             rows = orderings(m, 3, 1, run.dtype)
-            spread = run.empty(groups, m_3, m)
-            gather(run, spread, entries, places(m, "rst u", "rstu"))
-            weighted = run.empty(groups, m_3, m)
-            run.launch(traced(_slice_rstu_weighted), (groups, m_3, m), (weighted, rows, spread), 3 * groups * m_3 * m)
+            spread = run.empty(groups, m, m_3)
+            gather(run, spread, entries, places(m, "r stu", "rstu"))
+            weighted = run.empty(groups, m, m_3)
+            run.launch(traced(_slice_rstu_weighted), (groups, m, m_3), (weighted, rows, spread), 3 * groups * m * m_3)
             d_weight = run.cotangent(weight)
-            multiply(
-                run, d_weight.reshape(1, m, n), weighted.reshape(1, groups * m_3, m).mT,
-                partial3.reshape(1, groups * m_3, n), adding=True
-            )
+            multiply(run, d_weight.reshape(1, m, n), weighted, partial3, adding=True)
         if run.wants(x):
             back1 = run.empty(groups, n, m_3)
-            descend(run, back1, weight.T, entries, places(m, "i jkl", "ijkl"), row_starts(n, 0))
+            descend(run, back1, weight.T, entries, 0, 4)
             back2 = run.empty(groups, n_2, m_2)
-            descend(run, back2, weight.T, back1, places(m, "i jk", "ijk"), row_starts(n, 1))
+            descend(run, back2, weight.T, back1, 1, 3)
             back3 = run.empty(groups, n_3, m)
-            descend(run, back3, weight.T, back2, places(m, "i j", "ij"), row_starts(n, 2))
+            descend(run, back3, weight.T, back2, 2, 2)
             mapped_back = run.empty(groups, n_4)
             multiply_packed(run, mapped_back, back3, weight.T, row_starts(n, 3))
             columns = orderings(n, 4, 1, run.dtype)
@@ -1591,18 +1585,18 @@ def _slice_rstu_entries(first: int, step: int, sizes: Pointer, data: Pointer, _:
 
 
 def _slice_rstu_weighted(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
-    groups, m_3, m = sizes[0], sizes[1], sizes[2]
-    weighted = view(data[0], (groups, m_3, m))
+    groups, m, m_3 = sizes[0], sizes[1], sizes[2]
+    weighted = view(data[0], (groups, m, m_3))
     rows = view(data[1], (m_3,))
-    spread = view(data[2], (groups, m_3, m))
+    spread = view(data[2], (groups, m, m_3))
     zero = zero_lanes(data[0], VECTOR_BYTES)
     for g in range(groups):
-        for p in range(first, m_3, step):
-            rows_p = rows[p]
-            for t, live in vectors(zero, m):
-                spread_pt = load(zero, spread, (g, p, t), live)
-                weighted_pt = 4 * rows_p * spread_pt
-                store(weighted_pt, weighted, (g, p, t), live)
+        for t in range(first, m, step):
+            for p, live in vectors(zero, m_3):
+                rows_p = load(zero, rows, (p,), live)
+                spread_tp = load(zero, spread, (g, t, p), live)
+                weighted_tp = 4 * rows_p * spread_tp
+                store(weighted_tp, weighted, (g, t, p), live)
 
 
 def _slice_rstu_d_x(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:

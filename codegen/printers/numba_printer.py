@@ -192,12 +192,9 @@ class _StagePrinter:
                     return f"scatter(run, {target.name}, {source.name}, {table})"
                 return f"gather(run, {target.name}, {source.name}, {table}{adding})"
             case Descend(target, weight, source, mapped, remaining, transposed):
-                new, old = weight.axes[:: -1 if transposed else 1]
                 matrix = weight.name + ".T" * transposed
-                starts = f"row_starts({new.name}, {mapped})"
                 if remaining == 1:
+                    starts = f"row_starts({weight.axes[transposed].name}, {mapped})"
                     return f"multiply_packed(run, {target.name}, {source.name}, {matrix}, {starts})"
-                word = "ijklopqefh"[:remaining]
-                spread = f'places({old.name}, "{word[0]} {word[1:]}", "{word}")'
-                return f"descend(run, {target.name}, {matrix}, {source.name}, {spread}, {starts})"
+                return f"descend(run, {target.name}, {matrix}, {source.name}, {mapped}, {remaining})"
         raise NotImplementedError(instruction)

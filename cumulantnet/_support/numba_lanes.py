@@ -34,7 +34,7 @@ def _spread(builder: Any, value: Any, count: int) -> Any:
     return builder.shuffle_vector(single, blank, ir.VectorType(ir.IntType(32), count)(None))
 
 
-def _as_lanes(context: Any, builder: Any, lanes: Lanes, kind: Any, value: Any) -> Any:
+def as_lanes(context: Any, builder: Any, lanes: Lanes, kind: Any, value: Any) -> Any:
     if isinstance(kind, Lanes):
         return value
     return _spread(builder, context.cast(builder, value, kind, lanes.real), lanes.count)
@@ -46,7 +46,7 @@ def _define(function: Any, instruction: str) -> None:
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         pairs = zip(signature.args, values, strict=True)
-        operands = [_as_lanes(context, builder, signature.return_type, *pair) for pair in pairs]
+        operands = [as_lanes(context, builder, signature.return_type, *pair) for pair in pairs]
         return getattr(builder, instruction)(*operands, flags=FAST_MATH)
 
     extending.type_callable(function)(lambda _: result)
@@ -62,17 +62,22 @@ _define(operator.isub, "fsub")
 _define(operator.mul, "fmul")
 
 
+def address_of(context: Any, builder: Any, array: Any, value: Any, index: Any, at: Any) -> Any:
+    """Of `value[at]`. numba would copy the array's fields to the stack, and LLVM takes minutes over many copies."""
+    is_tuple = isinstance(index, types.BaseTuple)
+    pairs = zip(cgutils.unpack_tuple(builder, at), index, strict=True) if is_tuple else [(at, index)]
+    indices = [context.cast(builder, code, kind, types.intp) for code, kind in pairs]
+    if isinstance(array, types.CPointer):
+        return builder.gep(value, indices)
+    data, *axes = (context.data_model_manager[array].get(builder, value, name) for name in ("data", "shape", "strides"))
+    shape, strides = (cgutils.unpack_tuple(builder, sizes) for sizes in axes)
+    return cgutils.get_item_pointer2(context, builder, data, shape, strides, array.layout, indices)
+
+
 def _masked(context: Any, builder: Any, action: str, signature: Any, values: Any) -> Any:
     """Load or store the first `live` lanes at `array[index]`. The arguments are (lanes, array, index, live)."""
     lanes, array, index, live = signature.args
-    if isinstance(array, types.CPointer):
-        address = builder.gep(values[1], [context.cast(builder, values[2], index, types.intp)])
-    else:
-        pairs = zip(cgutils.unpack_tuple(builder, values[2]), index, strict=True)
-        indices = [context.cast(builder, value, kind, types.intp) for value, kind in pairs]
-        data = context.make_array(array)(context, builder, values[1])
-        address = cgutils.get_item_pointer(context, builder, array, data, indices)
-    word = ir.IntType(32)
+    address, word = address_of(context, builder, array, values[1], index, values[2]), ir.IntType(32)
     limit = _spread(builder, context.cast(builder, values[3], live, types.int32), lanes.count)
     mask = builder.icmp_signed("<", ir.VectorType(word, lanes.count)(list(range(lanes.count))), limit)
     where = [builder.bitcast(address, lanes.vector.as_pointer()), word(lanes.real.bitwidth // 8), mask]
@@ -127,19 +132,6 @@ def _store(_: Any, value: Any, array: Any, index: Any, live: Any) -> Any:
     return types.none(value, array, index, live), lower
 
 
-def _collect(_: Any, zero: Any, pointer: Any, origin: Any, table: Any, index: Any) -> Any:
-    """Lane i is `pointer[origin + table[index + i]]`. A processor's own gather is slower than these plain loads."""
-
-    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        lanes, start, places = values[0], builder.gep(values[1], [values[2]]), builder.gep(values[3], [values[4]])
-        for lane in map(ir.IntType(32), range(zero.count)):
-            entry = builder.load(builder.gep(start, [builder.load(builder.gep(places, [lane]))]))
-            lanes = builder.insert_element(lanes, entry, lane)
-        return lanes
-
-    return zero(zero, pointer, origin, table, index), lower
-
-
 def _multiply_add(_: Any, left: Any, right: Any, term: Any) -> Any:
     """`left * right + term`, where the order matters: `left` waits for one instruction alone."""
 
@@ -187,7 +179,7 @@ def _restore_subnormals(_: Any, modes: Any) -> Any:
 
 def _zero_above(_: Any, lanes: Any, limit: Any) -> Any:
     def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        is_above = builder.fcmp_ordered(">", values[0], _as_lanes(context, builder, lanes, limit, values[1]))
+        is_above = builder.fcmp_ordered(">", values[0], as_lanes(context, builder, lanes, limit, values[1]))
         return builder.select(is_above, lanes.vector(None), values[0])
 
     return lanes(lanes, limit), lower
@@ -223,5 +215,5 @@ def _view(_: Any, pointer: Any, shape: Any) -> Any:
 
 zero_lanes, interleave = map(intrinsic(prefer_literal=True), (_zero_lanes, _interleave))
 four_lanes, flush_subnormals, restore_subnormals = map(intrinsic, (_four_lanes, _flush_subnormals, _restore_subnormals))
-zero_above, prefetch, collect, multiply_add = map(intrinsic, (_zero_above, _prefetch, _collect, _multiply_add))
+zero_above, prefetch, multiply_add = map(intrinsic, (_zero_above, _prefetch, _multiply_add))
 lane_count, load, store, lane_sum, view = map(intrinsic, (_lane_count, _load, _store, _lane_sum, _view))

@@ -94,12 +94,14 @@ class Machine:
         block = array.array("q", [*sizes, *addresses(arrays)])
         start = block.buffer_info()[0]
         pointers = (start, start + 8 * len(sizes), start + 8 * len(sizes))
-        is_alone = work < self.least_shared_work or self._threads == 1
-        threads = 1 if is_alone else min(thread_limit(), self._threads or os.cpu_count() or 1)
-        if threads == 1:
+        if (threads := self.threads_for(work)) == 1:
             function(0, 1, *pointers)
         else:
             self.share(function, threads, pointers)
+
+    def threads_for(self, work: int) -> int:
+        is_alone = work < self.least_shared_work or self._threads == 1
+        return 1 if is_alone else min(thread_limit(), self._threads or os.cpu_count() or 1)
 
     def share(self, function: Any, threads: int, pointers: Sequence[int]) -> None:
         others = [_workers(os.getpid()).submit(function, i, threads, *pointers) for i in range(1, threads)]

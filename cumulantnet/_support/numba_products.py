@@ -8,23 +8,26 @@ from numba.core import cgutils
 from cumulantnet._support.numba_lanes import (
     HAS_AVX512,
     VECTOR_BYTES,
-    collect,
+    flush_subnormals,
     intrinsic,
     lane_count,
     load,
     prefetch,
+    restore_subnormals,
     store,
     zero_lanes,
 )
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
+from cumulantnet._support.numba_tables import row_starts, run_starts
 from cumulantnet._support.numba_tracing import RunningSum, fetch, inlined, pick, traced, vectors, when
-from cumulantnet._support.numba_transposes import flip, mirror, reflect
+from cumulantnet._support.numba_transposes import flip, mirror, reflect, unpack_blocks
 
 # A tile of six rows fills the registers, and a panel of the right factor stays in the first cache.
 _TILE_VECTORS = 4 if HAS_AVX512 else 2
 _SIX, _VECTORS = range(6), range(_TILE_VECTORS)
 _PANEL_DEPTH = 128 if HAS_AVX512 else 256
 _BLOCK_ROWS = 264
+_UNPACKED_COLUMNS = 256
 # A right factor with more entries than this is unlikely to be in the second cache.
 _CACHED_ENTRIES = 32_768
 # What is computed of a product: all, the lower triangle and its mirror image, or the rows of a packed tensor.
@@ -83,8 +86,8 @@ def _tile(c: Any, a: Any, panel: Any, limits: Pointer, shape: Any, adding: Any) 
                         store(total, out, at, live)
 
 
-def _pack(panel: Any, b: Any, table: Pointer, k: Any, j: Any, depth: Any, live: Any) -> None:
-    """Copy a block of b. Where b's column stride is 0, `table` gives the place of each of its entries."""
+def _pack(panel: Any, b: Any, k: Any, j: Any, depth: Any, live: Any) -> None:
+    """Copy a block of b."""
     (out, width), (right, b_at, b_row, b_step) = panel, b
     zero, at = zero_lanes(out, VECTOR_BYTES), k * b_row + j * b_step
     with when(b_step == 1):
@@ -103,19 +106,9 @@ def _pack(panel: Any, b: Any, table: Pointer, k: Any, j: Any, depth: Any, live: 
         is_transposed = (b_row == 1) & (b_step > 1)
         with when(is_transposed):
             flip(out, 0, width, right, b_at + at, b_step, live, depth)
-        for p in range(depth * (1 - is_transposed) * (b_step != 0)):
+        for p in range(depth * (1 - is_transposed)):
             for q in range(live):
                 out[p * width + q] = right[b_at + at + p * b_row + q * b_step]
-        for p in range(depth * (b_step == 0)):
-            for q, lanes in vectors(zero, live):
-                listed, count = at + p * b_row + j + q, min(lanes, lane_count(zero))
-                is_run = table[listed + count - 1] - table[listed] == count - 1  # places rise along a row
-                with when(is_run):
-                    store(load(zero, right, b_at + table[listed], lanes), out, p * width + q, lane_count(zero))
-                with when((is_run == 0) & (count == lane_count(zero))):
-                    store(collect(zero, right, b_at, table, listed), out, p * width + q, lane_count(zero))
-                for lane in range(count * (is_run == 0) * (count < lane_count(zero))):
-                    out[p * width + q + lane] = right[b_at + table[listed + lane]]
 
 
 def _product(
@@ -165,7 +158,7 @@ def _product(
                 size = size * (size <= _CACHED_ENTRIES)
                 streams.append((pointer, RunningSum(start), start + size, (size // tiles + 16) & -16))
             for j in range(own * width, end, step * width):
-                pack(panel, b, table, k, j, deep, min(width, columns - j))
+                pack(panel, b, k, j, deep, min(width, columns - j))
                 ahead = b_at + k * b_row + j + step * width
                 for i in range(is_symmetric * max(j - top, 0), high, 6):
                     for p in range(i // 6 * pace, min((i // 6 + 1) * pace, deep)):
@@ -187,12 +180,14 @@ def _multiply_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables:
     batches, shape, c_batch = sizes[0], (sizes[1], sizes[2], sizes[3]), sizes[5]
     by_batch = (c_batch != 0) & (batches >= step)
     (start, stride), share = pick(by_batch, (first, step), (0, 1)), pick(by_batch, (0, 1), (first, step))
+    modes = flush_subnormals()
     for batch in range(start, batches, stride):
         c = (data[0], batch * c_batch, sizes[6])
         a = (data[1], batch * sizes[8], sizes[9], sizes[10])
         b = (data[2], batch * sizes[11], sizes[12], sizes[13])
         leaps = tuple(sizes[i] * (stride == 1) * (batch + 1 < batches) for i in (5, 8, 11))
         product(share, c, a, b, tables[3], shape, sizes[4] + (c_batch == 0) * batch, sizes[14], leaps)
+    restore_subnormals(modes)
 
 
 def _launch_product(run: Machine, arrays: tuple[Array, ...], adding: bool, part: int) -> None:
@@ -223,22 +218,31 @@ def multiply_packed(run: Machine, out: Array, source: Array, weight: Array, star
 
 
 def _descend_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
-    groups, rows, entries, out_rows, depth, columns = sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5]
-    weight, starts, by_row = (data[1], 0, sizes[6], sizes[7]), tables[4], groups * rows >= step
-    (start, stride), share = pick(by_row, (first, step), (0, 1)), pick(by_row, (0, 1), (first, step))
-    for task in range(start, groups * rows, stride):
-        g, row = task // rows, task % rows
-        c, b = (data[0], (g * out_rows + starts[row]) * columns, columns), (data[2], task * entries, columns, 0)
-        count = starts[row + 1] - starts[row]
-        product(share, c, weight, b, tables[3], (count, columns, depth), 0, _DENSE, (count * columns, 0, entries))
+    groups, rows, entries, out_rows, n, blocks = sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5]
+    at_once, stride, shares, weight = sizes[6], sizes[7], sizes[8], (data[1], 0, sizes[9], sizes[10])
+    starts, edges, runs, scratch = tables[4], tables[5], tables[6], (data[3], first * n * stride, stride)
+    columns, parts = edges[blocks], (blocks + at_once - 1) // at_once
+    for task in range(first, groups * rows * parts * (first < shares), min(step, shares)):
+        line, low = task // parts, task % parts * at_once
+        high, top = min(low + at_once, blocks), starts[line % rows]
+        count = starts[line % rows + 1] - top
+        unpack_blocks(scratch, data[2], line * entries, edges, runs, n, low, high)
+        c = (data[0], (line // rows * out_rows + top) * columns + edges[low], columns)
+        shape, leaps = (count, edges[high] - edges[low], n), (count * columns * (parts == 1), 0, 0)
+        product((0, 1), c, weight, (*scratch, 1), starts, shape, 0, _DENSE, leaps)
 
 
-def descend(run: Machine, out: Array, weight: Array, source: Array, spread: Array, starts: Array) -> None:
-    """Map one more index of a packed tensor, keeping the mapped indices sorted.
+def descend(run: Machine, out: Array, weight: Array, source: Array, mapped: int, remaining: int) -> None:
+    """Map one more index of a packed tensor, keeping the `mapped` indices sorted.
 
-    Row R of `source` is packed over the indices still to be mapped, and `spread` lays it out as a matrix. The
-    first rows of `weight` times that matrix are the rows of `out` from starts[R] to starts[R + 1].
+    Row R of `source` is packed over the `remaining` indices, and is unpacked to a matrix, some columns at a time.
+    The first rows of `weight` times that matrix are the rows of `out` whose tuples begin with R.
     """
-    strides = [stride // weight.itemsize for stride in weight.strides]
-    sizes = [len(out), len(starts) - 1, source.shape[-1], out.shape[1], *spread.shape, *strides]
-    run.launch(traced(_descend_loop), sizes, (out, weight, source, spread, starts), out.size * len(spread))
+    (m, n), work = weight.shape, out.size * weight.shape[1]
+    starts, edges, at_once = row_starts(m, mapped), row_starts(n, remaining - 2), max(1, _UNPACKED_COLUMNS // n)
+    # An odd number of cache lines, or a column would fall into few of the cache's sets.
+    stride, shares = (min(at_once * n, out.shape[2]) + 15) // 32 * 32 + 16, run.threads_for(work)
+    sizes = [len(out), len(starts) - 1, source.shape[-1], out.shape[1], n, len(edges) - 1, at_once, stride, shares]
+    sizes += [step // weight.itemsize for step in weight.strides]
+    arrays = out, weight, source, run.empty(shares, n, stride), starts, edges, run_starts(n, remaining)
+    run.launch(traced(_descend_loop), sizes, arrays, work)

@@ -49,6 +49,14 @@ def row_starts(width: int, order: int) -> Array:
 
 
 @functools.lru_cache(maxsize=64)
+def run_starts(width: int, order: int) -> Array:
+    """[P, i] is the place of the tuple of i, 0 and the indices of P, a sorted tuple of two fewer."""
+    word = "jklmnopqr"[: order - 1]
+    spread = places.__wrapped__(width, f"i {word}", f"i{word}")
+    return np.ascontiguousarray(spread[:, row_starts(width, order - 2)[:-1]].T)
+
+
+@functools.lru_cache(maxsize=64)
 def orderings(width: int, order: int, power: int, dtype: np.dtype[Any]) -> Array:
     """The number of orderings of each sorted tuple, to this power."""
     indices = sorted_tuples(width, order)

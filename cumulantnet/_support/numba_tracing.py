@@ -13,19 +13,22 @@ from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
+from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
-from cumulantnet._support.numba_lanes import HAS_AVX512, intrinsic, prefetch
+from cumulantnet._support.numba_lanes import HAS_AVX512, Lanes, address_of, as_lanes, intrinsic, prefetch
 
 _LINE_BITS = 512  # of the caches
 _LONGEST_DOUBLED = 4000  # bytes of bytecode: a longer loop takes too long to compile twice
+_LONGEST_BLOCK = 600  # instructions: several of LLVM's passes take a time that grows with the square
 
 
 class _Tracer:
     def __init__(self, context: Any, builder: Any, is_short: bool) -> None:
         self.context, self.builder, self.is_short = context, builder, is_short
         self._lowerings: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+        self._known: dict[tuple[Any, ...], tuple[_Traced, Any]] = {}
 
     def value(self, given: Any) -> _Traced:
         if isinstance(given, _Traced):
@@ -49,6 +52,37 @@ class _Tracer:
         pairs = zip(arguments, signature.args, strict=True)
         cast = [self.context.cast(self.builder, argument.code, argument.kind, kind) for argument, kind in pairs]
         return _Traced(self, signature.return_type, lower(self.builder, cast))
+
+    def once(self, make: Callable[[], _Traced], *given: Any) -> _Traced:
+        """What `make` gave for the same operands in this block. Terms share most of their leading factors."""
+        if any(isinstance(operand, RunningSum) for operand in given):
+            return make()
+        key = id(self.builder.block), *(id(part) if isinstance(part, _Traced) else repr(part) for part in given)
+        if key not in self._known:
+            self._known[key] = make(), given  # which keeps their ids from being reused
+        return self._known[key][0]
+
+    def break_block(self) -> None:
+        """With a branch that is never taken, which LLVM cannot know."""
+        builder, word = self.builder, cgutils.int32_t
+        hidden = builder.asm(ir.FunctionType(word, [word]), "", "=r,0", [word(0)], side_effect=True)
+        with builder.if_then(builder.trunc(hidden, cgutils.bool_t), likely=False):
+            builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+
+    def product(self, *factors: Any) -> _Traced:
+        if len(self.builder.block.instructions) > _LONGEST_BLOCK:
+            self.break_block()
+        lanes: Any = next((f.kind for f in factors if isinstance(f, _Traced) and isinstance(f.kind, Lanes)), None)
+
+        def spread(factor: Any) -> Any:
+            def make() -> _Traced:
+                own = self.value(factor)
+                return _Traced(self, lanes, as_lanes(self.context, self.builder, lanes, own.kind, own.code))
+
+            is_ready = lanes is None or getattr(factor, "kind", None) == lanes
+            return factor if is_ready else self.once(make, factor, "spread", lanes)
+
+        return self.once(lambda: self.call(operator.mul, *map(spread, factors)), *factors)
 
     def extreme(self, order: str, *given: Any) -> _Traced:
         """`min` or `max` of indices."""
@@ -76,13 +110,29 @@ class _Traced:
 
     __add__, __radd__ = _operation(operator.add), _operation(operator.add, reflected=True)
     __sub__, __rsub__ = _operation(operator.sub), _operation(operator.sub, reflected=True)
-    __mul__, __rmul__ = _operation(operator.mul), _operation(operator.mul, reflected=True)
     __floordiv__, __rfloordiv__ = _operation(operator.floordiv), _operation(operator.floordiv, reflected=True)
     __mod__, __and__ = _operation(operator.mod), _operation(operator.and_)
     __eq__, __ne__ = _operation(operator.eq), _operation(operator.ne)
     __le__, __ge__ = _operation(operator.le), _operation(operator.ge)
     __lt__, __gt__ = _operation(operator.lt), _operation(operator.gt)
-    __getitem__, __setitem__ = _operation(operator.getitem), _operation(operator.setitem)
+
+    def __mul__(self, other: Any) -> Any:
+        return self.tracer.product(self, other)
+
+    def __rmul__(self, other: Any) -> Any:
+        return self.tracer.product(other, self)
+
+    def _address(self, index: Any) -> Any:
+        tracer, at = self.tracer, self.tracer.value(index)
+        return address_of(tracer.context, tracer.builder, self.kind, self.code, at.kind, at.code)
+
+    def __getitem__(self, index: Any) -> Any:
+        return _Traced(self.tracer, self.kind.dtype, self.tracer.builder.load(self._address(index)))
+
+    def __setitem__(self, index: Any, given: Any) -> None:
+        tracer, value = self.tracer, self.tracer.value(given)
+        code = tracer.context.cast(tracer.builder, value.code, value.kind, self.kind.dtype)
+        tracer.builder.store(code, self._address(index))
 
     def __iter__(self) -> Iterator[_Traced]:
         """The items of a tuple."""

@@ -57,7 +57,25 @@ def _flip_strip(out: Pointer, source: Pointer, at: Any, m: Any, top: Any, is_sum
             store(load(zero, out, place, live) + load(zero, source, place, live), out, place, live)
 
 
-flip, reflect, flip_strip = inlined(_flip), inlined(_reflect), inlined(_flip_strip)
+def _unpack_blocks(
+    matrix: Any, packed: Pointer, at: Any, edges: Pointer, runs: Pointer, n: Any, low: Any, high: Any
+) -> None:
+    """Some columns of a packed tensor as the matrix [i, other indices].
+
+    In a block of columns, between two `edges`, only the last index varies. Its rows are `runs` of the tensor, but
+    for the upper half of the square on top, which is symmetric.
+    """
+    (out, origin, stride), zero = matrix, zero_lanes(packed, VECTOR_BYTES)
+    for block in range(low, high):
+        to, length = origin + edges[block] - edges[low], edges[block + 1] - edges[block]
+        for j, live in vectors(zero, length):
+            for i in range(j, n):
+                store(load(zero, packed, at + runs[block * n + i] + j, live), out, to + i * stride + j, live)
+        reflect(out, to, stride, 0, length, 0, length)
+
+
+flip, reflect = inlined(_flip), inlined(_reflect)
+flip_strip, unpack_blocks = inlined(_flip_strip), inlined(_unpack_blocks)
 
 
 def _transpose_loop(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:

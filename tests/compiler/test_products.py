@@ -1,11 +1,16 @@
 """The compiled matrix products and transposes, and torch's in their place, against NumPy."""
 
+import itertools
+import math
+import platform
+
 import numpy as np
 import pytest
+import torch
 from shared_machine import SharedMachine
 
 from cumulantnet._support.numba_machine import Machine
-from cumulantnet._support.numba_products import multiply, multiply_packed
+from cumulantnet._support.numba_products import descend, multiply, multiply_packed
 from cumulantnet._support.numba_tables import contribute, row_starts
 from cumulantnet._support.numba_transposes import transpose
 from cumulantnet.runtime.kernels import compiled, torch_products
@@ -72,6 +77,44 @@ def test_packed_products_and_transposes(machine, dtype):
             matrices, padded = random.standard_normal((2, side, side)).astype(dtype), np.ones((4, side, side), dtype)
             transpose(machine, padded[1:3], matrices, summed)
             assert_fills(padded, matrices.mT + summed * matrices)
+
+
+def packed(tensors):
+    falling = sorted(
+        t[::-1] for t in itertools.combinations_with_replacement(range(tensors.shape[1]), tensors.ndim - 1)
+    )
+    return np.ascontiguousarray(tensors[(slice(None), *np.array(falling).T)])
+
+
+@pytest.mark.parametrize("machine", [Machine, SharedMachine])
+@pytest.mark.parametrize(("order", "m", "n"), [(3, 1, 1), (3, 7, 37), (3, 19, 2), (4, 3, 18), (5, 2, 5)])
+def test_a_packed_tensor_is_mapped_index_by_index(machine, order, m, n):
+    random, run = np.random.default_rng(0), machine(np.dtype(float))
+    factors, weight = random.standard_normal((2, 3, n)), random.standard_normal((m, n))
+    powers = ",".join(f"gk{index}" for index in "abcde"[:order]) + "->g" + "abcde"[:order]
+    source = packed(np.einsum(powers, *[factors] * order))[:, None]
+    for mapped in range(order - 1):
+        padded = np.full((4, math.comb(m + mapped, mapped + 1), math.comb(n + order - mapped - 2, n - 1)), np.nan)
+        descend(run, padded[1:3], weight, source, mapped, order - mapped)
+        assert np.isnan(padded[[0, 3]]).all()
+        source = padded[1:3]
+    padded = np.ones((4, math.comb(m + order - 1, order)))
+    multiply_packed(run, padded[1:3], source, weight, row_starts(m, order - 1))
+    expected = packed(np.einsum(powers, *[factors @ weight.T] * order))
+    np.testing.assert_allclose(padded[1:3], expected, atol=1e-12 * abs(expected).max())
+
+
+@each_dtype
+def test_subnormal_numbers_count_as_zero_during_a_product_alone(machine, dtype):
+    faint, c = np.full((1, 300, 300), np.finfo(dtype).tiny / 4, dtype), np.ones((1, 300, 300), dtype)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        multiply(machine, c, faint, np.ones_like(faint))
+        assert (torch.from_numpy(faint) * 2).numpy().all()
+    finally:
+        torch.set_num_threads(threads)
+    assert not c.any() or platform.machine().lower() not in ("x86_64", "amd64")
 
 
 def test_contributions_to_a_cotangent_add_up():
