@@ -16,7 +16,7 @@ from cumulantnet import generated
 from cumulantnet._base.contractions import Contraction, GateTerm
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.files import cache_folder, write_atomically
-from cumulantnet._base.progress import progress
+from cumulantnet._base.progress import logging_progress, progress
 from cumulantnet._base.spec import SHARED_LINEAR, KernelSpec, linear_spec
 from cumulantnet._support.interface import ActivationKernel, LinearKernel, Stage
 
@@ -80,7 +80,7 @@ def kernel_module(spec: KernelSpec, backend: str) -> ModuleType:
     if importlib.util.find_spec(f"{generated.__name__}.{name}"):
         return importlib.import_module(f"{generated.__name__}.{name}")
     path = cache_folder() / "kernels" / compiler_digest() / f"{name}.py"
-    with _loading, progress("Deriving a kernel, which is then cached"):
+    with _loading, logging_progress(), progress("Deriving a kernel, which is then cached"):
         source, is_stored = _source(path, lambda: _compiler().runtime_source(spec, backend))
         module = ModuleType(f"_cumulantnet_{compiler_digest()}_{name}")
         # numba finds the globals of cached code by the module's name. With no file, it caches nothing.

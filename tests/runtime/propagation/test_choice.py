@@ -2,14 +2,17 @@
 
 import ast
 import shutil
+import time
 from collections import defaultdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 import cumulantnet as cn
+from cumulantnet._base import progress
 from cumulantnet._support import numba_cache
 from cumulantnet.runtime.kernels import kernels, readiness
 from cumulantnet.runtime.propagation import choice
@@ -87,6 +90,21 @@ def test_the_compiled_loop_vouches_for_itself_but_not_for_calls(new_process, mon
     assert cn.plan(model, stats).backend == "torch"
     monkeypatch.setattr(training, "TorchTrainer", None)
     assert len(cn.fit(model, stats, 3).loss) == 3
+
+
+def test_a_long_derivation_is_announced_in_a_log(monkeypatch, capsys):
+    heard, deadline = [], time.monotonic() + 10
+
+    def derive(*_):
+        while not any(heard) and time.monotonic() < deadline:
+            time.sleep(0.01)
+            heard.append(capsys.readouterr().err)
+        return ""
+
+    monkeypatch.setattr(progress, "_SECONDS_BEFORE_A_LINE", 0.01)
+    monkeypatch.setattr(kernels, "_compiler", lambda: SimpleNamespace(runtime_source=derive))
+    kernels.kernel_module.__wrapped__(SimpleNamespace(name="slow"), "torch")
+    assert "Deriving a kernel" in "".join(heard)
 
 
 def test_the_digest_covers_all_that_the_compiler_imports(monkeypatch):
