@@ -197,6 +197,8 @@ def tries(
     if has_close and (units <= 256 or width >= 256):
         # Such a series is long, and here a failed try costs more than terms that go unused.
         return allowance, (96 if allowance.closed else 192, TERM_LIMITS[-1])
+    if not has_close and width >= 256 and units >= 4096:
+        return allowance, (8, *TERM_LIMITS)  # wide layers seldom need more, and tabulating so many units is dear
     return allowance, TERM_LIMITS
 
 

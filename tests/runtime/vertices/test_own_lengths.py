@@ -62,3 +62,12 @@ def test_a_covariance_that_all_groups_share(strength):
     mean, cov = torch.linspace(-2, 2, 27, dtype=torch.float64).view(3, 9), correlated([strength]).expand(3, 9, 9)
     shared, copied = (compute(nn.ReLU(), mean, matrices, 2, 0, 1) for matrices in (cov, cov.contiguous()))
     torch.testing.assert_close(tuple(shared), tuple(copied), atol=0, rtol=0)
+
+
+def test_many_wide_groups_whose_short_first_try_fails():
+    cov = correlated([0.1, 0.9], 256).repeat(8, 1, 1)
+    rho = cov.clamp(max=1)
+    expected = ((1 - rho * rho).sqrt() + (math.pi - rho.acos()) * rho - 1) / (2 * math.pi)
+    found = compute(nn.ReLU(), torch.zeros(16, 256, dtype=cov.dtype), cov, 2, 0, 1)
+    assert found.hermite[0, 1, 8:].any() and not found.hermite[0, 0, 8:].any()
+    assert ((covariance(found, cov) - expected).norm(dim=(1, 2)) < 5e-5 * expected.norm(dim=(1, 2))).all()
