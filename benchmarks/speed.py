@@ -164,7 +164,7 @@ def main() -> None:
     parser.add_argument("--data-dir", default=os.environ.get("CUMULANTNET_MNIST"))
     parser.add_argument("--release", type=checkout, help="another checkout, which is timed on one thread")
     parser.add_argument("--threads", type=int, nargs="+", default=[1])
-    parser.add_argument("--seconds", type=float, default=3, help="how long to time each case")
+    parser.add_argument("--seconds", type=float, default=3, help="how long to time each side of a case")
     parser.add_argument("--only", default="", help="run the cases whose name holds this text")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", cn.CumulantNetWarning)

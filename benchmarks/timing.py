@@ -61,12 +61,14 @@ def turn(work: Callable[[], object], clock: Callable[[], float]) -> float:
 
 
 def in_turns(turns: Sequence[Callable[[], float]], seconds: float) -> list[float]:
-    """As `interleaved`, for sides that time themselves and may be too slow for a second turn."""
-    best, end = [float("inf")] * len(turns), time.perf_counter() + seconds
-    while True:
-        best = [min(so_far, take()) for so_far, take in zip(best, turns, strict=True)]
-        if time.perf_counter() >= end:
-            return best
+    """As `interleaved`, for sides that time themselves. Each has `seconds`, so a slow one costs no other its turns."""
+    best, left = [float("inf")] * len(turns), [seconds] * len(turns)
+    while due := [i for i, own in enumerate(left) if own >= 0]:
+        for i in due:
+            start = time.perf_counter()
+            best[i] = min(best[i], turns[i]())
+            left[i] -= time.perf_counter() - start
+    return best
 
 
 def _status(field: str) -> int:
