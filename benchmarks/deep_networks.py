@@ -25,13 +25,14 @@ def _sampled_mean(model: nn.Sequential, seed: int) -> Tensor:
     width, generator = model[0].in_features, torch.Generator().manual_seed(seed)
     radius = math.sqrt(2) * math.exp(math.lgamma((width + 1) / 2) - math.lgamma(width / 2))
     total, frames = torch.zeros(width, dtype=torch.float64), CHUNK // (2 * width)
+    weights = [linear.weight.to_mkldnn() for linear in model[2::2]]
     for _ in range(frames):
         frame = torch.linalg.qr(torch.randn(width, width, generator=generator)).Q.mT
         z = model[0](radius * frame)
-        y = torch.cat([z, -z]).relu_()
-        for linear in model[2::2]:
-            y = linear(y).relu_()
-        total += y.sum(0)
+        y = torch.cat([z, -z]).relu_().to_mkldnn()  # oneDNN uses AVX-512 on every processor that has it
+        for weight in weights:
+            y = nn.functional.linear(y, weight).relu_()
+        total += y.to_dense().sum(0)
     return total / (2 * width * frames)
 
 
