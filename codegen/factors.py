@@ -5,11 +5,15 @@ sum_k hub[k] <spoke[:, k], unit[:, k]> + <unit[:, k], rest[:, k]>, where `unit` 
 acts on each of the three matrices alone, so no contraction costs more than width^3.
 """
 
+from collections.abc import Callable, Iterable
+
+from cumulantnet._support.interface import COMPRESSED_TERMS, LEGS
 from cumulantnet.codegen.affine import WEIGHT, slice_array
 from cumulantnet.codegen.listing import (
     GROUPS,
     INPUTS,
     UNITS,
+    Access,
     Array,
     Axis,
     Contract,
@@ -24,25 +28,29 @@ from cumulantnet.codegen.passes import stage
 from cumulantnet.diagrams.powers import pairings
 from cumulantnet.diagrams.stars import placements
 
-_FACTORS = ("unit", "spoke", "rest")
-
 
 def factor_stages() -> list[Stage]:
-    return [_open(), _carry(), _trace()]
+    return [_open(), _carry(), _pair(), _trace()]
+
+
+def _partners(terms: Iterable[tuple[list[Access], str, str]], at_r: Callable[[str], Access]) -> dict[str, list[Product]]:
+    """In each term of G[r, r, s] one factor carries s. The product of the others is its partner."""
+    partners: dict[str, list[Product]] = {name: [] for name in LEGS}
+    for weights, arm, middle in terms:
+        for (at_middle, at_arms), count in placements("rrs").items():
+            placed = [(middle, at_middle), *((arm, index) for index in at_arms)]
+            others = (at_r(name) for name, index in placed if index == "r")
+            (carrier,) = (name for name, index in placed if index == "s")
+            partners[carrier].append(product(*weights, *others, weight=count))
+    return partners
 
 
 def _slice(rank: Axis) -> tuple[list[Array], Array, list[Instruction]]:
     """The mapped factors and G[r, r, s], the hub, and the instructions that give the latter from the former."""
-    mapped = {name: Array(f"mapped_{name}", (GROUPS, UNITS, rank)) for name in _FACTORS}
+    mapped = {name: Array(f"mapped_{name}", (GROUPS, UNITS, rank)) for name in LEGS}
     hub, z = Array("hub", (GROUPS, rank)), slice_array((2, 1))
-    # One factor of each term carries s. The product of the others is its partner.
-    partners: dict[str, list[Product]] = {name: [] for name in _FACTORS}
-    for weights, arm, middle in (([hub.at("g k")], "spoke", "unit"), ([], "unit", "rest")):
-        for (at_middle, at_arms), count in placements("rrs").items():
-            placed = [(middle, at_middle), *((arm, index) for index in at_arms)]
-            others = (mapped[name].at("g r k") for name, index in placed if index == "r")
-            (carrier,) = (name for name, index in placed if index == "s")
-            partners[carrier].append(product(*weights, *others, weight=count))
+    terms = (([hub.at("g k")], "spoke", "unit"), ([], "unit", "rest"))
+    partners = _partners(terms, lambda name: mapped[name].at("g r k"))
     nest = (("g", GROUPS), ("r", UNITS), ("k", rank))
     instructions: list[Instruction] = []
     for name, factor in mapped.items():
@@ -69,7 +77,7 @@ def _open() -> Stage:
 def _carry() -> Stage:
     rank = Axis("rank")
     outputs, hub, slicing = _slice(rank)
-    factors = [Array(name, (GROUPS, INPUTS, rank)) for name in _FACTORS]
+    factors = [Array(name, (GROUPS, INPUTS, rank)) for name in LEGS]
     gain, scaled = Array("gain", (GROUPS, INPUTS)), Array("scaled", (GROUPS, UNITS, INPUTS)).at("g r i")
     instructions: list[Instruction] = [
         assign((("g", GROUPS), ("r", UNITS), ("i", INPUTS)), scaled, product(WEIGHT.at("r i"), gain.at("g i")))
@@ -79,6 +87,22 @@ def _carry() -> Stage:
     ]
     summary = "Scale older factors by the last activation's gain, map them, and give their part of G[r, r, s]."
     return stage("carry_factors", summary, [WEIGHT, gain, *factors, hub], outputs, instructions + slicing)
+
+
+def _pair() -> Stage:
+    rank = Axis("rank")
+    legs = {name: Array(name, (GROUPS, rank, UNITS)) for name in LEGS}
+    weights = Array("weights", (Axis("terms"), GROUPS, rank))
+    weighted = [[weights.at(f"{term} g k", f"weight{term}")] for term in range(len(COMPRESSED_TERMS) - 1)]
+    terms = [(weight, *pair) for weight, pair in zip([*weighted, []], COMPRESSED_TERMS, strict=True)]
+    partners = _partners(terms, lambda name: legs[name].at("g k r"))
+    outputs = [Array(f"with_{name}", leg.axes) for name, leg in legs.items()]
+    nest = (("g", GROUPS), ("k", rank), ("r", UNITS))
+    instructions: list[Instruction] = [
+        assign(nest, output.at("g k r"), *partners[name]) for name, output in zip(LEGS, outputs, strict=True)
+    ]
+    summary = "The partners of compressed factors: G[r, r, s] is the sum over k of partner[k, r] leg[k, s]."
+    return stage("pair_factors", summary, [*legs.values(), weights], outputs, instructions)
 
 
 def _trace() -> Stage:

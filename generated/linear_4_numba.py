@@ -580,6 +580,126 @@ def _carry_factors_d_gain(first: int, step: int, sizes: Pointer, data: Pointer, 
                 store(d_gain_i, d_gain, (g, i), live)
 
 
+def pair_factors(run: Machine, unit: Array, spoke: Array, rest: Array, weights: Array) -> tuple[Array, ...]:
+    """The partners of compressed factors: G[r, r, s] is the sum over k of partner[k, r] leg[k, s].
+
+    Takes unit (groups, rank, m), spoke (groups, rank, m), rest (groups, rank, m), weights (terms, groups, rank).
+    Gives with_unit (groups, rank, m), with_spoke (groups, rank, m), with_rest (groups, rank, m).
+    """
+    groups, rank, m, terms = unit.shape[0], unit.shape[1], unit.shape[2], weights.shape[0]
+    with_unit = run.empty(groups, rank, m)
+    with_spoke = run.empty(groups, rank, m)
+    with_rest = run.empty(groups, rank, m)
+    run.launch(
+        traced(_pair_factors_with_rest), (groups, rank, m, terms),
+        (with_unit, with_spoke, with_rest, weights, spoke, unit, rest), 30 * groups * rank * m
+    )
+
+    def adjoint(run: Machine) -> None:
+        d_with_unit = run.cotangent(with_unit)
+        d_with_spoke = run.cotangent(with_spoke)
+        d_with_rest = run.cotangent(with_rest)
+        d_unit = run.cotangent(unit)
+        d_weights = run.cotangent(weights)
+        d_spoke = run.cotangent(spoke)
+        d_rest = run.cotangent(rest)
+        run.launch(
+            traced(_pair_factors_d_rest), (groups, rank, m, terms),
+            (d_unit, d_weights, d_spoke, d_rest, unit, d_with_rest, spoke, d_with_spoke, weights, d_with_unit, rest),
+            65 * groups * rank * m
+        )
+
+    run.remember(adjoint, (unit, spoke, rest, weights), (with_unit, with_spoke, with_rest))
+    return (with_unit, with_spoke, with_rest)
+
+
+def _pair_factors_with_rest(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    groups, rank, m, terms = sizes[0], sizes[1], sizes[2], sizes[3]
+    with_unit = view(data[0], (groups, rank, m))
+    with_spoke = view(data[1], (groups, rank, m))
+    with_rest = view(data[2], (groups, rank, m))
+    weights = view(data[3], (terms, groups, rank))
+    spoke = view(data[4], (groups, rank, m))
+    unit = view(data[5], (groups, rank, m))
+    rest = view(data[6], (groups, rank, m))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for g in range(groups):
+        for k in range(first, rank, step):
+            weight0 = weights[0, g, k]
+            weight1 = weights[1, g, k]
+            weight2 = weights[2, g, k]
+            for r, live in vectors(zero, m):
+                spoke_kr = load(zero, spoke, (g, k, r), live)
+                unit_kr = load(zero, unit, (g, k, r), live)
+                rest_kr = load(zero, rest, (g, k, r), live)
+                with_unit_kr = (
+                    weight0 * spoke_kr * spoke_kr + 2 * weight1 * spoke_kr * unit_kr + 2 * weight2 * unit_kr * unit_kr
+                    + weight2 * unit_kr * unit_kr + 2 * rest_kr * unit_kr
+                )
+                store(with_unit_kr, with_unit, (g, k, r), live)
+                with_spoke_kr = 2 * weight0 * spoke_kr * unit_kr + weight1 * unit_kr * unit_kr
+                store(with_spoke_kr, with_spoke, (g, k, r), live)
+                with_rest_kr = unit_kr * unit_kr
+                store(with_rest_kr, with_rest, (g, k, r), live)
+
+
+def _pair_factors_d_rest(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    groups, rank, m, terms = sizes[0], sizes[1], sizes[2], sizes[3]
+    d_unit = view(data[0], (groups, rank, m))
+    d_weights = view(data[1], (terms, groups, rank))
+    d_spoke = view(data[2], (groups, rank, m))
+    d_rest = view(data[3], (groups, rank, m))
+    unit = view(data[4], (groups, rank, m))
+    d_with_rest = view(data[5], (groups, rank, m))
+    spoke = view(data[6], (groups, rank, m))
+    d_with_spoke = view(data[7], (groups, rank, m))
+    weights = view(data[8], (terms, groups, rank))
+    d_with_unit = view(data[9], (groups, rank, m))
+    rest = view(data[10], (groups, rank, m))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for g in range(groups):
+        for k in range(first, rank, step):
+            d_weight0 = RunningSum(zero)
+            weight0 = weights[0, g, k]
+            weight1 = weights[1, g, k]
+            d_weight1 = RunningSum(zero)
+            weight2 = weights[2, g, k]
+            d_weight2 = RunningSum(zero)
+            for r, live in vectors(zero, m):
+                unit_kr = load(zero, unit, (g, k, r), live)
+                d_with_rest_kr = load(zero, d_with_rest, (g, k, r), live)
+                d_unit_kr = load(zero, d_unit, (g, k, r), live)
+                d_unit_kr += 2 * d_with_rest_kr * unit_kr
+                store(d_unit_kr, d_unit, (g, k, r), live)
+                spoke_kr = load(zero, spoke, (g, k, r), live)
+                d_with_spoke_kr = load(zero, d_with_spoke, (g, k, r), live)
+                d_weight0 += 2 * d_with_spoke_kr * spoke_kr * unit_kr
+                d_unit_kr += 2 * weight0 * d_with_spoke_kr * spoke_kr + 2 * weight1 * d_with_spoke_kr * unit_kr
+                store(d_unit_kr, d_unit, (g, k, r), live)
+                d_spoke_kr = load(zero, d_spoke, (g, k, r), live)
+                d_spoke_kr += 2 * weight0 * d_with_spoke_kr * unit_kr
+                store(d_spoke_kr, d_spoke, (g, k, r), live)
+                d_weight1 += d_with_spoke_kr * unit_kr * unit_kr
+                d_with_unit_kr = load(zero, d_with_unit, (g, k, r), live)
+                d_weight0 += d_with_unit_kr * spoke_kr * spoke_kr
+                d_spoke_kr += 2 * weight0 * d_with_unit_kr * spoke_kr + 2 * weight1 * d_with_unit_kr * unit_kr
+                store(d_spoke_kr, d_spoke, (g, k, r), live)
+                d_weight1 += 2 * d_with_unit_kr * spoke_kr * unit_kr
+                rest_kr = load(zero, rest, (g, k, r), live)
+                d_unit_kr += (
+                    2 * weight1 * d_with_unit_kr * spoke_kr + 4 * weight2 * d_with_unit_kr * unit_kr + 2 * weight2
+                    * d_with_unit_kr * unit_kr + 2 * d_with_unit_kr * rest_kr
+                )
+                store(d_unit_kr, d_unit, (g, k, r), live)
+                d_weight2 += 2 * d_with_unit_kr * unit_kr * unit_kr + d_with_unit_kr * unit_kr * unit_kr
+                d_rest_kr = load(zero, d_rest, (g, k, r), live)
+                d_rest_kr += 2 * d_with_unit_kr * unit_kr
+                store(d_rest_kr, d_rest, (g, k, r), live)
+            d_weights[0, g, k] += lane_sum(d_weight0)
+            d_weights[1, g, k] += lane_sum(d_weight1)
+            d_weights[2, g, k] += lane_sum(d_weight2)
+
+
 def trace_slices(run: Machine, z_rs: Array, level: Array) -> tuple[Array, ...]:
     """G[r, r, s, s] and G[r, r, r, s] where order 4 is `level` times the three pairings of the covariance.
 

@@ -96,6 +96,25 @@ def carry_factors(
     return (mapped_unit, mapped_spoke, mapped_rest, z_rrs)
 
 
+def pair_factors(unit: Tensor, spoke: Tensor, rest: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
+    """The partners of compressed factors: G[r, r, s] is the sum over k of partner[k, r] leg[k, s].
+
+    Takes unit (groups, rank, m), spoke (groups, rank, m), rest (groups, rank, m), weights (terms, groups, rank).
+    Gives with_unit (groups, rank, m), with_spoke (groups, rank, m), with_rest (groups, rank, m).
+    """
+    weight0 = weights[0, :, :, None]
+    weight1 = weights[1, :, :, None]
+    weight2 = weights[2, :, :, None]
+    with_unit = (
+        weight0 * spoke * spoke + 2 * weight1 * spoke * unit + 2 * weight2 * unit * unit + weight2 * unit * unit + 2
+        * rest * unit
+    )
+    with_spoke = 2 * weight0 * spoke * unit + weight1 * unit * unit
+    with_rest = unit * unit
+
+    return (with_unit, with_spoke, with_rest)
+
+
 def trace_slices(z_rs: Tensor, level: Tensor) -> tuple[Tensor, ...]:
     """G[r, r, s, s] and G[r, r, r, s] where order 4 is `level` times the three pairings of the covariance.
 
@@ -418,6 +437,25 @@ def _carry_factors_footprint(
             Cost("contract d_scaled", 2 * groups * m * rank * n),
             Cost("contract d_unit", 2 * groups * m * rank * n, entries=groups * n * rank),
             Cost("loop d_weight, d_gain", 4 * groups * m * n, entries=m * n + groups * n),
+        ],
+    )
+
+
+def _pair_factors_footprint(unit: Shape, spoke: Shape, rest: Shape, weights: Shape) -> Footprint:
+    groups, rank, m, terms = unit[0], unit[1], unit[2], weights[0]
+    return Footprint(
+        [(groups, rank, m), (groups, rank, m), (groups, rank, m)],
+        [
+            Cost(
+                "loop with_unit, with_spoke, with_rest", 22 * groups * rank * m, entries=3 * groups * rank * m,
+                saved=7 * groups * rank * m, live=3 * groups * rank * m
+            ),
+        ],
+        [
+            Cost(
+                "loop d_unit, d_weights, d_spoke, d_rest", 48 * groups * rank * m,
+                entries=3 * groups * rank * m + terms * groups * rank
+            ),
         ],
     )
 
@@ -769,5 +807,6 @@ KERNEL = LinearKernel(
     variance_loss=Stage(variance_loss, _variance_loss_footprint),
     open_factors=Stage(open_factors, _open_factors_footprint),
     carry_factors=Stage(carry_factors, _carry_factors_footprint),
+    pair_factors=Stage(pair_factors, _pair_factors_footprint),
     trace_slices=Stage(trace_slices, _trace_slices_footprint),
 )

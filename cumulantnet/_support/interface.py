@@ -69,4 +69,10 @@ class LinearKernel(NamedTuple):
     variance_loss: Stage
     open_factors: Stage
     carry_factors: Stage
+    pair_factors: Stage
     trace_slices: Stage
+
+
+# A family of compressed factors is the sum of <arm, middle> over these pairs of its legs. Each but the last has weights.
+LEGS = ("unit", "spoke", "rest")
+COMPRESSED_TERMS = (("spoke", "unit"), ("unit", "spoke"), ("unit", "unit"), ("unit", "rest"))

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import groupby
 from math import prod
 from typing import Any
 
@@ -21,6 +22,7 @@ from cumulantnet.runtime.statistics.cumulants import Cumulants
 Mask = Collection[str] | Mapping[int, Collection[str]] | None
 
 _HIGHEST_DEGREE = 64  # deriving a kernel takes a time that grows as a high power of the degree
+_LONGEST_UNCOMPRESSED = 4
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Block:
     order: int  # the highest order that it gives
     spec: KernelSpec | None  # the kernel of an activation
     parts: tuple["Block", ...] = ()  # of a gate beyond order 2: its activation and its product
+    compression: float = 0.0  # of the factors of order 3 after it
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Schedule:
 
 def schedule(vertices: Sequence[Any], held: int, rule: Rule, mask: Mask, order: int) -> Schedule:
     """The blocks that take an input of order `held` to an output of this `order`."""
-    blocks = _blocks(vertices, held, rule, order)
+    blocks = _compressing(_blocks(vertices, held, rule, order), rule)
     if mask is not None:
         # An id is checked against every order of the rule, so that one mask serves `propagate` and `loss`.
         masks = _masks(mask, tuple(block.spec for block in _blocks(vertices, held, rule, rule.order)))
@@ -123,6 +126,16 @@ def _blocks(vertices: Sequence[Any], held: int, rule: Rule, last_order: int) -> 
         blocks.append(Block(position, vertex, held, order, spec, tuple(parts)))
         held = order
     return blocks
+
+
+def _compressing(blocks: Sequence[Block], rule: Rule) -> list[Block]:
+    """Only a long chain of activations has factors old enough to shrink. Any other vertex multiplies them out."""
+    found = []
+    for is_activation, run in groupby(blocks, lambda block: isinstance(block.vertex, Activation)):
+        chain = list(run)
+        is_deep = is_activation and len(chain) > _LONGEST_UNCOMPRESSED
+        found += [replace(block, compression=rule._compression) for block in chain] if is_deep else chain
+    return found
 
 
 def _masks(mask: Mask, specs: tuple[KernelSpec | None, ...]) -> list[tuple[str, ...]]:

@@ -1,5 +1,7 @@
 """Which cumulants and diagrams pass from layer to layer."""
 
+import math
+import numbers
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,6 +11,7 @@ from cumulantnet.runtime.base.checks import whole_number
 _MOST_EXACT_ORDER = 4
 _MOST_COMPONENTS = 1000
 _MOST_BUDGET = 8
+_USUAL_COMPRESSION = 0.25
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,8 @@ class Truncation:
     vertices; Eq. 97 is `Truncation(3, alpha_order=1)`. `wide` keeps the diagrams that lead in 1/width, and at
     order 3 holds them in factors. With `components`, each group travels as a mixture of at most that many, and
     results are pooled. `budget` is the cost up to which the diagrams of an activation that is no polynomial are kept;
-    by default, the least that lets every order through.
+    by default, the least that lets every order through. `compression` says how much of the factors a deep and wide
+    network may drop for speed: 0 keeps all, and the default is 0.25.
     """
 
     order: int
@@ -27,6 +31,7 @@ class Truncation:
     wide: bool = False
     components: int = 1  # a default on the class, which also serves pickles that lack the field
     budget: int | None = None
+    compression: float | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "order", whole_number(self.order, "the order of a truncation"))
@@ -43,6 +48,22 @@ class Truncation:
             raise CumulantNetError(f"wide must be True or False, not {self.wide!r}")
         if self.wide and self.alpha_order is not None:
             raise CumulantNetError("alpha_order and wide are two rules for choosing diagrams: give one of them")
+        if self.compression is not None:
+            value = self.compression
+            if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+                raise CumulantNetError(f"compression must be a finite number of at least 0, not {value!r}")
+            object.__setattr__(self, "compression", float(value))
+            if not self._has_factors_to_compress:
+                raise CumulantNetError("compression is for Truncation(3, wide=True) with one component")
+
+    @property
+    def _has_factors_to_compress(self) -> bool:
+        return self.order == 3 and self.wide and self.components == 1
+
+    @property
+    def _compression(self) -> float:
+        usual = _USUAL_COMPRESSION if self._has_factors_to_compress else 0.0
+        return usual if self.compression is None else self.compression
 
     def _carried(self, demand: int, after: str) -> int:
         """The order to carry where later layers would read up to `demand`."""
@@ -58,6 +79,7 @@ class Exact:
     wide = False
     components = 1
     budget = None
+    _compression = 0.0
 
     def _carried(self, demand: int, after: str) -> int:
         if demand > _MOST_EXACT_ORDER:

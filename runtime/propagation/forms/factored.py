@@ -83,7 +83,7 @@ def _multiplied_out(builder: Builder, factors: tuple[Factors, ...]) -> Slot:
     groups, width, _ = factors[0][0].shape
     return builder.compute(
         "multiply out",
-        _packed_third,
+        packed_third,
         *(slot for family in factors for slot in family),
         shape=(groups, packed_size(width, 3)),
         products=4 * groups * width**3 * sum(family[0].shape[2] for family in factors),
@@ -91,7 +91,7 @@ def _multiplied_out(builder: Builder, factors: tuple[Factors, ...]) -> Slot:
     )
 
 
-def _packed_third(*factors: Tensor) -> Tensor:
+def packed_third(*factors: Tensor) -> Tensor:
     groups, width, _ = factors[0].shape
     once = factors[0].new_zeros(groups, width, width, width)
     for start in range(0, len(factors), 4):

@@ -73,6 +73,7 @@ class Mapped:
 
     slices: dict[str, Slot] = field(default_factory=dict)
     factors: tuple[Factors, ...] = ()
+    store: Slot | None = None  # holds the factors where they are compressed
     spare: dict[str, Slot] = field(default_factory=dict)  # slices that a stage gave along with another
 
 
@@ -121,7 +122,7 @@ class State:
             else:  # an order that is not held counts as zero, and is never made in the coordinates of the inputs
                 found = through.builder.full(slice_shape(self.groups, through.outputs, wanted), 0.0)
             mapped.slices[wanted.indices] = found
-        if factored and self.order > 2 and not mapped.factors:
+        if factored and self.order > 2 and not mapped.factors and not mapped.store:
             third = self.forms[2]
             assert isinstance(third, Factorable)
             mapped.factors = (third.factors(through),)
