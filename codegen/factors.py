@@ -33,7 +33,9 @@ def factor_stages() -> list[Stage]:
     return [_open(), _carry(), _pair(), _trace()]
 
 
-def _partners(terms: Iterable[tuple[list[Access], str, str]], at_r: Callable[[str], Access]) -> dict[str, list[Product]]:
+def _partners(
+    terms: Iterable[tuple[list[Access], str, str]], at_r: Callable[[str], Access]
+) -> dict[str, list[Product]]:
     """In each term of G[r, r, s] one factor carries s. The product of the others is its partner."""
     partners: dict[str, list[Product]] = {name: [] for name in LEGS}
     for weights, arm, middle in terms:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import groupby
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -22,7 +22,15 @@ from cumulantnet.runtime.statistics.cumulants import Cumulants
 Mask = Collection[str] | Mapping[int, Collection[str]] | None
 
 _HIGHEST_DEGREE = 64  # deriving a kernel takes a time that grows as a high power of the degree
-_LONGEST_UNCOMPRESSED = 4
+_SHORTEST_CHAIN = 5
+
+
+class Chain(NamedTuple):
+    """Many activations in a row that carry order 3 in factors, and the place of one among them."""
+
+    length: int
+    place: int
+    compression: float
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,7 @@ class Block:
     order: int  # the highest order that it gives
     spec: KernelSpec | None  # the kernel of an activation
     parts: tuple["Block", ...] = ()  # of a gate beyond order 2: its activation and its product
-    compression: float = 0.0  # of the factors of order 3 after it
+    chain: Chain | None = None
 
 
 @dataclass(frozen=True)
@@ -56,7 +64,7 @@ class Schedule:
 
 def schedule(vertices: Sequence[Any], held: int, rule: Rule, mask: Mask, order: int) -> Schedule:
     """The blocks that take an input of order `held` to an output of this `order`."""
-    blocks = _compressing(_blocks(vertices, held, rule, order), rule)
+    blocks = _chained(_blocks(vertices, held, rule, order), rule)
     if mask is not None:
         # An id is checked against every order of the rule, so that one mask serves `propagate` and `loss`.
         masks = _masks(mask, tuple(block.spec for block in _blocks(vertices, held, rule, rule.order)))
@@ -128,13 +136,14 @@ def _blocks(vertices: Sequence[Any], held: int, rule: Rule, last_order: int) -> 
     return blocks
 
 
-def _compressing(blocks: Sequence[Block], rule: Rule) -> list[Block]:
+def _chained(blocks: Sequence[Block], rule: Rule) -> list[Block]:
     """Only a long chain of activations has factors old enough to shrink. Any other vertex multiplies them out."""
     found = []
     for is_activation, run in groupby(blocks, lambda block: isinstance(block.vertex, Activation)):
-        chain = list(run)
-        is_deep = is_activation and len(chain) > _LONGEST_UNCOMPRESSED
-        found += [replace(block, compression=rule._compression) for block in chain] if is_deep else chain
+        row = list(run)
+        if is_activation and len(row) >= _SHORTEST_CHAIN and rule._compression is not None:
+            row = [replace(block, chain=Chain(len(row), place, rule._compression)) for place, block in enumerate(row)]
+        found += row
     return found
 
 

@@ -11,7 +11,6 @@ from cumulantnet.runtime.base.checks import whole_number
 _MOST_EXACT_ORDER = 4
 _MOST_COMPONENTS = 1000
 _MOST_BUDGET = 8
-_USUAL_COMPRESSION = 0.25
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Truncation:
     order 3 holds them in factors. With `components`, each group travels as a mixture of at most that many, and
     results are pooled. `budget` is the cost up to which the diagrams of an activation that is no polynomial are kept;
     by default, the least that lets every order through. `compression` says how much of the factors a deep and wide
-    network may drop for speed: 0 keeps all, and the default is 0.25.
+    network may drop for speed: 0 keeps all, and the default is 1.
     """
 
     order: int
@@ -53,17 +52,15 @@ class Truncation:
             if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
                 raise CumulantNetError(f"compression must be a finite number of at least 0, not {value!r}")
             object.__setattr__(self, "compression", float(value))
-            if not self._has_factors_to_compress:
+            if self._compression is None:
                 raise CumulantNetError("compression is for Truncation(3, wide=True) with one component")
 
     @property
-    def _has_factors_to_compress(self) -> bool:
-        return self.order == 3 and self.wide and self.components == 1
-
-    @property
-    def _compression(self) -> float:
-        usual = _USUAL_COMPRESSION if self._has_factors_to_compress else 0.0
-        return usual if self.compression is None else self.compression
+    def _compression(self) -> float | None:
+        """None where there are no factors to compress."""
+        if self.order != 3 or not self.wide or self.components > 1:
+            return None
+        return 1.0 if self.compression is None else self.compression
 
     def _carried(self, demand: int, after: str) -> int:
         """The order to carry where later layers would read up to `demand`."""
@@ -79,7 +76,7 @@ class Exact:
     wide = False
     components = 1
     budget = None
-    _compression = 0.0
+    _compression = None
 
     def _carried(self, demand: int, after: str) -> int:
         if demand > _MOST_EXACT_ORDER:

@@ -1,4 +1,4 @@
-"""The terms that one activation added to order 3, and which of them are worth their cost."""
+"""The terms that one activation, or several neighbouring ones, added to order 3."""
 
 from __future__ import annotations
 
@@ -6,23 +6,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from cumulantnet._support.interface import COMPRESSED_TERMS, LEGS
-from cumulantnet.runtime.propagation.compression.legs import Axes, Frame, Full, Leg, Numbers, Short, numbers
+from cumulantnet.runtime.propagation.compression.legs import Axes, Full, Leg, Short
 
-_ROW_COST = 64  # the passes over a row, in the units of `Leg.cost`
 _FAMILY_OPERATIONS = 3e7  # take about as long as the calls for one more family
-_LEAST_PRUNED = 1 / 16  # fewer rows would not repay the copy
+
+TERMS = [(LEGS.index(arm), LEGS.index(middle)) for arm, middle in COMPRESSED_TERMS]
 
 AnyLeg = TypeVar("AnyLeg", bound=Leg, covariant=True)
 
 
 @dataclass(frozen=True)
 class Family(Generic[AnyLeg]):
-    """The sum of `COMPRESSED_TERMS` over the rows of its legs."""
+    """The sum of `TERMS` over the rows of its legs."""
 
     legs: Sequence[AnyLeg]
     weights: Tensor  # (terms - 1, groups, rows)
@@ -58,44 +57,6 @@ def newborn(spoke: Tensor, repeated: Tensor, hub: Tensor, missing: Tensor, metri
     along_unit = repeated.diagonal(dim1=1, dim2=2) + missing * (hub * missing - along_spoke)
     legs = Axes(metric, torch.arange(hub.shape[1], device=hub.device)), Full(spokes), Full(rest)
     return Family(legs, torch.stack([hub, along_spoke - 2 * hub * missing, along_unit]))
-
-
-class _Sizes:
-    """The squared norm of each row's terms, and how it changes with the squared length of each leg."""
-
-    def __init__(self, family: Family[Leg]) -> None:
-        self.squares = [leg.squares() for leg in family.legs]
-        self.slopes = [np.zeros_like(squares) for squares in self.squares]
-        self.norms: Numbers = np.zeros_like(self.squares[0])
-        for weight, (arm, middle) in zip([*numbers(family.weights) ** 2, 1], COMPRESSED_TERMS, strict=True):
-            a, m = LEGS.index(arm), LEGS.index(middle)
-            weight = weight * (3 if a == m else 1)  # the three places of the middle then coincide
-            self.slopes[a] += 2 * weight * self.squares[a] * self.squares[m]
-            self.slopes[m] += weight * self.squares[a] ** 2
-            self.norms = self.norms + weight * self.squares[a] ** 2 * self.squares[m]
-
-
-def compressed(families: Sequence[Family[Leg]], frame: Frame, compression: float) -> list[Family[Leg]]:
-    """Work of 4 width^3 operations is left out where that loses less than compression / width of the squared norm."""
-    sizes, width = list(map(_Sizes, families)), frame.basis.shape[2]
-    price = compression / width**3 * sum(size.norms.sum(1, keepdims=True) for size in sizes) + np.finfo(float).tiny
-    if not np.isfinite(price).all():
-        return list(families)
-    kept = []
-    for family, size in zip(families, sizes, strict=True):
-        cost = _ROW_COST + sum(leg.cost(width) for leg in family.legs)
-        rows = np.flatnonzero((size.norms > price * cost).any(0))
-        if not len(rows):
-            continue
-        if len(rows) < (1 - _LEAST_PRUNED) * family.rows:
-            chosen = torch.from_numpy(rows).to(family.weights.device)
-            family = Family([leg.selected(chosen) for leg in family.legs], family.weights.index_select(2, chosen))
-        else:
-            rows = np.arange(family.rows)
-        parts = zip(family.legs, size.slopes, size.squares, strict=True)
-        legs = [leg.shortened(frame, slope[:, rows] / price, squares[:, rows]) for leg, slope, squares in parts]
-        kept.append(Family(legs, family.weights))
-    return kept
 
 
 def merged(families: Sequence[Held], width: int) -> list[Held]:

@@ -4,8 +4,9 @@ A chain of layers stretches few directions and shrinks the others. The basis is 
 orthonormal at each layer, which sorts its rows by how much they were stretched. So old legs need only the first rows.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,12 +15,27 @@ from cumulantnet.runtime.base.modes import is_functorch_active
 from cumulantnet.runtime.kernels.backends import Backend
 from cumulantnet.runtime.kernels.kernels import linear_kernel
 from cumulantnet.runtime.kernels.matrix_products import Multiply, multiplier
-from cumulantnet.runtime.propagation.compression.families import Family, Held, compressed, merged, newborn
-from cumulantnet.runtime.propagation.compression.legs import Frame, Full, Leg, Short
+from cumulantnet.runtime.propagation.compression.families import Family, Held, merged, newborn
+from cumulantnet.runtime.propagation.compression.legs import Full, Leg, Short
+from cumulantnet.runtime.propagation.compression.pruning import Pruner
+from cumulantnet.runtime.propagation.compression.remainder import remainder_for, repeated_slice, trace
+from cumulantnet.runtime.propagation.forms.factored import packed_third
 
-BASIS_SHARE = 0.6  # of the width. A leg of higher rank costs about as much as a full one.
+BASIS_SHARE = 0.4  # of the width. A leg of higher rank saves less than the longer basis would cost.
 _JITTER = 1000  # roundings. Units that are always off make the rows of the basis dependent.
 _LEAST_REACH = 1e-4
+
+
+class Activated(NamedTuple):
+    """What an activation gave, and the variances and the G[r, r, s] that entered it."""
+
+    gain: Tensor
+    spoke: Tensor
+    repeated: Tensor
+    hub: Tensor
+    cov: Tensor
+    variance: Tensor
+    third: Tensor
 
 
 @dataclass(frozen=True)
@@ -28,36 +44,33 @@ class Store:
 
     families: Sequence[Held]
     basis: Tensor  # (groups, rank, width)
+    remainder: Tensor  # (groups, width)
 
     @property
     def rank(self) -> int:
         """The rows of the basis that are in use."""
         return max((leg.rank for each in self.families for leg in each.legs if isinstance(leg, Short)), default=0)
 
-    def carried(
-        self,
-        backend: Backend,
-        compression: float,
-        weight: Tensor,
-        gain: Tensor,
-        spoke: Tensor,
-        repeated: Tensor,
-        hub: Tensor,
-        variance: Tensor,
-    ) -> "Store":
-        """The third cumulant of weight @ phi(z), given what the activation made and the variance of z."""
-        multiply, metric = multiplier(backend), _metric(weight, variance)
-        basis, triangle = self._orthonormal(gain * metric, multiply)
+    def carried(self, backend: Backend, made: Activated, weight: Tensor, share: float) -> "Store":
+        """The third cumulant of weight @ phi(z). It is pruned in between, where `_metric` scales the values."""
+        multiply, metric = multiplier(backend), _metric(weight, made.variance)
+        gain = made.gain * metric
+        basis, triangle = self._orthonormal(gain, multiply)
         families: list[Family[Leg]] = [
-            Family([leg.advanced(gain * metric, triangle, multiply) for leg in each.legs], each.weights)
+            Family([leg.advanced(gain, triangle, multiply) for leg in each.legs], each.weights)
             for each in self.families
         ]
-        families.append(newborn(spoke, repeated, hub, gain * variance, metric))
+        families.append(newborn(made.spoke, made.repeated, made.hub, made.gain * made.variance, metric))
+        older = torch.bmm(gain.square()[:, None], made.third) * gain[:, None]
+        missing = older + trace(families[-1], basis, multiply)
         if not weight.is_meta and not is_functorch_active():
-            families = compressed(families, Frame(basis, multiply), compression)
+            families = Pruner(basis, multiply).pruned(families, share)
+        for family in families:
+            missing = missing - trace(family, basis, multiply)
+        remainder = remainder_for(missing, made.cov, metric)
         onward = weight.mT.contiguous() / metric[..., None]
         mapped = [Family([leg.mapped(onward, multiply) for leg in each.legs], each.weights) for each in families]
-        return Store(merged(mapped, len(weight)), multiply(basis, onward))
+        return Store(merged(mapped, len(weight)), multiply(basis, onward), remainder @ weight.mT)
 
     def _orthonormal(self, gain: Tensor, multiply: Multiply) -> tuple[Tensor, Tensor]:
         """The basis after the activation, and the triangle that turns it back into the old one times `gain`."""
@@ -73,44 +86,34 @@ class Store:
         triangle = torch.linalg.cholesky_ex(gram).L
         return torch.linalg.solve_triangular(triangle, rows, upper=False), triangle
 
-    def _spelt_out(self, multiply: Multiply) -> Iterator[tuple[Held, list[Tensor]]]:
-        for family in self.families:
-            yield (
-                family,
-                [
-                    leg.values if isinstance(leg, Full) else multiply(leg.values, self.basis[:, : leg.rank])
-                    for leg in family.legs
-                ],
-            )
+    def _in_full(self, family: Held, multiply: Multiply) -> list[Tensor]:
+        return [
+            leg.values if isinstance(leg, Full) else multiply(leg.values, self.basis[:, : leg.rank])
+            for leg in family.legs
+        ]
 
-    def _paired(self, backend: Backend) -> Iterator[tuple[Full | Short, Tensor, Tensor]]:
-        """Each leg as it is held, in full, and its partner."""
-        for family, legs in self._spelt_out(multiplier(backend)):
-            partners = backend.call(linear_kernel().pair_factors, [*legs, family.weights])
-            yield from zip(family.legs, legs, partners, strict=True)
-
-    def diagonal(self, backend: Backend) -> Tensor:
-        """G[r, r, r]."""
-        parts = ((leg * partner).sum(1) for _, leg, partner in self._paired(backend))
-        return sum(parts, self.basis.new_zeros(self.basis.shape[::2]))
-
-    def repeated(self, backend: Backend) -> Tensor:
-        """G[r, r, s]."""
+    def repeated(self, backend: Backend, cov: Tensor) -> Tensor:
+        """G[r, r, s], given the covariance of z."""
         multiply, basis = multiplier(backend), self.basis[:, : self.rank]
-        in_basis, parts = torch.zeros_like(basis), []
-        for leg, _, partner in self._paired(backend):
-            if isinstance(leg, Short):
-                in_basis[:, : leg.rank] += multiply(leg.values.mT, partner)
-            else:
-                parts = [multiply(partner.mT, leg.values, *parts)]
-        return multiply(in_basis.mT, basis, *parts)
+        total, in_basis = repeated_slice(self.remainder, cov), torch.zeros_like(basis)
+        for family in self.families:
+            partners = backend.call(linear_kernel().pair_factors, [*self._in_full(family, multiply), family.weights])
+            for leg, partner in zip(family.legs, partners, strict=True):
+                if isinstance(leg, Short):
+                    in_basis[:, : leg.rank] += multiply(leg.values.mT, partner)
+                else:
+                    total = multiply(partner.mT, leg.values, total)
+        return multiply(in_basis.mT, basis, total)
 
-    def factors(self, backend: Backend) -> Iterator[Tensor]:
-        """Unit, spoke, rest and hub of each family, as they are held without compression."""
-        for family, (unit, spoke, rest) in self._spelt_out(multiplier(backend)):
+    def whole(self, backend: Backend, cov: Tensor) -> Tensor:
+        """Every entry, packed."""
+        factors = []
+        for family in self.families:
+            unit, spoke, rest = self._in_full(family, multiplier(backend))
             hub, along_spoke, along_unit = family.weights
             rest = rest + along_spoke[..., None] * spoke + along_unit[..., None] * unit
-            yield from (unit.mT, spoke.mT, rest.mT, hub)
+            factors += [unit.mT, spoke.mT, rest.mT, hub]
+        return packed_third(cov[..., None] * self.remainder[:, None, None], *factors)
 
 
 def _metric(weight: Tensor, variance: Tensor) -> Tensor:

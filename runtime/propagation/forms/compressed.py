@@ -4,54 +4,64 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from cumulantnet._support.interface import Cost, Footprint, Shape, Slice
 from cumulantnet.runtime.kernels.backends import Backend
 from cumulantnet.runtime.propagation.compression.families import inherited
-from cumulantnet.runtime.propagation.compression.store import Store
-from cumulantnet.runtime.propagation.forms.factored import FactoredThird, packed_third
-from cumulantnet.runtime.propagation.forms.state import Mapped, Through
+from cumulantnet.runtime.propagation.compression.store import Activated, Store
+from cumulantnet.runtime.propagation.forms.factored import FactoredThird
+from cumulantnet.runtime.propagation.forms.state import Mapped, Through, diagonal
 from cumulantnet.runtime.propagation.program.program import Slot
+from cumulantnet.runtime.propagation.schedule import Chain
 from cumulantnet.runtime.statistics.packing import packed_size
 
 
 @dataclass(frozen=True)
 class CompressedThird(FactoredThird):
-    """What entered the activation is in `store`, or at the first layer that compresses in `older`."""
+    """What entered the activation is in a store, or at the first layer that compresses in `older`."""
 
-    variance: Slot  # before the activation
-    store: Slot | None
-    compression: float
+    cov: Slot
+    entering: Mapped
+    chain: Chain
 
     def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Slot:
-        made = (self.gain, self.spoke, self.repeated, self.hub, self.variance)
-        entered = [self.store] if self.store else [slot for family in self.older for slot in family]
-        mapped.store, found = through.builder.run(
-            _Carry(self.compression, wanted.indices), through.weight, *made, *entered
-        )
-        return found
+        builder, store, slices = through.builder, self.entering.store, self.entering.slices
+        third = slices.get("rrs") or builder.full(self.cov.shape, 0.0)
+        made = (self.gain, self.spoke, self.repeated, self.hub, self.cov, diagonal(builder, slices["rs"]), third)
+        entered = [store] if store else [slot for family in self.older for slot in family]
+        routine = _Carry(self.chain, is_whole=wanted.indices == "rst")
+        mapped.store, found = builder.run(routine, through.weight, mapped.slices["rs"], *made, *entered)
+        if not routine.is_whole:
+            mapped.spare["rrs"] = found
+        return diagonal(builder, found) if wanted.indices == "rrr" else found
 
 
 @dataclass(frozen=True)
 class _Carry:
-    """Gives the store after the linear map, and one slice of it."""
+    """Gives the store after the linear map, and G[r, r, s] or the whole cumulant."""
 
-    compression: float
-    indices: str
+    chain: Chain
+    is_whole: bool
     name = "compress factors"
 
     def footprint(self, *shapes: Shape) -> Footprint:
-        (m, n), (groups, _) = shapes[:2]
-        sizes = {"rrr": (m,), "rrs": (m, m), "rst": (packed_size(m, 3),)}
-        return Footprint([(groups, 10, m, n), (groups, *sizes[self.indices])], [Cost("contract", 1)], [])
+        (m, n), groups = shapes[0], shapes[1][0]
+        return Footprint(
+            [(groups, 10, m, n), (groups, packed_size(m, 3)) if self.is_whole else (groups, m, m)],
+            [Cost("contract", 1)],
+            [],
+        )
 
     def run(self, backend: Backend, values: Sequence[Any]) -> Sequence[Any]:
-        made, entered = values[:6], values[6:]
+        weight, cov, *others = values
+        made, entered = Activated(*others[: len(Activated._fields)]), others[len(Activated._fields) :]
         if len(entered) == 1:
             (store,) = entered
         else:
             families = [inherited(*entered[start : start + 4]) for start in range(0, len(entered), 4)]
-            store = Store(families, made[1][:, None][:, :0])
-        store = store.carried(backend, self.compression, *made)
-        if self.indices == "rst":
-            return store, packed_third(*store.factors(backend))
-        return store, store.repeated(backend) if self.indices == "rrs" else store.diagonal(backend)
+            store = Store(families, made.cov[:, :0], torch.zeros_like(made.gain))
+        # The truncation's own error grows with depth / width, so the loss may too.
+        share = self.chain.compression * (self.chain.length / weight.shape[1]) ** 2
+        store = store.carried(backend, made, weight, share)
+        return store, (store.whole if self.is_whole else store.repeated)(backend, cov)

@@ -3,13 +3,17 @@
 `codegen/factors.py` describes both.
 """
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from cumulantnet._support.interface import Slice
 from cumulantnet.runtime.kernels.kernels import linear_kernel
+from cumulantnet.runtime.propagation.forms.depth import implied_fourth
 from cumulantnet.runtime.propagation.forms.state import Factors, Mapped, Through, diagonal
 from cumulantnet.runtime.propagation.program.builder import Builder
 from cumulantnet.runtime.propagation.program.program import Slot
@@ -33,9 +37,8 @@ class FactoredThird:
         for older in self.older:
             *carried, part = builder.stage(kernel.carry_factors, weight, self.gain, *older)
             factors.append((*carried, older[3]))
-            operations = part.shape[0] * through.outputs**2
-            total = builder.compute("add", Tensor.add, total, part, shape=part.shape, operations=operations)
-        mapped.factors = tuple(factors)
+            total = _sum(builder, total, part)
+        mapped.factors, mapped.spare["rrs"] = tuple(factors), total
         if wanted.indices == "rst":
             return _multiplied_out(builder, mapped.factors)
         return total if wanted.indices == "rrs" else diagonal(builder, total)
@@ -43,15 +46,29 @@ class FactoredThird:
 
 @dataclass(frozen=True)
 class TracedFourth:
-    """Order 4, known only by its trace, is taken as `level` times the three pairings of the covariance."""
+    """Order 4, known only by its trace, is taken as `level` times the three pairings of the covariance.
+
+    With `follows_skew`, the part that order 3 implies is told apart from the rest.
+    """
 
     level: Slot
+    follows_skew: bool = False
 
     def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Slot:
         if "rrss" not in mapped.spare:
-            found = through.builder.stage(linear_kernel().trace_slices, mapped.slices["rs"], self.level)
-            mapped.spare.update(zip(("rrss", "rrrs"), found, strict=True))
+            mapped.spare.update(zip(("rrss", "rrrs"), self._slices(through.builder, mapped), strict=True))
         return mapped.spare.get(wanted.indices) or diagonal(through.builder, mapped.spare["rrss"])
+
+    def _slices(self, builder: Builder, mapped: Mapped) -> Iterable[Slot]:
+        stage, cov = linear_kernel().trace_slices, mapped.slices["rs"]
+        if not self.follows_skew:
+            return builder.stage(stage, cov, self.level)
+        *implied, level = implied_fourth(builder, cov, mapped.spare["rrs"], self.level)
+        return map(partial(_sum, builder), implied, builder.stage(stage, cov, level))
+
+
+def _sum(builder: Builder, a: Slot, b: Slot) -> Slot:
+    return builder.compute("add", Tensor.add, a, b, shape=a.shape, operations=math.prod(a.shape))
 
 
 def factors_of(through: Through, third: Slot) -> Factors:
@@ -83,7 +100,7 @@ def _multiplied_out(builder: Builder, factors: tuple[Factors, ...]) -> Slot:
     groups, width, _ = factors[0][0].shape
     return builder.compute(
         "multiply out",
-        packed_third,
+        partial(packed_third, None),
         *(slot for family in factors for slot in family),
         shape=(groups, packed_size(width, 3)),
         products=4 * groups * width**3 * sum(family[0].shape[2] for family in factors),
@@ -91,11 +108,11 @@ def _multiplied_out(builder: Builder, factors: tuple[Factors, ...]) -> Slot:
     )
 
 
-def packed_third(*factors: Tensor) -> Tensor:
-    groups, width, _ = factors[0].shape
-    once = factors[0].new_zeros(groups, width, width, width)
+def packed_third(once: Tensor | None, *factors: Tensor) -> Tensor:
+    """The sum of the families, and of `once` with its last index in each of the three places."""
+    once = factors[0].new_zeros(()) if once is None else once
     for start in range(0, len(factors), 4):
         unit, spoke, rest, hub = factors[start : start + 4]
         pairs, singles = torch.cat([spoke, unit], 2), torch.cat([unit * hub[:, None], rest], 2)
-        once = once + torch.stack([(pairs * pairs[:, r, None]) @ singles.mT for r in range(width)], 1)
+        once = once + torch.stack([(pairs * pairs[:, r, None]) @ singles.mT for r in range(unit.shape[1])], 1)
     return pack(once + once.transpose(2, 3) + once.transpose(1, 3), 3)

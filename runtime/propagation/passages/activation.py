@@ -6,8 +6,9 @@ from torch import Tensor
 from cumulantnet._base.spec import Fourth
 from cumulantnet.runtime.kernels.kernels import activation_kernel
 from cumulantnet.runtime.propagation.forms.compressed import CompressedThird
+from cumulantnet.runtime.propagation.forms.depth import without_overshoot
 from cumulantnet.runtime.propagation.forms.factored import FactoredThird, TracedFourth
-from cumulantnet.runtime.propagation.forms.state import Form, Mapped, State, Through, diagonal
+from cumulantnet.runtime.propagation.forms.state import Form, State, Through
 from cumulantnet.runtime.propagation.forms.whole import Whole
 from cumulantnet.runtime.propagation.passages.dressing import DressedVertices
 from cumulantnet.runtime.propagation.passages.passage import Passed
@@ -16,7 +17,7 @@ from cumulantnet.runtime.propagation.program.program import Slot
 from cumulantnet.runtime.propagation.schedule import Block
 
 _SUMMED_EDGE = "g:rs"
-_NARROWEST_COMPRESSED = 128  # below that, choosing what to drop takes longer than keeping it
+_NARROWEST_DEEP = 128  # below that, choosing what to drop takes longer than keeping it
 
 
 def pass_activation(block: Block, state: State, through: Through) -> Passed:
@@ -32,21 +33,21 @@ def pass_activation(block: Block, state: State, through: Through) -> Passed:
     outputs = list(builder.stage(kernel.activate, *slices, *constants))
     if kernel.vertices and spec.order > 1 and _SUMMED_EDGE not in spec.mask:
         outputs[1] = builder.compute("close pairs", _corrected, outputs[1], correction, shape=correction.shape)
+    is_deep = bool(block.chain) and (mapped.store is not None or through.outputs >= _NARROWEST_DEEP)
+    if is_deep and spec.order > 1 and not spec.mask:
+        outputs[1] = without_overshoot(builder, outputs[1])
     higher: list[Form] = []
     if spec.fourth is Fourth.TRACE:
         *outputs, trace, pairings = outputs
-        higher = [TracedFourth(builder.compute("level", _level, trace, pairings, shape=trace.shape))]
+        higher = [TracedFourth(builder.compute("level", _level, trace, pairings, shape=trace.shape), is_deep)]
     if spec.factored:
-        outputs, higher = outputs[:2], [_third(builder, block, mapped, *outputs[2:]), *higher]
+        mean, cov, gain, spoke, repeated, hub = outputs
+        third = FactoredThird(mapped.factors, gain, spoke, repeated, hub)
+        if is_deep and block.chain and block.chain.compression:
+            third = CompressedThird(**vars(third), cov=cov, entering=mapped, chain=block.chain)
+        outputs, higher = [mean, cov], [third, *higher]
     forms = (*(Whole(cumulant, outputs[0]) for cumulant in outputs), *higher)
     return Passed(State(forms, state.groups, through.outputs), mapped.slices.get("rs"))
-
-
-def _third(builder: Builder, block: Block, mapped: Mapped, gain: Slot, spoke: Slot, repeated: Slot, hub: Slot) -> Form:
-    made = mapped.factors, gain, spoke, repeated, hub
-    if block.compression and (mapped.store or gain.shape[1] >= _NARROWEST_COMPRESSED):
-        return CompressedThird(*made, diagonal(builder, mapped.slices["rs"]), mapped.store, block.compression)
-    return FactoredThird(*made)
 
 
 def _corrected(cov: Tensor, correction: Tensor | None) -> Tensor:

@@ -1,0 +1,53 @@
+"""Two closures for deep chains of wide layers, where the skewness has grown large."""
+
+import torch
+from torch import Tensor
+
+from cumulantnet.runtime.propagation.program.builder import Builder
+from cumulantnet.runtime.propagation.program.program import Slot
+
+_LEAST_VARIANCE = 1e-3  # of the layer's mean. The skewness of a unit with less is not trusted.
+_NEGLIGIBLE_VARIANCE = 0.05  # of the layer's mean, about the error of a variance at such depths
+
+
+def implied_fourth(builder: Builder, cov: Slot, third: Slot, level: Slot) -> tuple[Slot, ...]:
+    """The G[r, r, s, s] and G[r, r, r, s] that G[r, r, s] implies, and the level that is left for the rest."""
+    entries, shapes = cov.shape[0] * cov.shape[1] ** 2, [cov.shape, cov.shape, level.shape]
+    return builder.compute_many(
+        "implied order 4",
+        _implied_fourth,
+        cov,
+        third,
+        level,
+        shapes=shapes,
+        operations=16 * entries,
+        scratch=6 * entries,
+    )
+
+
+def _implied_fourth(cov: Tensor, third: Tensor, level: Tensor) -> tuple[Tensor, ...]:
+    """A Gaussian that is slightly bent, x + a x^2, has the cumulants 6 a and 48 a^2 = 4/3 (6 a)^2.
+
+    So each of the three ways to pair four indices gives 4/9 of two third cumulants, joined by an inverse variance.
+    """
+    variance, tiny = cov.diagonal(dim1=1, dim2=2).abs(), torch.finfo(cov.dtype).tiny
+    inverse = 1 / (variance + _LEAST_VARIANCE * variance.mean(1, keepdim=True) + tiny**0.25)
+    slopes = third * (4 / 9 * inverse[..., None])
+    own, squares = slopes.diagonal(dim1=1, dim2=2)[..., None], cov.square()
+    through_r = (own * third.mT).addcmul(slopes, third, value=2)
+    # Paths through r and through s count twice what the two units share.
+    rrss = (through_r + through_r.mT) / (1 + squares * inverse[..., None] * inverse[:, None])
+    pairings = variance.sum(1).square() + 2 * squares.sum((1, 2))
+    return rrss, 3 * own * third, level - rrss.sum((1, 2)) / pairings.clamp(min=tiny**0.75)
+
+
+def without_overshoot(builder: Builder, cov: Slot) -> Slot:
+    entries = cov.shape[0] * cov.shape[1] ** 2
+    return builder.compute("still units", _without_overshoot, cov, shape=cov.shape, operations=2 * entries)
+
+
+def _without_overshoot(cov: Tensor) -> Tensor:
+    """Far in a tail the series can take a variance of almost nothing below zero. Such a unit counts as constant."""
+    variance = cov.detach().diagonal(dim1=1, dim2=2)
+    varies = (variance >= 0) | (variance < -_NEGLIGIBLE_VARIANCE * variance.mean(1, keepdim=True))
+    return (cov * varies.to(cov.dtype)[..., None]).mul_(varies.to(cov.dtype)[:, None])
