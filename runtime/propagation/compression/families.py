@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -12,7 +13,7 @@ from torch import Tensor
 from cumulantnet._support.interface import COMPRESSED_TERMS, LEGS
 from cumulantnet.runtime.propagation.compression.legs import Axes, Full, Leg, Short
 
-_FAMILY_OPERATIONS = 3e7  # take about as long as the calls for one more family
+_FAMILY_OPERATIONS = 1e8  # take about as long as the calls for one more family
 
 TERMS = [(LEGS.index(arm), LEGS.index(middle)) for arm, middle in COMPRESSED_TERMS]
 
@@ -62,20 +63,29 @@ def newborn(spoke: Tensor, repeated: Tensor, hub: Tensor, missing: Tensor, metri
 def merged(families: Sequence[Held], width: int) -> list[Held]:
     """Neighbours of like ranks become one, so that the number of families does not grow with the depth."""
     found = list(families[:1])
-    for family in families[1:]:
-        pair = found[-1], family
-        legs = list(zip(*(each.legs for each in pair), strict=True))
-        if all(isinstance(leg, Short) for both in legs for leg in both):
-            values = [[leg.values for leg in both] for both in legs]
-            gaps = [[max(x.shape[2] for x in both) - x.shape[2] for x in both] for both in values]
-            padding = sum(gap * each.rows for both in gaps for gap, each in zip(both, pair, strict=True))
-            if 4 * width * family.weights.shape[1] * padding < _FAMILY_OPERATIONS:
-                joined = [Short(torch.cat(list(map(_padded, *both)), 1)) for both in zip(values, gaps, strict=True)]
-                found[-1] = Family(joined, torch.cat([each.weights for each in pair], 2))
-                continue
-        found.append(family)
+    for younger in families[1:]:
+        older = found[-1]
+        waste = sum(map(_waste, older.legs, younger.legs))
+        if 4 * width * older.weights.shape[1] * waste < _FAMILY_OPERATIONS:
+            legs = list(map(_joined, older.legs, younger.legs))
+            found[-1] = Family(legs, torch.cat([older.weights, younger.weights], 2))
+        else:
+            found.append(younger)
     return found
 
 
-def _padded(coordinates: Tensor, gap: int) -> Tensor:
-    return torch.nn.functional.pad(coordinates, (0, gap)) if gap else coordinates
+def _waste(older: Full | Short, younger: Full | Short) -> float:
+    """The entries that a joined leg holds in vain. A full one can be shortened only when its youngest rows can."""
+    if type(older) is not type(younger):
+        return math.inf
+    (_, rows, columns), (_, more_rows, more_columns) = older.values.shape, younger.values.shape
+    if isinstance(older, Full):
+        return rows * columns
+    return max(rows * (more_columns - columns), more_rows * (columns - more_columns))
+
+
+def _joined(*legs: Full | Short) -> Full | Short:
+    parts = [leg.values for leg in legs]
+    gaps = [max(part.shape[2] for part in parts) - part.shape[2] for part in parts]
+    padded = [torch.nn.functional.pad(part, (0, gap)) if gap else part for part, gap in zip(parts, gaps, strict=True)]
+    return type(legs[0])(torch.cat(padded, 1))

@@ -32,13 +32,13 @@ def _implied_fourth(cov: Tensor, third: Tensor, level: Tensor) -> tuple[Tensor, 
     """
     variance, tiny = cov.diagonal(dim1=1, dim2=2).abs(), torch.finfo(cov.dtype).tiny
     inverse = 1 / (variance + _LEAST_VARIANCE * variance.mean(1, keepdim=True) + tiny**0.25)
-    slopes = third * (4 / 9 * inverse[..., None])
-    own, squares = slopes.diagonal(dim1=1, dim2=2)[..., None], cov.square()
-    through_r = (own * third.mT).addcmul(slopes, third, value=2)
+    own = 4 / 9 * inverse * third.diagonal(dim1=1, dim2=2)
+    half = third * own[:, None].addcmul(third, 8 / 9 * inverse[..., None])
     # Paths through r and through s count twice what the two units share.
-    rrss = (through_r + through_r.mT) / (1 + squares * inverse[..., None] * inverse[:, None])
+    squares = cov.square()
+    rrss = (half + half.mT) / (squares * inverse[..., None]).mul_(inverse[:, None]).add_(1)
     pairings = variance.sum(1).square() + 2 * squares.sum((1, 2))
-    return rrss, 3 * own * third, level - rrss.sum((1, 2)) / pairings.clamp(min=tiny**0.75)
+    return rrss, 3 * own[..., None] * third, level - rrss.sum((1, 2)) / pairings.clamp(min=tiny**0.75)
 
 
 def without_overshoot(builder: Builder, cov: Slot) -> Slot:
