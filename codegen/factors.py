@@ -51,7 +51,7 @@ def _slice(rank: Axis) -> tuple[list[Array], Array, list[Instruction]]:
     """The mapped factors and G[r, r, s], the hub, and the instructions that give the latter from the former."""
     mapped = {name: Array(f"mapped_{name}", (GROUPS, UNITS, rank)) for name in LEGS}
     hub, z = Array("hub", (GROUPS, rank)), slice_array((2, 1))
-    terms = (([hub.at("g k")], "spoke", "unit"), ([], "unit", "rest"))
+    terms = [([hub.at("g k")], "spoke", "unit"), ([], "unit", "rest")]
     partners = _partners(terms, lambda name: mapped[name].at("g r k"))
     nest = (("g", GROUPS), ("r", UNITS), ("k", rank))
     instructions: list[Instruction] = []

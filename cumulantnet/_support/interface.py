@@ -73,6 +73,6 @@ class LinearKernel(NamedTuple):
     trace_slices: Stage
 
 
-# A family of compressed factors is the sum of <arm, middle> over these pairs of its legs. Each but the last has weights.
+# Compressed factors are the sum of <arm, middle> over these pairs of legs. Each but the last has weights.
 LEGS = ("unit", "spoke", "rest")
 COMPRESSED_TERMS = (("spoke", "unit"), ("unit", "spoke"), ("unit", "unit"), ("unit", "rest"))

@@ -120,14 +120,17 @@ class OutputSlots(NamedTuple):
 
 @dataclass(frozen=True)
 class Output:
-    """The cumulants of the output. With `project`, each covariance is replaced by the nearest valid one."""
+    """The output's cumulants up to `highest`. With `project`, each covariance is replaced by the nearest valid one."""
 
     project: bool = False
+    highest: int | None = None
     pools = False
     skips_constant_inputs = True
 
     def order(self, rule: Rule) -> int:
-        return rule.order
+        if self.highest is not None and self.highest > rule.order:
+            raise CumulantNetError(f"order is {self.highest}, but the truncation carries only order {rule.order}")
+        return self.highest or rule.order
 
     def lower(self, course: Course) -> OutputSlots:
         builder, checks = course.builder, []

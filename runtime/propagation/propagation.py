@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
+from cumulantnet.runtime.base.checks import whole_number
 from cumulantnet.runtime.base.modes import is_functorch_active, without_autocast
 from cumulantnet.runtime.propagation.cross_entropy import loss_objective
 from cumulantnet.runtime.propagation.evaluation import Evaluation, require_finite_parameters
@@ -42,15 +43,17 @@ def propagate(
     input_shape: Sequence[int] | None = None,
     mask: Mask = None,
     project: bool = False,
+    order: int | None = None,
 ) -> Cumulants:
     """The cumulants of `model(x)`, given those of x. Differentiable, in the model's dtype and on its device.
 
     `input_shape` is the shape of one sample, for a model that takes images. `mask` switches diagrams off by
     their ids, everywhere or as {activation: ids}. A covariance that the truncation leaves indefinite warns;
-    with `project` it is replaced by the nearest valid one, at every layer.
+    with `project` it is replaced by the nearest valid one, at every layer. With `order`, the output stops at that
+    order, and what only higher ones need is skipped.
     """
     given = _expect(cumulants, Cumulants)
-    run = Evaluation(model, given, Output(bool(project)), truncation, backend, input_shape, mask)
+    run = Evaluation(model, given, _output(project, order), truncation, backend, input_shape, mask)
     values, slots = run.run(), run.lowered.results
     checks = () if run.like.is_meta else slots.checks
     negative = next((check.place for check in checks if values[check.margin.index] < 0), None)
@@ -81,6 +84,10 @@ def propagate_layers(
         if _report(run, model, "the output" if layer.after is output else layer.name, layer.after):
             break
     return layers
+
+
+def _output(project: bool, order: int | None) -> Output:
+    return Output(bool(project), None if order is None else whole_number(order, "order"))
 
 
 def _expect(given: Cumulants | Statistics, kind: type) -> Cumulants | Statistics:
@@ -160,6 +167,7 @@ def plan(
     input_shape: Sequence[int] | None = None,
     mask: Mask = None,
     project: bool = False,
+    order: int | None = None,
     allow_invalid: bool = False,
 ) -> Plan:
     """The steps, operations and peak memory of `loss` (given Statistics) or `propagate` (given Cumulants).
@@ -168,7 +176,7 @@ def plan(
     """
     if not isinstance(given, Cumulants | Statistics):
         raise CumulantNetError(f"expected Cumulants or Statistics, not {type(given).__name__}")
-    demand: Objective[Any] = Output(project)
+    demand: Objective[Any] = _output(project, order)
     if isinstance(given, Statistics):
         demand = loss_objective(objective, given, not allow_invalid)
     return Evaluation(model, given, demand, truncation, backend, input_shape, mask).plan

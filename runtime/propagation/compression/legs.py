@@ -18,7 +18,10 @@ class _Matrix:
     @cached_property
     def squares(self) -> Tensor:
         """The squared length of each row."""
-        return torch.linalg.vecdot(self.values, self.values)
+        return self.along(self.values)
+
+    def along(self, rows: Tensor) -> Tensor:
+        return (self.values * rows).sum(2)
 
 
 class Full(_Matrix):
@@ -33,9 +36,6 @@ class Full(_Matrix):
 
     def coordinates(self, basis: Tensor, multiply: Multiply) -> Tensor:
         return multiply(self.values, basis.mT)
-
-    def along(self, rows: Tensor) -> Tensor:
-        return torch.linalg.vecdot(self.values, rows)
 
     def mapped(self, weight: Tensor, multiply: Multiply) -> Full | Short:
         return Full(multiply(self.values, weight))

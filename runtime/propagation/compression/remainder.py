@@ -29,7 +29,7 @@ def trace(family: Family[Leg], basis: Tensor, multiply: Multiply) -> Tensor:
         if a == b:
             return legs[a].squares
         if rank := min(filter(None, (ranks[a], ranks[b])), default=0):
-            return torch.linalg.vecdot(coordinates(a)[..., :rank], coordinates(b)[..., :rank])
+            return (coordinates(a)[..., :rank] * coordinates(b)[..., :rank]).sum(2)
         one, other = legs[a], legs[b]
         assert not isinstance(one, Short) and isinstance(other, Full)
         return one.along(other.values)
@@ -49,7 +49,8 @@ def remainder_for(missing: Tensor, cov: Tensor, metric: Tensor) -> Tensor:
     # The trace of e x cov is (total + 2 cov) e, and the eigenvalues of that lie between 1 and 3 totals.
     step = cov * (-squares / total)
     step.diagonal(dim1=1, dim2=2).add_(0.5)
-    vector = first = missing / (2 * total * metric[:, None])
+    first: Tensor = missing / (2 * total * metric[:, None])
+    vector = first
     for _ in range(_STEPS - 1):
         vector = torch.baddbmm(first, vector, step)
     return vector[:, 0]

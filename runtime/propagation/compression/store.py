@@ -118,7 +118,7 @@ class Store:
 
 def _metric(weight: Tensor, variance: Tensor) -> Tensor:
     """How far each unit reaches into the next layer. The division keeps squared lengths within the range of floats."""
-    tiny = torch.finfo(weight.dtype).tiny ** 0.5
+    tiny: float = torch.finfo(weight.dtype).tiny ** 0.5
     reach = weight.square().sum(0)
     scale = variance.detach().abs().mean(1, keepdim=True) + tiny
     return (reach + _LEAST_REACH * reach.mean() + tiny).sqrt() * scale.rsqrt()

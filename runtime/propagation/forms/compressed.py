@@ -16,6 +16,11 @@ from cumulantnet.runtime.propagation.program.program import Slot
 from cumulantnet.runtime.propagation.schedule import Chain
 from cumulantnet.runtime.statistics.packing import packed_size
 
+_UNIT_DEPTH = 16
+# For a plan, measured: how the size follows the share, how often an entry is copied, and the other operations on it.
+_SIZE, _SIZE_EXPONENT = 0.55, -0.3
+_COPIES, _NEWBORN_COPIES, _PASSES = 16, 8, 100
+
 
 @dataclass(frozen=True)
 class CompressedThird(FactoredThird):
@@ -45,13 +50,24 @@ class _Carry:
     is_whole: bool
     name = "compress factors"
 
+    def _share(self, width: int) -> float:
+        """What may be lost. As the truncation's own error does, it grows with the depth and falls with the width."""
+        return self.chain.compression * (self.chain.length / _UNIT_DEPTH) ** 2 / width
+
     def footprint(self, *shapes: Shape) -> Footprint:
+        """With the sizes that random ReLU networks reach, counted in families that are not compressed."""
         (m, n), groups = shapes[0], shapes[1][0]
-        return Footprint(
-            [(groups, 10, m, n), (groups, packed_size(m, 3)) if self.is_whole else (groups, m, m)],
-            [Cost("contract", 1)],
-            [],
-        )
+        families = min(self.chain.place + 1, max(1, _SIZE * self._share(n) ** _SIZE_EXPONENT))
+        rank = round(families * n)
+        products = groups * m * (7 * (m + n) * rank - 4 * n * n)
+        store, found = (groups, m, 3 * rank), (groups, packed_size(m, 3)) if self.is_whole else (groups, m, m)
+        entries = groups * max(m, n) * (_COPIES * rank + _NEWBORN_COPIES * n)
+        if self.is_whole:
+            products, entries = products + 8 * groups * m**3 * rank, entries + (4 * groups + 2) * m**3
+        forward = Cost("contract", products, entries, operands=((0,), tuple(range(1, len(shapes)))))
+        passes = Cost("elementwise", _PASSES * groups * m * rank)
+        backward = Cost("contract backward", 2 * products, entries // 2)
+        return Footprint([store, found], [forward, passes], [backward])
 
     def run(self, backend: Backend, values: Sequence[Any]) -> Sequence[Any]:
         weight, cov, *others = values
@@ -61,7 +77,5 @@ class _Carry:
         else:
             families = [inherited(*entered[start : start + 4]) for start in range(0, len(entered), 4)]
             store = Store(families, made.cov[:, :0], torch.zeros_like(made.gain))
-        # The truncation's own error grows with depth / width, so the loss may too.
-        share = self.chain.compression * (self.chain.length / weight.shape[1]) ** 2
-        store = store.carried(backend, made, weight, share)
+        store = store.carried(backend, made, weight, self._share(weight.shape[1]))
         return store, (store.whole if self.is_whole else store.repeated)(backend, cov)
