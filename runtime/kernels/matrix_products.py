@@ -41,7 +41,7 @@ class _Product(torch.autograd.Function):
         from cumulantnet.runtime.kernels.compiled import TorchMachine
 
         ctx.save_for_backward(a, b)
-        left, right = a.numpy(force=True), b.numpy(force=True)
+        left, right = ((x if all(x.stride()) else x.contiguous()).numpy(force=True) for x in (a, b))
         machine = TorchMachine(left.dtype, (), torch.get_num_threads())
         product = machine.empty(*left.shape[:2], right.shape[2])
         multiply(machine, product, left, right)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cumulantnet._support.interface import COMPRESSED_TERMS, LEGS
-from cumulantnet.runtime.propagation.compression.legs import Axes, Full, Leg, Short
+from cumulantnet.runtime.propagation.compression.legs import Axes, Full, Leg, Short, divisor
 
 _FAMILY_OPERATIONS = 1e8  # take about as long as the calls for one more family
 
@@ -48,10 +48,8 @@ def newborn(spoke: Tensor, repeated: Tensor, hub: Tensor, missing: Tensor, metri
     """
     spokes, rest = (matrices * metric[:, None] for matrices in (spoke.mT.contiguous(), repeated))
     squares = torch.linalg.vecdot(spokes, spokes)
-    limits = torch.finfo(hub.dtype)
-    along_spoke = torch.linalg.vecdot(spokes, rest) / (
-        squares + limits.eps * squares.mean(1, keepdim=True) + limits.tiny**0.5
-    )
+    squares = squares + torch.finfo(hub.dtype).eps * squares.mean(1, keepdim=True)
+    along_spoke = torch.linalg.vecdot(spokes, rest) / divisor(squares)
     rest = rest.addcmul(along_spoke[..., None], spokes, value=-1)
     rest.diagonal(dim1=1, dim2=2).zero_()
     spokes = spokes.diagonal_scatter(missing * metric, dim1=1, dim2=2)

@@ -11,6 +11,11 @@ from torch import Tensor
 from cumulantnet.runtime.kernels.matrix_products import Multiply
 
 
+def divisor(squares: Tensor) -> Tensor:
+    """1 in place of next to nothing. A tiny floor would give the same zeros, but infinite derivatives."""
+    return torch.where(squares > torch.finfo(squares.dtype).tiny ** 0.5, squares, 1)
+
+
 @dataclass(frozen=True)
 class _Matrix:
     values: Tensor  # (groups, rows, columns)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cumulantnet.runtime.kernels.matrix_products import Multiply
 from cumulantnet.runtime.propagation.compression.families import TERMS, Family
-from cumulantnet.runtime.propagation.compression.legs import Full, Leg, Short
+from cumulantnet.runtime.propagation.compression.legs import Full, Leg, Short, divisor
 
 _STEPS = 12  # each at least halves the error of the vector
 
@@ -45,7 +45,7 @@ def trace(family: Family[Leg], basis: Tensor, multiply: Multiply) -> Tensor:
 def remainder_for(missing: Tensor, cov: Tensor, metric: Tensor) -> Tensor:
     """The vector with this trace, which is one of values that are scaled by `metric`."""
     squares = metric.square()[..., None]
-    total = (squares * cov.diagonal(dim1=1, dim2=2).abs()[..., None]).sum(1, True) + torch.finfo(cov.dtype).tiny ** 0.5
+    total = divisor((squares * cov.diagonal(dim1=1, dim2=2).abs()[..., None]).sum(1, keepdim=True))
     # The trace of e x cov is (total + 2 cov) e, and the eigenvalues of that lie between 1 and 3 totals.
     step = cov * (-squares / total)
     step.diagonal(dim1=1, dim2=2).add_(0.5)

@@ -16,7 +16,7 @@ from cumulantnet.runtime.kernels.backends import Backend
 from cumulantnet.runtime.kernels.kernels import linear_kernel
 from cumulantnet.runtime.kernels.matrix_products import Multiply, multiplier
 from cumulantnet.runtime.propagation.compression.families import Family, Held, merged, newborn
-from cumulantnet.runtime.propagation.compression.legs import Full, Leg, Short
+from cumulantnet.runtime.propagation.compression.legs import Full, Leg, Short, divisor
 from cumulantnet.runtime.propagation.compression.pruning import Pruner
 from cumulantnet.runtime.propagation.compression.remainder import remainder_for, repeated_slice, trace
 from cumulantnet.runtime.propagation.forms.factored import packed_third
@@ -63,7 +63,7 @@ class Store:
         families.append(newborn(made.spoke, made.repeated, made.hub, made.gain * made.variance, metric))
         older = torch.bmm(gain.square()[:, None], made.third) * gain[:, None]
         missing = older + trace(families[-1], basis, multiply)
-        if not weight.is_meta and not is_functorch_active():
+        if share and not weight.is_meta and not is_functorch_active():
             families = Pruner(basis, multiply).pruned(families, share)
         for family in families:
             missing = missing - trace(family, basis, multiply)
@@ -80,9 +80,9 @@ class Store:
         if rows.shape[1] < rank:
             axes = torch.eye(rank, width, dtype=gain.dtype, device=gain.device)[rows.shape[1] :]
             rows = torch.cat([rows, axes.expand(groups, -1, -1)], 1)
-        gram, limits = multiply(rows, rows.mT), torch.finfo(gain.dtype)
-        squares = gram.diagonal(dim1=1, dim2=2)
-        gram = gram + torch.diag_embed(_JITTER * limits.eps * squares + limits.tiny**0.5)
+        gram = multiply(rows, rows.mT)
+        squares = divisor(gram.diagonal(dim1=1, dim2=2)) * (1 + _JITTER * torch.finfo(gain.dtype).eps)
+        gram = gram.diagonal_scatter(squares, dim1=1, dim2=2)
         triangle = torch.linalg.cholesky_ex(gram).L
         return torch.linalg.solve_triangular(triangle, rows, upper=False), triangle
 
@@ -118,7 +118,6 @@ class Store:
 
 def _metric(weight: Tensor, variance: Tensor) -> Tensor:
     """How far each unit reaches into the next layer. The division keeps squared lengths within the range of floats."""
-    tiny: float = torch.finfo(weight.dtype).tiny ** 0.5
     reach = weight.square().sum(0)
-    scale = variance.detach().abs().mean(1, keepdim=True) + tiny
-    return (reach + _LEAST_REACH * reach.mean() + tiny).sqrt() * scale.rsqrt()
+    reach = reach / divisor(reach.detach().mean()) + _LEAST_REACH
+    return reach.sqrt() * divisor(variance.detach().abs().mean(1, keepdim=True)).rsqrt()

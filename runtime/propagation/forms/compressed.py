@@ -10,6 +10,7 @@ from cumulantnet._support.interface import Cost, Footprint, Shape, Slice
 from cumulantnet.runtime.kernels.backends import Backend
 from cumulantnet.runtime.propagation.compression.families import inherited
 from cumulantnet.runtime.propagation.compression.store import Activated, Store
+from cumulantnet.runtime.propagation.forms.depth import NARROWEST_DEEP
 from cumulantnet.runtime.propagation.forms.factored import FactoredThird
 from cumulantnet.runtime.propagation.forms.state import Mapped, Through, diagonal
 from cumulantnet.runtime.propagation.program.program import Slot
@@ -18,7 +19,7 @@ from cumulantnet.runtime.statistics.packing import packed_size
 
 _UNIT_DEPTH = 16
 # For a plan, measured: how the size follows the share, how often an entry is copied, and the other operations on it.
-_SIZE, _SIZE_EXPONENT = 0.55, -0.3
+_SIZE, _SIZE_EXPONENT, _LEAST_SHARE = 0.55, -0.3, 1e-12
 _COPIES, _NEWBORN_COPIES, _PASSES = 16, 8, 100
 
 
@@ -52,12 +53,12 @@ class _Carry:
 
     def _share(self, width: int) -> float:
         """What may be lost. As the truncation's own error does, it grows with the depth and falls with the width."""
-        return self.chain.compression * (self.chain.length / _UNIT_DEPTH) ** 2 / width
+        return self.chain.compression * (self.chain.length / _UNIT_DEPTH) ** 2 / width if width >= NARROWEST_DEEP else 0
 
     def footprint(self, *shapes: Shape) -> Footprint:
         """With the sizes that random ReLU networks reach, counted in families that are not compressed."""
         (m, n), groups = shapes[0], shapes[1][0]
-        families = min(self.chain.place + 1, max(1, _SIZE * self._share(n) ** _SIZE_EXPONENT))
+        families = min(self.chain.place + 1, max(1, _SIZE * (self._share(n) or _LEAST_SHARE) ** _SIZE_EXPONENT))
         rank = round(families * n)
         products = groups * m * (7 * (m + n) * rank - 4 * n * n)
         store, found = (groups, m, 3 * rank), (groups, packed_size(m, 3)) if self.is_whole else (groups, m, m)
