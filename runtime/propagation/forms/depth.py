@@ -39,7 +39,10 @@ def _implied_fourth(cov: Tensor, third: Tensor, level: Tensor) -> tuple[Tensor, 
     squares = cov.square()
     rrss = (half + half.mT) / (squares * inverse[..., None]).mul_(inverse[:, None]).add_(1)
     pairings = variance.sum(1).square() + 2 * squares.sum((1, 2))
-    return rrss, 3 * own[..., None] * third, level - rrss.sum((1, 2)) / pairings.clamp(min=tiny**0.75)
+    # It is a part of the trace that is known, and so no more than that.
+    implied = rrss.sum((1, 2)) / pairings.clamp(min=tiny**0.75)
+    share = (level / implied.clamp(min=torch.finfo(cov.dtype).eps)).clamp(0, 1)
+    return rrss * share[:, None, None], (3 * share[:, None] * own)[..., None] * third, level - share * implied
 
 
 def without_overshoot(builder: Builder, cov: Slot) -> Slot:

@@ -147,10 +147,11 @@ def test_the_implied_fourth_order_is_that_of_a_bent_gaussian():
     nodes = torch.linspace(-9, 9, 91, dtype=torch.float64)[:, None]
     bent = (nodes + 0.01 * nodes**2) * torch.tensor([1.0, -2.0])
     _, cov, third, fourth = cumulants_of(bent, (-(nodes[:, 0] ** 2) / 2).softmax(0), 4)
-    rrss, rrrs, level = _implied_fourth(cov[None], torch.einsum("rrs->rs", third)[None], torch.zeros(1).double())
+    rrss, rrrs, level = _implied_fourth(cov[None], torch.einsum("rrs->rs", third)[None], torch.ones(1).double())
     assert gap(rrss[0], torch.einsum("rrss->rs", fourth)) < 0.01 > gap(rrrs[0], torch.einsum("rrrs->rs", fourth))
     pairings = cov.trace() ** 2 + 2 * cov.square().sum()
-    assert float(level * pairings) == pytest.approx(-float(rrss.sum()))
+    assert float((1 - level) * pairings) == pytest.approx(float(rrss.sum()))
+    assert not _implied_fourth(cov[None], torch.einsum("rrs->rs", third)[None], 0 * level)[0].any()
 
 
 def test_only_a_slightly_negative_variance_becomes_zero():
