@@ -12,9 +12,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import cumulantnet as cn
-from cumulantnet.runtime.kernels import torch_products
+from cumulantnet.runtime.kernels import matrix_products
 from cumulantnet.runtime.kernels.backends import NUMBA
-from cumulantnet.runtime.kernels.matrix_products import multiplier
 from cumulantnet.runtime.propagation.compression.remainder import remainder_for
 from cumulantnet.runtime.propagation.forms.depth import _implied_fourth, _without_overshoot
 
@@ -45,15 +44,16 @@ def products(*arguments):
 
 
 @pytest.mark.parametrize(
-    ("widths", "activation", "backend"),
-    [([3, *[WIDTH] * 6, 4], nn.ReLU, "numba"), ([3, 20, 140, 30, 190, WIDTH, 4], nn.GELU, "torch")],
+    ("widths", "activation", "order", "backend"),
+    [([3, *[WIDTH] * 6, 4], nn.ReLU, 2, "numba"), ([3, 20, 140, 30, 190, WIDTH, 4], nn.GELU, 3, "torch")],
 )
-def test_a_slight_compression_changes_no_order_and_no_gradient(widths, activation, backend):
+def test_a_slight_compression_changes_no_order_and_no_gradient(widths, activation, order, backend):
     model = network(widths, activation).requires_grad_()
-    groups = [cumulants_of(*random_distribution(seed, 3, count=30), 3) for seed in (0, 1)]
-    x = cn.Cumulants(
-        *(torch.stack(both) * scale for both, scale in zip(zip(*groups, strict=True), (1, 1, 0.1), strict=True))
-    )
+    groups = [
+        cumulants_of(0.5 * points, weights, order)
+        for points, weights in (random_distribution(seed, 3, 30) for seed in (0, 1))
+    ]
+    x = cn.Cumulants(*map(torch.stack, zip(*groups, strict=True)))
 
     def results(compression):
         out = cn.propagate(model, x, wide(compression), backend)
@@ -160,12 +160,12 @@ def test_only_a_slightly_negative_variance_becomes_zero():
 
 
 def test_our_own_product_takes_views_and_has_torch_s_gradients(monkeypatch):
-    monkeypatch.setattr(torch_products, "is_faster", lambda: False)
+    monkeypatch.setattr(matrix_products, "_LEAST_WORK", 1)
     generator = torch.Generator().manual_seed(0)
     a, b, c = (torch.randn(2, 37, 41, dtype=torch.float64, generator=generator).requires_grad_() for _ in range(3))
     found, expected = (
         (result := multiply(a[:, :30, :9].mT, b[:, :30], c[:, :9]), *torch.autograd.grad(result.sum(), (a, b, c)))
-        for multiply in (multiplier(NUMBA), lambda a, b, c: a @ b + c)
+        for multiply in (matrix_products.multiplier(NUMBA), lambda a, b, c: a @ b + c)
     )
     torch.testing.assert_close(found, expected)
 
