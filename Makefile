@@ -27,6 +27,7 @@ lint: $(READY)
 
 bench: $(READY) $(RELEASE)
 	$(ONE_THREAD) $(BIN)/python -m benchmarks.speed --release $(RELEASE) --only "$(ONLY)"
+	$(ONE_THREAD) $(BIN)/python -m benchmarks.depth --release $(RELEASE) --only "$(ONLY)"
 	$(ONE_THREAD) $(BIN)/python -m benchmarks.cold_start --release $(RELEASE) --only "$(ONLY)"
 
 kernels: $(READY)

@@ -1,6 +1,7 @@
 """Another checkout of cumulantnet, in a process of its own that times the speed benchmark's calls."""
 
 import argparse
+import json
 import os
 import subprocess
 import sys
@@ -32,15 +33,21 @@ def checkout(text: str) -> Path:
 
 
 def serve() -> None:
-    """A line with a name prepares that call. An empty one takes a turn."""
-    from benchmarks.calls import CALLS
+    """A line with a name prepares that call. An empty one takes a turn, and "?" asks for means and variances."""
+    from benchmarks.calls import named
 
     warnings.simplefilter("ignore")
     for line in sys.stdin:
-        if name := line.strip():
-            call = CALLS[name]()
+        answer: Any = None
+        if (name := line.strip()) not in ("", "?"):
+            call = named(name)
             call.warm()
-        print(0 if name else turn(call, time.process_time), flush=True)
+        elif name:
+            mean, cov = call()
+            answer = [mean.tolist(), cov.diagonal().tolist()]
+        else:
+            answer = turn(call, time.process_time)
+        print(json.dumps(answer), flush=True)
 
 
 class Release(subprocess.Popen):
@@ -54,6 +61,10 @@ class Release(subprocess.Popen):
         self._ask(name)
         return lambda: self._ask("")
 
-    def _ask(self, line: str) -> float:
+    def moments(self) -> list[list[float]]:
+        """The means and the variances that the prepared call gives."""
+        return self._ask("?")
+
+    def _ask(self, line: str) -> Any:
         print(line, file=self.stdin, flush=True)
-        return float(self.stdout.readline())
+        return json.loads(self.stdout.readline())

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import cumulantnet as cn
+from benchmarks.deep_networks import deep_network
 from benchmarks.random_networks import random_network, standard_input
 
 _NOISE = 0.1
@@ -99,6 +100,17 @@ def wide(width: int) -> Call:
     return Call(random_network("relu", width, 0), standard_input(width), cn.Truncation(3, wide=True))
 
 
+def deep(width: int, depth: int, seed: int) -> Call:
+    x = cn.Cumulants(torch.zeros(width), torch.eye(width))
+    return Call(deep_network(width, depth, seed), x, cn.Truncation(3, wide=True))
+
+
+def deep_loss(width: int, depth: int) -> Call:
+    x = cn.Cumulants(torch.zeros(1, width), torch.eye(width)[None])
+    stats = cn.Statistics(x, torch.ones(1), torch.zeros(1))
+    return Call(cn.mlp([*[width] * (depth + 1), 1], nn.ReLU(), 0), stats, cn.Truncation(3, wide=True))
+
+
 CALLS: dict[str, Callable[[], Call]] = {
     "XOR, 2000 steps, depth 1": lambda: xor(1, cn.Quadratic(0.5)),
     "XOR, 2000 steps, depth 4": lambda: xor(4, cn.Quadratic(0.5)),
@@ -110,3 +122,11 @@ CALLS: dict[str, Callable[[], Call]] = {
     "Order 3 dense, 4 x 64": dense_third_order,
     **{f"ReLU, order 3 wide, width {width}": functools.partial(wide, width) for width in (16, 64, 256)},
 }
+
+
+def named(name: str) -> Call:
+    """One of CALLS, or a deep one with its sizes, such as "deep 256 32 0"."""
+    if name in CALLS:
+        return CALLS[name]()
+    kind, *sizes = name.split()
+    return {"deep": deep, "deep_loss": deep_loss}[kind](*map(int, sizes))

@@ -75,22 +75,23 @@ def ours(model: nn.Sequential, truncation: Any) -> Callable[[], Moments]:
     return run
 
 
-def peer(model: nn.Sequential, activation: str) -> Callable[[], Moments]:
-    """mlp_kprop at order 3, factored, with its defaults."""
+def peer(model: nn.Sequential, activation: str, variances: list[float] | None = None) -> Callable[[], Moments]:
+    """mlp_kprop at order 3, factored, with its defaults. `variances` are those that the weights were drawn with."""
     from mlp_kprop.kprop_harmonic import mlp_kprop
     from mlp_kprop.mlp import MLP
 
-    width = model[0].in_features
-    theirs = MLP(hidden_dim=width, num_layers=5, nonlin=activation, b_var=0.01).double().requires_grad_(False)
-    for mine, its in zip(model[::2], theirs.Ws, strict=True):
+    width, dtype, linears = model[0].in_features, model[0].weight.dtype, model[::2]
+    bias_variance = 0.0 if model[0].bias is None else 0.01
+    theirs = MLP(hidden_dim=width, num_layers=len(linears), nonlin=activation, b_var=bias_variance)
+    for mine, its in zip(linears, theirs.to(dtype).requires_grad_(False).Ws, strict=True):
         its.load_state_dict(mine.state_dict())
-    theirs.init_scale = weight_variances(activation)
-    x = dict(enumerate(standard_input(width), 1))
+    theirs.init_scale = variances or weight_variances(activation)
+    x = {order: cumulant.to(dtype) for order, cumulant in enumerate(standard_input(width), 1)}
 
     def run() -> Moments:
         # It makes some tensors in the default dtype.
         default = torch.get_default_dtype()
-        torch.set_default_dtype(torch.float64)
+        torch.set_default_dtype(dtype)
         try:
             out = mlp_kprop(theirs, x, k_max=3, factor=True, output_d_max=2)
         finally:
