@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _SMALLEST, _LARGEST, _MOST_IDLE = 2**16, 2**25, 2**28
-_ALIGNMENT = 64
+_ALIGNMENT, _SIZE_BITS = 64, 3
 _idle: dict[int, list[memoryview]] = {}
 # An array may die on any thread, even inside `empty`, so it only queues its memory here.
 _returned: deque[memoryview] = deque()
@@ -20,7 +20,10 @@ _idle_bytes = 0
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     global _idle_bytes
-    nbytes = math.prod(shape) * dtype.itemsize
+    count = math.prod(shape)
+    # Few sizes, so that arrays whose shape changes from call to call find memory too.
+    step = 2 ** max((count * dtype.itemsize).bit_length() - _SIZE_BITS, 0)
+    nbytes = -(-count * dtype.itemsize // step) * step
     # The lock is never waited for: after a fork it may be held for ever.
     if not _SMALLEST <= nbytes <= _LARGEST or not _lock.acquire(blocking=False):
         return np.empty(shape, dtype)
@@ -38,7 +41,7 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     if memory is None:
         raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
         memory = raw[-raw.ctypes.data % _ALIGNMENT :][:nbytes].data
-    flat = np.frombuffer(memory, dtype)
+    flat = np.frombuffer(memory, dtype, count)
     weakref.finalize(flat, _take_back, memory).atexit = False  # every view keeps `flat` alive
     return flat.reshape(shape)
 

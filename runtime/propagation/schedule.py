@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import groupby
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
@@ -16,21 +16,13 @@ from cumulantnet._base.spec import Couplings, Fourth, KernelSpec, Third, general
 from cumulantnet.runtime.kernels.kernels import check_mask
 from cumulantnet.runtime.networks.joint import Gate, JointVertex
 from cumulantnet.runtime.networks.network import Activation, own_shape, read_network
+from cumulantnet.runtime.propagation.compression.chain import Chain
 from cumulantnet.runtime.propagation.truncation import Exact, Rule, TruncationLike, as_rule
 from cumulantnet.runtime.statistics.cumulants import Cumulants
 
 Mask = Collection[str] | Mapping[int, Collection[str]] | None
 
 _HIGHEST_DEGREE = 64  # deriving a kernel takes a time that grows as a high power of the degree
-_SHORTEST_CHAIN = 5
-
-
-class Chain(NamedTuple):
-    """Many activations in a row that carry order 3 in factors, and the place of one among them."""
-
-    length: int
-    place: int
-    compression: float
 
 
 @dataclass(frozen=True)
@@ -136,15 +128,12 @@ def _blocks(vertices: Sequence[Any], held: int, rule: Rule, last_order: int) -> 
     return blocks
 
 
-def _chained(blocks: Sequence[Block], rule: Rule) -> list[Block]:
-    """Only a long chain of activations has factors old enough to shrink. Any other vertex multiplies them out."""
-    found = []
-    for is_activation, run in groupby(blocks, lambda block: isinstance(block.vertex, Activation)):
-        row = list(run)
-        if is_activation and len(row) >= _SHORTEST_CHAIN and rule._compression is not None:
-            row = [replace(block, chain=Chain(len(row), place, rule._compression)) for place, block in enumerate(row)]
-        found += row
-    return found
+def _chained(blocks: list[Block], rule: Rule) -> list[Block]:
+    """Factors pass from one activation to the next. Any other vertex multiplies them out."""
+    if isinstance(rule, Exact) or not rule._compresses:
+        return blocks
+    rows = [list(row) for _, row in groupby(blocks, lambda block: isinstance(block.vertex, Activation))]
+    return [replace(b, chain=Chain(len(row), place, rule.compression)) for row in rows for place, b in enumerate(row)]
 
 
 def _masks(mask: Mask, specs: tuple[KernelSpec | None, ...]) -> list[tuple[str, ...]]:

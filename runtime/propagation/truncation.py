@@ -21,8 +21,8 @@ class Truncation:
     vertices; Eq. 97 is `Truncation(3, alpha_order=1)`. `wide` keeps the diagrams that lead in 1/width, and at
     order 3 holds them in factors. With `components`, each group travels as a mixture of at most that many, and
     results are pooled. `budget` is the cost up to which the diagrams of an activation that is no polynomial are kept;
-    by default, the least that lets every order through. `compression` says how much of the factors a deep and wide
-    network may drop for speed: 0 keeps all, and the default is 1.
+    by default, the least that lets every order through. `compression` says how much of the factors a wide
+    network may drop for speed. 0 keeps all. The default is 1 where the network is deep enough to gain by it, else 0.
     """
 
     order: int
@@ -52,15 +52,12 @@ class Truncation:
             if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
                 raise CumulantNetError(f"compression must be a finite number of at least 0, not {value!r}")
             object.__setattr__(self, "compression", float(value))
-            if self._compression is None:
+            if not self._compresses:
                 raise CumulantNetError("compression is for Truncation(3, wide=True) with one component")
 
     @property
-    def _compression(self) -> float | None:
-        """None where there are no factors to compress."""
-        if self.order != 3 or not self.wide or self.components > 1:
-            return None
-        return 1.0 if self.compression is None else self.compression
+    def _compresses(self) -> bool:
+        return self.order == 3 and self.wide and self.components == 1
 
     def _carried(self, demand: int, after: str) -> int:
         """The order to carry where later layers would read up to `demand`."""
@@ -76,7 +73,6 @@ class Exact:
     wide = False
     components = 1
     budget = None
-    _compression = None
 
     def _carried(self, demand: int, after: str) -> int:
         if demand > _MOST_EXACT_ORDER:

@@ -8,16 +8,14 @@ import torch
 
 from cumulantnet._support.interface import Cost, Footprint, Shape, Slice
 from cumulantnet.runtime.kernels.backends import Backend
+from cumulantnet.runtime.propagation.compression.chain import Chain
 from cumulantnet.runtime.propagation.compression.families import inherited
 from cumulantnet.runtime.propagation.compression.store import Activated, Store
-from cumulantnet.runtime.propagation.forms.depth import NARROWEST_DEEP
 from cumulantnet.runtime.propagation.forms.factored import FactoredThird
 from cumulantnet.runtime.propagation.forms.state import Mapped, Through, diagonal
 from cumulantnet.runtime.propagation.program.program import Slot
-from cumulantnet.runtime.propagation.schedule import Chain
 from cumulantnet.runtime.statistics.packing import packed_size
 
-_UNIT_DEPTH = 16
 # For a plan, measured: how the size follows the share, how often an entry is copied, and the other operations on it.
 _SIZE, _SIZE_EXPONENT, _LEAST_SHARE = 0.55, -0.3, 1e-12
 _COPIES, _NEWBORN_COPIES, _PASSES = 16, 8, 100
@@ -51,14 +49,10 @@ class _Carry:
     is_whole: bool
     name = "compress factors"
 
-    def _share(self, width: int) -> float:
-        """What may be lost. As the truncation's own error does, it grows with the depth and falls with the width."""
-        return self.chain.compression * (self.chain.length / _UNIT_DEPTH) ** 2 / width if width >= NARROWEST_DEEP else 0
-
     def footprint(self, *shapes: Shape) -> Footprint:
         """With the sizes that random ReLU networks reach, counted in families that are not compressed."""
         (m, n), groups = shapes[0], shapes[1][0]
-        families = min(self.chain.place + 1, max(1, _SIZE * (self._share(n) or _LEAST_SHARE) ** _SIZE_EXPONENT))
+        families = min(self.chain.place + 1, max(1, _SIZE * (self.chain.share(n) or _LEAST_SHARE) ** _SIZE_EXPONENT))
         rank = round(families * n)
         products = groups * m * (7 * (m + n) * rank - 4 * n * n)
         store, found = (groups, m, 3 * rank), (groups, packed_size(m, 3)) if self.is_whole else (groups, m, m)
@@ -78,5 +72,5 @@ class _Carry:
         else:
             families = [inherited(*entered[start : start + 4]) for start in range(0, len(entered), 4)]
             store = Store(families, made.cov[:, :0], torch.zeros_like(made.gain))
-        store = store.carried(backend, made, weight, self._share(weight.shape[1]))
+        store = store.carried(backend, made, weight, self.chain.share(weight.shape[1]))
         return store, (store.whole if self.is_whole else store.repeated)(backend, cov)

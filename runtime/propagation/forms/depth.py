@@ -6,7 +6,6 @@ from torch import Tensor
 from cumulantnet.runtime.propagation.program.builder import Builder
 from cumulantnet.runtime.propagation.program.program import Slot
 
-NARROWEST_DEEP = 128  # below that, these closures and the choice of what to drop take longer than all the rest
 _LEAST_VARIANCE = 1e-3  # of the layer's mean. The skewness of a unit with less is not trusted.
 _NEGLIGIBLE_VARIANCE = 0.05  # of the layer's mean, about the error of a variance at such depths
 

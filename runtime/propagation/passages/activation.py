@@ -6,7 +6,7 @@ from torch import Tensor
 from cumulantnet._base.spec import Fourth
 from cumulantnet.runtime.kernels.kernels import activation_kernel
 from cumulantnet.runtime.propagation.forms.compressed import CompressedThird
-from cumulantnet.runtime.propagation.forms.depth import NARROWEST_DEEP, without_overshoot
+from cumulantnet.runtime.propagation.forms.depth import without_overshoot
 from cumulantnet.runtime.propagation.forms.factored import FactoredThird, TracedFourth
 from cumulantnet.runtime.propagation.forms.state import Form, State, Through
 from cumulantnet.runtime.propagation.forms.whole import Whole
@@ -32,7 +32,7 @@ def pass_activation(block: Block, state: State, through: Through) -> Passed:
     outputs = list(builder.stage(kernel.activate, *slices, *constants))
     if kernel.vertices and spec.order > 1 and _SUMMED_EDGE not in spec.mask:
         outputs[1] = builder.compute("close pairs", _corrected, outputs[1], correction, shape=correction.shape)
-    is_deep = bool(block.chain) and through.outputs >= NARROWEST_DEEP
+    is_deep = block.chain is not None and block.chain.is_deep(through.outputs)
     if is_deep and spec.order > 1 and not spec.mask:
         outputs[1] = without_overshoot(builder, outputs[1])
     higher: list[Form] = []
@@ -42,7 +42,7 @@ def pass_activation(block: Block, state: State, through: Through) -> Passed:
     if spec.factored:
         mean, cov, gain, spoke, repeated, hub = outputs
         third = FactoredThird(mapped.factors, gain, spoke, repeated, hub)
-        if (is_deep or mapped.store) and block.chain and block.chain.compression:
+        if block.chain and (mapped.store or block.chain.share(through.outputs)):
             third = CompressedThird(**vars(third), cov=cov, entering=mapped, chain=block.chain)
         outputs, higher = [mean, cov], [third, *higher]
     forms = (*(Whole(cumulant, outputs[0]) for cumulant in outputs), *higher)

@@ -14,6 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import cumulantnet as cn
 from cumulantnet.runtime.kernels import matrix_products
 from cumulantnet.runtime.kernels.backends import NUMBA
+from cumulantnet.runtime.propagation import lowering
+from cumulantnet.runtime.propagation.compression import chain
 from cumulantnet.runtime.propagation.compression.remainder import remainder_for
 from cumulantnet.runtime.propagation.forms.depth import _implied_fourth, _without_overshoot
 
@@ -43,6 +45,7 @@ def products(*arguments):
     return out, counter.get_total_flops()
 
 
+@pytest.mark.usefixtures("every_network_is_deep")
 @pytest.mark.parametrize(
     ("widths", "activation", "order", "backend"),
     [([3, *[WIDTH] * 6, 4], nn.ReLU, 2, "numba"), ([3, 20, 140, 30, 190, WIDTH, 4], nn.GELU, 3, "torch")],
@@ -65,8 +68,19 @@ def test_a_slight_compression_changes_no_order_and_no_gradient(widths, activatio
 
 @pytest.fixture(scope="module")
 def deep():
-    model = network([WIDTH] * 14, seed=2, bias_std=0.0, dtype=torch.float32)[:-1]
-    return model, standard(WIDTH, torch.float32)
+    return network([256] * 18, seed=2, bias_std=0.0, dtype=torch.float32)[:-1], standard(256, torch.float32)
+
+
+@pytest.fixture
+def every_network_is_deep(monkeypatch):
+    monkeypatch.setattr(chain, "_UNITS", -math.inf)
+    monkeypatch.setattr(lowering, "_remembered", {})
+
+
+def test_a_shallow_network_keeps_all_unless_it_is_told():
+    model, x = network([WIDTH] * 9), standard(WIDTH)
+    usual, kept, told = (cn.propagate(model, x, wide(compression), "torch").cov for compression in (None, 0, 1))
+    assert usual.equal(kept) and not told.equal(kept)
 
 
 def test_more_compression_costs_less_and_loses_more(deep):
@@ -79,7 +93,7 @@ def test_more_compression_costs_less_and_loses_more(deep):
 
 def test_it_matches_sampling_with_valid_variances(deep):
     model, x = deep
-    samples = model(torch.randn(60_000, WIDTH, generator=torch.Generator().manual_seed(0)))
+    samples = model(torch.randn(30_000, 256, generator=torch.Generator().manual_seed(0)))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         out = cn.propagate(model, x, wide(), "torch")
@@ -88,13 +102,14 @@ def test_it_matches_sampling_with_valid_variances(deep):
     assert gap(out.cov, samples.T.cov()) < gap(gaussian.cov, samples.T.cov()) / 4
 
 
+@pytest.mark.usefixtures("every_network_is_deep")
 def test_the_gradient_is_that_of_the_compressed_result():
     model, x = network([WIDTH] * 7), standard(WIDTH)
     weight = model[2].weight.requires_grad_()
     step = 1e-7 * torch.randn(WIDTH, WIDTH, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 
     def value():
-        return cn.propagate(model, x, wide(30), "torch").cov.square().sum()
+        return cn.propagate(model, x, wide(100), "torch").cov.square().sum()
 
     (gradient,) = torch.autograd.grad(start := value(), weight)
     with torch.no_grad():
@@ -106,7 +121,7 @@ def test_rescaled_units_lose_no_more():
     model, x = network([WIDTH] * 8), standard(WIDTH)
 
     def loss():
-        return gap(*(cn.propagate(model, x, wide(compression), "torch").cov for compression in (3, 0)))
+        return gap(*(cn.propagate(model, x, wide(compression), "torch").cov for compression in (8, 0)))
 
     usual = loss()
     for before, after in itertools.pairwise(model[::2]):
@@ -117,6 +132,7 @@ def test_rescaled_units_lose_no_more():
     assert loss() < 2 * usual
 
 
+@pytest.mark.usefixtures("every_network_is_deep")
 @pytest.mark.parametrize("case", ["constant input", "a layer of zeros", "all units off"])
 def test_degenerate_networks_stay_finite(case):
     model = network([WIDTH] * 6 + [2], dtype=torch.float32)
@@ -129,6 +145,7 @@ def test_degenerate_networks_stay_finite(case):
     torch.testing.assert_close(out.mean, model(torch.ones(WIDTH)))
 
 
+@pytest.mark.usefixtures("every_network_is_deep")
 def test_shapes_alone_are_enough():
     out = cn.propagate(network([WIDTH] * 6 + [2]).to("meta"), standard(WIDTH), wide())
     assert out.cov.is_meta and out.cov.shape == (2, 2)
@@ -190,6 +207,7 @@ def test_a_pickle_without_a_compression_gets_the_usual_one():
     assert pickle.loads(pickle.dumps(old)) == wide()
 
 
+@pytest.mark.usefixtures("every_network_is_deep")
 @pytest.mark.parametrize(
     ("widths", "activation", "truncation"),
     [([WIDTH] * 7, nn.ReLU, wide()), ([3, 8, 8, 8, 2], nn.ReLU, wide()), ([3, 5, 5, 2], lambda: cn.Quadratic(0.2), 4)],
