@@ -54,7 +54,7 @@ def test_a_slight_compression_changes_no_order_and_no_gradient(widths, activatio
     model = network(widths, activation).requires_grad_()
     groups = [
         cumulants_of(0.5 * points, weights, order)
-        for points, weights in (random_distribution(seed, 3, 30) for seed in (0, 1))
+        for points, weights in (random_distribution(seed, 3, count=30) for seed in (0, 1))
     ]
     x = cn.Cumulants(*map(torch.stack, zip(*groups, strict=True)))
 
