@@ -24,7 +24,12 @@ def call_compiled(function: StageFunction, twin: StageFunction, inputs: Sequence
 
 def as_array(tensor: Tensor) -> np.ndarray[Any, Any]:
     """A contiguous view. Compiled loops check no strides."""
-    return tensor.contiguous().numpy(force=True)
+    array = tensor.numpy(force=True)
+    if tensor.is_contiguous():
+        return array
+    copy = buffers.empty(array.shape, array.dtype)
+    torch.from_numpy(copy).copy_(tensor.detach())
+    return copy
 
 
 def _copy(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:

@@ -26,7 +26,7 @@ _TINY = np.finfo(float).tiny
 
 
 def _numbers(tensor: Tensor) -> Numbers:
-    return (tensor if tensor.dtype != torch.bfloat16 else tensor.float()).numpy(force=True).astype(float)
+    return tensor.numpy(force=True).astype(float)
 
 
 def _cost_of_rank(rank: Any, width: int) -> Any:
@@ -58,14 +58,18 @@ class Pruner:
     basis: Tensor  # (groups, rank, width), orthonormal
     multiply: Multiply
 
-    def pruned(self, families: Sequence[Family[Leg]], share: float) -> list[Family[Leg]]:
-        """Each 4 width^3 operations that are saved may lose this `share` of the whole. Groups keep what any needs."""
+    def pruned(self, families: Sequence[Family[Leg]], share: float, spared: int) -> list[Family[Leg]]:
+        """Each 4 width^3 operations that are saved may lose this `share` of the whole. Groups keep what any needs.
+
+        The first families are `spared`.
+        """
         with np.errstate(all="ignore"):
             sizes = list(map(_Sizes, families))
             price = share / self.basis.shape[2] ** 2 * sum(size.norms.sum(1)[:, None] for size in sizes) + _TINY
             if not np.isfinite(price).all():
                 return list(families)
-            return list(filter(None, (self._pruned(*both, price) for both in zip(families, sizes, strict=True))))
+            others = (self._pruned(*both, price) for both in zip(families[spared:], sizes[spared:], strict=True))
+            return [*families[:spared], *filter(None, others)]
 
     def _pruned(self, family: Family[Leg], sizes: _Sizes, price: Any) -> Family[Leg] | None:
         cost = _ROW_COST + sum(_cost(leg, self.basis.shape[2]) for leg in family.legs)

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cumulantnet.runtime.base.modes import is_functorch_active
 from cumulantnet.runtime.kernels.backends import Backend
 from cumulantnet.runtime.kernels.kernels import linear_kernel
 from cumulantnet.runtime.kernels.matrix_products import Multiply, multiplier
+from cumulantnet.runtime.propagation.compression.chain import Chain
 from cumulantnet.runtime.propagation.compression.families import Family, Held, merged, newborn
 from cumulantnet.runtime.propagation.compression.legs import Full, Leg, Short, divisor
 from cumulantnet.runtime.propagation.compression.pruning import Pruner
@@ -51,7 +51,7 @@ class Store:
         """The rows of the basis that are in use."""
         return max((leg.rank for each in self.families for leg in each.legs if isinstance(leg, Short)), default=0)
 
-    def carried(self, backend: Backend, made: Activated, weight: Tensor, share: float) -> "Store":
+    def carried(self, backend: Backend, made: Activated, weight: Tensor, chain: Chain) -> "Store":
         """The third cumulant of weight @ phi(z). It is pruned in between, where `_metric` scales the values."""
         multiply, metric = multiplier(backend), _metric(weight, made.variance)
         gain = made.gain * metric
@@ -63,8 +63,9 @@ class Store:
         families.append(newborn(made.spoke, made.repeated, made.hub, made.gain * made.variance, metric))
         older = torch.bmm(gain.square()[:, None], made.third) * gain[:, None]
         missing = older + trace(families[-1], basis, multiply)
-        if share and not weight.is_meta and not is_functorch_active():
-            families = Pruner(basis, multiply).pruned(families, share)
+        if (share := chain.share(weight.shape[1])) and not weight.is_meta:
+            # Older families change slowly, so every second layer looks at them.
+            families = Pruner(basis, multiply).pruned(families, share, spared=chain.place % 2 * len(self.families))
         for family in families:
             missing = missing - trace(family, basis, multiply)
         remainder = remainder_for(missing, made.cov, metric)

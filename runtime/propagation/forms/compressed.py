@@ -72,5 +72,5 @@ class _Carry:
         else:
             families = [inherited(*entered[start : start + 4]) for start in range(0, len(entered), 4)]
             store = Store(families, made.cov[:, :0], torch.zeros_like(made.gain))
-        store = store.carried(backend, made, weight, self.chain.share(weight.shape[1]))
+        store = store.carried(backend, made, weight, self.chain)
         return store, (store.whole if self.is_whole else store.repeated)(backend, cov)

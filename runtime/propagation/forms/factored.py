@@ -61,7 +61,7 @@ class TracedFourth:
 
     def _slices(self, builder: Builder, mapped: Mapped) -> Iterable[Slot]:
         stage, cov = linear_kernel().trace_slices, mapped.slices["rs"]
-        if not self.follows_skew:
+        if not self.follows_skew or "rrs" not in mapped.spare:
             return builder.stage(stage, cov, self.level)
         *implied, level = implied_fourth(builder, cov, mapped.spare["rrs"], self.level)
         return map(partial(_sum, builder), implied, builder.stage(stage, cov, level))

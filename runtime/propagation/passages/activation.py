@@ -32,7 +32,8 @@ def pass_activation(block: Block, state: State, through: Through) -> Passed:
     outputs = list(builder.stage(kernel.activate, *slices, *constants))
     if kernel.vertices and spec.order > 1 and _SUMMED_EDGE not in spec.mask:
         outputs[1] = builder.compute("close pairs", _corrected, outputs[1], correction, shape=correction.shape)
-    is_deep = block.chain is not None and block.chain.is_deep(through.outputs)
+    chain = block.chain
+    is_deep = chain is not None and chain.is_deep(through.outputs)
     if is_deep and spec.order > 1 and not spec.mask:
         outputs[1] = without_overshoot(builder, outputs[1])
     higher: list[Form] = []
@@ -42,8 +43,8 @@ def pass_activation(block: Block, state: State, through: Through) -> Passed:
     if spec.factored:
         mean, cov, gain, spoke, repeated, hub = outputs
         third = FactoredThird(mapped.factors, gain, spoke, repeated, hub)
-        if block.chain and (mapped.store or block.chain.share(through.outputs)):
-            third = CompressedThird(**vars(third), cov=cov, entering=mapped, chain=block.chain)
+        if chain and (mapped.store or chain.share(through.outputs)):
+            third = CompressedThird(**vars(third), cov=cov, entering=mapped, chain=chain)
         outputs, higher = [mean, cov], [third, *higher]
     forms = (*(Whole(cumulant, outputs[0]) for cumulant in outputs), *higher)
     return Passed(State(forms, state.groups, through.outputs), mapped.slices.get("rs"))

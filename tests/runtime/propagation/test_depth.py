@@ -151,6 +151,13 @@ def test_shapes_alone_are_enough():
     assert out.cov.is_meta and out.cov.shape == (2, 2)
 
 
+@pytest.mark.usefixtures("every_network_is_deep")
+def test_a_mask_may_leave_order_three_unread():
+    model, x = network([WIDTH] * 4), standard(WIDTH)
+    whole = cn.propagate(model, x, wide(), "torch").mean
+    assert 0 < gap(cn.propagate(model, x, wide(), "torch", order=1, mask=["g:rrr"]).mean, whole) < 0.02
+
+
 def test_the_remainder_has_the_missing_trace():
     generator = torch.Generator().manual_seed(0)
     root, missing, metric = (torch.rand(2, rows, 6, dtype=torch.float64, generator=generator) for rows in (3, 1, 1))
