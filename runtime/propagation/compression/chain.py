@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 # Compressing takes longer than it saves below this width, and with fewer layers than _LAYERS + _UNITS / width.
 _NARROWEST, _LAYERS, _UNITS = 128, 8, 2048
-_USUAL_COMPRESSION, _UNIT_DEPTH = 1.0, 16
+_USUAL_COMPRESSION = 1.0
+_LONG_RATIO = 1 / 20  # of depth to width
 
 
 class Chain(NamedTuple):
@@ -20,7 +21,8 @@ class Chain(NamedTuple):
     def share(self, width: int) -> float:
         """Of the terms' squared norm, what may be lost to save 4 width^3 operations in a layer.
 
-        It grows with the depth and falls with the width about as the truncation's own error does.
+        Over the width, the loss keeps in step with the truncation's own error. Past _LONG_RATIO that error is mostly
+        in the old factors, so that keeping them gains little.
         """
         compression = _USUAL_COMPRESSION * self.is_deep(width) if self.compression is None else self.compression
-        return compression * (self.length / _UNIT_DEPTH) ** 3 / width if width >= _NARROWEST else 0.0
+        return compression * (1 + (self.length / width / _LONG_RATIO) ** 3) / width if width >= _NARROWEST else 0.0

@@ -13,7 +13,7 @@ from torch import Tensor
 from cumulantnet._support.interface import COMPRESSED_TERMS, LEGS
 from cumulantnet.runtime.propagation.compression.legs import Axes, Full, Leg, Short, divisor
 
-_FAMILY_OPERATIONS = 1e8  # take about as long as the calls for one more family
+_FAMILY_OPERATIONS = 1.5e8  # take about as long as the calls for one more family
 
 TERMS = [(LEGS.index(arm), LEGS.index(middle)) for arm, middle in COMPRESSED_TERMS]
 

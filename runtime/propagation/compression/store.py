@@ -37,6 +37,15 @@ class Activated(NamedTuple):
     variance: Tensor
     third: Tensor
 
+    def trace(self, metric: Tensor) -> Tensor:
+        """The sum over r of its G[r, r, s], for values that are scaled by `metric`."""
+        squares, gain = metric.square()[:, None], self.gain[:, None]
+        older = torch.bmm(squares * gain.square(), self.third) * gain
+        own = torch.bmm(squares, self.repeated.addcmul(self.spoke.square(), self.hub[:, None]))
+        return (older + own).addcmul(squares, self.repeated.diagonal(dim1=1, dim2=2)[:, None], value=2) * metric[
+            :, None
+        ]
+
 
 @dataclass(frozen=True)
 class Store:
@@ -61,8 +70,7 @@ class Store:
             for each in self.families
         ]
         families.append(newborn(made.spoke, made.repeated, made.hub, made.gain * made.variance, metric))
-        older = torch.bmm(gain.square()[:, None], made.third) * gain[:, None]
-        missing = older + trace(families[-1], basis, multiply)
+        missing = made.trace(metric)
         if (share := chain.share(weight.shape[1])) and not weight.is_meta:
             # Older families change slowly, so every second layer looks at them.
             families = Pruner(basis, multiply).pruned(families, share, spared=chain.place % 2 * len(self.families))

@@ -53,4 +53,6 @@ def _without_overshoot(cov: Tensor) -> Tensor:
     """Far in a tail the series can take a variance of almost nothing below zero. Such a unit counts as constant."""
     variance = cov.detach().diagonal(dim1=1, dim2=2)
     varies = (variance >= 0) | (variance < -_NEGLIGIBLE_VARIANCE * variance.mean(1, keepdim=True))
+    if cov.is_cpu and varies.all():
+        return cov
     return (cov * varies.to(cov.dtype)[..., None]).mul_(varies.to(cov.dtype)[:, None])

@@ -109,7 +109,7 @@ def test_the_gradient_is_that_of_the_compressed_result():
     step = 1e-7 * torch.randn(WIDTH, WIDTH, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 
     def value():
-        return cn.propagate(model, x, wide(100), "torch").cov.square().sum()
+        return cn.propagate(model, x, wide(5), "torch").cov.square().sum()
 
     (gradient,) = torch.autograd.grad(start := value(), weight)
     with torch.no_grad():
@@ -121,7 +121,7 @@ def test_rescaled_units_lose_no_more():
     model, x = network([WIDTH] * 8), standard(WIDTH)
 
     def loss():
-        return gap(*(cn.propagate(model, x, wide(compression), "torch").cov for compression in (8, 0)))
+        return gap(*(cn.propagate(model, x, wide(compression), "torch").cov for compression in (0.3, 0)))
 
     usual = loss()
     for before, after in itertools.pairwise(model[::2]):
