@@ -17,8 +17,8 @@ from cumulantnet.codegen.listing import (
     Gather,
     Instruction,
     Nest,
-    Product,
-    Stage,
+    StageListing,
+    Summand,
     assign,
     cumulant_axes,
     layout,
@@ -82,9 +82,9 @@ class Definitions(ABC):
     def locate(self, atom: Atom) -> Access:
         """Where the kernel holds a factor that is no cumulant."""
 
-    def lower(self, summands: Iterable[ReducedTerm], note: str = "") -> list[Product]:
+    def lower(self, summands: Iterable[ReducedTerm], note: str = "") -> list[Summand]:
         """Each symbol becomes the entry of an array. No algebra is done here."""
-        return [Product(each.weight, tuple(map(self._entry, each.atoms)), note) for each in summands]
+        return [Summand(each.weight, tuple(map(self._entry, each.atoms)), note) for each in summands]
 
     def _entry(self, atom: Atom) -> Access:
         if atom not in self._entries:
@@ -105,7 +105,7 @@ class Definitions(ABC):
         symbol = {1: "mu", 2: "S"}.get(sum(repeats), "G")
         return entry(array, indices, f"{symbol}_{legs}")
 
-    def define(self, name: str, count: int, terms: Iterable[Product]) -> Array:
+    def define(self, name: str, count: int, terms: Iterable[Summand]) -> Array:
         """A new array on `count` units."""
         array = on_units(name, count)
         self.instructions.append(assign(nest(count), entry(array, INDICES[:count]), *terms))
@@ -113,7 +113,7 @@ class Definitions(ABC):
 
     def activate(
         self, summary: str, always: Iterable[Repeats], constants: Iterable[Array], outputs: Sequence[Array]
-    ) -> tuple[Stage, tuple[Repeats, ...]]:
+    ) -> tuple[StageListing, tuple[Repeats, ...]]:
         """The finished stage, and the slices that it takes before its `constants`."""
         instructions = needed(with_diagonals(without_copies(needed(self.instructions, outputs), outputs)), outputs)
         slices, copies = self._demand(instructions, always)

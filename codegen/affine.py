@@ -17,7 +17,7 @@ from cumulantnet.codegen.listing import (
     Gather,
     Instruction,
     Nest,
-    Stage,
+    StageListing,
     Symmetrise,
     Tabulate,
     assign,
@@ -45,7 +45,7 @@ def slice_array(repeats: Repeats) -> Array:
 
 
 @cache
-def slice_stages(repeats: Repeats) -> Sequence[Stage]:
+def slice_stages(repeats: Repeats) -> Sequence[StageListing]:
     order = sum(repeats)
     if order == 1:
         return [_mean()]
@@ -54,7 +54,7 @@ def slice_stages(repeats: Repeats) -> Sequence[Stage]:
     return [_chain(repeats) if order == 2 else _packed_map(order)]
 
 
-def _mean() -> Stage:
+def _mean() -> StageListing:
     x, z = Array("x", cumulant_axes(INPUTS, 1)), slice_array((1,))
     shift = assign((("g", GROUPS), ("r", UNITS)), z.at("g r", "mu_r"), product(BIAS.at("r")))
     instructions: list[Instruction] = [shift, Contract(z.at("g r"), x.at("g i"), WEIGHT.at("r i"), adding=True)]
@@ -65,7 +65,7 @@ def _arranged(repeats: Repeats) -> Array:
     return Array("x", (GROUPS, *(Axis(INPUTS.size, count) for count in repeats)))
 
 
-def _arrangement(repeats: Repeats) -> Stage:
+def _arrangement(repeats: Repeats) -> StageListing:
     """Its own stage, so that constant statistics are arranged once and not at every step of training."""
     order, names = sum(repeats), iter(string.ascii_letters)
     words = ["".join(next(names) for _ in range(count)) for count in repeats]
@@ -89,7 +89,7 @@ def _lift(count: int) -> tuple[Array, list[Instruction]]:
     ]
 
 
-def _chain(repeats: Repeats) -> Stage:
+def _chain(repeats: Repeats) -> StageListing:
     """Map one axis after another. The longest comes first, since mapping it shrinks the tensor most."""
     lifts = {count: _lift(count) for count in repeats}
     lifting = [instruction for _, instructions in lifts.values() for instruction in instructions]
@@ -160,7 +160,7 @@ def _packed_instructions(
     return [*instructions, last, Descend(target, WEIGHT, source, order - 1, 1, transposed)], last
 
 
-def _packed_map(order: int) -> Stage:
+def _packed_map(order: int) -> StageListing:
     x, z, word = Array("x", cumulant_axes(INPUTS, order)), slice_array((1,) * order), INDICES[:order]
     instructions, last = _packed_instructions(x, z, order, transposed=False)
 

@@ -12,9 +12,9 @@ from cumulantnet.codegen.listing import (
     Gather,
     Instruction,
     Loop,
-    Product,
     Series,
-    Stage,
+    StageListing,
+    Summand,
     Symmetrise,
     Tabulate,
     accumulates,
@@ -52,7 +52,7 @@ def multiplications(loop: Loop) -> int:
     return sum(max(len(term.factors), 1) for a in loop.assigns for term in a.terms)
 
 
-def _partial_products(term: Product, loop: Loop) -> int:
+def _partial_products(term: Summand, loop: Loop) -> int:
     """How many products on the way to this term span the whole nest."""
     factors = loop.ordered_factors(term)
     shortest = 2 if abs(term.weight) == 1 else 1  # a factor on its own is no new tensor
@@ -135,7 +135,7 @@ def _new_entries(instruction: Instruction, known: set[Array]) -> Count:
     return tuple((count, axes) for axes, count in shapes.items())
 
 
-def forward_costs(stage: Stage) -> Iterator[SymbolicCost]:
+def forward_costs(stage: StageListing) -> Iterator[SymbolicCost]:
     known: set[Array] = set()
     origins = {array: {position} for position, array in enumerate(stage.inputs)}
     for instruction in stage.instructions:
@@ -147,7 +147,7 @@ def forward_costs(stage: Stage) -> Iterator[SymbolicCost]:
         yield SymbolicCost(_label(instruction), operands=operands, serves=(), **counts)
 
 
-def adjoint_costs(stage: Stage) -> Iterator[SymbolicCost]:
+def adjoint_costs(stage: StageListing) -> Iterator[SymbolicCost]:
     """These instructions run in numba alone: in torch, autograd derives its own."""
     known: set[Array] = set()
     for users, instruction in stage.adjoint:

@@ -19,8 +19,8 @@ from cumulantnet.codegen.listing import (
     Contract,
     Gather,
     Instruction,
-    Product,
-    Stage,
+    StageListing,
+    Summand,
     assign,
     product,
 )
@@ -29,15 +29,15 @@ from cumulantnet.diagrams.powers import pairings
 from cumulantnet.diagrams.stars import placements
 
 
-def factor_stages() -> list[Stage]:
+def factor_stages() -> list[StageListing]:
     return [_open(), _carry(), _pair(), _trace()]
 
 
 def _partners(
     terms: Iterable[tuple[list[Access], str, str]], at_r: Callable[[str], Access]
-) -> dict[str, list[Product]]:
+) -> dict[str, list[Summand]]:
     """In each term of G[r, r, s] one factor carries s. The product of the others is its partner."""
-    partners: dict[str, list[Product]] = {name: [] for name in LEGS}
+    partners: dict[str, list[Summand]] = {name: [] for name in LEGS}
     for weights, arm, middle in terms:
         for (at_middle, at_arms), count in placements("rrs").items():
             placed = [(middle, at_middle), *((arm, index) for index in at_arms)]
@@ -64,7 +64,7 @@ def _slice(rank: Axis) -> tuple[list[Array], Array, list[Instruction]]:
     return [*mapped.values(), z], hub, instructions
 
 
-def _open() -> Stage:
+def _open() -> StageListing:
     outputs, hub, slicing = _slice(INPUTS)
     spoke, repeated = (Array(name, (GROUPS, INPUTS, INPUTS)) for name in ("spoke", "repeated"))
     instructions: list[Instruction] = [
@@ -76,7 +76,7 @@ def _open() -> Stage:
     return stage("open_factors", summary, [WEIGHT, spoke, repeated, hub], outputs, instructions + slicing)
 
 
-def _carry() -> Stage:
+def _carry() -> StageListing:
     rank = Axis("rank")
     outputs, hub, slicing = _slice(rank)
     factors = [Array(name, (GROUPS, INPUTS, rank)) for name in LEGS]
@@ -91,7 +91,7 @@ def _carry() -> Stage:
     return stage("carry_factors", summary, [WEIGHT, gain, *factors, hub], outputs, instructions + slicing)
 
 
-def _pair() -> Stage:
+def _pair() -> StageListing:
     rank = Axis("rank")
     legs = {name: Array(name, (GROUPS, rank, UNITS)) for name in LEGS}
     weights = Array("weights", (Axis("terms"), GROUPS, rank))
@@ -107,7 +107,7 @@ def _pair() -> Stage:
     return stage("pair_factors", summary, [*legs.values(), weights], outputs, instructions)
 
 
-def _trace() -> Stage:
+def _trace() -> StageListing:
     """The scale mixture of Gaussians is the simplest law with a given trace, and it respects each unit's scale."""
     level, cov, variance = Array("level", (GROUPS,)), slice_array((1, 1)), slice_array((2,))
     lines = {"rr": variance.at("g r", "S_rr"), "ss": variance.at("g s", "S_ss"), "rs": cov.at("g r s", "S_rs")}

@@ -17,8 +17,8 @@ from cumulantnet.codegen.listing import (
     Axis,
     Gather,
     Listing,
-    Product,
     Series,
+    Summand,
     Tabulate,
     assign,
     product,
@@ -27,7 +27,7 @@ from cumulantnet.diagrams.diagram import INDICES, Diagram, Term
 from cumulantnet.diagrams.formulas import Factor, Vertex
 from cumulantnet.diagrams.powers import from_powers, pairings
 from cumulantnet.diagrams.reduction import Atom, ReducedTerm, SummedEdge, summands
-from cumulantnet.diagrams.selection import Contribution, power_diagrams
+from cumulantnet.diagrams.selection import MaskablePart, power_diagrams
 from cumulantnet.diagrams.stars import centre, placements
 
 # The result does not depend on the shift of phi or on the scale of z, so no derivative is taken by them.
@@ -38,7 +38,7 @@ SAME, APART = Array("same", (UNITS, UNITS), True), Array("apart", (UNITS, UNITS)
 
 
 def _id(diagram: Diagram | None, repeats: Repeats) -> str:
-    return Contribution(diagram, tuple(sorted(repeats, reverse=True))).id
+    return MaskablePart(diagram, tuple(sorted(repeats, reverse=True))).id
 
 
 def _digits(counts: Repeats) -> str:
@@ -70,7 +70,7 @@ class _General(Definitions):
         require_few_terms(diagrams, self.spec, sum(repeats))
         return [diagram for diagram in diagrams if not masked or _id(diagram, repeats) not in self.spec.mask]
 
-    def diagrams(self, powers: Repeats, masked: bool) -> list[Product]:
+    def diagrams(self, powers: Repeats, masked: bool) -> list[Summand]:
         """The terms of the cumulant of these powers on distinct units."""
         terms = []
         for diagram in self.kept(powers, masked):
@@ -95,14 +95,14 @@ class _General(Definitions):
         indices = "".join(index for index, power in zip(INDICES, powers, strict=False) if power)
         return entry(self.held("powers", tuple(power for power in powers if power)), indices)
 
-    def slice(self, repeats: Repeats) -> list[Product]:
+    def slice(self, repeats: Repeats) -> list[Summand]:
         """The cumulant of phi(z) on distinct units, each repeated. A mask cuts its own diagrams only."""
         note = _id(None, repeats)
         lower = () if note in self.spec.mask else from_powers(repeats)[1:]
         rest = [product(*map(self.of_powers, parts), weight=weight, note=note) for weight, parts in lower]
         return rest + (self.diagrams(repeats, masked=True) if self.spec.mask else [product(self.of_powers(repeats))])
 
-    def on_any_units(self, repeats: Repeats) -> list[Product]:
+    def on_any_units(self, repeats: Repeats) -> list[Summand]:
         """A slice whose sorted indices may coincide: each pattern of equal neighbours takes its own."""
         terms = []
         for ties in itertools.product((False, True), repeat=len(repeats) - 1):
@@ -145,8 +145,8 @@ class _General(Definitions):
         The factors also have values where indices coincide, and `repeated` puts those right.
         """
         gain, spoke, hub = on_units("gain", 1), on_units("spoke", 2), on_units("hub", 1)
-        parts: dict[Array, list[Product]] = {gain: [], spoke: [], hub: []}
-        coinciding: list[Product] = []  # what the factors give for G[r, r, s]
+        parts: dict[Array, list[Summand]] = {gain: [], spoke: [], hub: []}
+        coinciding: list[Summand] = []  # what the factors give for G[r, r, s]
         for diagram in self.kept((1, 1, 1)):
             note = diagram.id
             if len(diagram.cumulants) == 1:
@@ -173,7 +173,7 @@ class _General(Definitions):
             terms += [product(where.at("r s"), right, weight=share), product(where.at("r s"), wrong, weight=-share)]
         return [gain, spoke, self.define("repeated", 2, terms), hub]
 
-    def part(self, term: Term, indices: str, note: str) -> list[Product]:
+    def part(self, term: Term, indices: str, note: str) -> list[Summand]:
         """The factors of a term that have the index r, and none but these."""
         (whole,) = summands(term, GENERAL)
         own = [a for a in whole.atoms if isinstance(a, Factor) and "r" in a.indices and set(a.indices) <= set(indices)]

@@ -80,7 +80,7 @@ class Access:
 
 
 @dataclass(frozen=True)
-class Product:
+class Summand:
     weight: Fraction
     factors: tuple[Access, ...]
     note: str = ""  # the id of its diagram
@@ -90,8 +90,8 @@ class Product:
         return self.weight == 1 and len(self.factors) == 1
 
 
-def product(*factors: Access, weight: Fraction | int = 1, note: str = "") -> Product:
-    return Product(Fraction(weight), factors, note)
+def product(*factors: Access, weight: Fraction | int = 1, note: str = "") -> Summand:
+    return Summand(Fraction(weight), factors, note)
 
 
 # Outermost first. A word of several letters runs over falling tuples.
@@ -103,7 +103,7 @@ class Assign:
     """target (+)= sum of terms. Letters of the nest that the target lacks are summed over."""
 
     target: Access
-    terms: tuple[Product, ...]
+    terms: tuple[Summand, ...]
     adding: bool = False
 
     @cached_property
@@ -130,7 +130,7 @@ class Loop:
         """How many loops must be open before the entry is known."""
         return max((self.letters.index(letter) + 1 for letter in access.letters), default=0)
 
-    def ordered_factors(self, term: Product) -> list[Access]:
+    def ordered_factors(self, term: Summand) -> list[Access]:
         """Factors that change least come first, so that their product is taken once."""
         return sorted(term.factors, key=lambda factor: self._ranks[factor.name])
 
@@ -230,7 +230,7 @@ class Tabulate:
 Instruction = Loop | Contract | Gather | Symmetrise | Descend | Series | Tabulate
 
 
-def assign(nest: Nest, target: Access, *terms: Product, adding: bool = False) -> Loop:
+def assign(nest: Nest, target: Access, *terms: Summand, adding: bool = False) -> Loop:
     return Loop(nest, (Assign(target, terms, adding),))
 
 
@@ -278,7 +278,7 @@ def accumulates(instruction: Instruction, array: Array) -> bool:
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageListing:
     """One function of a generated module. An adjoint instruction runs if one of the inputs beside it is wanted."""
 
     name: str
@@ -292,7 +292,7 @@ class Stage:
 @dataclass(frozen=True)
 class Listing:
     spec: KernelSpec
-    stages: tuple[Stage, ...]  # without those of the slices, which are alike in all kernels
+    stages: tuple[StageListing, ...]  # without those of the slices, which are alike in all kernels
     # The slices of the pre-activation's cumulants that `activate` takes: (2, 1) is G[r, r, s].
     slices: tuple[tuple[int, ...], ...]
     # Input orders that a loss may average over the groups first, as it is linear in them.

@@ -12,9 +12,9 @@ from cumulantnet.codegen.listing import (
     Gather,
     Instruction,
     Loop,
-    Product,
     Series,
-    Stage,
+    StageListing,
+    Summand,
     Tabulate,
     reads,
     writes,
@@ -30,7 +30,7 @@ def stage(
     adjoint: Sequence[Instruction] | None = None,
     *,
     separate: bool = False,
-) -> Stage:
+) -> StageListing:
     """Finish a stage. With `separate`, the derivative by each input can be had without the others."""
     instructions = needed(instructions, outputs)
     backward = reverse(instructions) if adjoint is None else adjoint
@@ -44,7 +44,7 @@ def stage(
         ]
     else:
         guarded = [((), instruction) for instruction in fuse(needed(backward, [a.cotangent for a in variables]))]
-    return Stage(name, summary, tuple(inputs), tuple(outputs), tuple(fuse(instructions)), tuple(guarded))
+    return StageListing(name, summary, tuple(inputs), tuple(outputs), tuple(fuse(instructions)), tuple(guarded))
 
 
 def needed(instructions: Sequence[Instruction], results: Iterable[Array]) -> list[Instruction]:
@@ -75,9 +75,9 @@ def without_copies(instructions: Sequence[Instruction], results: Iterable[Array]
         copy = copies.get(access.array)
         return copy.terms[0].factors[0].relabelled(copy.target.letters, access.letters) if copy else access
 
-    def redirected(term: Product) -> Product:
+    def redirected(term: Summand) -> Summand:
         notes = [copies[factor.array].terms[0].note for factor in term.factors if factor.array in copies]
-        return Product(term.weight, tuple(map(source, term.factors)), term.note or notes[0]) if notes else term
+        return Summand(term.weight, tuple(map(source, term.factors)), term.note or notes[0]) if notes else term
 
     def can_go(assign: Assign) -> bool:
         target = assign.target
@@ -111,7 +111,7 @@ def with_diagonals(instructions: Sequence[Instruction]) -> list[Instruction]:
     def merged(instruction: Instruction) -> Instruction:
         match instruction:
             case Loop(
-                assigns=[Assign(target, [Product(1, [apart, edge], note), Product(1, [same, diagonal])], False)]
+                assigns=[Assign(target, [Summand(1, [apart, edge], note), Summand(1, [same, diagonal])], False)]
             ) if edge.array in edges and readers[edge.array] == 1:
                 where = [is_equal.get(mask.array) for mask in (apart, same)]
                 if where == [0, 1] and target.letters == edge.letters and diagonal.indices == ("g", "r"):
@@ -167,14 +167,14 @@ def _adjoint(instruction: Instruction) -> Iterator[Instruction]:
 
 def _derivatives(forward: Assign) -> list[Assign]:
     """The derivative by a vertex is the diagram with that vertex taken out."""
-    terms: dict[Access, list[Product]] = {factor: [] for factor in forward.factors if not factor.array.constant}
+    terms: dict[Access, list[Summand]] = {factor: [] for factor in forward.factors if not factor.array.constant}
     seed = forward.target.cotangent
     for term in forward.terms:
         for factor, count in Counter(term.factors).items():
             if factor in terms:
                 rest = list(term.factors)
                 rest.remove(factor)
-                terms[factor].append(Product(term.weight * count, (*rest, seed), term.note))
+                terms[factor].append(Summand(term.weight * count, (*rest, seed), term.note))
     return [Assign(factor.cotangent, tuple(found), adding=True) for factor, found in terms.items()]
 
 

@@ -4,7 +4,7 @@ import re
 
 from cumulantnet._base.spec import Couplings, KernelSpec
 from cumulantnet.codegen.activation import Definitions, entry, output_name, require_few_terms
-from cumulantnet.codegen.listing import UNITS, Access, Array, Listing, Product
+from cumulantnet.codegen.listing import UNITS, Access, Array, Listing, Summand
 from cumulantnet.diagrams.formulas import Vertex
 from cumulantnet.diagrams.reduction import Atom, Coupling, dressed_vertex, summands
 from cumulantnet.diagrams.selection import polynomial_diagrams
@@ -39,7 +39,7 @@ class _Polynomial(Definitions):
     def output(self, order: int) -> Array:
         diagrams = polynomial_diagrams(self.spec, order)
         require_few_terms(diagrams, self.spec, order)
-        terms: list[Product] = []
+        terms: list[Summand] = []
         for diagram in diagrams:
             name = diagram.id
             for term in diagram.terms():

@@ -7,7 +7,7 @@ import sympy
 
 from cumulantnet._base.family import QUADRATIC
 from cumulantnet._base.spec import KernelSpec
-from cumulantnet.codegen.listing import Access, Array, Gather, Listing, Loop, Product, writes
+from cumulantnet.codegen.listing import Access, Array, Gather, Listing, Loop, Summand, writes
 from cumulantnet.codegen.polynomial import polynomial_listing
 from cumulantnet.diagrams.diagram import INDICES
 from cumulantnet.diagrams.formulas import Expr, cumulant
@@ -42,7 +42,7 @@ def read_back(listing: Listing, order: int) -> Expr:
             case instruction:
                 raise NotImplementedError(instruction)
 
-    def product(term: Product, unit: Mapping[str, str]) -> Expr:
+    def product(term: Summand, unit: Mapping[str, str]) -> Expr:
         factors = (value(each.array, "".join(unit[letter] for letter in _letters(each))) for each in term.factors)
         return sympy.Mul(sympy.Rational(term.weight), *factors)
 

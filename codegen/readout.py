@@ -8,7 +8,7 @@ from cumulantnet.codegen.listing import (
     Array,
     Contract,
     Instruction,
-    Stage,
+    StageListing,
     assign,
     cumulant_axes,
     product,
@@ -16,7 +16,7 @@ from cumulantnet.codegen.listing import (
 from cumulantnet.codegen.passes import stage
 
 
-def readout_stages() -> list[Stage]:
+def readout_stages() -> list[StageListing]:
     mean, cov = Array("mean", cumulant_axes(INPUTS, 1)), Array("cov", cumulant_axes(INPUTS, 2))
     shares, targets = Array("shares", (GROUPS,), True), Array("targets", (GROUPS, UNITS), True)
     error, gram = Array("error", (GROUPS, UNITS)), Array("gram", (INPUTS, INPUTS))

@@ -44,7 +44,7 @@ def power_diagrams(spec: KernelSpec, units: int) -> tuple[Diagram, ...]:
 
 
 @dataclass(frozen=True)
-class Contribution:
+class MaskablePart:
     """A part of an output cumulant that a mask can switch off. The parts of one order add up to it.
 
     For a general activation, entries with repeated indices are parts of their own: output i of the diagram
@@ -65,23 +65,23 @@ class Contribution:
         return name if max(self.repeats) == 1 else f"{name}@{letters(self.repeats)}"
 
 
-def kernel_diagrams(spec: KernelSpec) -> list[Contribution]:
+def kernel_diagrams(spec: KernelSpec) -> list[MaskablePart]:
     """The parts that add up to the kernel's cumulants, by rising output order."""
     assert spec.family is not None
     parts = []
     for order in range(1, spec.order + 1):
         if spec.family.is_polynomial:
             diagrams = bare_diagrams(order, spec.family.powers, spec.input_order)
-            parts += [Contribution(d, (1,) * order) for d in diagrams if within_alpha_order(d, spec.alpha_order)]
+            parts += [MaskablePart(d, (1,) * order) for d in diagrams if within_alpha_order(d, spec.alpha_order)]
             continue
         for repeats in reversed(list(integer_partitions(order, order))):
             parts += _slice_parts(spec, repeats)
     return parts
 
 
-def _slice_parts(spec: KernelSpec, repeats: tuple[int, ...]) -> list[Contribution]:
+def _slice_parts(spec: KernelSpec, repeats: tuple[int, ...]) -> list[MaskablePart]:
     rest = [None] if max(repeats) > 1 else []
-    return [Contribution(diagram, repeats) for diagram in (*power_diagrams(spec, len(repeats)), *rest)]
+    return [MaskablePart(diagram, repeats) for diagram in (*power_diagrams(spec, len(repeats)), *rest)]
 
 
 def mask_ids(spec: KernelSpec) -> list[str]:

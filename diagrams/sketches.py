@@ -12,7 +12,7 @@ from cumulantnet._base.family import Family
 from cumulantnet.diagrams.canonical import Incidence
 from cumulantnet.diagrams.diagram import INDICES, Diagram, Shown, Term
 from cumulantnet.diagrams.drawings.drawable import drawings_as_svg
-from cumulantnet.diagrams.drawings.sketch import Entry, Line, Mark, Node, Sketch, Style
+from cumulantnet.diagrams.drawings.sketch import Entry, Line, Mark, Sketch, SketchNode, Style
 from cumulantnet.diagrams.formulas import Formula, coupling_latex, formula, vertex_latex
 
 _MARKS: dict[str, Mark] = {"bare": "dot", "dressed": "square", "general": "diamond"}
@@ -65,10 +65,12 @@ def sketch(term: Term, family: Family, repeats: tuple[int, ...] | None = None, d
     lines = []
     style: Style = "band" if term.is_summed_edge else "solid"
     for i, (legs, power) in enumerate(zip(term.legs, repeats or (1,) * term.order, strict=True)):
-        nodes.append(Node("end", INDICES[i] * power))
+        nodes.append(SketchNode("end", INDICES[i] * power))
         if term.form != "bare" or legs != 1:
             dressed_name = vertex_latex("k" if term.is_summed_edge else legs, power)
-            nodes.append(Node(_MARKS[term.form], bare_name(family, legs) if term.form == "bare" else dressed_name))
+            nodes.append(
+                SketchNode(_MARKS[term.form], bare_name(family, legs) if term.form == "bare" else dressed_name)
+            )
             lines.append(Line(len(nodes) - 2, len(nodes) - 1))
         for e, row in enumerate(term.cumulants):
             second = dashed[e][i] if dashed else 0
@@ -76,8 +78,8 @@ def sketch(term: Term, family: Family, repeats: tuple[int, ...] | None = None, d
     return Sketch(tuple(nodes), tuple(lines))
 
 
-def cumulant_node(order: int, column: int | None = None) -> Node:
-    return Node("circle", {1: r"\mu", 2: r"\Sigma"}.get(order, str(order)), column)
+def cumulant_node(order: int, column: int | None = None) -> SketchNode:
+    return SketchNode("circle", {1: r"\mu", 2: r"\Sigma"}.get(order, str(order)), column)
 
 
 def bare_name(family: Family, legs: int) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from cumulantnet.codegen.affine import Repeats, is_full, slice_stages
 from cumulantnet.codegen.costs import Count, SymbolicCost, adjoint_costs, forward_costs, multiplications
-from cumulantnet.codegen.listing import Listing, Loop, Stage
+from cumulantnet.codegen.listing import Listing, Loop, StageListing
 from cumulantnet.codegen.printers.printing import indent, shape_text, size_lines, tuple_text
 from cumulantnet.diagrams.diagram import letters
 
@@ -44,7 +44,7 @@ def _kernel(listing: Listing) -> list[str]:
     return ["KERNEL = ActivationKernel(", *indent(fields), ")"]
 
 
-def footprint(stage: Stage) -> list[str]:
+def footprint(stage: StageListing) -> list[str]:
     """The function that gives a stage's footprint from the shapes of its inputs."""
     parts = [f"[{', '.join(shape_text(array.axes) for array in stage.outputs)}],"]
     for costs in (forward_costs(stage), adjoint_costs(stage)):

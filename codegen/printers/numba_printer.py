@@ -14,7 +14,7 @@ from cumulantnet.codegen.listing import (
     Listing,
     Loop,
     Series,
-    Stage,
+    StageListing,
     Symmetrise,
     Tabulate,
     accumulates,
@@ -35,7 +35,7 @@ from cumulantnet.codegen.printers.printing import (
 )
 
 
-def definitions(stages: Iterable[Stage]) -> list[list[str]]:
+def definitions(stages: Iterable[StageListing]) -> list[list[str]]:
     return [definition for stage in stages for definition in _StagePrinter(stage).definitions()]
 
 
@@ -93,7 +93,7 @@ def _stack(stack: Stack) -> str:
 
 
 class _StagePrinter:
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: StageListing) -> None:
         self.stage = stage
         self.loops: dict[str, list[str]] = {}
         self.defined = set(stage.inputs)

@@ -9,7 +9,7 @@ from fractions import Fraction
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.codegen.affine import is_full, slice_array
-from cumulantnet.codegen.listing import UNITS, Access, Array, Axis, Listing, Loop, Product, Stage, reads, writes
+from cumulantnet.codegen.listing import UNITS, Access, Array, Axis, Listing, Loop, StageListing, Summand, reads, writes
 from cumulantnet.diagrams.diagram import letters
 
 
@@ -38,7 +38,7 @@ def _number(weight: Fraction) -> str:
     return str(weight.numerator) if weight.denominator == 1 else f"{weight.numerator} / {weight.denominator}"
 
 
-def _signed(term: Product, loop: Loop, shown: Callable[[Access], str]) -> tuple[str, str]:
+def _signed(term: Summand, loop: Loop, shown: Callable[[Access], str]) -> tuple[str, str]:
     names = [shown(factor) for factor in loop.ordered_factors(term)]
     size = abs(term.weight)
     return "-" if term.weight < 0 else "+", " * ".join([*([_number(size)] if size != 1 or not names else []), *names])
@@ -48,13 +48,13 @@ def _signed(term: Product, loop: Loop, shown: Callable[[Access], str]) -> tuple[
 class Statement:
     """Terms that are printed as one: `sign` belongs to the first, and `comment` names their diagram."""
 
-    terms: tuple[Product, ...]
+    terms: tuple[Summand, ...]
     sign: str
     text: str
     comment: str
 
 
-def statements(terms: Iterable[Product], loop: Loop, shown: Callable[[Access], str]) -> Iterator[Statement]:
+def statements(terms: Iterable[Summand], loop: Loop, shown: Callable[[Access], str]) -> Iterator[Statement]:
     """One for each term of a diagram, and one for each run of other terms. `shown` gives each factor's name."""
     for note, run in itertools.groupby(terms, key=lambda term: term.note):
         for group in zip(run) if note else [tuple(run)]:
@@ -82,7 +82,7 @@ def identifiers(lines: Iterable[str]) -> set[str]:
     return set(re.findall(r"(?<![.\w])[A-Za-z_]\w*", re.sub(r'"[^"\n]*"|#.*', "", "\n".join(lines))))
 
 
-def size_lines(stage: Stage, body: Sequence[str]) -> list[str]:
+def size_lines(stage: StageListing, body: Sequence[str]) -> list[str]:
     """Read from the inputs the sizes that the body uses."""
     used = identifiers(body)
     instructions = [*stage.instructions, *(instruction for _, instruction in stage.adjoint)]
@@ -102,7 +102,7 @@ def size_lines(stage: Stage, body: Sequence[str]) -> list[str]:
     return lines + [f"{axis.name} = packed_size({axis.size}, {axis.order})" for axis in packed]
 
 
-def docstring(stage: Stage) -> list[str]:
+def docstring(stage: StageListing) -> list[str]:
     def listed(arrays: Sequence[Array]) -> str:
         return ", ".join(f"{array.name} {shape_text(array.axes)}" for array in arrays)
 

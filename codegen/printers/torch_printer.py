@@ -13,7 +13,7 @@ from cumulantnet.codegen.listing import (
     Listing,
     Loop,
     Series,
-    Stage,
+    StageListing,
     Tabulate,
 )
 from cumulantnet.codegen.printers.printing import (
@@ -33,7 +33,7 @@ from cumulantnet.codegen.printers.printing import (
 )
 
 
-def definitions(stages: Iterable[Stage]) -> list[list[str]]:
+def definitions(stages: Iterable[StageListing]) -> list[list[str]]:
     return [_stage(stage) for stage in stages]
 
 
@@ -50,7 +50,7 @@ def entry_points(listing: Listing, summary: list[str], function: str | None) -> 
     return [[f"def layer({parameters}) -> tuple[Tensor, ...]:", *indent([*summary, *body])]]
 
 
-def _stage(stage: Stage) -> list[str]:
+def _stage(stage: StageListing) -> list[str]:
     like = stage.inputs[0].name
     defined = set(stage.inputs)
     body = []

@@ -13,7 +13,7 @@ from torch import nn
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.cli.options import refuse_options
 from cumulantnet.cli.sources import Source, hold_out, labels_of, note, statistics_of
-from cumulantnet.cli.training_settings import Coding, Objective, Settings
+from cumulantnet.cli.training_settings import Coding, ObjectiveOption, Settings
 from cumulantnet.runtime.analysis.scores import regression_score, score
 from cumulantnet.runtime.data.data_files import is_safetensors
 from cumulantnet.runtime.data.dataset import Dataset
@@ -185,7 +185,7 @@ def _read(source: Source, settings: Settings) -> tuple[Dataset | Statistics, Dat
         if share and test is None:
             note("there are too few samples to hold any out")
     if _is_regression(data):
-        if settings.objective is Objective.CROSS_ENTROPY:
+        if settings.objective is ObjectiveOption.CROSS_ENTROPY:
             raise CumulantNetError("--objective cross-entropy is for classes, and this is a regression")
     elif len(data.class_names) < 2:
         raise CumulantNetError(f"training needs two classes or more, and {source.name} has only one")

@@ -16,7 +16,7 @@ class Coding(enum.StrEnum):
     COMPONENTS = "components"
 
 
-class Objective(enum.StrEnum):
+class ObjectiveOption(enum.StrEnum):
     SQUARED_ERROR = "squared-error"
     CROSS_ENTROPY = "cross-entropy"
 
@@ -38,7 +38,7 @@ class RateSchedule(enum.StrEnum):
     ONE_CYCLE = "one-cycle"
 
 
-class Backend(enum.StrEnum):
+class BackendOption(enum.StrEnum):
     AUTO = "auto"
     TORCH = "torch"
     NUMBA = "numba"
@@ -50,7 +50,7 @@ class Scale(enum.StrEnum):
     NONE = "none"
 
 
-class Budget(NamedTuple):
+class TaskDefaults(NamedTuple):
     depth: int = 1
     width: int = 100
     steps: int = 2000
@@ -59,9 +59,9 @@ class Budget(NamedTuple):
 
 # Sections 3.2, 7.2 and 6.2 of the thesis.
 _BUDGETS = {
-    "xor": Budget(width=10),
-    "hills": Budget(depth=2, width=10),
-    "mnist": Budget(steps=1200, batch_size=100),
+    "xor": TaskDefaults(width=10),
+    "hills": TaskDefaults(depth=2, width=10),
+    "mnist": TaskDefaults(steps=1200, batch_size=100),
 }
 
 
@@ -70,7 +70,7 @@ class Settings:
     """None stands for an option that was not given."""
 
     on: Coding | None
-    objective: Objective
+    objective: ObjectiveOption
     method: Method | None
     spread: float | None
     input_order: int | None
@@ -90,7 +90,7 @@ class Settings:
     schedule: RateSchedule
     batch_size: int | None
     seed: int
-    backend: Backend
+    backend: BackendOption
     test_share: float | None
     scale: Scale | None
 
@@ -132,9 +132,9 @@ class Settings:
     def is_exact(self) -> bool:
         return self.truncation == "exact"
 
-    def budget(self, task: str) -> Budget:
-        given = {name: value for name in Budget._fields if (value := getattr(self, name)) is not None}
-        return _BUDGETS.get(task, Budget())._replace(**given)
+    def budget(self, task: str) -> TaskDefaults:
+        given = {name: value for name in TaskDefaults._fields if (value := getattr(self, name)) is not None}
+        return _BUDGETS.get(task, TaskDefaults())._replace(**given)
 
     def coding(self, has_components: bool) -> Coding:
         """`--on`, or what the other options imply. A known mixture is the exact description of its data."""

@@ -8,7 +8,7 @@ import numpy as np
 from cumulantnet._base.family import Family
 from cumulantnet.diagrams import selection
 from cumulantnet.diagrams.formulas import formula
-from cumulantnet.report.by_order import Description, Prediction, predict, ratio, separation
+from cumulantnet.report.by_order import Description, Propagated, predict, ratio, separation
 from cumulantnet.report.subject import Array, Subject
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.propagation.schedule import activation_kernels
@@ -26,7 +26,7 @@ class Contribution:
     share: float  # the projection of `value` on that cumulant; these add up to 1
     loss_change: float  # when it is switched off
     separation_lost: float  # likewise
-    _part: selection.Contribution = field(repr=False)
+    _part: selection.MaskablePart = field(repr=False)
     _family: Family = field(repr=False)
 
     @property
@@ -37,7 +37,7 @@ class Contribution:
 
 
 def contributions(
-    subject: Subject, whole: Prediction, truncation: int, measured: Description
+    subject: Subject, whole: Propagated, truncation: int, measured: Description
 ) -> Iterator[Contribution]:
     """`whole` has one group a class."""
     specs = activation_kernels(subject.model, whole.stats.cumulants, truncation, subject.input_shape)

@@ -32,7 +32,7 @@ class Kernels:
     own_outputs: list[int]
 
 
-class Row(NamedTuple):
+class ClassKernels(NamedTuple):
     """One class: its pictures with their eigenvalues, or else its largest linear and quadratic terms."""
 
     name: str
@@ -60,7 +60,7 @@ def kernels(subject: Subject, seed: int) -> Kernels | str:
     return Kernels(parts, fits, subject.own_outputs)
 
 
-def rows(found: Kernels | str, input_names: Sequence[str], class_names: Sequence[str]) -> list[Row]:
+def rows(found: Kernels | str, input_names: Sequence[str], class_names: Sequence[str]) -> list[ClassKernels]:
     if isinstance(found, str):
         return []
     parts, classes = found.parts, list(zip(class_names, found.own_outputs, strict=True))
@@ -73,7 +73,7 @@ def rows(found: Kernels | str, input_names: Sequence[str], class_names: Sequence
             [(0.0, linear[unit]), *zip(values[unit].tolist(), vectors[unit], strict=True)] for _, unit in classes
         ]
         return [
-            Row(name, [(value, image_address(vector, shape)) for value, vector in pictures])
+            ClassKernels(name, [(value, image_address(vector, shape)) for value, vector in pictures])
             for (name, _), pictures in zip(classes, pictured, strict=True)
         ]
     std = parts._cov.diagonal().sqrt()
@@ -81,7 +81,7 @@ def rows(found: Kernels | str, input_names: Sequence[str], class_names: Sequence
     # Each product of two different inputs occurs twice in the kernel.
     scale = (std * std[:, None]).triu() * (2 - torch.eye(len(std)))
     return [
-        Row(name, terms=[_largest(linear[unit], names), _largest(parts.kernels[2][unit] * scale, names)])
+        ClassKernels(name, terms=[_largest(linear[unit], names), _largest(parts.kernels[2][unit] * scale, names)])
         for name, unit in classes
     ]
 

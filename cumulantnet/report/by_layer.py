@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cumulantnet.report.by_order import MIXTURE, ORDER_NAMES, Prediction
+from cumulantnet.report.by_order import MIXTURE, ORDER_NAMES, Propagated
 from cumulantnet.report.subject import Array, Subject
 
 GAUSSIAN = ORDER_NAMES[1]
@@ -40,7 +40,7 @@ class LayerCheck:
         return self.skewness > SKEWNESS_TOLERANCE or self.kurtosis > KURTOSIS_TOLERANCE
 
 
-def check_layers(subject: Subject, predictions: Mapping[str, Prediction]) -> Iterator[LayerCheck]:
+def check_layers(subject: Subject, predictions: Mapping[str, Propagated]) -> Iterator[LayerCheck]:
     by_class = [subject.states(index) for index in range(len(subject.class_names))]
     for position, states in enumerate(zip(*by_class, strict=True)):
         mean = torch.stack([state.mean(0) for state in states])

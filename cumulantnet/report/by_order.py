@@ -44,7 +44,7 @@ class Description:
 
 
 @dataclass(frozen=True)
-class Prediction:
+class Propagated:
     """Statistics, and where they go in the network."""
 
     stats: Statistics
@@ -89,7 +89,7 @@ def input_descriptions(
 
 def predict(
     subject: Subject, stats: Statistics, truncation: int, mask: Mapping[int, Collection[str]] | None = None
-) -> Prediction:
+) -> Propagated:
     """Warnings become notes: a crude description or a missing diagram may well give invalid cumulants."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", CumulantNetWarning)
@@ -99,7 +99,7 @@ def predict(
     # `project` is an option of `propagate` alone, so that advice is left out.
     notes = (str(warning.message).partition("; project=")[0] for warning in caught)
     layers = [Layer(layer.name, _precise(layer.before), _precise(layer.after)) for layer in layers]
-    return Prediction(stats, layers, tuple(dict.fromkeys(notes)), subject.objective)
+    return Propagated(stats, layers, tuple(dict.fromkeys(notes)), subject.objective)
 
 
 def _precise(cumulants: Cumulants) -> Cumulants:
@@ -120,7 +120,7 @@ def measure(subject: Subject, outputs: list[Tensor]) -> Description:
     )
 
 
-def describe(name: str, prediction: Prediction, measured: Description) -> Description:
+def describe(name: str, prediction: Propagated, measured: Description) -> Description:
     classes = prediction.by_class(prediction.output)
     outputs, gap = classes.mean.numpy(), np.linalg.norm(differences(measured.outputs))
     loss, scores, allowed = prediction.loss, prediction.output, FAITHFUL * measured.loss

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.report.by_order import Description, Prediction
+from cumulantnet.report.by_order import Description, Propagated
 from cumulantnet.report.subject import Array, Subject
 from cumulantnet.runtime.analysis.densities import edgeworth
 
@@ -17,7 +17,7 @@ _CURVE_POINTS = 160
 
 
 @dataclass(frozen=True)
-class Axis:
+class Ruler:
     """Maps the values from `low` to `high` to the pixels from `start` to `end`."""
 
     low: float
@@ -26,7 +26,7 @@ class Axis:
     end: float
 
     @classmethod
-    def around(cls, values: Array, start: float, end: float) -> "Axis":
+    def around(cls, values: Array, start: float, end: float) -> "Ruler":
         finite = values[np.isfinite(values)]
         low, high = (finite.min(), finite.max()) if finite.size else (0.0, 1.0)
         margin = max(0.08 * (high - low), 1e-6 * max(abs(low), abs(high))) or 0.5
@@ -51,7 +51,7 @@ class Histogram:
 
     WIDTH, HEIGHT, FLOOR = 320, 170, 148
 
-    axis: Axis
+    axis: Ruler
     outline: str
     curves: dict[str, str]
 
@@ -62,8 +62,8 @@ class Scatter:
 
     SIZE = 200
 
-    across: Axis
-    up: Axis
+    across: Ruler
+    up: Ruler
     points: dict[str, list[tuple[float, float]]]
 
 
@@ -73,14 +73,14 @@ class Strips:
 
     WIDTH = 340
 
-    axis: Axis
+    axis: Ruler
     marks: dict[str, list[tuple[int, float, float, float]]]
 
 
-def histograms(subject: Subject, outputs: Sequence[Tensor], predictions: Mapping[str, Prediction]) -> list[Histogram]:
+def histograms(subject: Subject, outputs: Sequence[Tensor], predictions: Mapping[str, Propagated]) -> list[Histogram]:
     own = [values[:, unit].numpy() for values, unit in zip(outputs, subject.own_outputs, strict=True)]
     bulk = np.concatenate([np.quantile(values, [0.002, 0.998]) for values in own])
-    axis = Axis.around(bulk, 8, Histogram.WIDTH - 8)
+    axis = Ruler.around(bulk, 8, Histogram.WIDTH - 8)
     grid = np.linspace(axis.low, axis.high, _CURVE_POINTS)
     charts = []
     for index, (values, unit) in enumerate(zip(own, subject.own_outputs, strict=True)):
@@ -94,7 +94,7 @@ def histograms(subject: Subject, outputs: Sequence[Tensor], predictions: Mapping
                 continue  # a negative variance has no density; the table of descriptions reports it
             densities[name] = density.given(prediction.stats.labels == index).pdf(grid)
         peak = max([heights.max(), *(curve.max() for curve in densities.values())])
-        up = Axis(0, min(peak, 2 * heights.max()) or 1, Histogram.FLOOR, 8)
+        up = Ruler(0, min(peak, 2 * heights.max()) or 1, Histogram.FLOOR, 8)
         outline = _points(axis, up, np.repeat(edges, 2), [0, *np.repeat(heights, 2), 0])
         charts.append(
             Histogram(axis, outline, {name: _points(axis, up, grid, curve) for name, curve in densities.items()})
@@ -105,8 +105,8 @@ def histograms(subject: Subject, outputs: Sequence[Tensor], predictions: Mapping
 def scatter(measured: Array, predicted: Mapping[str, Array]) -> Scatter:
     chosen = np.random.default_rng(0).permutation(measured.size)[:_MOST_POINTS]
     shown = np.concatenate([[0], *(values.flat[chosen] for values in (measured, *predicted.values()))])
-    across = Axis.around(shown, 34, Scatter.SIZE - 6)
-    up = Axis(across.low, across.high, Scatter.SIZE - 24, 16)
+    across = Ruler.around(shown, 34, Scatter.SIZE - 6)
+    up = Ruler(across.low, across.high, Scatter.SIZE - 24, 16)
     points = {
         name: [
             (across(x), up(y))
@@ -125,10 +125,10 @@ def strips(rows: Sequence[Description], measured: Description, own_outputs: Sequ
         return np.asarray(row.outputs[entries][:, None] + np.outer(np.sqrt(row.variances[entries].clip(0)), [-1, 0, 1]))
 
     # A description that is far off must not squeeze the samples into a corner.
-    near = Axis.around(np.append(own(measured), [0, 1]), 0, 1)
+    near = Ruler.around(np.append(own(measured), [0, 1]), 0, 1)
     reach = near.high - near.low
     ends = np.clip([own(row) for row in rows], near.low - reach, near.high + reach)
-    axis = Axis.around(np.append(ends, [0, 1]), 10, Strips.WIDTH - 10)
+    axis = Ruler.around(np.append(ends, [0, 1]), 10, Strips.WIDTH - 10)
     marks = {
         row.name: [
             (index, axis(left), axis(mean), axis(right))
@@ -140,5 +140,5 @@ def strips(rows: Sequence[Description], measured: Description, own_outputs: Sequ
     return Strips(axis, marks)
 
 
-def _points(across: Axis, up: Axis, xs: Iterable[float], ys: Iterable[float]) -> str:
+def _points(across: Ruler, up: Ruler, xs: Iterable[float], ys: Iterable[float]) -> str:
     return " ".join(f"{across(x)},{up(y)}" for x, y in zip(xs, ys, strict=True))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.memory import require_memory
-from cumulantnet.runtime.estimation.chunks import Source
+from cumulantnet.runtime.estimation.chunks import ChunkSource
 from cumulantnet.runtime.networks.joint import on_samples
 from cumulantnet.runtime.networks.models import private_generator
 from cumulantnet.runtime.networks.network import Affine, Operation, read_network, sample_shape
@@ -141,7 +141,7 @@ def _takes_rows(model: nn.Module) -> bool:
 def _gathered(samples: Any, labels: Any) -> tuple[Array, NDArray[Any]]:
     size = math.prod(getattr(samples, "shape", (0,)))
     require_memory(16 * size, "holding the samples in float64", "Explain a part of them.")
-    chunks = list(Source(samples, labels))
+    chunks = list(ChunkSource(samples, labels))
     if not chunks:
         raise CumulantNetError("there are no samples")
     all_labels = [chunk.labels for chunk in chunks if chunk.labels is not None]

@@ -11,7 +11,7 @@ from cumulantnet._base.progress import progress
 from cumulantnet.diagrams.drawings.clutter import LEAST_ANGLE, fan
 from cumulantnet.diagrams.drawings.layout import Positions, lay_out
 from cumulantnet.diagrams.drawings.picture import FILL, INK, MARK, PAPER, Curve, Disc, Math, Picture, Polygon, Shape
-from cumulantnet.diagrams.drawings.sketch import Node, Sketch
+from cumulantnet.diagrams.drawings.sketch import Sketch, SketchNode
 from cumulantnet.diagrams.drawings.typesetting import typeset
 
 _LINE = 46  # pixels
@@ -80,7 +80,7 @@ def _room(sketch: Sketch, at: Positions, node: int, towards: int) -> float:
     return min(itertools.chain([1.0], shares))
 
 
-def _mark(node: Node, at: complex) -> Shape:
+def _mark(node: SketchNode, at: complex) -> Shape:
     if node.mark == "dot":
         return Disc(at, 4, MARK)
     if node.mark == "ring":

@@ -10,7 +10,7 @@ Style = Literal["solid", "dashed", "band"]
 
 
 @dataclass(frozen=True)
-class Node:
+class SketchNode:
     mark: Mark
     label: str = ""  # LaTeX
     column: int | None = None  # given for all nodes or none; columns run from left to right
@@ -27,7 +27,7 @@ class Line:
 class Sketch:
     """A connected graph. Each end has one line, and the first end goes to the top left."""
 
-    nodes: tuple[Node, ...]
+    nodes: tuple[SketchNode, ...]
     lines: tuple[Line, ...]
 
     @cached_property

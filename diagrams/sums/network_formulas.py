@@ -8,7 +8,7 @@ import sympy
 
 from cumulantnet._base.family import Family
 from cumulantnet.diagrams.diagram import INDICES
-from cumulantnet.diagrams.drawings.sketch import Entry, Line, Node, Sketch
+from cumulantnet.diagrams.drawings.sketch import Entry, Line, Sketch, SketchNode
 from cumulantnet.diagrams.formulas import Factor, Formula, cumulant_names, polynomial_coefficient
 from cumulantnet.diagrams.sketches import bare_name, cumulant_node, described
 from cumulantnet.diagrams.sums.composition import End, NetworkDiagram, NetworkTerm
@@ -78,29 +78,29 @@ def _latex(*indices: str) -> str:
 
 def network_entry(diagram: NetworkDiagram, depth: int, family: Family) -> Entry:
     """One column for each layer, from the outputs on the left to the input's cumulants on the right."""
-    nodes: list[Node] = []
+    nodes: list[SketchNode] = []
     lines: list[Line] = []
     circles: dict[int, int] = {}
 
-    def add(node: Node) -> int:
+    def add(node: SketchNode) -> int:
         nodes.append(node)
         return len(nodes) - 1
 
     def follow(end: End, start: int, column: int) -> None:
         if end is None:
-            stop = add(Node("circle", "b", column))
+            stop = add(SketchNode("circle", "b", column))
         elif isinstance(end, int):
             if end not in circles:
                 order = diagram.cumulant_orders[end]
-                circles[end] = add(cumulant_node(order, column) if order > 1 else Node("circle", "m", column))
+                circles[end] = add(cumulant_node(order, column) if order > 1 else SketchNode("circle", "m", column))
             stop = circles[end]
         else:
             is_plain = len(end) == 1 and polynomial_coefficient(family, 1) == 1
-            stop = add(Node("dot", "" if is_plain else bare_name(family, len(end)), column))
+            stop = add(SketchNode("dot", "" if is_plain else bare_name(family, len(end)), column))
             for leg in end:
                 follow(leg, stop, column + 1)
         lines.append(Line(start, stop))
 
     for output, end in zip(INDICES, diagram.outputs, strict=False):
-        follow(end, add(Node("end", output, 0)), 1)
+        follow(end, add(SketchNode("end", output, 0)), 1)
     return described(diagram, Sketch(tuple(nodes), tuple(lines)), network_formula(diagram, depth, family))

@@ -12,8 +12,8 @@ import torch
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base import memory
-from cumulantnet.runtime.estimation.chunks import Chunk, Source, chunk_rows
-from cumulantnet.runtime.estimation.clustering import Mixture
+from cumulantnet.runtime.estimation.chunks import Chunk, ChunkSource, chunk_rows
+from cumulantnet.runtime.estimation.clustering import FittedMixture
 from cumulantnet.runtime.estimation.group_sizes import warn_of_small_groups
 from cumulantnet.runtime.estimation.power_sums import Floats, PowerSums
 from cumulantnet.runtime.statistics.cumulants import Cumulants
@@ -47,7 +47,7 @@ class Accumulator:
 
     def update(self, samples: Any, labels: Any = None) -> Accumulator:
         """Add samples in any form that `estimate` takes, and return self. A refused call adds none."""
-        source = Source(samples, labels)
+        source = ChunkSource(samples, labels)
         if not self._groups:
             require_room(source.width, self._order, source.classes)
         chunks = iter(source)
@@ -92,7 +92,7 @@ class Accumulator:
         classes = len({label for label, _ in self._groups})
         return f"Accumulator(order={self._order}, width={self._width}, classes={classes}, count={self.count})"
 
-    def _add(self, chunk: Chunk, mixtures: Mapping[Any, Mixture] | None = None) -> None:
+    def _add(self, chunk: Chunk, mixtures: Mapping[Any, FittedMixture] | None = None) -> None:
         """A class that has a mixture shares each of its samples out among the components."""
         mixtures = mixtures or {}
         classes = dict(chunk.classes())

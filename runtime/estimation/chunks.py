@@ -38,7 +38,7 @@ def chunk_rows(width: int) -> int:
     return min(max(_CHUNK_ROWS[0], _CHUNK_ENTRIES // width), _CHUNK_ROWS[1])
 
 
-class Source:
+class ChunkSource:
     """The chunks of an array with its labels, or of a stream of batches or (batch, labels) pairs.
 
     Axes after the first are flattened, so images will do. `width` and `classes` are known before the first

@@ -18,7 +18,7 @@ _CHEAP_STEP = 1e7  # operations
 
 
 @dataclass(frozen=True)
-class Mixture:
+class FittedMixture:
     """scikit-learn's mixture `model`, fitted to (x - centre) @ axes."""
 
     centre: Floats
@@ -51,7 +51,7 @@ def subsamples(chunks: Iterable[Chunk], rows: int, seed: int) -> dict[Any, Float
     return kept
 
 
-def fit_mixture(samples: Floats, components: int, seed: int, targets: int = 0) -> Mixture | None:
+def fit_mixture(samples: Floats, components: int, seed: int, targets: int = 0) -> FittedMixture | None:
     """EM from a k-means start. Components never outnumber distinct samples; None stands for one.
 
     The last `targets` columns have units of their own, and are given the spread of the widest input.
@@ -75,7 +75,7 @@ def fit_mixture(samples: Floats, components: int, seed: int, targets: int = 0) -
         axes = directions[:used].T / scales
         model = _fitted(centred @ axes, components, seed, starts=3 if cheap else 1)
         log_likelihood = model.lower_bound_ - np.log(scales).sum()
-        fits.append((log_likelihood, Mixture(centre, stretch[:, None] * axes, model)))
+        fits.append((log_likelihood, FittedMixture(centre, stretch[:, None] * axes, model)))
     return max(fits, key=lambda fit: fit[0])[1]
 
 

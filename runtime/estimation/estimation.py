@@ -16,8 +16,8 @@ from cumulantnet._base.workers import result_of, submit
 from cumulantnet.runtime.base.checks import whole_number
 from cumulantnet.runtime.base.memory import available_memory, require_memory
 from cumulantnet.runtime.estimation.accumulator import Accumulator, footprint, require_room, require_unbiased_order
-from cumulantnet.runtime.estimation.chunks import Chunk, Source, chunk_rows, rechunked
-from cumulantnet.runtime.estimation.clustering import Mixture, fit_mixture, subsample_rows, subsamples
+from cumulantnet.runtime.estimation.chunks import Chunk, ChunkSource, chunk_rows, rechunked
+from cumulantnet.runtime.estimation.clustering import FittedMixture, fit_mixture, subsample_rows, subsamples
 from cumulantnet.runtime.estimation.group_sizes import warn_of_small_groups, with_groups_of_at_least
 from cumulantnet.runtime.estimation.power_sums import Floats
 from cumulantnet.runtime.estimation.targets import column_names, source_of
@@ -116,7 +116,7 @@ def estimate(
     return with_groups_of_at_least(stats, least) if least and least > 1 else stats
 
 
-def _require_feasible(source: Source, order: int, rank: int | None, components: int, sharded: bool) -> None:
+def _require_feasible(source: ChunkSource, order: int, rank: int | None, components: int, sharded: bool) -> None:
     """Refuse before the first pass what a later one could not do."""
     if rank is not None and rank > source.width - source.targets:
         raise CumulantNetError(f"rank {rank} is more than the {source.width - source.targets} inputs")
@@ -138,7 +138,7 @@ def _require_feasible(source: Source, order: int, rank: int | None, components: 
 
 
 def _principal_frame(
-    source: Source, rank: int, unbiased: bool, executor: Executor | None
+    source: ChunkSource, rank: int, unbiased: bool, executor: Executor | None
 ) -> tuple[Floats, Floats, Floats]:
     pooled = (Chunk(chunk.samples, None) for chunk in source)
     accumulator = _accumulated(pooled, 2, {}, executor, series_bytes(source.width, 2))
@@ -159,14 +159,14 @@ def principal_directions(cov: Floats, rank: int, targets: int) -> tuple[Floats, 
     return basis, np.pad(factor @ factor.T, (0, targets))
 
 
-def _projected(source: Source, centre: Floats, basis: Floats) -> Iterator[Chunk]:
+def _projected(source: ChunkSource, centre: Floats, basis: Floats) -> Iterator[Chunk]:
     pieces = (Chunk((chunk.samples - centre) @ basis, chunk.labels) for chunk in source)
     return rechunked(pieces, chunk_rows(basis.shape[1]))
 
 
 def _mixtures(
     chunks: Iterable[Chunk], width: int, components: int, seed: int, targets: int, executor: Executor | None
-) -> dict[Any, Mixture]:
+) -> dict[Any, FittedMixture]:
     classes = subsamples(chunks, subsample_rows(width, components), seed)
     fit = functools.partial(fit_mixture, components=components, seed=seed, targets=targets)
     fitted = map(fit, classes.values()) if executor is None else _in_order(executor, fit, classes.values())
@@ -178,7 +178,7 @@ def _mixtures(
 def _accumulated(
     chunks: Iterable[Chunk],
     order: int,
-    mixtures: Mapping[Any, Mixture],
+    mixtures: Mapping[Any, FittedMixture],
     executor: Executor | None,
     shard_bytes: int,
 ) -> Accumulator:
@@ -194,7 +194,7 @@ def _accumulated(
     return total
 
 
-def _shard(order: int, mixtures: Mapping[Any, Mixture], chunk: Chunk) -> Accumulator:
+def _shard(order: int, mixtures: Mapping[Any, FittedMixture], chunk: Chunk) -> Accumulator:
     accumulator = Accumulator(order)
     accumulator._add(chunk, mixtures)
     return accumulator

@@ -10,14 +10,14 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.checks import finite_tensor
-from cumulantnet.runtime.estimation.chunks import Chunk, Source
+from cumulantnet.runtime.estimation.chunks import Chunk, ChunkSource
 
 
-def source_of(samples: Any, labels: Any, targets: Any) -> Source:
-    if isinstance(samples, Source):
+def source_of(samples: Any, labels: Any, targets: Any) -> ChunkSource:
+    if isinstance(samples, ChunkSource):
         return samples
     if targets is None or targets is False:
-        return Source(samples, labels)
+        return ChunkSource(samples, labels)
     if labels is not None:
         raise CumulantNetError("give labels to tell classes apart or targets for regression, not both")
     if targets is not True:
@@ -33,7 +33,7 @@ def column_names(table: Any) -> list[str] | None:
     return names if names and all(isinstance(name, str) for name in names) else None
 
 
-class _Joined(Source):
+class _Joined(ChunkSource):
     def __init__(self, pairs: Iterable[Any], repeatable: bool) -> None:
         self.classes, self.repeatable, self._pairs = 1, repeatable, pairs
         pieces = self._joined()
@@ -50,7 +50,7 @@ class _Joined(Source):
         for pair in self._pairs:
             if not (isinstance(pair, list | tuple) and len(pair) == 2):
                 raise CumulantNetError("targets=True needs a stream of (samples, targets) batches")
-            inputs, targets = Source(pair[0]), finite_tensor(pair[1], "targets").detach().cpu().double().numpy()
+            inputs, targets = ChunkSource(pair[0]), finite_tensor(pair[1], "targets").detach().cpu().double().numpy()
             if targets.ndim not in (1, 2) or not targets.size:
                 raise CumulantNetError(f"targets must have the shape (count,) or (count, outputs), not {targets.shape}")
             targets = targets.reshape(len(targets), -1)

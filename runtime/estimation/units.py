@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cumulantnet.runtime.estimation.chunks import Chunk, Source
+from cumulantnet.runtime.estimation.chunks import Chunk, ChunkSource
 from cumulantnet.runtime.estimation.estimation import estimate
 from cumulantnet.runtime.estimation.targets import source_of
 from cumulantnet.runtime.statistics.cumulants import Cumulants, Subspace
@@ -49,10 +49,10 @@ def estimate_in_units(
     return rescaled(estimate(_Divided(source, unit), **options), torch.zeros_like(unit), 1 / unit)
 
 
-class _Divided(Source):
+class _Divided(ChunkSource):
     """Chunk by chunk, since the samples may not fit in memory."""
 
-    def __init__(self, source: Source, unit: Tensor) -> None:
+    def __init__(self, source: ChunkSource, unit: Tensor) -> None:
         self.width, self.classes, self.targets = source.width, source.classes, source.targets
         self.repeatable, self._source, self._unit = source.repeatable, source, unit.numpy()
 

@@ -8,23 +8,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cumulantnet.runtime.networks.graph import Concatenation, Gather, Index, Mapped, Node
+from cumulantnet.runtime.networks.graph import Concatenation, GatherNode, Index, MappedNode, Node
 from cumulantnet.runtime.networks.maps import Convolution, Image, Part, Rearrangement
 
 
 def joined_branches(nodes: Sequence[Node], start: Node, like: Tensor, shape: Image | None) -> Convolution | None:
     """The last node as a convolution of `start`, if it is one. Without a shape, a convolution in it gives that."""
     if shape is None:
-        parts = (node.part for node in nodes if isinstance(node, Mapped) and node.inputs[0] is start)
+        parts = (node.part for node in nodes if isinstance(node, MappedNode) and node.inputs[0] is start)
         shape = next((part.shape for part in parts if isinstance(part, Convolution)), None)
     if shape is None or not any(start in node.inputs for node in nodes):
         return None
     found = {start: Convolution(torch.eye(shape[0], dtype=like.dtype, device=like.device)[..., None, None], shape)}
     for node in nodes:
         operands = [found[source] for source in node.inputs if source in found]
-        if isinstance(node, Gather):
+        if isinstance(node, GatherNode):
             result = _channels(operands[0], node.index)
-        elif isinstance(node, Mapped):
+        elif isinstance(node, MappedNode):
             result = _then(operands[0], node.part)
         elif not isinstance(node, Concatenation) or len(operands) == len(node.inputs):
             result = _together(operands, stacked=isinstance(node, Concatenation))

@@ -17,9 +17,9 @@ from torch import Tensor
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.networks.graph import (
     Constant,
-    Gather,
+    GatherNode,
     Index,
-    Mapped,
+    MappedNode,
     Node,
     Sum,
     Value,
@@ -54,9 +54,9 @@ class _Entries(NamedTuple):
     def offset_and_scale(self, like: Tensor) -> tuple[Tensor, Tensor]:
         both = torch.stack([like.new_zeros(self.origin.size), like.new_ones(self.origin.size)])
         for step in self.steps:
-            if isinstance(step, Gather):
+            if isinstance(step, GatherNode):
                 both = both[:, step.index]
-            elif isinstance(step, Mapped):
+            elif isinstance(step, MappedNode):
                 both = step.part(both)
             else:
                 shift = sum(term.entries.to(like) for term in step.inputs if isinstance(term, Constant))
@@ -98,11 +98,13 @@ def _entries(node: Node, known: dict[Node, _Entries]) -> _Entries | None:
         is_origin = isinstance(node.vertex, AddedNoise | Activation) and not node.vertex.kept
         return _Entries(node, np.arange(node.size)) if is_origin else None
     variables = [source for source in node.inputs if not isinstance(source, Constant)]
-    is_entrywise = isinstance(node, Gather | Sum) or (isinstance(node, Mapped) and isinstance(node.part, Rearrangement))
+    is_entrywise = isinstance(node, GatherNode | Sum) or (
+        isinstance(node, MappedNode) and isinstance(node.part, Rearrangement)
+    )
     if not is_entrywise or len(variables) != 1 or variables[0] not in known:
         return None
     origin, index, steps = known[variables[0]]
-    return _Entries(origin, index[node.index] if isinstance(node, Gather) else index, (*steps, node))
+    return _Entries(origin, index[node.index] if isinstance(node, GatherNode) else index, (*steps, node))
 
 
 def _private_entries(nodes: Sequence[Node]) -> dict[Node, _Entries]:
@@ -160,7 +162,7 @@ def _as_gate(
         b = Value(rebuilt[found.origin.inputs[0]], (found.origin.size,)).take(index)
         a = Value(inputs[1 - side], shapes[1 - side]).expand(sizes.y)
         gate = through(Gate(activation.function, product.outputs, name=product.name), [b, a], sizes.y)
-        if not all(isinstance(step, Gather) for step in found.steps):
+        if not all(isinstance(step, GatherNode) for step in found.steps):
             offset, scale = (x.reshape(shapes[side]) for x in found.offset_and_scale(like))
             gate = gate * scale + a * offset if any(isinstance(step, Sum) for step in found.steps) else gate * scale
         return gate.node

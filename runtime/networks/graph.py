@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cumulantnet.runtime.networks.maps import Part, Rearrangement, RowMap
-from cumulantnet.runtime.networks.operations import Vertex
+from cumulantnet.runtime.networks.operations import VertexOperation
 
 Index = NDArray[np.int64]
 _SERIALS = itertools.count()
@@ -29,7 +29,7 @@ class Node:
     serial: int = field(default_factory=_SERIALS.__next__, kw_only=True)  # larger than those of its inputs
 
 
-class Source(Node):
+class SourceNode(Node):
     """The model's input, or the state that a linear map reads."""
 
 
@@ -39,7 +39,7 @@ class Constant(Node):
 
 
 @dataclass(eq=False, repr=False)
-class Gather(Node):
+class GatherNode(Node):
     """Entry i is entry `index[i]` of the input."""
 
     index: Index
@@ -54,7 +54,7 @@ class Sum(Node):
 
 
 @dataclass(eq=False, repr=False)
-class Mapped(Node):
+class MappedNode(Node):
     """The input through a linear part. A Rearrangement here only scales."""
 
     part: Part
@@ -64,7 +64,7 @@ class Mapped(Node):
 class VertexNode(Node):
     """`vertex` on its inputs laid end to end. It may have none, as noise has."""
 
-    vertex: Vertex
+    vertex: VertexOperation
 
 
 def zeros(size: int) -> Constant:
@@ -79,7 +79,7 @@ def gather(node: Node, index: Index) -> Node:
         return zeros(0)
     if isinstance(node, Constant):
         return Constant((), len(index), node.entries[torch.from_numpy(index)])
-    if isinstance(node, Gather):
+    if isinstance(node, GatherNode):
         return gather(node.inputs[0], node.index[index])
     if isinstance(node, Concatenation):
         sizes = np.array([part.size for part in node.inputs])
@@ -88,7 +88,7 @@ def gather(node: Node, index: Index) -> Node:
         if not is_read.all():
             read = concatenation(itertools.compress(node.inputs, is_read))
             return gather(read, index - (sizes * ~is_read).cumsum()[owners])
-    return Gather((node,), len(index), index)
+    return GatherNode((node,), len(index), index)
 
 
 def concatenation(nodes: Iterable[Node]) -> Node:
@@ -96,16 +96,16 @@ def concatenation(nodes: Iterable[Node]) -> Node:
     parts = [part for part in parts if part.size]
     if len(parts) < 2:
         return parts[0] if parts else zeros(0)
-    origins = [part.inputs[0] if isinstance(part, Gather) else part for part in parts]
+    origins = [part.inputs[0] if isinstance(part, GatherNode) else part for part in parts]
     if len(set(origins)) == 1:
-        indices = [part.index if isinstance(part, Gather) else np.arange(part.size) for part in parts]
+        indices = [part.index if isinstance(part, GatherNode) else np.arange(part.size) for part in parts]
         return gather(origins[0], np.concatenate(indices))
     return Concatenation(tuple(parts), sum(part.size for part in parts))
 
 
 def with_inputs(node: Node, inputs: Sequence[Node]) -> Node:
     """The same operation on other nodes of the same sizes."""
-    if isinstance(node, Gather):
+    if isinstance(node, GatherNode):
         return gather(inputs[0], node.index)
     if isinstance(node, Concatenation):
         return concatenation(inputs)
@@ -181,7 +181,7 @@ class Value:
         return self + -other
 
     def mapped(self, part: Part, shape: Sequence[int]) -> "Value":
-        return Value(Mapped((self.node,), part.outputs, part), tuple(shape))
+        return Value(MappedNode((self.node,), part.outputs, part), tuple(shape))
 
     def linear(self, matrix: Tensor) -> "Value":
         """A matrix (outputs, inputs) on the last axis."""
@@ -218,7 +218,7 @@ def joined(values: Iterable[Value]) -> Value:
     return Value(node, (node.size,))
 
 
-def through(vertex: Vertex, operands: Sequence[Value], shape: Sequence[int]) -> Value:
+def through(vertex: VertexOperation, operands: Sequence[Value], shape: Sequence[int]) -> Value:
     """The result of a vertex that reads the operands' entries end to end, and leaves those of `shape`."""
     inputs = tuple(operand.node for operand in operands)
     return Value(VertexNode(inputs, math.prod(shape), vertex, name=vertex.name), tuple(shape))

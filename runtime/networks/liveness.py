@@ -8,11 +8,11 @@ import numpy as np
 
 from cumulantnet.runtime.networks.graph import (
     Concatenation,
-    Gather,
+    GatherNode,
     Index,
-    Mapped,
+    MappedNode,
     Node,
-    Source,
+    SourceNode,
     Sum,
     VertexNode,
     ancestry,
@@ -22,15 +22,15 @@ from cumulantnet.runtime.networks.maps import Rearrangement, RowMap
 _NEVER = -1
 
 
-class Stage(NamedTuple):
+class GraphStage(NamedTuple):
     """One vertex. Nodes are named by their positions, so that a layout serves again when the weights have changed."""
 
     vertex: int
     kept: tuple[tuple[int, Index], ...]  # a node, and those of its entries that are read later
 
 
-class Layout(NamedTuple):
-    stages: tuple[Stage, ...]
+class GraphLayout(NamedTuple):
+    stages: tuple[GraphStage, ...]
     horizons: tuple[int, ...]  # for each node, the last stage that reads it; the output is read after them all
 
 
@@ -38,18 +38,18 @@ def outline_of(nodes: Sequence[Node]) -> list[object]:
     """Graphs with equal outlines have the same layout."""
     positions = {node: position for position, node in enumerate(nodes)}
     return [
-        (type(node), node.size, *map(positions.get, node.inputs), isinstance(node, Gather) and node.index.tobytes())
+        (type(node), node.size, *map(positions.get, node.inputs), isinstance(node, GatherNode) and node.index.tobytes())
         for node in nodes
     ]
 
 
-def layout_of(nodes: Sequence[Node]) -> Layout:
+def layout_of(nodes: Sequence[Node]) -> GraphLayout:
     """`nodes` is the ancestry of the output, which comes last."""
     vertices = _in_order([node for node in nodes if isinstance(node, VertexNode)], nodes)
     last_reads = _last_reads(nodes, vertices)
     horizons = {node: int(reads.max(initial=_NEVER)) for node, reads in last_reads.items()}
     front = _Front(nodes, horizons)
-    state: list[Node] = [node for node in nodes if isinstance(node, Source)]
+    state: list[Node] = [node for node in nodes if isinstance(node, SourceNode)]
     stages = []
     for stage, vertex in enumerate(vertices):
         front.settled.update([vertex, *state])
@@ -57,9 +57,11 @@ def layout_of(nodes: Sequence[Node]) -> Layout:
         entries = {node: np.flatnonzero(last_reads[node] > stage) for node in known}
         kept = sorted(_smallest_cut(known, border, entries), key=front.positions.__getitem__)
         front.settled.update(ancestry(kept, ends=front.settled))
-        stages.append(Stage(front.positions[vertex], tuple((front.positions[node], entries[node]) for node in kept)))
+        stages.append(
+            GraphStage(front.positions[vertex], tuple((front.positions[node], entries[node]) for node in kept))
+        )
         state = [vertex, *kept]
-    return Layout(tuple(stages), tuple(horizons[node] for node in nodes))
+    return GraphLayout(tuple(stages), tuple(horizons[node] for node in nodes))
 
 
 class _Front:
@@ -74,7 +76,7 @@ class _Front:
         for position, node in enumerate(nodes):
             for source in node.inputs:
                 self._readers[source].add(position)
-            if isinstance(node, Source | VertexNode) or not self._varying.isdisjoint(node.inputs):
+            if isinstance(node, SourceNode | VertexNode) or not self._varying.isdisjoint(node.inputs):
                 self._varying.add(node)
 
     def reach(self, state: list[Node], stage: int) -> tuple[dict[Node, list[Node]], set[Node]]:
@@ -119,9 +121,9 @@ def _last_reads(nodes: Sequence[Node], vertices: Sequence[Node]) -> dict[Node, I
     stages = {vertex: stage for stage, vertex in enumerate(vertices)}
     for node in reversed(nodes):
         own, start = reads[node], 0
-        part = node.part if isinstance(node, Mapped) else None
+        part = node.part if isinstance(node, MappedNode) else None
         for source in node.inputs:
-            if isinstance(node, Gather):
+            if isinstance(node, GatherNode):
                 np.maximum.at(reads[source], node.index, own)
                 continue
             if isinstance(node, Concatenation):

@@ -10,17 +10,26 @@ from torch import Tensor
 
 from cumulantnet.runtime.networks import graph
 from cumulantnet.runtime.networks.branches import joined_branches
-from cumulantnet.runtime.networks.graph import Concatenation, Constant, Gather, Index, Mapped, Node, Source, Sum
-from cumulantnet.runtime.networks.liveness import Layout
+from cumulantnet.runtime.networks.graph import (
+    Concatenation,
+    Constant,
+    GatherNode,
+    Index,
+    MappedNode,
+    Node,
+    SourceNode,
+    Sum,
+)
+from cumulantnet.runtime.networks.liveness import GraphLayout
 from cumulantnet.runtime.networks.maps import Affine, LinearMap, Operator, Part, Rearrangement, RowMap, is_small
 from cumulantnet.runtime.networks.operations import Operation
 
 
-def lower(nodes: Sequence[Node], layout: Layout, width: int, like: Tensor) -> list[Operation]:
+def lower(nodes: Sequence[Node], layout: GraphLayout, width: int, like: Tensor) -> list[Operation]:
     """`nodes` is the ancestry of the output, and `like` has the dtype and device of the maps."""
     horizons = dict(zip(nodes, layout.horizons, strict=True))
-    state = Source((), width, name="input")
-    held: dict[Node, Node] = {node: state for node in nodes if isinstance(node, Source)}
+    state = SourceNode((), width, name="input")
+    held: dict[Node, Node] = {node: state for node in nodes if isinstance(node, SourceNode)}
     operations: list[Operation] = []
     for stage, (position, kept) in enumerate(layout.stages):
         node = nodes[position]
@@ -32,7 +41,7 @@ def lower(nodes: Sequence[Node], layout: Layout, width: int, like: Tensor) -> li
         start, extra = node.size, sum(part.size for part in passed)
         operations.append(replace(node.vertex, kept=node.vertex.kept + extra))
 
-        state = Source((), node.size + extra, name=node.name)
+        state = SourceNode((), node.size + extra, name=node.name)
         held = {node: graph.gather(state, np.arange(node.size))}
         for passing, entries in kept:
             index = np.full(nodes[passing].size, start)  # nothing reads the entries that were left behind
@@ -42,7 +51,7 @@ def lower(nodes: Sequence[Node], layout: Layout, width: int, like: Tensor) -> li
     return [*operations, _linear_map(held[nodes[-1]], state, like, _last_name(nodes[-1:], state))]
 
 
-def _last_name(nodes: Sequence[Node], state: Source) -> str:
+def _last_name(nodes: Sequence[Node], state: SourceNode) -> str:
     while nodes and not nodes[0].name:
         nodes = nodes[0].inputs
     return nodes[0].name if nodes else state.name
@@ -64,7 +73,7 @@ def _restate(targets: Sequence[Node], held: dict[Node, Node], horizons: dict[Nod
         held[node] = graph.with_inputs(node, [held[source] for source in node.inputs])
 
 
-def _linear_map(target: Node, state: Source, like: Tensor, name: str) -> LinearMap:
+def _linear_map(target: Node, state: SourceNode, like: Tensor, name: str) -> LinearMap:
     nodes = graph.ancestry([target])
     bias = _bias(nodes, like)
     parts = _parts(nodes, state, like)
@@ -99,9 +108,9 @@ def _evaluate(nodes: Sequence[Node], given: dict[Node, Tensor]) -> Tensor:
         if isinstance(node, Concatenation):
             pieces = [rows[part] if part in rows else some.new_zeros(len(some), part.size) for part in node.inputs]
             rows[node] = torch.cat(pieces, 1)
-        elif isinstance(node, Gather):
+        elif isinstance(node, GatherNode):
             rows[node] = _columns(node.index, operands[0])
-        elif isinstance(node, Mapped):
+        elif isinstance(node, MappedNode):
             rows[node] = node.part(operands[0])
         else:
             rows[node] = functools.reduce(torch.add, operands)
@@ -117,7 +126,7 @@ def _columns(index: Index, rows: Tensor) -> Tensor:
     return rows[:, torch.from_numpy(index).to(rows.device)]
 
 
-def _parts(nodes: list[Node], state: Source, like: Tensor) -> tuple[Part, ...]:
+def _parts(nodes: list[Node], state: SourceNode, like: Tensor) -> tuple[Part, ...]:
     """The linear part of the last node: single parts as long as the way from the state does not fork, then the rest."""
     readers: dict[Node, list[Node]] = {state: []}
     for node in nodes:
@@ -128,16 +137,16 @@ def _parts(nodes: list[Node], state: Source, like: Tensor) -> tuple[Part, ...]:
     start: Node = state
     while len(readers[start]) == 1:
         (node,) = readers[start]
-        if isinstance(node, Mapped):
+        if isinstance(node, MappedNode):
             parts.append(node.part)
-        elif isinstance(node, Gather) and np.bincount(node.index).max() == 1:
+        elif isinstance(node, GatherNode) and np.bincount(node.index).max() == 1:
             parts.append(Rearrangement(node.size, torch.from_numpy(node.index)))
         elif not isinstance(node, Sum):
             break
         start = node
     if start is not nodes[-1]:
         rest = [node for node in nodes if (node.serial > start.serial and node in readers) or node is nodes[-1]]
-        operations = sum(node.part.operations if isinstance(node, Mapped) else node.size for node in rest)
+        operations = sum(node.part.operations if isinstance(node, MappedNode) else node.size for node in rest)
         joined = functools.partial(joined_branches, rest, start, like)
         parts.append(RowMap(lambda rows: _evaluate(rest, {start: rows}), nodes[-1].size, operations, None, joined))
     return tuple(parts)

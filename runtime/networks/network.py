@@ -10,7 +10,7 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.modes import without_autocast
 from cumulantnet.runtime.networks.fusion import fuse
 from cumulantnet.runtime.networks.graph import ancestry
-from cumulantnet.runtime.networks.liveness import Layout, layout_of, outline_of
+from cumulantnet.runtime.networks.liveness import GraphLayout, layout_of, outline_of
 from cumulantnet.runtime.networks.lowering import lower
 from cumulantnet.runtime.networks.maps import Affine
 from cumulantnet.runtime.networks.operations import Activation, Operation
@@ -65,7 +65,7 @@ class _Recording:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
         self._outline: list[object] = []
-        self._layout = Layout((), ())
+        self._layout = GraphLayout((), ())
 
     def operations(self) -> list[Operation]:
         nodes = ancestry([fuse(replay(self.tape).node, self.tape.like)])

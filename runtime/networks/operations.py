@@ -10,7 +10,7 @@ from cumulantnet.runtime.networks.activations import ActivationFunction
 from cumulantnet.runtime.networks.maps import LinearMap
 
 
-class Vertex(Protocol):
+class VertexOperation(Protocol):
     """A dataclass, so that lowering can replace `kept`."""
 
     __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
@@ -25,7 +25,7 @@ class Vertex(Protocol):
         """The state after the vertex, for samples (..., units) of the state before it."""
 
 
-Operation = LinearMap | Vertex
+Operation = LinearMap | VertexOperation
 
 
 @dataclass(slots=True, eq=False)

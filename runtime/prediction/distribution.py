@@ -17,7 +17,7 @@ _MOST_KEPT = 2**25  # entries; more are drawn anew for each question
 _FEWEST_BEYOND = 4  # samples past a quantile, for its error to be known
 
 
-class Distribution:
+class SampledOutputs:
     """About `samples` outputs a group, drawn when they are first needed. Errors are those of independent samples."""
 
     def __init__(self, forward: Forward, inputs: Inputs, samples: int, seed: int) -> None:

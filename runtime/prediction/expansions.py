@@ -27,7 +27,7 @@ from cumulantnet.runtime.propagation.objectives import Course, CumulantSlots, Ou
 from cumulantnet.runtime.propagation.operands import Operands, checked_like
 from cumulantnet.runtime.propagation.program.costs import Plan, plan_of
 from cumulantnet.runtime.propagation.program.running import fed, run
-from cumulantnet.runtime.propagation.source import Source
+from cumulantnet.runtime.propagation.source import InputSource
 from cumulantnet.runtime.propagation.truncation import Rule, Truncation
 
 # Nominal seconds on one core: for an operation in a matrix product, for any other, and for one step of a plan.
@@ -124,7 +124,7 @@ class Expansions:
         return self._plans[order, components]
 
     def _lowered(self, inputs: Inputs, order: int, components: int) -> tuple[Operands, Lowered[OutputSlots]]:
-        operands = Operands(self.network[::2], self.network[1::2], Source(inputs.cumulants(), self._like))
+        operands = Operands(self.network[::2], self.network[1::2], InputSource(inputs.cumulants(), self._like))
         rule = Truncation(order, wide=True, components=components)  # `wide` takes polynomials to the same kernels
         return operands, lowered(operands, rule, None, _MeanAndCovariance())
 

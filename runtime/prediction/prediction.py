@@ -21,7 +21,7 @@ from cumulantnet.runtime.networks.activations import finite_number
 from cumulantnet.runtime.networks.network import sample_shape
 from cumulantnet.runtime.prediction.answers import Answer, rounding_error
 from cumulantnet.runtime.prediction.choosing import Search
-from cumulantnet.runtime.prediction.distribution import Distribution
+from cumulantnet.runtime.prediction.distribution import SampledOutputs
 from cumulantnet.runtime.prediction.expansions import Expansions, readable_network
 from cumulantnet.runtime.prediction.forward import Forward, tensors_of
 from cumulantnet.runtime.prediction.inputs import Inputs
@@ -48,7 +48,7 @@ class Prediction:
     error: Tensor
     cov_error: Tensor
     method: Any  # a str, in lists as deep as the input has batch axes
-    _distribution: Distribution
+    _distribution: SampledOutputs
 
     @property
     def probabilities(self) -> Tensor:
@@ -108,7 +108,7 @@ def predict(
     like = _like(model, x)
     inputs = Inputs.of(x, like)
     forward = Forward(model, shape, like, inputs, _next(seeds))
-    distribution = Distribution(
+    distribution = SampledOutputs(
         forward, inputs, min(max(math.ceil(tolerance**-2), _FEWEST_FOR_QUANTILES), max_samples), _next(seeds)
     )
     answer, methods = _search(forward, inputs, tolerance, max_samples, seeds)

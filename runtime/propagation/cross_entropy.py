@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cumulantnet.runtime.propagation.forms.inputs import feed_shares
-from cumulantnet.runtime.propagation.objectives import Check, Course, LossSlots, SquaredError, variance_checks
+from cumulantnet.runtime.propagation.objectives import Course, LossSlots, SquaredError, VarianceCheck, variance_checks
 from cumulantnet.runtime.propagation.truncation import Rule
 from cumulantnet.runtime.propagation.validity import margin, nearest_valid
 from cumulantnet.runtime.statistics.objectives import (
@@ -50,7 +50,7 @@ class CrossEntropy:
         value = builder.compute("cross-entropy", expected, shares, targets, mean, *cov, shape=(), **costs)
         checks = []
         if self.checked and not is_safe:
-            checks = [Check(place, each, builder.compute("check", margin, each, shape=())) for each in cov]
+            checks = [VarianceCheck(place, each, builder.compute("check", margin, each, shape=())) for each in cov]
             checks = variance_checks(course, shares) + checks
         return LossSlots([value], checks, place, targets)
 

@@ -20,7 +20,7 @@ from cumulantnet.runtime.propagation.program.running import Values, fed, run
 from cumulantnet.runtime.propagation.regression import carrying_targets, of_differences, target_variance
 from cumulantnet.runtime.propagation.replay.repeats import replayed
 from cumulantnet.runtime.propagation.schedule import Mask
-from cumulantnet.runtime.propagation.source import Source
+from cumulantnet.runtime.propagation.source import InputSource
 from cumulantnet.runtime.propagation.truncation import TruncationLike, as_rule
 from cumulantnet.runtime.propagation.validity import warn_if_inexact
 from cumulantnet.runtime.statistics.cumulants import Cumulants
@@ -51,13 +51,13 @@ class Evaluation(Generic[Results]):
         self._read = Reader(model, cumulants.width, shape)
         network: Sequence[Any] = self._read()
         self.like = checked_like(network[::2], cumulants.mean)
-        self._lower(network, Source(given, self.like))
+        self._lower(network, InputSource(given, self.like))
         warn_if_inexact(self.lowered.schedule, cumulants)
         learns = isinstance(given, Statistics)
         self.choice = Choice(backend, self.lowered.schedule, self.lowered.program, self.like, repeats, learns)
         self.backend = self.choice.backend
 
-    def _lower(self, network: Sequence[Any], source: Source) -> None:
+    def _lower(self, network: Sequence[Any], source: InputSource) -> None:
         if self._targets:
             network = carrying_targets(network, self._inputs, self._targets, self.like)
         self.operands = Operands(network[::2], network[1::2], source)

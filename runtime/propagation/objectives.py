@@ -71,7 +71,7 @@ class Objective(Protocol[Results]):
     def lower(self, course: Course) -> Results: ...
 
 
-class Check(NamedTuple):
+class VarianceCheck(NamedTuple):
     """A covariance, and a number that is negative if one of its variances is."""
 
     place: str
@@ -79,8 +79,8 @@ class Check(NamedTuple):
     margin: Slot
 
 
-def _check(builder: Builder, place: str, cov: Slot, *shares: Slot) -> Check:
-    return Check(place, cov, builder.compute("check", margin, cov, *shares, shape=()))
+def _check(builder: Builder, place: str, cov: Slot, *shares: Slot) -> VarianceCheck:
+    return VarianceCheck(place, cov, builder.compute("check", margin, cov, *shares, shape=()))
 
 
 def _whole_cov(state: State) -> Slot | None:
@@ -107,7 +107,7 @@ def _cumulants(state: State, through: Through, order: int, project: bool, lazily
 
 class OutputSlots(NamedTuple):
     output: CumulantSlots
-    checks: Sequence[Check]
+    checks: Sequence[VarianceCheck]
 
     @property
     def now(self) -> Sequence[Slot]:
@@ -184,7 +184,7 @@ class LossSlots(NamedTuple):
     """The loss is the sum of `terms`: the squared distance of the means and, from order 2 on, the variance."""
 
     terms: Sequence[Slot]
-    checks: Sequence[Check]
+    checks: Sequence[VarianceCheck]
     output_place: str
     targets: Slot
     later: Sequence[Slot] = ()
@@ -234,7 +234,7 @@ class SquaredError:
         return LossSlots(terms, variance_checks(course, shares) if is_checked else (), place, targets)
 
 
-def variance_checks(course: Course, shares: Slot) -> list[Check]:
+def variance_checks(course: Course, shares: Slot) -> list[VarianceCheck]:
     builder, checks = course.builder, []
     for block, _, _, entering_cov, after in course.visits:
         builder.block = block.position

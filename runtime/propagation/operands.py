@@ -10,7 +10,7 @@ from torch import Tensor
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.networks.maps import Affine, LinearMap, Operator
 from cumulantnet.runtime.networks.network import Activation
-from cumulantnet.runtime.propagation.source import Source
+from cumulantnet.runtime.propagation.source import InputSource
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +19,7 @@ class Operands:
 
     maps: Sequence[LinearMap]
     vertices: Sequence[Any]
-    source: Source
+    source: InputSource
 
     def outline(self) -> Hashable | None:
         """All of the operands that their Program depends on, or None where it holds parts of the model itself."""

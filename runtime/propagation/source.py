@@ -16,7 +16,7 @@ from cumulantnet.runtime.statistics.statistics import Statistics
 Value = TypeVar("Value")
 
 
-class Source:
+class InputSource:
     def __init__(self, given: Cumulants | Statistics, like: Tensor) -> None:
         self.stats = given if isinstance(given, Statistics) else None
         self.cumulants = cumulants = given.cumulants if isinstance(given, Statistics) else given

@@ -11,7 +11,7 @@ from cumulantnet.runtime.base.modes import is_last_backward
 from cumulantnet.runtime.vertices.averages import Route, density, hermite_functions
 from cumulantnet.runtime.vertices.bivariate import relu_bend_with
 from cumulantnet.runtime.vertices.relu import TAIL
-from cumulantnet.runtime.vertices.series import Array, Series
+from cumulantnet.runtime.vertices.series import Array, SeriesArgument
 
 _LEAST_GAP = 1e-14  # second derivatives divide by its root
 _ENTRIES = 2**17  # terms of pairs held at once
@@ -19,7 +19,7 @@ _relu_bend = relu_bend_with(torch.exp, torch.erfc)
 
 
 class ReluPairs(NamedTuple):
-    series: Series
+    series: SeriesArgument
     pairs: Array  # (2, pairs)
     scale: Tensor  # (groups * units,)
     terms: int

@@ -36,7 +36,7 @@ class Spreads(NamedTuple):
     has_faint_units: bool = False  # below the floor, but not zero
 
 
-class Series(NamedTuple):
+class SeriesArgument(NamedTuple):
     """The argument of the series on the host: rho = cov inverse_std inverse_std."""
 
     cov: Array  # (groups, units, units)
@@ -101,7 +101,7 @@ def spreads(cov: Tensor, floor: float, precision: torch.dtype, route: Route) -> 
         variance = cov.numpy().diagonal(0, 1, 2).astype(float).ravel()
         std = np.sqrt(np.maximum(variance, 0))
         scale = np.maximum(std, floor)
-        largest = np.sqrt(np.fmax.reduce(Series(cov.numpy(), 1 / scale, route).squares(), axis=None))
+        largest = np.sqrt(np.fmax.reduce(SeriesArgument(cov.numpy(), 1 / scale, route).squares(), axis=None))
     is_stretched = bool(largest > _LARGEST_CORRELATION or (variance < -_LARGEST_CORRELATION * floor**2).any())
     stretch = _stretch(cov, torch.from_numpy(scale)) if is_stretched else None
     has_faint = bool(std[std < floor].any())
@@ -109,7 +109,7 @@ def spreads(cov: Tensor, floor: float, precision: torch.dtype, route: Route) -> 
 
 
 def spreads_and_cov(cov: Tensor, floor: float, precision: torch.dtype, route: Route) -> tuple[Spreads, Tensor]:
-    """With the covariance as `Series` takes it. One that all groups share is read once, and as a rule not copied."""
+    """As `SeriesArgument` holds them. A covariance that all groups share is read once, and as a rule not copied."""
     if route is not Route.COMPILED or cov.stride(0) or len(cov) == 1:
         cov = cov.contiguous()
         return spreads(cov, floor, precision, route), cov
@@ -145,7 +145,7 @@ def _lengths(failed: int, most: int) -> Array:
     return np.array(lengths, np.int64)
 
 
-def own_lengths(series: Series) -> Array | None:
+def own_lengths(series: SeriesArgument) -> Array | None:
     """Room for the length of each group, where a few long series would make much work for the others."""
     groups, width, _ = series.cov.shape
     is_apart = groups > 1 and groups * width > _MOST_UNITS_ALIKE and width >= _LEAST_WIDTH_APART
@@ -153,7 +153,7 @@ def own_lengths(series: Series) -> Array | None:
 
 
 def series_length(
-    series: Series, found: Averages, failed: int, most: int, allowance: Allowance, own: Array | None = None
+    series: SeriesArgument, found: Averages, failed: int, most: int, allowance: Allowance, own: Array | None = None
 ) -> int:
     """The number of terms that meets the tolerance in every group, or 0 if `most` terms do not. `failed` do not.
 

@@ -12,14 +12,14 @@ from cumulantnet.runtime.networks.activations import ActivationFunction
 from cumulantnet.runtime.vertices.averages import Averages
 from cumulantnet.runtime.vertices.panels import NODES, breaks_in_reach, even_ends, panel_rule
 from cumulantnet.runtime.vertices.resolution import values_at
-from cumulantnet.runtime.vertices.series import NEGLIGIBLE, Array, Series
+from cumulantnet.runtime.vertices.series import NEGLIGIBLE, Array, SeriesArgument
 
 TWIN_TOLERANCE = 0.01  # of the variance of the difference
 _NODES_ACROSS = 12
 _ENTRIES = 2**17  # nodes evaluated at once
 
 
-def unresolved_twins(series: Series, found: Averages, pairs: Array, terms: int, most: int) -> tuple[int, Array]:
+def unresolved_twins(series: SeriesArgument, found: Averages, pairs: Array, terms: int, most: int) -> tuple[int, Array]:
     """A length from `terms` to `most` that serves the close pairs, and those that it does not serve."""
     groups, width, _ = series.cov.shape
     hermite, variance = found.hermite.numpy()[0], found.values.numpy()[1, 0]
@@ -44,7 +44,13 @@ def unresolved_twins(series: Series, found: Averages, pairs: Array, terms: int, 
 
 
 def twin_correction(
-    function: ActivationFunction, mean: Tensor, std: Tensor, series: Series, found: Averages, pairs: Array, terms: int
+    function: ActivationFunction,
+    mean: Tensor,
+    std: Tensor,
+    series: SeriesArgument,
+    found: Averages,
+    pairs: Array,
+    terms: int,
 ) -> Tensor:
     """To be added to the summed edge, (groups, units, units). Gradients hold it fixed."""
     across, weights = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(_NODES_ACROSS))

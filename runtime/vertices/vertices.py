@@ -25,7 +25,7 @@ from cumulantnet.runtime.vertices.series import (
     TOLERANCE,
     Allowance,
     Array,
-    Series,
+    SeriesArgument,
     Spreads,
     own_lengths,
     series_length,
@@ -100,7 +100,7 @@ def gaussian_vertices(
     spare = 2 if tracked else 0  # a derivative by the variance adds two legs
     correction = own = None
     if terms is None and function.coefficients is None and series_powers and route is not Route.DEVICE:
-        series = Series(fixed_cov.numpy(), inverse_std.numpy(), route)
+        series = SeriesArgument(fixed_cov.numpy(), inverse_std.numpy(), route)
         pairs = series.close_pairs(shape[1] - kept) if spread.has_close_pairs else _NO_PAIRS
         own, close = own_lengths(series), pairs
         found, terms, pairs = _adaptive_averages(function, average, legs, spare, series, series_powers, pairs, own)
@@ -207,7 +207,7 @@ def _adaptive_averages(
     average: Averager,
     legs: int,
     spare: int,
-    series: Series,
+    series: SeriesArgument,
     series_powers: int,
     close: Array,
     own: Array | None,

@@ -91,6 +91,13 @@ def test_shipped_kernels_import_only_their_support_and_the_affine_maps(graph):
     assert set(map(room_of, used - maps)) == {"cumulantnet._support"}
 
 
+def test_a_class_name_has_one_meaning():
+    written = [path for name, path in PATHS.items() if room_of(name) != "cumulantnet.generated"]
+    statements = [statement for path in written for statement in ast.parse(path.read_text(encoding="utf-8")).body]
+    names = Counter(statement.name for statement in statements if isinstance(statement, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []
+
+
 def test_folders_stay_small():
     written = Counter(path.parent for name, path in PATHS.items() if room_of(name) != "cumulantnet.generated")
     assert {folder: count for folder, count in written.items() if count > 16} == {}  # 15, and __init__.py

@@ -25,7 +25,7 @@ Truncation = Annotated[
 ]
 
 
-class Format(enum.StrEnum):
+class FormulaFormat(enum.StrEnum):
     text = "text"
     latex = "latex"
     json = "json"
@@ -40,7 +40,7 @@ def derive(
     budget: Budget = None,
     depth: Depth = None,
     truncation: Truncation = None,
-    output_format: Annotated[Format, typer.Option("--format", help="How to print it.")] = Format.text,
+    output_format: Annotated[FormulaFormat, typer.Option("--format", help="How to print it.")] = FormulaFormat.text,
     all_terms: Annotated[bool, typer.Option("--all-terms", help="Write out every term, however many.")] = False,
     short: Annotated[bool, typer.Option("--short", help="Write one term a diagram, and [m] for its m terms.")] = False,
     width: Annotated[
@@ -56,19 +56,19 @@ def derive(
     from cumulantnet.diagrams import expansion
     from cumulantnet.diagrams.drawings.drawable import TEXT_WIDTH
 
-    if output_format is not Format.latex:
+    if output_format is not FormulaFormat.latex:
         options.refuse_options(
             {"--width": width, "--environment": environment, "--no-notes": no_notes}, "needs --format latex"
         )
     result = expansion.derive(
         order, activation, input_order, alpha_order, dressed=dressed, budget=budget, depth=depth, truncation=truncation
     )
-    if output_format is Format.latex:
+    if output_format is FormulaFormat.latex:
         width, environment = TEXT_WIDTH if width is None else width, environment or "aligned"
         typer.echo(
             result.latex(all_terms=all_terms, short=short, width=width, environment=environment, notes=not no_notes)
         )
-    elif output_format is Format.json:
+    elif output_format is FormulaFormat.json:
         typer.echo(result.json(all_terms=all_terms))
     else:
         typer.echo(result.text(all_terms=all_terms, short=short))

@@ -7,7 +7,7 @@ import typer
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.cli import options
-from cumulantnet.cli.training_settings import Objective
+from cumulantnet.cli.training_settings import ObjectiveOption
 
 if TYPE_CHECKING:
     from torch import nn
@@ -32,7 +32,7 @@ def evaluate(
         samples, labels, _ = samples_for(network, Source(source, data_options))
         result = score(network, samples, labels, objective=None)
         fields, kind = {"accuracy": result.accuracy, "loss": result.loss, "samples": len(labels)}, ""
-        if result.objective == Objective.CROSS_ENTROPY.keyword:
+        if result.objective == ObjectiveOption.CROSS_ENTROPY.keyword:
             fields["objective"], kind = result.objective, " (cross-entropy)"
         text = f"Accuracy {result.accuracy:.2%} and loss {result.loss:.4g}{kind} on {len(labels):,} samples"
     if as_json:

@@ -8,7 +8,7 @@ import typer
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.progress import progress
 from cumulantnet.cli import options
-from cumulantnet.cli.training_settings import Objective
+from cumulantnet.cli.training_settings import ObjectiveOption
 
 
 @options.reads_data
@@ -29,7 +29,9 @@ def explain(
     truncation: Annotated[
         int, typer.Option("--truncation", min=2, max=4, metavar="N", help="The order carried between layers.")
     ] = 2,
-    objective: Annotated[Objective | None, typer.Option(help="The loss to judge by. Default: the model's own.")] = None,
+    objective: Annotated[
+        ObjectiveOption | None, typer.Option(help="The loss to judge by. Default: the model's own.")
+    ] = None,
     seed: options.Seed = 0,
 ) -> None:
     """Show which statistics and diagrams a saved model uses. The report is one HTML file."""

@@ -15,14 +15,14 @@ from cumulantnet._base.spec import KernelSpec, general_spec
 from cumulantnet.cli import options
 
 
-class Backend(StrEnum):
+class ModuleBackend(StrEnum):
     torch = "torch"
     numba = "numba"
 
 
 def generate(
     truncation: Annotated[int, typer.Option(min=1, metavar="N", help="The highest order of the result.")],
-    backend: Annotated[Backend, typer.Option(help="What the module is written in.")],
+    backend: Annotated[ModuleBackend, typer.Option(help="What the module is written in.")],
     out: Annotated[Path, typer.Option(metavar="FILE.py", help="Where to write it.")],
     input_order: Annotated[
         int | None, typer.Option(min=1, metavar="M", help="The highest order of the input. Default: N.")

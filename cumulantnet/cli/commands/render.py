@@ -10,7 +10,7 @@ from cumulantnet.cli import options
 from cumulantnet.cli.commands.derive import Budget, Depth, Dressed, InputOrder, Order, Truncation
 
 
-class Format(enum.StrEnum):
+class DrawingFormat(enum.StrEnum):
     svg = "svg"
     pdf = "pdf"
     tikz = "tikz"
@@ -29,7 +29,7 @@ def render(
     depth: Depth = None,
     truncation: Truncation = None,
     output_format: Annotated[
-        Format | None, typer.Option("--format", help="Default: that of the file's name; svg in a folder.")
+        DrawingFormat | None, typer.Option("--format", help="Default: that of the file's name; svg in a folder.")
     ] = None,
     diagram: Annotated[str | None, typer.Option("--diagram", metavar="ID", help="Draw only this one.")] = None,
     equation: Annotated[bool, typer.Option("--equation", help="Draw a sum, with factors and plus signs.")] = False,

@@ -8,7 +8,15 @@ import typer
 
 from cumulantnet._base.errors import DivergenceError
 from cumulantnet.cli import options
-from cumulantnet.cli.training_settings import Backend, Coding, Method, Objective, RateSchedule, Scale, Settings
+from cumulantnet.cli.training_settings import (
+    BackendOption,
+    Coding,
+    Method,
+    ObjectiveOption,
+    RateSchedule,
+    Scale,
+    Settings,
+)
 
 
 @options.reads_data
@@ -21,7 +29,7 @@ def train(
         Coding | None,
         typer.Option(help="What the network sees. Default: components where there are any, else classes."),
     ] = None,
-    objective: Annotated[Objective, typer.Option(help="The loss to minimise.")] = Objective.SQUARED_ERROR,
+    objective: Annotated[ObjectiveOption, typer.Option(help="The loss to minimise.")] = ObjectiveOption.SQUARED_ERROR,
     method: Annotated[
         Method | None,
         typer.Option(help="How the loss is found. Default: diagrams for the squared error of classes, else auto."),
@@ -62,7 +70,7 @@ def train(
         float | None, typer.Option(metavar="X", help="With --method draws: widen every group by this factor.")
     ] = None,
     seed: options.Seed = 0,
-    backend: Annotated[Backend, typer.Option(help="The kernels to run.")] = Backend.AUTO,
+    backend: Annotated[BackendOption, typer.Option(help="The kernels to run.")] = BackendOption.AUTO,
     data_options: options.DataOptions = options.NO_DATA_OPTIONS,
     test_share: Annotated[
         float | None, typer.Option(metavar="X", help="The share of a data file to hold out. Default: 0.2.")
@@ -128,7 +136,7 @@ def _print(summary: Mapping[str, Any]) -> None:
         f"Trained a {widths} network on {on}{order}: {summary['steps']:,} steps, {summary['seconds']:.1f} s in all"
     )
     if summary["method"]:
-        loss = "cross-entropy" if summary["objective"] == Objective.CROSS_ENTROPY.keyword else "squared error"
+        loss = "cross-entropy" if summary["objective"] == ObjectiveOption.CROSS_ENTROPY.keyword else "squared error"
         typer.echo(f"  The {loss} came from {summary['method']}, {summary['reason']}.")
     tested = summary["test_samples"]
     where = f"{tested:,} held-out samples" if tested else "the training samples"

@@ -29,8 +29,8 @@ from cumulantnet.runtime.networks.recording.sandbox import (
 from cumulantnet.runtime.networks.recording.tape import (
     INPUT,
     Known,
-    Step,
     Tape,
+    TapeStep,
     Traced,
     items_in,
     substituted,
@@ -239,7 +239,7 @@ class _Recorder(Sandbox):
         if (passes_gradient or written) and any(map(self._is_trainable, sources)):
             tape.trainable.update(results)
         place = self.places.here(self.function or kind.strip("_")) if is_traced else None
-        tape.steps.append(Step(kind, operation, arguments, settings, results, has_gradients, place))
+        tape.steps.append(TapeStep(kind, operation, arguments, settings, results, has_gradients, place))
         return result
 
     def _operand(self, tensor: Tensor) -> Known | Traced:

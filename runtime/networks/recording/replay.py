@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.networks.graph import Node, Source, Value, constant, joined
+from cumulantnet.runtime.networks.graph import Node, SourceNode, Value, constant, joined
 from cumulantnet.runtime.networks.recording.tape import (
     INPUT,
     Known,
-    Step,
     Tape,
+    TapeStep,
     Traced,
     items_in,
     substituted,
     tensors_in,
 )
-from cumulantnet.runtime.networks.rules import RULES, Call
+from cumulantnet.runtime.networks.rules import RULES, AtenCall
 
 # A slot, and whether it is computed from detached weights. The joint cumulants of a value and its detached twin
 # have the right gradient only if the twin has units of its own.
@@ -35,7 +35,7 @@ class _Replay:
         self._tensors = {slot: given.clone() if slot in tape.written else given for slot, given in tape.given.items()}
         self._views: dict[tuple[Node | bytes, ...], Node] = {}
         copies, size = len(tape.probe), tape.probe[0].numel()
-        sample = Value(Source((), size, name="input"), (1, *tape.shape))
+        sample = Value(SourceNode((), size, name="input"), (1, *tape.shape))
         self._values: dict[Key, Value | CumulantNetError] = {(INPUT, False): sample.expand((copies, *tape.shape))}
 
     def output(self) -> Value:
@@ -56,7 +56,7 @@ class _Replay:
         is_frozen |= operand.is_detached
         return [(slot, is_frozen and slot in self._tape.trainable) for slot in operand.slots]
 
-    def _is_frozen(self, step: Step, is_frozen: bool) -> bool:
+    def _is_frozen(self, step: TapeStep, is_frozen: bool) -> bool:
         return is_frozen or self._tape.trainable.isdisjoint(step.results) or not step.has_gradients
 
     def _wanted(self, output: Traced) -> set[Key]:
@@ -69,14 +69,14 @@ class _Replay:
                         wanted.update(self._keys(item, self._is_frozen(step, is_frozen)))
         return wanted
 
-    def _compute(self, step: Step) -> None:
+    def _compute(self, step: TapeStep) -> None:
         arguments, options = substituted((step.arguments, step.options), Known, lambda known: self._tensors[known.slot])
         with torch.set_grad_enabled(step.has_gradients and torch.is_grad_enabled()):
             result = step.operation(*arguments, **options)
         results = tensors_in(arguments[0] if result is None and step.results else result)
         self._tensors.update(zip(step.results, results, strict=False))
 
-    def _follow(self, step: Step, is_frozen: bool) -> None:
+    def _follow(self, step: TapeStep, is_frozen: bool) -> None:
         assert step.place is not None
         freezes = self._is_frozen(step, is_frozen)
 
@@ -85,7 +85,7 @@ class _Replay:
 
         options = {key: item for key, item in step.options.items() if key != "out"}
         arguments, options = substituted((step.arguments, options), (Known, Traced), operand)
-        call = Call(step.kind, step.place.name, tuple(step.results.values()), step.operation)
+        call = AtenCall(step.kind, step.place.name, tuple(step.results.values()), step.operation)
         try:
             if any(result.is_complex() for result in call.results):
                 raise CumulantNetError("complex numbers are not followed")
@@ -124,7 +124,7 @@ class _Replay:
         return Value(self._views[view], operand.shape)
 
 
-def _by_rule(call: Call, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
+def _by_rule(call: AtenCall, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
     for rule in RULES.get(call.kind, ()):
         result = rule(call, *arguments, **options)
         if result is not NotImplemented:

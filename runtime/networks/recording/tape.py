@@ -38,7 +38,7 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Step:
+class TapeStep:
     kind: str  # ATen's name, without the underscore of a form that works in place
     operation: Callable[..., Any]
     arguments: tuple[Any, ...]  # with Known and Traced for tensors
@@ -53,7 +53,7 @@ class Tape:
     shape: tuple[int, ...]  # of one sample
     like: Tensor  # the model's dtype and device
     probe: Tensor  # (copies, *shape), one sample repeated
-    steps: list[Step] = field(default_factory=list)
+    steps: list[TapeStep] = field(default_factory=list)
     given: dict[int, Tensor] = field(default_factory=dict)  # parameters, buffers and other tensors from outside
     written: set[int] = field(default_factory=set)  # Known slots whose memory some step changes
     trainable: set[int] = field(default_factory=set)  # slots that pass a gradient to a given tensor

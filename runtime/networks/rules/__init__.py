@@ -1,6 +1,17 @@
 """What each ATen operation does to values of the graph. Importing a module enters its rules in the table."""
 
 from cumulantnet.runtime.networks.rules import draws, elementwise, linear, maxima, moves, products, rows
-from cumulantnet.runtime.networks.rules.table import DECOMPOSITIONS, RULES, Call
+from cumulantnet.runtime.networks.rules.table import DECOMPOSITIONS, RULES, AtenCall
 
-__all__ = ["DECOMPOSITIONS", "RULES", "Call", "draws", "elementwise", "linear", "maxima", "moves", "products", "rows"]
+__all__ = [
+    "DECOMPOSITIONS",
+    "RULES",
+    "AtenCall",
+    "draws",
+    "elementwise",
+    "linear",
+    "maxima",
+    "moves",
+    "products",
+    "rows",
+]

@@ -11,10 +11,10 @@ from cumulantnet.runtime.networks.graph import Node, Value, VertexNode, through,
 from cumulantnet.runtime.networks.joint import AddedNoise
 from cumulantnet.runtime.networks.noise import Law, Noise
 from cumulantnet.runtime.networks.rules.products import multiplied
-from cumulantnet.runtime.networks.rules.table import Call, rule
+from cumulantnet.runtime.networks.rules.table import AtenCall, rule
 
 
-def _draw(call: Call, law: Law, chance: Any = None, origin: Node | None = None) -> Value:
+def _draw(call: AtenCall, law: Law, chance: Any = None, origin: Node | None = None) -> Value:
     if isinstance(chance, Value):
         raise CumulantNetError("the chance of its draw depends on the input")
     ones = torch.ones(call.shape, dtype=torch.float64, device=call.results[0].device)
@@ -28,7 +28,7 @@ def _fixed(setting: Any) -> Any:
     return setting.detach() if isinstance(setting, Tensor) else setting
 
 
-def _settings(call: Call, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
+def _settings(call: AtenCall, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
     """By name, since the forms of one draw order them differently."""
     schema = call.overload._schema.arguments
     defaults = {item.name: item.default_value for item in schema}
@@ -36,36 +36,36 @@ def _settings(call: Call, arguments: tuple[Any, ...], options: dict[str, Any]) -
 
 
 @rule("randn", "randn_like", "rand", "rand_like")
-def _standard(call: Call, *shape: Any, **options: Any) -> Value:
+def _standard(call: AtenCall, *shape: Any, **options: Any) -> Value:
     return _draw(call, "normal" if call.kind.startswith("randn") else "uniform")
 
 
 @rule("normal")
-def _normal(call: Call, *arguments: Any, **options: Any) -> Any:
+def _normal(call: AtenCall, *arguments: Any, **options: Any) -> Any:
     given = _settings(call, arguments, options)
     return multiplied(_draw(call, "normal"), _fixed(given["std"]), call.name) + _fixed(given["mean"])
 
 
 @rule("uniform")
-def _uniform(call: Call, old: Any, low: float = 0, high: float = 1, **options: Any) -> Value:
+def _uniform(call: AtenCall, old: Any, low: float = 0, high: float = 1, **options: Any) -> Value:
     return _draw(call, "uniform") * (high - low) + low
 
 
 @rule("bernoulli")
-def _bernoulli(call: Call, *arguments: Any, **options: Any) -> Value:
+def _bernoulli(call: AtenCall, *arguments: Any, **options: Any) -> Value:
     given = _settings(call, arguments, options)
     return _draw(call, "bernoulli", given.get("p", given["self"]))
 
 
 @rule("native_dropout")
-def _dropout(call: Call, x: Any, p: float, train: bool | None) -> Any:
+def _dropout(call: AtenCall, x: Any, p: float, train: bool | None) -> Any:
     if train is False or p == 1:
         return x * float(train is False)
     return multiplied(x, _draw(call, "bernoulli", 1 - p) * (1 / (1 - p)), call.name)
 
 
 @rule("gt", "ge", "lt", "le", first=True)
-def _threshold(call: Call, x: Any, level: Any) -> Any:
+def _threshold(call: AtenCall, x: Any, level: Any) -> Any:
     """torch.rand(...) > p. The mask shares the zeros of the uniform draw, by which `fusion` sees if both are read."""
     node = getattr(x, "node", None)
     if not (isinstance(node, VertexNode) and isinstance(node.vertex, AddedNoise)) or isinstance(level, Value):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.modes import is_transformed
 from cumulantnet.runtime.networks.activations import MODULE_FUNCTIONS, ActivationFunction, named_function
-from cumulantnet.runtime.networks.graph import Constant, Mapped, Node, Sum, Value, VertexNode, through
+from cumulantnet.runtime.networks.graph import Constant, MappedNode, Node, Sum, Value, VertexNode, through
 from cumulantnet.runtime.networks.maps import Rearrangement
 from cumulantnet.runtime.networks.operations import Activation
 from cumulantnet.runtime.networks.rules.expressions import (
@@ -20,7 +20,7 @@ from cumulantnet.runtime.networks.rules.expressions import (
     as_activation,
 )
 from cumulantnet.runtime.networks.rules.maxima import maximum, minimum
-from cumulantnet.runtime.networks.rules.table import Call, rule
+from cumulantnet.runtime.networks.rules.table import AtenCall, rule
 
 _MOST_PARTS = 64  # of one expression
 
@@ -42,7 +42,7 @@ def _pointwise(node: Node) -> tuple[str | ActivationFunction, list[Any]] | None:
     operation: str | ActivationFunction
     if isinstance(node, Sum):
         operation, operands = "add", [_number(x.entries) if isinstance(x, Constant) else x for x in node.inputs]
-    elif isinstance(node, Mapped) and isinstance(node.part, Rearrangement):
+    elif isinstance(node, MappedNode) and isinstance(node.part, Rearrangement):
         operation, operands = "mul", [*node.inputs, _number(node.part.scale)]
     elif isinstance(node, VertexNode) and isinstance(node.vertex, Activation) and not node.vertex.kept:
         if node.vertex.function.wrapped is not None:
@@ -73,7 +73,7 @@ def _expression(operation: str | ActivationFunction, operands: list[Any]) -> Exp
     return Expression(operation, tuple(operands)) if isinstance(operation, str) else applied(operation, operands[0])
 
 
-def _composed(call: Call, operation: str | ActivationFunction, *arguments: Any) -> Any:
+def _composed(call: AtenCall, operation: str | ActivationFunction, *arguments: Any) -> Any:
     """One activation for an operation whose operands are numbers and functions of one value, or NotImplemented."""
     operands = [item.expand(call.shape).node if isinstance(item, Value) else _number(item) for item in arguments]
     nodes = {item for item in operands if isinstance(item, Node)}
@@ -93,7 +93,7 @@ def _composed(call: Call, operation: str | ActivationFunction, *arguments: Any) 
     return NotImplemented
 
 
-def _named(call: Call, x: Value, name: str, *parameters: float) -> Value:
+def _named(call: AtenCall, x: Value, name: str, *parameters: float) -> Value:
     """One of torch's layers stays a vertex of its own, unless it continues a function that was put together."""
     function, found = named_function(name, *parameters), _common_base({x.node})
     steps = [_pointwise(node) for node in found[1]] if found else []
@@ -105,28 +105,28 @@ def _named(call: Call, x: Value, name: str, *parameters: float) -> Value:
 
 
 @rule("activation")
-def _own_module(call: Call, x: Value, module: nn.Module) -> Value:
+def _own_module(call: AtenCall, x: Value, module: nn.Module) -> Value:
     describe = next(MODULE_FUNCTIONS[kind] for kind in type(module).__mro__ if kind in MODULE_FUNCTIONS)
     return activated(x, describe(module), call.name)
 
 
 @rule("relu", "silu", "tanh", "sigmoid")
-def _plain(call: Call, x: Value) -> Value:
+def _plain(call: AtenCall, x: Value) -> Value:
     return _named(call, x, call.kind)
 
 
 @rule("leaky_relu", "abs")
-def _leaky_relu(call: Call, x: Value, slope: float = 0.01) -> Value:
+def _leaky_relu(call: AtenCall, x: Value, slope: float = 0.01) -> Value:
     return _named(call, x, "leaky_relu", -1 if call.kind == "abs" else slope)
 
 
 @rule("rrelu_with_noise")
-def _mean_slope(call: Call, x: Value, noise: Any, lower: float = 1 / 8, upper: float = 1 / 3, *rest: Any) -> Value:
+def _mean_slope(call: AtenCall, x: Value, noise: Any, lower: float = 1 / 8, upper: float = 1 / 3, *rest: Any) -> Value:
     return _leaky_relu(call, x, (lower + upper) / 2)
 
 
 @rule("_prelu_kernel")
-def _learnt_slope(call: Call, x: Value, slope: Any) -> Any:
+def _learnt_slope(call: AtenCall, x: Value, slope: Any) -> Any:
     if isinstance(slope, Value):
         return NotImplemented
     if isinstance(number := _number(slope), float):
@@ -135,34 +135,34 @@ def _learnt_slope(call: Call, x: Value, slope: Any) -> Any:
 
 
 @rule("gelu")
-def _gelu(call: Call, x: Value, approximate: str = "none") -> Value:
+def _gelu(call: AtenCall, x: Value, approximate: str = "none") -> Value:
     return _named(call, x, "gelu_tanh" if approximate == "tanh" else "gelu")
 
 
 @rule("softplus")
-def _softplus(call: Call, x: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
+def _softplus(call: AtenCall, x: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
     return _named(call, x, "softplus", beta, threshold)
 
 
 @rule("logaddexp")
-def _soft_maximum(call: Call, a: Any, b: Any) -> Value:
+def _soft_maximum(call: AtenCall, a: Any, b: Any) -> Value:
     a, b = (a, b) if isinstance(a, Value) else (b, a)
     result: Value = _softplus(call, a - b, 1.0, 40.0) + b
     return result
 
 
 @rule("elu")
-def _elu(call: Call, x: Value, alpha: float = 1.0, scale: float = 1, input_scale: float = 1) -> Value:
+def _elu(call: AtenCall, x: Value, alpha: float = 1.0, scale: float = 1, input_scale: float = 1) -> Value:
     return _named(call, x * input_scale, "elu", alpha * input_scale) * (scale / input_scale)
 
 
 @rule("celu")
-def _celu(call: Call, x: Value, alpha: float = 1.0) -> Any:
+def _celu(call: AtenCall, x: Value, alpha: float = 1.0) -> Any:
     return _elu(call, x, alpha, 1, 1 / alpha) if alpha > 0 else NotImplemented
 
 
 @rule("clamp", "clamp_min", "clamp_max", "hardtanh")
-def _clamp(call: Call, x: Any, *bounds: Any) -> Value:
+def _clamp(call: AtenCall, x: Any, *bounds: Any) -> Value:
     defaults = (-1, 1) if call.kind == "hardtanh" else (None, None)
     low, high = (None, *bounds) if call.kind == "clamp_max" else (*bounds, *defaults[len(bounds) :])
     if low is not None and high is not None and not isinstance(low, Value) and not isinstance(high, Value):
@@ -178,7 +178,7 @@ def _is_bound(bound: Any) -> bool:
 
 
 @rule(*KINKS.keys() - {"clamp", *COMPARISONS}, "log_sigmoid_forward")
-def _function(call: Call, x: Value, *settings: Any) -> Value:
+def _function(call: AtenCall, x: Value, *settings: Any) -> Value:
     result: Value = _composed(call, call.kind.removesuffix("_forward"), x, *settings)
     if result is NotImplemented:
         raise CumulantNetError(f"{call.kind} is not finite for all real numbers, so it has no average over a Gaussian")
@@ -186,38 +186,38 @@ def _function(call: Call, x: Value, *settings: Any) -> Value:
 
 
 @rule(*COMPARISONS)
-def _step(call: Call, left: Any, right: Any) -> Any:
+def _step(call: AtenCall, left: Any, right: Any) -> Any:
     if isinstance(left, Value) and isinstance(_number(right), int | float):
         return _composed(call, call.kind, left, right)
     return _composed(call, call.kind, left - right if isinstance(left, Value) else -right + left, 0)
 
 
 @rule("logical_not", "bitwise_not")
-def _otherwise(call: Call, mask: Value) -> Any:
+def _otherwise(call: AtenCall, mask: Value) -> Any:
     return _composed(call, "where", mask, 0, 1)
 
 
 @rule("logical_and", "bitwise_and", "logical_or", "bitwise_or")
-def _both_or_either(call: Call, left: Any, right: Any) -> Any:
+def _both_or_either(call: AtenCall, left: Any, right: Any) -> Any:
     return _composed(call, "logical_and" if call.kind.endswith("and") else "logical_or", left, right)
 
 
 @rule("where")
-def _choice(call: Call, mask: Any, chosen: Any, other: Any) -> Any:
+def _choice(call: AtenCall, mask: Any, chosen: Any, other: Any) -> Any:
     return _composed(call, "where", mask, chosen, other) if isinstance(mask, Value) else NotImplemented
 
 
 @rule("masked_fill")
-def _masked(call: Call, x: Any, mask: Any, filling: Any) -> Any:
+def _masked(call: AtenCall, x: Any, mask: Any, filling: Any) -> Any:
     return _choice(call, mask, filling, x)
 
 
 @rule("mul", "div", first=True)
-def _product_of_functions(call: Call, left: Any, right: Any, rounding_mode: str | None = None) -> Any:
+def _product_of_functions(call: AtenCall, left: Any, right: Any, rounding_mode: str | None = None) -> Any:
     is_linear = not isinstance(right, Value) or (call.kind == "mul" and not isinstance(left, Value))
     return NotImplemented if is_linear or rounding_mode else _composed(call, call.kind, left, right)
 
 
 @rule("pow", "sqrt", "rsqrt", "reciprocal", first=True)
-def _power(call: Call, *operands: Any) -> Any:
+def _power(call: AtenCall, *operands: Any) -> Any:
     return _composed(call, call.kind, *operands)

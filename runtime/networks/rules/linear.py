@@ -11,7 +11,7 @@ from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.networks.graph import Value, constant
 from cumulantnet.runtime.networks.layers import folded_batch_norm
 from cumulantnet.runtime.networks.maps import Convolution
-from cumulantnet.runtime.networks.rules.table import Call, any_value, rule
+from cumulantnet.runtime.networks.rules.table import AtenCall, any_value, rule
 
 Operand = Value | Tensor | float
 
@@ -35,7 +35,7 @@ def _pair(sizes: Sequence[int], missing: int | None = None) -> tuple[int, int]:
 
 
 @rule("add", "sub", "rsub")
-def _sum(call: Call, left: Any, right: Any, alpha: float = 1) -> Any:
+def _sum(call: AtenCall, left: Any, right: Any, alpha: float = 1) -> Any:
     if call.kind == "rsub":
         left, right = right, left
     factor = alpha if call.kind == "add" else -alpha
@@ -44,31 +44,31 @@ def _sum(call: Call, left: Any, right: Any, alpha: float = 1) -> Any:
 
 
 @rule("mul")
-def _scaled(call: Call, left: Any, right: Any) -> Any:
+def _scaled(call: AtenCall, left: Any, right: Any) -> Any:
     if isinstance(left, Value) and isinstance(right, Value):
         return NotImplemented
     return left * right if isinstance(left, Value) else right * left
 
 
 @rule("div")
-def _divided(call: Call, left: Value, right: Operand, rounding_mode: str | None = None) -> Any:
+def _divided(call: AtenCall, left: Value, right: Operand, rounding_mode: str | None = None) -> Any:
     if isinstance(right, Value) or rounding_mode:
         return NotImplemented
     return left * (right.double().reciprocal() if isinstance(right, Tensor) else 1 / right if right else math.inf)
 
 
 @rule("neg")
-def _negated(call: Call, x: Value) -> Value:
+def _negated(call: AtenCall, x: Value) -> Value:
     return -x
 
 
 @rule("lerp")
-def _interpolated(call: Call, start: Operand, end: Operand, weight: Any) -> Any:
+def _interpolated(call: AtenCall, start: Operand, end: Operand, weight: Any) -> Any:
     return NotImplemented if any_value(weight) else _value(start) * (1 - weight) + _value(end) * weight
 
 
 @rule("mm", "mv", "dot", "bmm")
-def _matrix_product(call: Call, left: Any, right: Any) -> Any:
+def _matrix_product(call: AtenCall, left: Any, right: Any) -> Any:
     if isinstance(left, Value) and isinstance(right, Value):
         return NotImplemented
     if call.kind == "bmm":
@@ -96,7 +96,7 @@ def _transposed(matrix: Tensor) -> Tensor:
 
 
 @rule("addmm", "_sparse_addmm", "addmv", "baddbmm")
-def _affine(call: Call, term: Any, left: Any, right: Any, *, beta: float = 1, alpha: float = 1) -> Any:
+def _affine(call: AtenCall, term: Any, left: Any, right: Any, *, beta: float = 1, alpha: float = 1) -> Any:
     kind = {"addmv": "mv", "baddbmm": "bmm"}.get(call.kind, "mm")
     product = (
         _matrix_product(call._replace(kind=kind), left, right) if any_value(left, right) else constant(left @ right)
@@ -107,7 +107,7 @@ def _affine(call: Call, term: Any, left: Any, right: Any, *, beta: float = 1, al
 
 
 @rule("convolution", "_convolution")
-def _convolution(call: Call, x: Operand, weight: Any, bias: Any, *settings: Any) -> Any:
+def _convolution(call: AtenCall, x: Operand, weight: Any, bias: Any, *settings: Any) -> Any:
     if isinstance(weight, Value):
         return NotImplemented
     x, (stride, padding, dilation, is_transposed, _, groups) = _value(x), settings[:6]
@@ -131,7 +131,12 @@ def _convolution(call: Call, x: Operand, weight: Any, bias: Any, *settings: Any)
 
 @rule("avg_pool2d")
 def _average_pool(
-    call: Call, x: Value, kernel: Sequence[int], stride: Sequence[int] = (), padding: Sequence[int] = (0,), *rest: Any
+    call: AtenCall,
+    x: Value,
+    kernel: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    *rest: Any,
 ) -> Any:
     """Sums over windows, each times the factor that torch gives it."""
     height, width = x.shape[-2:]
@@ -147,7 +152,7 @@ def _average_pool(
 
 
 @rule("_adaptive_avg_pool2d")
-def _even_average_pool(call: Call, x: Value, size: Sequence[int]) -> Any:
+def _even_average_pool(call: AtenCall, x: Value, size: Sequence[int]) -> Any:
     if any(side % parts for side, parts in zip(x.shape[-2:], size, strict=True)):
         return NotImplemented
     kernel = [side // parts for side, parts in zip(x.shape[-2:], size, strict=True)]
@@ -155,14 +160,14 @@ def _even_average_pool(call: Call, x: Value, size: Sequence[int]) -> Any:
 
 
 @rule(*_ON_BATCHES)
-def _on_batches(call: Call, x: Value, *settings: Any, **options: Any) -> Value:
+def _on_batches(call: AtenCall, x: Value, *settings: Any, **options: Any) -> Value:
     operation, has_batch = call.operation, call.kind != "col2im" or len(x.shape) == 3
     return x.apply(lambda rows: operation(rows.flatten(0, int(has_batch)), *settings, **options), call.shape)
 
 
 @rule("sum", "mean", "trace")
 def _reduction(
-    call: Call, x: Value, dim: Sequence[int] | None = None, keepdim: bool = False, dtype: Any = None
+    call: AtenCall, x: Value, dim: Sequence[int] | None = None, keepdim: bool = False, dtype: Any = None
 ) -> Value:
     x = x.take(x.positions.diagonal()) if call.kind == "trace" else x.reshape(x.shape or [1])
     axes = [axis % len(x.shape) + 1 for axis in dim or range(len(x.shape))]
@@ -171,7 +176,7 @@ def _reduction(
 
 
 @rule(*_LINEAR_IN)
-def _by_columns(call: Call, *arguments: Any, **options: Any) -> Any:
+def _by_columns(call: AtenCall, *arguments: Any, **options: Any) -> Any:
     """These read their axes from the shapes, so they are run on one unit vector at a time."""
     positions = [position for position, item in enumerate(arguments) if isinstance(item, Value)]
     if len(positions) > 1 or positions[0] not in _LINEAR_IN[call.kind]:
@@ -190,12 +195,12 @@ def _by_columns(call: Call, *arguments: Any, **options: Any) -> Any:
 
 
 @rule("cumsum")
-def _running_sum(call: Call, x: Value, dim: int, dtype: Any = None) -> Value:
+def _running_sum(call: AtenCall, x: Value, dim: int, dtype: Any = None) -> Value:
     return x.apply(lambda rows: rows.cumsum(dim % len(x.shape) + 1), call.shape)
 
 
 @rule("index_add", "scatter_add")
-def _scattered_sum(call: Call, x: Operand, dim: int, index: Any, source: Operand, alpha: float = 1) -> Any:
+def _scattered_sum(call: AtenCall, x: Operand, dim: int, index: Any, source: Operand, alpha: float = 1) -> Any:
     if isinstance(index, Value):
         return NotImplemented
     operation, shape, axis = call.operation, call.shape, dim % len(call.shape) + 1
@@ -209,7 +214,7 @@ def _scattered_sum(call: Call, x: Operand, dim: int, index: Any, source: Operand
 
 
 @rule("grid_sampler_2d", "grid_sampler_3d")
-def _sampled(call: Call, x: Value, grid: Any, *settings: Any) -> Any:
+def _sampled(call: AtenCall, x: Value, grid: Any, *settings: Any) -> Any:
     if isinstance(grid, Value):
         return NotImplemented
     operation = call.operation
@@ -220,7 +225,7 @@ def _sampled(call: Call, x: Value, grid: Any, *settings: Any) -> Any:
 
 @rule("native_batch_norm", "_native_batch_norm_legit", "cudnn_batch_norm", "miopen_batch_norm")
 def _batch_norm(
-    call: Call, x: Value, weight: Any, bias: Any, mean: Any, variance: Any, training: Any, *rest: Any
+    call: AtenCall, x: Value, weight: Any, bias: Any, mean: Any, variance: Any, training: Any, *rest: Any
 ) -> Any:
     if any_value(weight, bias, mean, variance) or training is not False:
         return NotImplemented

@@ -13,7 +13,7 @@ from cumulantnet.runtime.networks.activations import ActivationFunction, named_f
 from cumulantnet.runtime.networks.graph import Index, Value, VertexNode, joined, through
 from cumulantnet.runtime.networks.maps import Convolution
 from cumulantnet.runtime.networks.operations import Activation
-from cumulantnet.runtime.networks.rules.table import Call, rule
+from cumulantnet.runtime.networks.rules.table import AtenCall, rule
 
 _RELU = named_function("relu")
 
@@ -31,12 +31,12 @@ def minimum(a: Any, b: Any, name: str) -> Value:
 
 
 @rule("maximum", "fmax", "minimum", "fmin")
-def _of_two(call: Call, a: Any, b: Any) -> Value:
+def _of_two(call: AtenCall, a: Any, b: Any) -> Value:
     return (maximum if "max" in call.kind else minimum)(a, b, call.name)
 
 
 @rule("amax", "max", "amin", "min")
-def _along_axes(call: Call, x: Value, dim: int | Sequence[int] = (), keepdim: bool = False) -> Value:
+def _along_axes(call: AtenCall, x: Value, dim: int | Sequence[int] = (), keepdim: bool = False) -> Value:
     axes = [dim] if isinstance(dim, int) else list(dim) or list(range(len(x.shape)))
     windows = np.moveaxis(x.positions, axes, range(len(axes))).reshape(-1, math.prod(call.shape))
     result = _tournament(x, windows, call.name) if "max" in call.kind else -_tournament(-x, windows, call.name)
@@ -62,7 +62,7 @@ def _before_rising(pool: Callable[..., Value]) -> Callable[..., Value]:
     """A maximum commutes with a rising activation. Before it, the units are nearer to Gaussian, and after, fewer."""
 
     @functools.wraps(pool)
-    def reordered(call: Call, x: Value, *settings: Any) -> Value:
+    def reordered(call: AtenCall, x: Value, *settings: Any) -> Value:
         node = x.node
         vertex = node.vertex if isinstance(node, VertexNode) else None
         if not isinstance(vertex, Activation) or not _rises(vertex.function) or vertex.kept:
@@ -76,7 +76,7 @@ def _before_rising(pool: Callable[..., Value]) -> Callable[..., Value]:
 @rule("max_pool2d_with_indices", "max_pool3d_with_indices")
 @_before_rising
 def _max_pool(
-    call: Call,
+    call: AtenCall,
     x: Value,
     is_rectified: bool,
     kernel: Sequence[int],
@@ -104,7 +104,7 @@ def _max_pool(
 
 @rule("adaptive_max_pool2d", "adaptive_max_pool3d")
 @_before_rising
-def _adaptive_max_pool(call: Call, x: Value, is_rectified: bool, sizes: Sequence[int]) -> Value:
+def _adaptive_max_pool(call: AtenCall, x: Value, is_rectified: bool, sizes: Sequence[int]) -> Value:
     windows = []
     for size, count in zip(x.shape[-len(sizes) :], sizes, strict=True):
         starts, ends = np.arange(count) * size // count, -(-np.arange(1, count + 1) * size // count)
@@ -112,7 +112,7 @@ def _adaptive_max_pool(call: Call, x: Value, is_rectified: bool, sizes: Sequence
     return _by_windows(call, x, windows)
 
 
-def _by_windows(call: Call, x: Value, windows: list[Index]) -> Value:
+def _by_windows(call: AtenCall, x: Value, windows: list[Index]) -> Value:
     """Pool the last axes in turn. For each, `windows` holds (taps, outputs) places; short windows repeat one."""
     for axis, places in enumerate(windows, len(x.shape) - len(windows)):
         name = f"{call.name}, axis {axis}"

@@ -9,7 +9,7 @@ from torch import Tensor
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.networks.graph import Value, constant, joined
 from cumulantnet.runtime.networks.maps import Convolution
-from cumulantnet.runtime.networks.rules.table import Call, any_value, rule
+from cumulantnet.runtime.networks.rules.table import AtenCall, any_value, rule
 
 # The positions of the arguments whose entries are moved. What an operation leaves empty is zero.
 _MOVED: dict[str, tuple[int, ...]] = {
@@ -27,7 +27,7 @@ _MOVED: dict[str, tuple[int, ...]] = {
 
 
 @rule("constant_pad_nd")
-def _zero_padding(call: Call, x: Value, pad: Sequence[int], value: float = 0) -> Any:
+def _zero_padding(call: AtenCall, x: Value, pad: Sequence[int], value: float = 0) -> Any:
     """Around an image this is a convolution, so that the covariance can stay local."""
     if value or len(pad) != 4 or min(pad) < 0 or len(x.shape) != 4 or x.shape[0] != 1:
         return NotImplemented
@@ -39,7 +39,7 @@ def _zero_padding(call: Call, x: Value, pad: Sequence[int], value: float = 0) ->
 
 
 @rule(*_MOVED)
-def _move(call: Call, *arguments: Any, **options: Any) -> Any:
+def _move(call: AtenCall, *arguments: Any, **options: Any) -> Any:
     moved = _MOVED[call.kind]
     if any_value([item for position, item in enumerate(arguments) if position not in moved]):
         return NotImplemented
@@ -63,17 +63,17 @@ def _move(call: Call, *arguments: Any, **options: Any) -> Any:
 
 
 @rule("clone", "_to_copy", "nan_to_num")
-def _cast(call: Call, x: Value, *replacements: Any, **options: Any) -> Value:
+def _cast(call: AtenCall, x: Value, *replacements: Any, **options: Any) -> Value:
     if not call.results[0].is_floating_point():
         raise CumulantNetError(f"it rounds a value that depends on the input to {call.results[0].dtype}")
     return x
 
 
 @rule("copy", "fill")
-def _overwrite(call: Call, old: Any, new: Any, non_blocking: bool = False) -> Value:
+def _overwrite(call: AtenCall, old: Any, new: Any, non_blocking: bool = False) -> Value:
     return _cast(call, new) if isinstance(new, Value) else constant(new)
 
 
 @rule("zero")
-def _zero(call: Call, old: Value) -> Value:
+def _zero(call: AtenCall, old: Value) -> Value:
     return constant(0.0)

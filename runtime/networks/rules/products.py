@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from cumulantnet.runtime.networks.activations import named_function
-from cumulantnet.runtime.networks.graph import Gather, Value, VertexNode, constant, joined, through
+from cumulantnet.runtime.networks.graph import GatherNode, Value, VertexNode, constant, joined, through
 from cumulantnet.runtime.networks.joint import Power, Product, Sizes
 from cumulantnet.runtime.networks.rules.elementwise import activated
-from cumulantnet.runtime.networks.rules.table import Call, decomposition, rule
+from cumulantnet.runtime.networks.rules.table import AtenCall, decomposition, rule
 
 
 def _both(a: Any, b: Any) -> bool:
@@ -49,19 +49,19 @@ def power(x: Value, exponent: float, name: str) -> Value:
 
 
 @rule("mul")
-def _product(call: Call, a: Any, b: Any) -> Any:
+def _product(call: AtenCall, a: Any, b: Any) -> Any:
     return multiplied(a, b, call.name) if _both(a, b) else NotImplemented
 
 
 @rule("div")
-def _quotient(call: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+def _quotient(call: AtenCall, a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode or not isinstance(b, Value):
         return NotImplemented
     return multiplied(a, power(b, -1, f"the divisor of {call.name}"), call.name)
 
 
 @rule("sqrt", "rsqrt", "reciprocal", "pow")
-def _power(call: Call, x: Any, exponent: Any = None) -> Any:
+def _power(call: AtenCall, x: Any, exponent: Any = None) -> Any:
     exponent = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1}.get(call.kind, exponent)
     if not isinstance(exponent, int | float) or (exponent >= 0 and float(exponent).is_integer()):
         return NotImplemented
@@ -69,7 +69,7 @@ def _power(call: Call, x: Any, exponent: Any = None) -> Any:
 
 
 @rule("mm", "mv", "dot", "bmm")
-def _matrices(call: Call, a: Any, b: Any) -> Any:
+def _matrices(call: AtenCall, a: Any, b: Any) -> Any:
     if not _both(a, b):
         return NotImplemented
     batch, inner = a.shape[0] if len(a.shape) == 3 else 1, a.shape[-1]
@@ -77,7 +77,7 @@ def _matrices(call: Call, a: Any, b: Any) -> Any:
 
 
 @rule("addmm", "addmv", "baddbmm")
-def _matrices_and_term(call: Call, term: Any, a: Any, b: Any, *, beta: float = 1, alpha: float = 1) -> Any:
+def _matrices_and_term(call: AtenCall, term: Any, a: Any, b: Any, *, beta: float = 1, alpha: float = 1) -> Any:
     if not _both(a, b):
         return NotImplemented
     product = _matrices(call, a, b) * alpha
@@ -85,7 +85,7 @@ def _matrices_and_term(call: Call, term: Any, a: Any, b: Any, *, beta: float = 1
 
 
 @rule("lerp")
-def _interpolated(call: Call, start: Any, end: Any, weight: Any) -> Any:
+def _interpolated(call: AtenCall, start: Any, end: Any, weight: Any) -> Any:
     if not isinstance(weight, Value):
         return NotImplemented
     difference = -start + end if isinstance(start, Value) else end - start
@@ -93,15 +93,17 @@ def _interpolated(call: Call, start: Any, end: Any, weight: Any) -> Any:
 
 
 @rule("where", "masked_fill")
-def _chosen_by_value(call: Call, *operands: Any) -> Any:
+def _chosen_by_value(call: AtenCall, *operands: Any) -> Any:
     mask, chosen, other = operands if call.kind == "where" else (*operands[1:], operands[0])
     return _interpolated(call, other, chosen, mask)
 
 
 @rule("sum", "mean", first=True)
-def _summed_outer_product(call: Call, x: Value, dim: Sequence[int] | None = None, *rest: Any, **options: Any) -> Any:
+def _summed_outer_product(
+    call: AtenCall, x: Value, dim: Sequence[int] | None = None, *rest: Any, **options: Any
+) -> Any:
     """(q[:, None] * k).sum(-1) is a matrix product, and needs no unit for each of its terms."""
-    node, index = (x.node.inputs[0], x.node.index) if isinstance(x.node, Gather) else (x.node, np.arange(x.size))
+    node, index = (x.node.inputs[0], x.node.index) if isinstance(x.node, GatherNode) else (x.node, np.arange(x.size))
     if not (dim and isinstance(node, VertexNode) and isinstance(node.vertex, Product)):
         return NotImplemented
     sizes = node.vertex.sizes
@@ -118,7 +120,7 @@ def _summed_outer_product(call: Call, x: Value, dim: Sequence[int] | None = None
 
 
 @rule("prod")
-def _product_along(call: Call, x: Value, dim: int | None = None, keepdim: bool = False, dtype: Any = None) -> Value:
+def _product_along(call: AtenCall, x: Value, dim: int | None = None, keepdim: bool = False, dtype: Any = None) -> Value:
     factors = x.reshape([-1, 1]) if dim is None else x.take(np.moveaxis(x.positions, dim, 0))
     while (pairs := factors.shape[0] // 2) > 0:
         products = multiplied(factors[:pairs], factors[pairs : 2 * pairs], call.name)
@@ -127,7 +129,7 @@ def _product_along(call: Call, x: Value, dim: int | None = None, keepdim: bool =
 
 
 @rule("convolution", "_convolution")
-def _convolution_by_value(call: Call, x: Any, weight: Any, bias: Any, *settings: Any) -> Any:
+def _convolution_by_value(call: AtenCall, x: Any, weight: Any, bias: Any, *settings: Any) -> Any:
     """The product of the image's patches with the weights, as in a Bayesian layer."""
     stride, padding, dilation, is_transposed, _, groups = settings[:6]
     if is_transposed or not _both(x, weight):

@@ -14,8 +14,8 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.networks.graph import (
     Concatenation,
     Constant,
-    Gather,
-    Mapped,
+    GatherNode,
+    MappedNode,
     Node,
     Sum,
     Value,
@@ -26,13 +26,13 @@ from cumulantnet.runtime.networks.graph import (
 from cumulantnet.runtime.networks.joint import RowFunction, Rows
 from cumulantnet.runtime.networks.maps import Rearrangement
 from cumulantnet.runtime.networks.rules.products import multiplied, power
-from cumulantnet.runtime.networks.rules.table import Call, decomposition, rule
+from cumulantnet.runtime.networks.rules.table import AtenCall, decomposition, rule
 
 Flags = NDArray[np.bool_]
 
 
 @rule("_softmax", "_safe_softmax", "_log_softmax")
-def _softmax(call: Call, x: Value, dim: int, *casting: Any, **options: Any) -> Value:
+def _softmax(call: AtenCall, x: Value, dim: int, *casting: Any, **options: Any) -> Value:
     node, masked = _without_mask(x.node)
     rows = np.moveaxis(x.positions, dim, -1)
     flags = torch.from_numpy(masked[rows]).reshape(-1, rows.shape[-1]) if masked.any() else None
@@ -48,8 +48,8 @@ class _NotEntrywise:
     """The nodes that a mask of -inf cannot have come through."""
 
     def __contains__(self, node: object) -> bool:
-        scales = isinstance(node, Mapped) and isinstance(node.part, Rearrangement)
-        return not (scales or isinstance(node, Gather | Concatenation | Sum))
+        scales = isinstance(node, MappedNode) and isinstance(node.part, Rearrangement)
+        return not (scales or isinstance(node, GatherNode | Concatenation | Sum))
 
 
 def _without_mask(logits: Node) -> tuple[Node, Flags]:
@@ -64,7 +64,7 @@ def _without_mask(logits: Node) -> tuple[Node, Flags]:
         elif node not in ends and any(finite[source] is not source for source in node.inputs):
             parts = [masked[source] for source in node.inputs]
             whole = np.concatenate(parts) if isinstance(node, Concatenation) else np.logical_or.reduce(parts)
-            masked[node] = whole[node.index] if isinstance(node, Gather) else whole
+            masked[node] = whole[node.index] if isinstance(node, GatherNode) else whole
             finite[node] = with_inputs(node, [finite[source] for source in node.inputs])
     return finite[logits], masked[logits]
 
@@ -95,7 +95,7 @@ def _log_sum_exp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor
     return (rows - rows.log_softmax(-1)).mean(-1).reshape(x.sum(list(dim), keepdim).shape)
 
 
-def _normalised(call: Call, kind: RowFunction, x: Value, length: int, eps: float, weight: Any, bias: Any) -> Value:
+def _normalised(call: AtenCall, kind: RowFunction, x: Value, length: int, eps: float, weight: Any, bias: Any) -> Value:
     """Of rows that lie one after the other. The weight and the bias broadcast against x."""
     result = through(Rows(kind, x.size // length, length, eps, name=call.name), [x], x.shape)
     result = result if weight is None else multiplied(result, weight, call.name)
@@ -107,13 +107,13 @@ def _by_channel(x: Value, *parameters: Any) -> list[Any]:
 
 
 @rule("native_layer_norm")
-def _layer_norm(call: Call, x: Value, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Value:
+def _layer_norm(call: AtenCall, x: Value, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Value:
     return _normalised(call, "layer_norm", x, math.prod(shape), eps, weight, bias)
 
 
 @rule("rms_norm")
 def _rms_norm(
-    call: Call, x: Value, normalized_shape: Sequence[int], weight: Any = None, eps: float | None = None
+    call: AtenCall, x: Value, normalized_shape: Sequence[int], weight: Any = None, eps: float | None = None
 ) -> Value:
     eps = torch.finfo(torch.promote_types(call.results[0].dtype, torch.float32)).eps if eps is None else eps
     return _normalised(call, "rms_norm", x, math.prod(normalized_shape), eps, weight, None)
@@ -121,14 +121,22 @@ def _rms_norm(
 
 @rule("native_group_norm")
 def _group_norm(
-    call: Call, x: Value, weight: Any, bias: Any, count: int, channels: int, places: int, groups: int, eps: float
+    call: AtenCall, x: Value, weight: Any, bias: Any, count: int, channels: int, places: int, groups: int, eps: float
 ) -> Value:
     return _normalised(call, "layer_norm", x, channels // groups * places, eps, *_by_channel(x, weight, bias))
 
 
 @rule("native_batch_norm")
 def _instance_norm(
-    call: Call, x: Value, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: float, eps: float
+    call: AtenCall,
+    x: Value,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    variance: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
 ) -> Any:
     """torch writes it as the batch norm of one sample."""
     if not training or x.shape[0] != 1:
@@ -144,7 +152,12 @@ def _row_sums(x: Value, dim: Sequence[int] | None) -> Value:
 
 @rule("var", "std", "var_mean", "std_mean")
 def _spread(
-    call: Call, x: Value, dim: Sequence[int] | None = None, *, correction: float | None = None, keepdim: bool = False
+    call: AtenCall,
+    x: Value,
+    dim: Sequence[int] | None = None,
+    *,
+    correction: float | None = None,
+    keepdim: bool = False,
 ) -> tuple[Value, Value]:
     count = x.size // math.prod(call.shape)
     mean = _row_sums(x, dim) * (1 / count)
@@ -157,7 +170,9 @@ def _spread(
 
 
 @rule("linalg_vector_norm")
-def _length(call: Call, x: Value, ord: float = 2, dim: Sequence[int] | None = None, *rest: Any, **options: Any) -> Any:
+def _length(
+    call: AtenCall, x: Value, ord: float = 2, dim: Sequence[int] | None = None, *rest: Any, **options: Any
+) -> Any:
     if ord != 2:
         return NotImplemented
     squares = multiplied(x, x, f"the squares in {call.name}")

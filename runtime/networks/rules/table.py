@@ -1,6 +1,6 @@
 """The table of rules.
 
-A rule takes a Call and then the ATen operation's arguments. Those that depend on the input or on a random draw are
+A rule takes an AtenCall and then the ATen operation's arguments. Those that depend on the input or on a random draw are
 Values, the others real tensors. It returns a Value, or a tuple where None stands for a result that must not be read.
 It may return NotImplemented, to leave the call to the next rule, or raise a CumulantNetError with its reason.
 Views and writes in place need no rules: "add" serves `add_` too.
@@ -20,7 +20,7 @@ RULES: dict[str, list[Callable[..., Any]]] = {}
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
 
 
-class Call(NamedTuple):
+class AtenCall(NamedTuple):
     kind: str
     name: str  # for the vertices that the rule makes
     results: tuple[Tensor, ...]  # on the probe: read only their shapes and dtypes

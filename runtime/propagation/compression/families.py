@@ -21,7 +21,7 @@ AnyLeg = TypeVar("AnyLeg", bound=Leg, covariant=True)
 
 
 @dataclass(frozen=True)
-class Family(Generic[AnyLeg]):
+class FactorFamily(Generic[AnyLeg]):
     """The sum of `TERMS` over the rows of its legs."""
 
     legs: Sequence[AnyLeg]
@@ -32,16 +32,16 @@ class Family(Generic[AnyLeg]):
         return self.weights.shape[2]
 
 
-Held = Family[Full | Short]
+Held = FactorFamily[Full | Short]
 
 
 def inherited(unit: Tensor, spoke: Tensor, rest: Tensor, hub: Tensor) -> Held:
     """From factors that are not compressed."""
     weights = torch.stack([hub, torch.zeros_like(hub), torch.zeros_like(hub)])
-    return Family([Full(factor.mT) for factor in (unit, spoke, rest)], weights)
+    return FactorFamily([Full(factor.mT) for factor in (unit, spoke, rest)], weights)
 
 
-def newborn(spoke: Tensor, repeated: Tensor, hub: Tensor, missing: Tensor, metric: Tensor) -> Family[Leg]:
+def newborn(spoke: Tensor, repeated: Tensor, hub: Tensor, missing: Tensor, metric: Tensor) -> FactorFamily[Leg]:
     """An activation's own factors, rewritten so that two of the three legs have a low rank.
 
     The spokes get the diagonal that they are `missing`, and the rest loses its parts along the other two legs.
@@ -55,7 +55,7 @@ def newborn(spoke: Tensor, repeated: Tensor, hub: Tensor, missing: Tensor, metri
     spokes = spokes.diagonal_scatter(missing * metric, dim1=1, dim2=2)
     along_unit = repeated.diagonal(dim1=1, dim2=2) + missing * (hub * missing - along_spoke)
     legs = Axes(metric, torch.arange(hub.shape[1], device=hub.device)), Full(spokes), Full(rest)
-    return Family(legs, torch.stack([hub, along_spoke - 2 * hub * missing, along_unit]))
+    return FactorFamily(legs, torch.stack([hub, along_spoke - 2 * hub * missing, along_unit]))
 
 
 def merged(families: Sequence[Held], width: int) -> list[Held]:
@@ -66,7 +66,7 @@ def merged(families: Sequence[Held], width: int) -> list[Held]:
         waste = sum(map(_waste, older.legs, younger.legs))
         if 4 * width * older.weights.shape[1] * waste < _FAMILY_OPERATIONS:
             legs = list(map(_joined, older.legs, younger.legs))
-            found[-1] = Family(legs, torch.cat([older.weights, younger.weights], 2))
+            found[-1] = FactorFamily(legs, torch.cat([older.weights, younger.weights], 2))
         else:
             found.append(younger)
     return found

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from cumulantnet.runtime.kernels.matrix_products import Multiply
-from cumulantnet.runtime.propagation.compression.families import TERMS, Family
+from cumulantnet.runtime.propagation.compression.families import TERMS, FactorFamily
 from cumulantnet.runtime.propagation.compression.legs import Axes, Full, Leg, Short
 
 Numbers = np.ndarray[Any, np.dtype[np.float64]]
@@ -42,7 +42,7 @@ def _cost(leg: Leg, width: int) -> float:
 class _Sizes:
     """The squared norm of each row's terms, and how it changes with the squared length of each leg."""
 
-    def __init__(self, family: Family[Leg]) -> None:
+    def __init__(self, family: FactorFamily[Leg]) -> None:
         self.squares = [_numbers(leg.squares) for leg in family.legs]
         self.slopes = [np.zeros_like(squares) for squares in self.squares]
         self.norms: Numbers = np.zeros_like(self.squares[0])
@@ -58,7 +58,7 @@ class Pruner:
     basis: Tensor  # (groups, rank, width), orthonormal
     multiply: Multiply
 
-    def pruned(self, families: Sequence[Family[Leg]], share: float, spared: int) -> list[Family[Leg]]:
+    def pruned(self, families: Sequence[FactorFamily[Leg]], share: float, spared: int) -> list[FactorFamily[Leg]]:
         """Each 4 width^3 operations that are saved may lose this `share` of the whole. Groups keep what any needs.
 
         The first families are `spared`.
@@ -71,19 +71,19 @@ class Pruner:
             others = (self._pruned(*both, price) for both in zip(families[spared:], sizes[spared:], strict=True))
             return [*families[:spared], *filter(None, others)]
 
-    def _pruned(self, family: Family[Leg], sizes: _Sizes, price: Any) -> Family[Leg] | None:
+    def _pruned(self, family: FactorFamily[Leg], sizes: _Sizes, price: Any) -> FactorFamily[Leg] | None:
         cost = _ROW_COST + sum(_cost(leg, self.basis.shape[2]) for leg in family.legs)
         rows: Any = np.flatnonzero((sizes.norms > price * cost).any(0))
         if not len(rows):
             return None
         if len(rows) < (1 - _LEAST_PRUNED) * family.rows:
             chosen = torch.from_numpy(rows).to(self.basis.device)
-            family = Family([leg.selected(chosen) for leg in family.legs], family.weights.index_select(2, chosen))
+            family = FactorFamily([leg.selected(chosen) for leg in family.legs], family.weights.index_select(2, chosen))
         else:
             rows = slice(None)
         parts = zip(family.legs, sizes.slopes, sizes.squares, strict=True)
         legs = [self._shortened(leg, slopes[:, rows] / price, squares[:, rows]) for leg, slopes, squares in parts]
-        return Family(legs, family.weights)
+        return FactorFamily(legs, family.weights)
 
     def _shortened(self, leg: Leg, worth: Numbers, squares: Numbers) -> Leg:
         """`worth` is the cost that would repay the loss of a unit of each row's squared length."""

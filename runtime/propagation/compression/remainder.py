@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from cumulantnet.runtime.kernels.matrix_products import Multiply
-from cumulantnet.runtime.propagation.compression.families import TERMS, Family
+from cumulantnet.runtime.propagation.compression.families import TERMS, FactorFamily
 from cumulantnet.runtime.propagation.compression.legs import Full, Leg, Short, divisor
 
 _STEPS = 12  # each at least halves the error of the vector
 
 
-def trace(family: Family[Leg], basis: Tensor, multiply: Multiply) -> Tensor:
+def trace(family: FactorFamily[Leg], basis: Tensor, multiply: Multiply) -> Tensor:
     """Of shape (groups, 1, width). The rows of `basis` are orthonormal."""
     legs, ranks = family.legs, [leg.rank if isinstance(leg, Short) else None for leg in family.legs]
 

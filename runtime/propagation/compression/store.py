@@ -15,13 +15,13 @@ from cumulantnet.runtime.kernels.backends import Backend
 from cumulantnet.runtime.kernels.kernels import linear_kernel
 from cumulantnet.runtime.kernels.matrix_products import Multiply, multiplier
 from cumulantnet.runtime.propagation.compression.chain import Chain
-from cumulantnet.runtime.propagation.compression.families import Family, Held, merged, newborn
+from cumulantnet.runtime.propagation.compression.families import FactorFamily, Held, merged, newborn
 from cumulantnet.runtime.propagation.compression.legs import Full, Leg, Short, divisor
 from cumulantnet.runtime.propagation.compression.pruning import Pruner
 from cumulantnet.runtime.propagation.compression.remainder import remainder_for, repeated_slice, trace
 from cumulantnet.runtime.propagation.forms.factored import packed_third
 
-BASIS_SHARE = 0.4  # of the width. A leg of higher rank saves less than the longer basis would cost.
+_BASIS_SHARE = 0.4  # of the width. A leg of higher rank saves less than the longer basis would cost.
 _JITTER = 1000  # roundings. Units that are always off make the rows of the basis dependent.
 _LEAST_REACH = 1e-4
 
@@ -65,8 +65,8 @@ class Store:
         multiply, metric = multiplier(backend), _metric(weight, made.variance)
         gain = made.gain * metric
         basis, triangle = self._orthonormal(gain, multiply)
-        families: list[Family[Leg]] = [
-            Family([leg.advanced(gain, triangle, multiply) for leg in each.legs], each.weights)
+        families: list[FactorFamily[Leg]] = [
+            FactorFamily([leg.advanced(gain, triangle, multiply) for leg in each.legs], each.weights)
             for each in self.families
         ]
         families.append(newborn(made.spoke, made.repeated, made.hub, made.gain * made.variance, metric))
@@ -78,13 +78,13 @@ class Store:
             missing = missing - trace(family, basis, multiply)
         remainder = remainder_for(missing, made.cov, metric)
         onward = weight.mT.contiguous() / metric[..., None]
-        mapped = [Family([leg.mapped(onward, multiply) for leg in each.legs], each.weights) for each in families]
+        mapped = [FactorFamily([leg.mapped(onward, multiply) for leg in each.legs], each.weights) for each in families]
         return Store(merged(mapped, len(weight)), multiply(basis, onward), remainder @ weight.mT)
 
     def _orthonormal(self, gain: Tensor, multiply: Multiply) -> tuple[Tensor, Tensor]:
         """The basis after the activation, and the triangle that turns it back into the old one times `gain`."""
         groups, width = gain.shape
-        rank = max(int(BASIS_SHARE * width), self.rank, 1)
+        rank = max(int(_BASIS_SHARE * width), self.rank, 1)
         rows = self.basis[:, :rank] * gain[:, None]
         if rows.shape[1] < rank:
             axes = torch.eye(rank, width, dtype=gain.dtype, device=gain.device)[rows.shape[1] :]

@@ -17,7 +17,7 @@ from cumulantnet.runtime.propagation.forms.supports import with_supports
 from cumulantnet.runtime.propagation.forms.whole import Whole
 from cumulantnet.runtime.propagation.program.builder import Builder
 from cumulantnet.runtime.propagation.program.program import Recipe, Slot
-from cumulantnet.runtime.propagation.source import Source
+from cumulantnet.runtime.propagation.source import InputSource
 from cumulantnet.runtime.statistics.cumulants import Subspace
 from cumulantnet.runtime.statistics.packing import packed_size
 
@@ -62,7 +62,7 @@ class InSubspace(State):
 
 
 def feed_shares(builder: Builder) -> Slot:
-    source: Source = builder.operands.source
+    source: InputSource = builder.operands.source
     tracked = source.shares.requires_grad
     recipe = None if tracked else Recipe("shares", is_pooled=True)
     return builder.feed(lambda operands: operands.source.shares, (source.groups,), tracked, recipe)
@@ -70,7 +70,7 @@ def feed_shares(builder: Builder) -> Slot:
 
 def input_state(builder: Builder, pooled: Collection[int] = (), sparse: bool = True) -> State:
     """The `pooled` orders are averaged over the groups. With `sparse`, inputs that do not vary may be skipped."""
-    source: Source = builder.operands.source
+    source: InputSource = builder.operands.source
     groups, width = source.groups, source.held.width
 
     def feed(name: object, shape: Shape, fetch: Callable[[Any], Tensor]) -> Slot:
@@ -80,9 +80,9 @@ def input_state(builder: Builder, pooled: Collection[int] = (), sparse: bool = T
         shape = (groups, packed_size(width, order)) if order > 2 else (groups, *[width] * order)
         return feed(order, shape, lambda operands: operands.source.stored(order))
 
-    def part(name: str, shape: Shape, take: Callable[[Source], Tensor]) -> Slot:
+    def part(name: str, shape: Shape, take: Callable[[InputSource], Tensor]) -> Slot:
         def fetch(operands: Any) -> Tensor:
-            now: Source = operands.source
+            now: InputSource = operands.source
             return now.kept(Recipe(name), lambda: as_operand(take(now), now.like))
 
         return feed(name, shape, fetch)
@@ -107,7 +107,7 @@ def input_state(builder: Builder, pooled: Collection[int] = (), sparse: bool = T
     return InSubspace(tuple(forms), groups, n, centre, basis, residual)
 
 
-def _subspace(source: Source) -> Subspace:
+def _subspace(source: InputSource) -> Subspace:
     assert source.subspace is not None
     return source.subspace
 

@@ -9,7 +9,7 @@ from cumulantnet.runtime.propagation.choice import Choice
 from cumulantnet.runtime.propagation.program.costs import plan_of
 from cumulantnet.runtime.propagation.program.program import Program
 from cumulantnet.runtime.propagation.program.running import Values
-from cumulantnet.runtime.propagation.source import Source
+from cumulantnet.runtime.propagation.source import InputSource
 
 if TYPE_CHECKING:
     from cumulantnet.runtime.propagation.replay.recording import Recording
@@ -30,7 +30,7 @@ class _Standing:
 _standings: weakref.WeakKeyDictionary[Program, _Standing] = weakref.WeakKeyDictionary()
 
 
-def replayed(program: Program, choice: Choice, values: Values, source: Source) -> bool:
+def replayed(program: Program, choice: Choice, values: Values, source: InputSource) -> bool:
     """Fills in the results, given the feeds in `values`; or else says that the Program has to run call by call."""
     if choice.backend is not NUMBA:
         return False
