@@ -58,16 +58,34 @@ def test_the_products_of_a_plan_are_those_that_torch_counts(form, depth, gradien
         ),
     ]
     for given, run in runs:
-        # The counter's hooks make every reading of the model run it on a probe, in a plan too.
-        with torch.set_grad_enabled(gradient), FlopCounterMode(display=False) as reading:
-            steps = cn.plan(model, given, truncation, "torch").steps
-        with torch.set_grad_enabled(gradient), FlopCounterMode(display=False) as counter:
-            value = run()
-            if gradient:
-                value.backward()
-        counted = counter.get_total_flops() - reading.get_total_flops()
-        planned = sum(step.operations for step in steps if step.is_product)
+        planned, counted = planned_and_counted(model, given, truncation, run, gradient)
         assert planned == pytest.approx(counted, rel=0.1 if gradient else 0.02)
+
+
+@pytest.mark.parametrize("gradient", [False, True])
+@pytest.mark.parametrize(("side", "channels", "stride"), [(12, 4, 1), (16, 6, 2), (20, 3, 1)])
+def test_the_products_of_local_covariances_are_those_that_torch_counts(side, channels, stride, gradient):
+    torch.manual_seed(0)
+    first, second = nn.Conv2d(2, channels, 3, stride, 1), nn.Conv2d(channels, channels, 3, stride, 1)
+    model = nn.Sequential(first, cn.Quadratic(0.1), second, cn.Quadratic(0.1), nn.Flatten(), nn.LazyLinear(3))
+    images = torch.rand(2, 2, side, side)
+    model(images)
+    x = cn.noisy(images, 0.1)
+    assert "band" in str(cn.plan(model, x, 2, "torch"))
+    planned, counted = planned_and_counted(model, x, 2, lambda: cn.propagate(model, x, 2, "torch").cov.sum(), gradient)
+    assert planned == pytest.approx(counted, rel=0.1 if gradient else 0.02)
+
+
+def planned_and_counted(model, given, truncation, run, gradient):
+    # The counter's hooks make every reading of the model run it on a probe, in a plan too.
+    with torch.set_grad_enabled(gradient), FlopCounterMode(display=False) as reading:
+        steps = cn.plan(model, given, truncation, "torch").steps
+    with torch.set_grad_enabled(gradient), FlopCounterMode(display=False) as counter:
+        value = run()
+        if gradient:
+            value.backward()
+    planned = sum(step.operations for step in steps if step.is_product)
+    return planned, counter.get_total_flops() - reading.get_total_flops()
 
 
 def at_once(cumulants):
