@@ -68,6 +68,16 @@ def test_a_wide_network_takes_order_three():
     assert (p.mean[0] - y.mean(0)).norm() / y.var(0).sum().sqrt() < 0.004
 
 
+def test_a_mixture_is_tried_where_order_three_falls_just_short():
+    model = cn.mlp([64, 64, 64, 3], nn.ReLU(), seed=0, weight_std=1.4, bias_std=0.1)
+    x, y = cn.noisy(torch.zeros(1, 64), 1), sampled(model, torch.zeros(64), 1, 1_000_000)
+    p = cn.predict(model, x, 0.002)
+    assert p.method == ["order 3 on a mixture of 9 components"]
+    assert (p.mean[0] - y.mean(0)).norm() / y.var(0).sum().sqrt() < 2 * p.error
+    mixture = cn.propagate(model, x, cn.Truncation(3, wide=True, components=9), "torch")
+    torch.testing.assert_close(p.mean, mixture.mean, atol=1e-5, rtol=0)
+
+
 def test_the_control_variate_has_no_bias():
     model, point = cn.mlp([20, 30, 30, 2], nn.Tanh(), seed=2, weight_std=1.5), normals(20)
     p = cn.predict(model, cn.noisy(point.expand(2, -1), 1.0), 0.002)
