@@ -42,9 +42,8 @@ class Activated(NamedTuple):
         squares, gain = metric.square()[:, None], self.gain[:, None]
         older = torch.bmm(squares * gain.square(), self.third) * gain
         own = torch.bmm(squares, self.repeated.addcmul(self.spoke.square(), self.hub[:, None]))
-        return (older + own).addcmul(squares, self.repeated.diagonal(dim1=1, dim2=2)[:, None], value=2) * metric[
-            :, None
-        ]
+        on_one_unit = self.repeated.diagonal(dim1=1, dim2=2)[:, None]
+        return (older + own).addcmul(squares, on_one_unit, value=2) * metric[:, None]
 
 
 @dataclass(frozen=True)
@@ -59,6 +58,10 @@ class Store:
     def rank(self) -> int:
         """The rows of the basis that are in use."""
         return max((leg.rank for each in self.families for leg in each.legs if isinstance(leg, Short)), default=0)
+
+    @property
+    def entries(self) -> int:
+        return sum(leg.values.numel() for family in self.families for leg in family.legs)
 
     def carried(self, backend: Backend, made: Activated, weight: Tensor, chain: Chain) -> "Store":
         """The third cumulant of weight @ phi(z). It is pruned in between, where `_metric` scales the values."""

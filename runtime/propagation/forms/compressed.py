@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from cumulantnet._support.interface import Cost, Footprint, Shape, Slice
+from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.kernels.backends import Backend
 from cumulantnet.runtime.propagation.compression.chain import Chain
 from cumulantnet.runtime.propagation.compression.families import inherited
@@ -41,6 +42,10 @@ class CompressedThird(FactoredThird):
         return diagonal(builder, found) if wanted.indices == "rrr" else found
 
 
+def _working_entries(groups: int, outputs: int, inputs: int, rank: int) -> int:
+    return groups * max(outputs, inputs) * (_COPIES * rank + _NEWBORN_COPIES * inputs)
+
+
 @dataclass(frozen=True)
 class _Carry:
     """Gives the store after the linear map, and G[r, r, s] or the whole cumulant."""
@@ -56,7 +61,7 @@ class _Carry:
         rank = round(families * n)
         products = groups * m * (7 * (m + n) * rank - 4 * n * n)
         store, found = (groups, m, 3 * rank), (groups, packed_size(m, 3)) if self.is_whole else (groups, m, m)
-        entries = groups * max(m, n) * (_COPIES * rank + _NEWBORN_COPIES * n)
+        entries = _working_entries(groups, m, n, rank)
         if self.is_whole:
             products, entries = products + 8 * groups * m**3 * rank, entries + (4 * groups + 2) * m**3
         forward = Cost("contract", products, entries, operands=((0,), tuple(range(1, len(shapes)))))
@@ -72,5 +77,9 @@ class _Carry:
         else:
             families = [inherited(*entered[start : start + 4]) for start in range(0, len(entered), 4)]
             store = Store(families, made.cov[:, :0], torch.zeros_like(made.gain))
+        if weight.is_cpu:  # the plan could only guess the sizes
+            (m, n), groups = weight.shape, len(cov)
+            needed = _working_entries(groups, m, n, store.entries // (3 * groups * n)) * weight.element_size()
+            require_memory(needed, "carrying factors that do not shrink", "Raise compression, or use fewer groups.")
         store = store.carried(backend, made, weight, self.chain)
         return store, (store.whole if self.is_whole else store.repeated)(backend, cov)

@@ -231,3 +231,17 @@ def test_a_lower_order_gives_the_same_numbers_for_less(widths, activation, trunc
 def test_an_order_that_cannot_be_given_is_refused(order, message):
     with pytest.raises(cn.CumulantNetError, match=message):
         cn.propagate(network([2, 3, 1]), standard(2), order=order)
+
+
+def test_factors_that_outgrow_the_plan_and_the_memory_are_refused(monkeypatch):
+    width = 384
+    shrinking = network([width] * 21, dtype=torch.float32)
+    lasting = network([width] * 21, nn.Tanh, dtype=torch.float32)
+    for seed, layer in enumerate(lasting[::2]):
+        nn.init.orthogonal_(layer.weight, generator=torch.Generator().manual_seed(seed))
+    x = cn.Cumulants(torch.zeros(width), 0.1 * torch.eye(width))
+    planned = cn.plan(lasting, x, wide(), "torch").peak_bytes
+    monkeypatch.setattr("cumulantnet.runtime.base.memory.available_memory", lambda: 1.2 * planned)
+    assert cn.propagate(shrinking, x, wide(), "torch", order=2).cov.isfinite().all()
+    with pytest.raises(cn.CumulantNetError, match="factors that do not shrink needs"):
+        cn.propagate(lasting, x, wide(), "torch", order=2)
