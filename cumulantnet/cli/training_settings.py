@@ -58,7 +58,7 @@ class TaskDefaults(NamedTuple):
 
 
 # Sections 3.2, 7.2 and 6.2 of the thesis.
-_BUDGETS = {
+_TASK_DEFAULTS = {
     "xor": TaskDefaults(width=10),
     "hills": TaskDefaults(depth=2, width=10),
     "mnist": TaskDefaults(steps=1200, batch_size=100),
@@ -134,7 +134,7 @@ class Settings:
 
     def budget(self, task: str) -> TaskDefaults:
         given = {name: value for name in TaskDefaults._fields if (value := getattr(self, name)) is not None}
-        return _BUDGETS.get(task, TaskDefaults())._replace(**given)
+        return _TASK_DEFAULTS.get(task, TaskDefaults())._replace(**given)
 
     def coding(self, has_components: bool) -> Coding:
         """`--on`, or what the other options imply. A known mixture is the exact description of its data."""
