@@ -1,6 +1,7 @@
 """Runs a trainer in chunks of steps, and reports its progress and its failures."""
 
 import time
+from array import array
 from collections.abc import Callable
 
 import numpy as np
@@ -36,10 +37,12 @@ def run_steps(
         flat = torch.cat([parameter.detach().flatten() for parameter in parameters])
         return flat.to("cpu", torch.promote_types(flat.dtype, torch.float32)).numpy()
 
-    losses, snapshots = [np.empty(0)], [snapshot()] if snapshot_every else []
-    if snapshots:
-        taken = steps // every + 1
-        require_memory(2 * taken * snapshots[0].nbytes, f"keeping {taken:,} snapshots", "Raise snapshot_every.")
+    # One block each: small arrays kept from every chunk split the heap's free blocks, so that it grows with the steps.
+    losses, snapshots = array("d"), None
+    if snapshot_every:
+        first, taken = snapshot(), steps // every + 1
+        require_memory(taken * first.nbytes, f"keeping {taken:,} snapshots", "Raise snapshot_every.")
+        snapshots = np.tile(first, (taken, 1))
     done, chunk = 0, 1
     with display.progress(f"Preparing to train on {method}", steps, shown=progress) as task:
         trainer = make_trainer()
@@ -55,9 +58,9 @@ def run_steps(
                 advice = "The model keeps its last finite weights. " if done else ""
                 advice += "Lower the learning rate, scale the inputs down, or use float64."
                 raise DivergenceError(f"the loss is not finite at step {done}. {advice}")
-            losses.append(outcome.losses)
-            if done % every == 0:
-                snapshots.append(snapshot())
+            losses.frombytes(outcome.losses.tobytes())
+            if snapshots is not None and done % every == 0:
+                snapshots[done // every] = snapshot()
             task.done, task.description = done, f"Training on {method}, loss {outcome.losses[-1]:.4g}"
             chunk = max(1, int(count * _CHUNK_SECONDS / max(time.perf_counter() - start, 1e-6)))
-    return np.concatenate(losses), np.stack(snapshots) if snapshots else None
+    return np.array(losses), snapshots
