@@ -23,6 +23,7 @@ from cumulantnet.runtime.analysis.hermite import HermiteSeries, along_each_axis,
 from cumulantnet.runtime.base.checks import whole_number
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.base.modes import without_autocast
+from cumulantnet.runtime.base.parts import joined
 from cumulantnet.runtime.networks.joint import on_samples
 from cumulantnet.runtime.networks.models import private_generator
 from cumulantnet.runtime.networks.network import read_network
@@ -180,14 +181,17 @@ def _checked_on_draws(
 ) -> Decomposition:
     """The share of an order is then by how much it lowers the polynomial's mean squared error."""
     polynomials = [parts.truncated(order).model for order in range(parts.order + 1)]
-    factor, errors = square_root(parts._cov).T.to(parts._cov), []
-    for start in tracked(range(0, draws, _DRAWS_AT_ONCE), "Checking on draws"):
+    factor = square_root(parts._cov).T.to(parts._cov)
+
+    def squared_errors(start: int) -> Tensor:
         normal = torch.randn(min(_DRAWS_AT_ONCE, draws - start), len(factor), generator=generator)
         y = x = parts._mean + normal.to(factor) @ factor
         for operation in operations:
             y = on_samples(operation, y, generator)
-        errors.append(torch.stack([(y - polynomial(x)).square().sum(1) for polynomial in polynomials]).cpu())
-    squares = torch.cat(errors, 1).double()
+        return torch.stack([(y - polynomial(x)).square().sum(1) for polynomial in polynomials], 1).cpu()
+
+    starts = tracked(range(0, draws, _DRAWS_AT_ONCE), "Checking on draws")
+    squares = joined(map(squared_errors, starts), draws).T.double()
     gains, total = -squares.diff(dim=0), squares[0].mean()
     if not total > 0:
         return parts

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet.runtime.base.parts import joined
 
 _ENTRIES_AT_ONCE = 2**23
 
@@ -66,10 +67,11 @@ def _horner(powers: list[Tensor], x: Tensor) -> Tensor:
     *lower, highest = powers
     if not lower:
         return highest.expand(len(x), -1)
-    parts = []
-    for rows in x.split(max(1, _ENTRIES_AT_ONCE // lower[-1].numel())):
-        value = torch.tensordot(rows, highest, ([1], [-1])) + lower[-1]
+
+    def of_rows(rows: Tensor) -> Tensor:
+        value: Tensor = torch.tensordot(rows, highest, ([1], [-1])) + lower[-1]
         for coefficient in reversed(lower[:-1]):
             value = torch.einsum("b...i,bi->b...", value, rows) + coefficient
-        parts.append(value)
-    return torch.cat(parts)
+        return value
+
+    return joined(map(of_rows, x.split(max(1, _ENTRIES_AT_ONCE // lower[-1].numel()))), len(x))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cumulantnet._base.progress import progress
 from cumulantnet.runtime.base.memory import require_memory
+from cumulantnet.runtime.base.parts import joined
 from cumulantnet.runtime.prediction.forward import Forward
 from cumulantnet.runtime.prediction.inputs import Inputs
 from cumulantnet.runtime.prediction.points import ENTRIES_AT_ONCE, REPLICATES, Points
@@ -24,14 +25,15 @@ class SampledOutputs:
         self._forward, self._inputs, self._seed = forward, inputs, seed
         self.samples = samples // REPLICATES * REPLICATES
         self._kept: list[Tensor] = []
-        self._wins: list[Tensor] = []
+        self._wins: Tensor | None = None
 
     def _batches(self) -> Iterator[Tensor]:
         """(groups, samples, outputs)."""
         if self._kept:
             yield from self._kept
             return
-        entries, kept, wins = self.samples * self._forward.outputs, [], []
+        entries, kept = self.samples * self._forward.outputs, []
+        wins = torch.empty(0)
         require_memory(24 * entries, f"sorting {self.samples:,} samples of the output", "Use a larger tolerance.")
         step = max(1, min(_MOST_KEPT // 8 // entries, ENTRIES_AT_ONCE // REPLICATES // self._inputs.dimensions))
         with progress("Sampling the outputs", len(self._inputs)) as task:
@@ -39,7 +41,8 @@ class SampledOutputs:
                 outputs = self._draw(self._inputs[start : start + step], self._seed + start)
                 kept += [outputs] if len(self._inputs) * entries <= _MOST_KEPT else []
                 is_largest = (outputs == outputs.amax(2, keepdim=True)).to(outputs)
-                wins.append((is_largest / is_largest.sum(2, keepdim=True)).mean(1))  # outputs that tie share a sample
+                wins = wins if start else outputs.new_empty(len(self._inputs), outputs.shape[2])
+                wins[start : start + step] = (is_largest / is_largest.sum(2, keepdim=True)).mean(1)  # ties are shared
                 yield outputs
                 task.advance(len(outputs))
         self._kept, self._wins = kept, wins
@@ -57,12 +60,13 @@ class SampledOutputs:
     @property
     def wins(self) -> Tensor:
         """The chance of each output to be the largest. Any pass over the samples finds it."""
-        if not self._wins:
+        if self._wins is None:
             deque(self._batches(), maxlen=0)
-        return torch.cat(self._wins)
+        assert self._wins is not None
+        return self._wins.clone()
 
     def above(self, threshold: float) -> Tensor:
-        return torch.cat([(outputs > threshold).to(outputs).mean(1) for outputs in self._batches()])
+        return joined(((outputs > threshold).to(outputs).mean(1) for outputs in self._batches()), len(self._inputs))
 
     def error_of(self, chances: Tensor) -> Tensor:
         """Not zero for what no sample met."""
@@ -74,7 +78,7 @@ class SampledOutputs:
         for level in levels:
             reach = 2 * math.sqrt(level * (1 - level) * self.samples)
             places += [min(max(round(level * last + side * reach), 0), last) for side in (-1, 0, 1)]
-        found = torch.cat([_sorted(outputs)[..., places] for outputs in self._batches()])
+        found = joined((_sorted(outputs)[..., places] for outputs in self._batches()), len(self._inputs))
         low, values, high = found.unflatten(2, (len(levels), 3)).permute(3, 2, 0, 1)
         errors = (high - low) / 4
         errors[[min(level, 1 - level) * self.samples < _FEWEST_BEYOND for level in levels]] = torch.inf

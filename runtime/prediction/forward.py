@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet.runtime.base.parts import joined
 from cumulantnet.runtime.networks.models import private_generator
 from cumulantnet.runtime.prediction.inputs import Inputs
 from cumulantnet.runtime.propagation.evaluation import require_finite_parameters
@@ -59,8 +60,7 @@ class Forward:
         return outputs.view(*rows.shape[1:3], len(rows), -1).permute(2, 0, 1, 3)
 
     def of_rows(self, rows: Tensor) -> Tensor:
-        parts = [self._call(part) for part in rows.split(_ROWS_A_CALL)]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        return joined(map(self._call, rows.split(_ROWS_A_CALL)), len(rows))
 
     def as_it_was(self, seed: int) -> "Forward":
         """The model of the first call, though it may have been trained since."""

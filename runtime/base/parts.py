@@ -1,0 +1,25 @@
+"""Joins results that are computed a few rows at a time."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+
+def joined(parts: Iterable[Tensor], rows: int) -> Tensor:
+    """`torch.cat` of lazy parts with so many rows in all, keeping no part while later ones are made.
+
+    A small part that is kept splits the block that its large temporaries freed. The next ones then take new memory,
+    and the heap grows as if all rows were computed at once.
+    """
+    remaining = iter(parts)
+    part = next(remaining)
+    if len(part) == rows or part.requires_grad:  # a graph keeps every part anyway
+        others = list(remaining)
+        return torch.cat([part, *others]) if others else part
+    whole, filled = part.new_empty(rows, *part.shape[1:]), len(part)
+    whole[:filled] = part
+    for part in remaining:
+        whole[filled : filled + len(part)] = part
+        filled += len(part)
+    return whole[:filled]
