@@ -142,6 +142,9 @@ def test_dask_finishes_with_a_worker_killed_midway_and_reports_one_that_always_d
         results = sweep(dying, settings, 20, store=tmp_path / "runs", scheduler=workers.scheduler_address)
         with pytest.raises(CumulantNetError, match="a worker died"):
             sweep(fatal, [{}], 1, scheduler=workers.scheduler_address)
+        # Dask fails to close a cluster while it restarts a worker.
+        with workers.get_client() as client:
+            client.wait_for_workers(2, timeout=60)
     assert (tmp_path / "killed").exists()
     assert results.values("value").tolist() == normals(20).tolist()
 
