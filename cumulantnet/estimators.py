@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 
 from cumulantnet.runtime.base.checks import whole_number
-from cumulantnet.runtime.base.parts import joined
+from cumulantnet.runtime.base.parts import cat_rows
 from cumulantnet.runtime.estimation.merging import merge_named
 from cumulantnet.runtime.estimation.scaling import choose_scaling, column_units
 from cumulantnet.runtime.estimation.units import estimate_in_units
@@ -123,7 +123,7 @@ class _CumulantEstimator(BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self)
         samples = validate_data(self, X, reset=False)
         parts = (samples[start : start + _ROWS_AT_ONCE] for start in range(0, len(samples), _ROWS_AT_ONCE))
-        return joined((self.model_(torch.from_numpy(np.array(part, np.float64))) for part in parts), len(samples))
+        return cat_rows((self.model_(torch.from_numpy(np.array(part, np.float64))) for part in parts), len(samples))
 
 
 class CumulantClassifier(ClassifierMixin, _CumulantEstimator):  # type: ignore[misc]

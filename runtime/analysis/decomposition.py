@@ -23,7 +23,7 @@ from cumulantnet.runtime.analysis.hermite import HermiteSeries, along_each_axis,
 from cumulantnet.runtime.base.checks import whole_number
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.base.modes import without_autocast
-from cumulantnet.runtime.base.parts import joined
+from cumulantnet.runtime.base.parts import cat_rows
 from cumulantnet.runtime.networks.joint import on_samples
 from cumulantnet.runtime.networks.models import private_generator
 from cumulantnet.runtime.networks.network import read_network
@@ -191,7 +191,7 @@ def _checked_on_draws(
         return torch.stack([(y - polynomial(x)).square().sum(1) for polynomial in polynomials], 1).cpu()
 
     starts = tracked(range(0, draws, _DRAWS_AT_ONCE), "Checking on draws")
-    squares = joined(map(squared_errors, starts), draws).T.double()
+    squares = cat_rows(map(squared_errors, starts), draws).T.double()
     gains, total = -squares.diff(dim=0), squares[0].mean()
     if not total > 0:
         return parts

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.base.parts import joined
+from cumulantnet.runtime.base.parts import cat_rows
 
 _ENTRIES_AT_ONCE = 2**23
 
@@ -74,4 +74,4 @@ def _horner(powers: list[Tensor], x: Tensor) -> Tensor:
             value = torch.einsum("b...i,bi->b...", value, rows) + coefficient
         return value
 
-    return joined(map(of_rows, x.split(max(1, _ENTRIES_AT_ONCE // lower[-1].numel()))), len(x))
+    return cat_rows(map(of_rows, x.split(max(1, _ENTRIES_AT_ONCE // lower[-1].numel()))), len(x))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.progress import tracked
 from cumulantnet.runtime.base.checks import finite_tensor
-from cumulantnet.runtime.base.parts import joined
+from cumulantnet.runtime.base.parts import cat_rows
 from cumulantnet.runtime.statistics.labels import class_targets, model_classes, predicted_classes, sorted_classes
 from cumulantnet.runtime.statistics.objectives import (
     CROSS_ENTROPY,
@@ -72,7 +72,7 @@ def output_count(model: nn.Module, samples: NDArray[Any]) -> int:
 
 def _all_outputs(model: nn.Module, rows: Tensor | NDArray[Any]) -> Tensor:
     parts = (rows[start : start + _ROWS_AT_ONCE] for start in tracked(range(0, len(rows), _ROWS_AT_ONCE), "Scoring"))
-    return joined((_outputs(model, finite_tensor(part, "samples")) for part in parts), len(rows))
+    return cat_rows((_outputs(model, finite_tensor(part, "samples")) for part in parts), len(rows))
 
 
 def _outputs(model: nn.Module, samples: Tensor) -> Tensor:

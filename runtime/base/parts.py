@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-def joined(parts: Iterable[Tensor], rows: int) -> Tensor:
+def cat_rows(parts: Iterable[Tensor], rows: int) -> Tensor:
     """`torch.cat` of lazy parts with so many rows in all, keeping no part while later ones are made.
 
     A small part that is kept splits the block that its large temporaries freed. The next ones then take new memory,

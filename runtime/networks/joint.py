@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from cumulantnet.runtime.base.parts import joined
+from cumulantnet.runtime.base.parts import cat_rows
 from cumulantnet.runtime.networks.activations import ActivationFunction
 from cumulantnet.runtime.networks.noise import Noise
 from cumulantnet.runtime.networks.operations import Activation, Operation
@@ -93,7 +93,7 @@ class Product(JointVertex):
         if self.noise is None:
             return a @ z[:, math.prod(self.sizes.a) :].reshape(-1, *self.sizes.b)
         step = max(1, _DRAWN_ENTRIES // math.prod(self.sizes.b))
-        return joined((rows @ self.noise.sample(rows, generator) for rows in a.split(step)), len(a))
+        return cat_rows((rows @ self.noise.sample(rows, generator) for rows in a.split(step)), len(a))
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cumulantnet._base.progress import progress
 from cumulantnet.runtime.base.memory import require_memory
-from cumulantnet.runtime.base.parts import joined
+from cumulantnet.runtime.base.parts import cat_rows
 from cumulantnet.runtime.prediction.forward import Forward
 from cumulantnet.runtime.prediction.inputs import Inputs
 from cumulantnet.runtime.prediction.points import ENTRIES_AT_ONCE, REPLICATES, Points
@@ -33,15 +33,14 @@ class SampledOutputs:
             yield from self._kept
             return
         entries, kept = self.samples * self._forward.outputs, []
-        wins = torch.empty(0)
         require_memory(24 * entries, f"sorting {self.samples:,} samples of the output", "Use a larger tolerance.")
         step = max(1, min(_MOST_KEPT // 8 // entries, ENTRIES_AT_ONCE // REPLICATES // self._inputs.dimensions))
+        wins = self._inputs.mean.new_empty(len(self._inputs), self._forward.outputs)
         with progress("Sampling the outputs", len(self._inputs)) as task:
             for start in range(0, len(self._inputs), step):
                 outputs = self._draw(self._inputs[start : start + step], self._seed + start)
                 kept += [outputs] if len(self._inputs) * entries <= _MOST_KEPT else []
                 is_largest = (outputs == outputs.amax(2, keepdim=True)).to(outputs)
-                wins = wins if start else outputs.new_empty(len(self._inputs), outputs.shape[2])
                 wins[start : start + step] = (is_largest / is_largest.sum(2, keepdim=True)).mean(1)  # ties are shared
                 yield outputs
                 task.advance(len(outputs))
@@ -66,7 +65,7 @@ class SampledOutputs:
         return self._wins.clone()
 
     def above(self, threshold: float) -> Tensor:
-        return joined(((outputs > threshold).to(outputs).mean(1) for outputs in self._batches()), len(self._inputs))
+        return cat_rows(((outputs > threshold).to(outputs).mean(1) for outputs in self._batches()), len(self._inputs))
 
     def error_of(self, chances: Tensor) -> Tensor:
         """Not zero for what no sample met."""
@@ -78,7 +77,7 @@ class SampledOutputs:
         for level in levels:
             reach = 2 * math.sqrt(level * (1 - level) * self.samples)
             places += [min(max(round(level * last + side * reach), 0), last) for side in (-1, 0, 1)]
-        found = joined((_sorted(outputs)[..., places] for outputs in self._batches()), len(self._inputs))
+        found = cat_rows((_sorted(outputs)[..., places] for outputs in self._batches()), len(self._inputs))
         low, values, high = found.unflatten(2, (len(levels), 3)).permute(3, 2, 0, 1)
         errors = (high - low) / 4
         errors[[min(level, 1 - level) * self.samples < _FEWEST_BEYOND for level in levels]] = torch.inf

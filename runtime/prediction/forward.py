@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.base.parts import joined
+from cumulantnet.runtime.base.parts import cat_rows
 from cumulantnet.runtime.networks.models import private_generator
 from cumulantnet.runtime.prediction.inputs import Inputs
 from cumulantnet.runtime.propagation.evaluation import require_finite_parameters
@@ -60,7 +60,7 @@ class Forward:
         return outputs.view(*rows.shape[1:3], len(rows), -1).permute(2, 0, 1, 3)
 
     def of_rows(self, rows: Tensor) -> Tensor:
-        return joined(map(self._call, rows.split(_ROWS_A_CALL)), len(rows))
+        return cat_rows(map(self._call, rows.split(_ROWS_A_CALL)), len(rows))
 
     def as_it_was(self, seed: int) -> "Forward":
         """The model of the first call, though it may have been trained since."""

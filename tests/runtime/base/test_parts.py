@@ -3,7 +3,7 @@ import weakref
 import pytest
 import torch
 
-from cumulantnet.runtime.base.parts import joined
+from cumulantnet.runtime.base.parts import cat_rows
 
 
 @pytest.mark.parametrize("size", [1, 3, 10])
@@ -15,7 +15,7 @@ def test_parts_give_the_whole_and_their_source_ends(size, requires_grad):
         yield from (2 * whole).split(size)
         ended.append(True)
 
-    found = joined(parts(), 10)
+    found = cat_rows(parts(), 10)
     assert torch.equal(found, 2 * whole)
     assert found.requires_grad == requires_grad
     assert ended
@@ -29,5 +29,5 @@ def test_earlier_parts_are_not_kept():
         made.append(weakref.ref(new := torch.ones(2)))
         return new
 
-    assert joined(map(part, range(20)), 40).sum() == 40
+    assert cat_rows(map(part, range(20)), 40).sum() == 40
     assert max(alive) == 1
