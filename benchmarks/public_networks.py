@@ -15,8 +15,8 @@ import cumulantnet as cn
 from benchmarks.public_cases import Case, Moments, convolutional_cases, dense_cases
 from benchmarks.random_networks import errors
 from benchmarks.timing import interleaved, peak_bytes
-from cumulantnet.runtime.networks.maps import Affine, Convolution, Operator, Rearrangement
-from cumulantnet.runtime.networks.network import Activation, read_network
+from cumulantnet.runtime.frontend.maps import Affine, Convolution, Operator, Rearrangement
+from cumulantnet.runtime.frontend.network import Activation, read_network
 
 Method = Callable[[], Moments]
 _BATCH, _SAMPLING_SEEDS = 250, 5

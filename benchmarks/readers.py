@@ -14,8 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cumulantnet.runtime.data.data_files import read_dataset
-from cumulantnet.runtime.data.dataset import Reading
+from cumulantnet.runtime.io.data_files import read_dataset
+from cumulantnet.runtime.io.dataset import Reading
 
 MEMORY_CAP, SECONDS_CAP = 3 * 10**9, 120
 ROWS, COLUMNS = 20_000, 20

@@ -11,7 +11,7 @@ import random
 from collections.abc import Callable, Iterator
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.data.table_text import detect_encoding
+from cumulantnet.runtime.io.table_text import detect_encoding
 
 # The code pages of a language, and words for headers and classes.
 LANGUAGES = {

@@ -78,7 +78,7 @@ def _status(field: str) -> int:
 
 def peak_bytes(work: Callable[[], object]) -> float:
     """How far the resident memory rises during `work`. It needs Linux and glibc, and is NaN elsewhere."""
-    from cumulantnet.runtime.kernels import buffers  # the release, which lacks it, imports this module
+    from cumulantnet.runtime.backends import buffers  # the release, which lacks it, imports this module
 
     gc.collect()
     buffers.release()

@@ -7,7 +7,6 @@ public. Everything else is private. Names load on first use, so that `derive` an
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from cumulantnet._base import released
 from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning, DivergenceError, ValidityError
 
 if TYPE_CHECKING:
@@ -15,9 +14,8 @@ if TYPE_CHECKING:
     from cumulantnet.report.explanation import explain
     from cumulantnet.runtime.analysis.comparison import compare
     from cumulantnet.runtime.analysis.decomposition import decompose
-    from cumulantnet.runtime.estimation.accumulator import Accumulator
-    from cumulantnet.runtime.estimation.estimation import estimate
-    from cumulantnet.runtime.estimation.merging import merge
+    from cumulantnet.runtime.io.model_files import load_model, save_model
+    from cumulantnet.runtime.io.statistics_files import load
     from cumulantnet.runtime.networks.activations import Elementwise, Polynomial, Quadratic, relu_polynomial
     from cumulantnet.runtime.networks.models import mlp
     from cumulantnet.runtime.prediction.prediction import predict
@@ -25,12 +23,13 @@ if TYPE_CHECKING:
     from cumulantnet.runtime.propagation.schedule import required_orders
     from cumulantnet.runtime.propagation.truncation import Truncation
     from cumulantnet.runtime.statistics.cumulants import Cumulants
+    from cumulantnet.runtime.statistics.estimation.accumulator import Accumulator
+    from cumulantnet.runtime.statistics.estimation.estimation import estimate
+    from cumulantnet.runtime.statistics.estimation.merging import merge
     from cumulantnet.runtime.statistics.mixtures import mixture_cumulants
     from cumulantnet.runtime.statistics.noise import noisy
     from cumulantnet.runtime.statistics.sampling import sample
     from cumulantnet.runtime.statistics.statistics import Statistics
-    from cumulantnet.runtime.storage.model_files import load_model, save_model
-    from cumulantnet.runtime.storage.statistics_files import load
     from cumulantnet.runtime.training.training import fit, fit_samples
     from cumulantnet.sweeps.sweeps import sweep
 
@@ -76,27 +75,26 @@ _HOMES = {
     "sweeps.sweeps": ["sweep"],
     "diagrams.expansion": ["derive"],
     "report.explanation": ["explain"],
-    "runtime.estimation.accumulator": ["Accumulator"],
+    "runtime.statistics.estimation.accumulator": ["Accumulator"],
     "runtime.networks.activations": ["Elementwise", "Polynomial", "Quadratic", "relu_polynomial"],
     "runtime.analysis.comparison": ["compare"],
     "runtime.analysis.decomposition": ["decompose"],
     "runtime.statistics.cumulants": ["Cumulants"],
-    "runtime.estimation.estimation": ["estimate"],
-    "runtime.estimation.merging": ["merge"],
+    "runtime.statistics.estimation.estimation": ["estimate"],
+    "runtime.statistics.estimation.merging": ["merge"],
     "runtime.statistics.mixtures": ["mixture_cumulants"],
     "runtime.statistics.noise": ["noisy"],
     "runtime.statistics.sampling": ["sample"],
-    "runtime.storage.model_files": ["load_model", "save_model"],
+    "runtime.io.model_files": ["load_model", "save_model"],
     "runtime.networks.models": ["mlp"],
     "runtime.prediction.prediction": ["predict"],
     "runtime.propagation.propagation": ["loss", "plan", "propagate", "propagate_layers"],
     "runtime.propagation.schedule": ["required_orders"],
     "runtime.statistics.statistics": ["Statistics"],
-    "runtime.storage.statistics_files": ["load"],
+    "runtime.io.statistics_files": ["load"],
     "runtime.training.training": ["fit", "fit_samples"],
     "runtime.propagation.truncation": ["Truncation"],
 }
-released.install()
 
 
 def __getattr__(name: str) -> Any:

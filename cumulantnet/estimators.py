@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from cumulantnet.runtime.base.checks import whole_number
 from cumulantnet.runtime.base.parts import cat_rows
-from cumulantnet.runtime.estimation.merging import merge_named
-from cumulantnet.runtime.estimation.scaling import choose_scaling, column_units
-from cumulantnet.runtime.estimation.units import estimate_in_units
 from cumulantnet.runtime.networks.models import mlp, named_activation
+from cumulantnet.runtime.statistics.estimation.merging import merge_named
+from cumulantnet.runtime.statistics.estimation.scaling import choose_scaling, column_units
+from cumulantnet.runtime.statistics.estimation.units import estimate_in_units
 from cumulantnet.runtime.statistics.objectives import CROSS_ENTROPY, SQUARED_ERROR
 from cumulantnet.runtime.statistics.statistics import Statistics
 from cumulantnet.runtime.training.training import fit

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from cumulantnet._base.files import checked_path
 from cumulantnet.runtime.analysis.scores import score
-from cumulantnet.runtime.data import mnist as _mnist
+from cumulantnet.runtime.io import mnist as _mnist
 from cumulantnet.runtime.statistics.cumulants import Cumulants
 from cumulantnet.runtime.statistics.sampling import sample
 from cumulantnet.runtime.statistics.statistics import Statistics

@@ -16,7 +16,7 @@ from cumulantnet._base.family import Family
 from cumulantnet._base.progress import progress, tracked
 from cumulantnet._base.spec import Budget, KernelSpec
 from cumulantnet.diagrams.diagram import INDICES, Diagram, Term
-from cumulantnet.diagrams.drawings.sketch import Entry
+from cumulantnet.diagrams.draw.sketch import Entry
 from cumulantnet.diagrams.enumeration import MAX_ORDER, bare_diagrams, dressed_diagrams, general_diagrams
 from cumulantnet.diagrams.formulas import Factor, Formula, Vertex, formula, polynomial_text
 from cumulantnet.diagrams.product_formulas import PRODUCT, product_entry, product_formula

@@ -7,7 +7,7 @@ import sympy
 
 from cumulantnet._base.family import Family
 from cumulantnet.diagrams.diagram import INDICES
-from cumulantnet.diagrams.drawings.sketch import Entry
+from cumulantnet.diagrams.draw.sketch import Entry
 from cumulantnet.diagrams.formulas import Factor, Formula, cumulant_names
 from cumulantnet.diagrams.products import Leg, ProductDiagram, ProductTerm
 from cumulantnet.diagrams.sketches import described, sketch

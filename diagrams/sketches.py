@@ -11,8 +11,8 @@ import sympy
 from cumulantnet._base.family import Family
 from cumulantnet.diagrams.canonical import Incidence
 from cumulantnet.diagrams.diagram import INDICES, Diagram, Shown, Term
-from cumulantnet.diagrams.drawings.drawable import drawings_as_svg
-from cumulantnet.diagrams.drawings.sketch import Entry, Line, Mark, Sketch, SketchNode, Style
+from cumulantnet.diagrams.draw.drawable import drawings_as_svg
+from cumulantnet.diagrams.draw.sketch import Entry, Line, Mark, Sketch, SketchNode, Style
 from cumulantnet.diagrams.formulas import Formula, coupling_latex, formula, vertex_latex
 
 _MARKS: dict[str, Mark] = {"bare": "dot", "dressed": "square", "general": "diamond"}

@@ -15,8 +15,8 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.cli.options import NO_DATA_OPTIONS, DataOptions, DecimalMark, refuse_options
 from cumulantnet.runtime.base.class_names import positions_among
 from cumulantnet.runtime.base.memory import require_memory
-from cumulantnet.runtime.data.data_files import read_dataset
-from cumulantnet.runtime.data.dataset import SEPARATORS, Dataset, Reading, listing
+from cumulantnet.runtime.io.data_files import read_dataset
+from cumulantnet.runtime.io.dataset import SEPARATORS, Dataset, Reading, listing
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -150,7 +150,7 @@ def statistics_of(
     min_group_size: int | None = 1,
 ) -> "Statistics":
     """Statistics that stay in this process may have groups of any size."""
-    from cumulantnet.runtime.estimation.units import estimate_in_units
+    from cumulantnet.runtime.statistics.estimation.units import estimate_in_units
 
     return estimate_in_units(
         unit,

@@ -15,20 +15,20 @@ from cumulantnet.cli.options import refuse_options
 from cumulantnet.cli.sources import Source, hold_out, labels_of, note, statistics_of
 from cumulantnet.cli.training_settings import Coding, ObjectiveOption, Settings
 from cumulantnet.runtime.analysis.scores import regression_score, score
-from cumulantnet.runtime.data.data_files import is_safetensors
-from cumulantnet.runtime.data.dataset import Dataset
-from cumulantnet.runtime.estimation.scaling import COLUMNS, NONE, Scaling, choose_scaling
+from cumulantnet.runtime.io.data_files import is_safetensors
+from cumulantnet.runtime.io.dataset import Dataset
+from cumulantnet.runtime.io.model_files import save_model
+from cumulantnet.runtime.io.statistics_files import load
 from cumulantnet.runtime.networks.models import mlp, named_activation
 from cumulantnet.runtime.propagation.choice import expecting_reruns
 from cumulantnet.runtime.propagation.propagation import loss
 from cumulantnet.runtime.propagation.schedule import activation_kernels, required_orders
 from cumulantnet.runtime.propagation.truncation import Truncation, TruncationLike
 from cumulantnet.runtime.statistics.cumulants import Cumulants
+from cumulantnet.runtime.statistics.estimation.scaling import COLUMNS, NONE, Scaling, choose_scaling
 from cumulantnet.runtime.statistics.labels import class_targets
 from cumulantnet.runtime.statistics.objectives import CROSS_ENTROPY
 from cumulantnet.runtime.statistics.statistics import Statistics
-from cumulantnet.runtime.storage.model_files import save_model
-from cumulantnet.runtime.storage.statistics_files import load
 from cumulantnet.runtime.training.closure_check import MOST_CHECKED_SAMPLES, drawn_loss
 from cumulantnet.runtime.training.methods import DRAWS
 from cumulantnet.runtime.training.training import History, fit, fit_samples

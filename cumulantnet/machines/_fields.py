@@ -12,9 +12,9 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.machines._checks import whole
 from cumulantnet.machines._sobol import Floats
 from cumulantnet.runtime.base.checks import finite_tensor
-from cumulantnet.runtime.networks.joint import on_samples
+from cumulantnet.runtime.frontend.joint import on_samples
+from cumulantnet.runtime.frontend.network import Activation, read_network
 from cumulantnet.runtime.networks.models import private_generator
-from cumulantnet.runtime.networks.network import Activation, read_network
 from cumulantnet.runtime.propagation.propagation import propagate_layers
 from cumulantnet.runtime.statistics.cumulants import Cumulants
 from cumulantnet.runtime.statistics.statistics import Statistics

@@ -14,10 +14,10 @@ from torch import Tensor
 from cumulantnet._base.errors import CumulantNetWarning, ValidityError
 from cumulantnet.report.subject import Array, Subject
 from cumulantnet.runtime.analysis.densities import predicted_accuracy
-from cumulantnet.runtime.estimation.estimation import estimate
-from cumulantnet.runtime.estimation.units import estimate_in_units
 from cumulantnet.runtime.propagation.propagation import Layer, propagate_layers
 from cumulantnet.runtime.statistics.cumulants import Cumulants
+from cumulantnet.runtime.statistics.estimation.estimation import estimate
+from cumulantnet.runtime.statistics.estimation.units import estimate_in_units
 from cumulantnet.runtime.statistics.objectives import CROSS_ENTROPY, gaussian_cross_entropy, sample_losses
 from cumulantnet.runtime.statistics.statistics import Statistics
 

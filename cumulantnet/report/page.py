@@ -9,7 +9,7 @@ import numpy as np
 from markupsafe import Markup
 
 from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
-from cumulantnet.diagrams.drawings.drawable import drawings_as_svg
+from cumulantnet.diagrams.draw.drawable import drawings_as_svg
 from cumulantnet.diagrams.sketches import entry
 from cumulantnet.report import by_kernel, by_layer, by_order, charts
 from cumulantnet.report.by_diagram import Contribution

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.memory import require_memory
-from cumulantnet.runtime.estimation.chunks import ChunkSource
-from cumulantnet.runtime.networks.joint import on_samples
+from cumulantnet.runtime.frontend.joint import on_samples
+from cumulantnet.runtime.frontend.network import Affine, Operation, read_network, sample_shape
 from cumulantnet.runtime.networks.models import private_generator
-from cumulantnet.runtime.networks.network import Affine, Operation, read_network, sample_shape
+from cumulantnet.runtime.statistics.estimation.chunks import ChunkSource
 from cumulantnet.runtime.statistics.labels import (
     checked_names,
     class_targets,

@@ -14,8 +14,8 @@ import sympy
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.progress import tracked
 from cumulantnet.diagrams.diagram import INDICES
-from cumulantnet.diagrams.drawings.drawable import TEXT_WIDTH, Drawable
-from cumulantnet.diagrams.drawings.sketch import Heading
+from cumulantnet.diagrams.draw.drawable import TEXT_WIDTH, Drawable
+from cumulantnet.diagrams.draw.sketch import Heading
 from cumulantnet.diagrams.formulas import Formula, cumulant_names
 from cumulantnet.diagrams.sums.latex_lines import latex_lines
 from cumulantnet.diagrams.symbols import Expr, index

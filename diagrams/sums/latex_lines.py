@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.diagrams.drawings.drawable import checked_points
-from cumulantnet.diagrams.drawings.typesetting import THIN_SPACE, tex_width, words, wrapped
+from cumulantnet.diagrams.draw.drawable import checked_points
+from cumulantnet.diagrams.draw.typesetting import THIN_SPACE, tex_width, words, wrapped
 
 _ENVIRONMENTS = ("aligned", "align", "align*")
 _FONT_SIZE = 10  # points

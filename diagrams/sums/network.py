@@ -7,7 +7,7 @@ from typing import Any
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.progress import tracked
-from cumulantnet.diagrams.drawings.sketch import Entry
+from cumulantnet.diagrams.draw.sketch import Entry
 from cumulantnet.diagrams.formulas import Factor, Formula, polynomial_text
 from cumulantnet.diagrams.sketches import shown
 from cumulantnet.diagrams.sums import numerics

@@ -8,7 +8,7 @@ import sympy
 
 from cumulantnet._base.family import Family
 from cumulantnet.diagrams.diagram import INDICES
-from cumulantnet.diagrams.drawings.sketch import Entry, Line, Sketch, SketchNode
+from cumulantnet.diagrams.draw.sketch import Entry, Line, Sketch, SketchNode
 from cumulantnet.diagrams.formulas import Factor, Formula, cumulant_names, polynomial_coefficient
 from cumulantnet.diagrams.sketches import bare_name, cumulant_node, described
 from cumulantnet.diagrams.sums.composition import End, NetworkDiagram, NetworkTerm

@@ -24,10 +24,10 @@ from cumulantnet.runtime.base.checks import whole_number
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.base.modes import without_autocast
 from cumulantnet.runtime.base.parts import cat_rows
-from cumulantnet.runtime.networks.joint import on_samples
+from cumulantnet.runtime.frontend.joint import on_samples
+from cumulantnet.runtime.frontend.network import read_network
+from cumulantnet.runtime.frontend.operations import Operation
 from cumulantnet.runtime.networks.models import private_generator
-from cumulantnet.runtime.networks.network import read_network
-from cumulantnet.runtime.networks.operations import Operation
 from cumulantnet.runtime.propagation.evaluation import shape_of_samples
 from cumulantnet.runtime.propagation.propagation import propagate
 from cumulantnet.runtime.propagation.truncation import TruncationLike

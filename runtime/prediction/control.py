@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cumulantnet.runtime.networks.network import Activation, Affine
+from cumulantnet.runtime.frontend.network import Activation, Affine
 from cumulantnet.runtime.prediction.inputs import Inputs
 
 _ROWS_FOR_SLOPES = 128
@@ -24,7 +24,7 @@ def has_control(network: Sequence[Any]) -> bool:
 
 class Control:
     def __init__(self, network: Sequence[Any], inputs: Inputs, generator: torch.Generator) -> None:
-        from cumulantnet.runtime.vertices.vertices import gaussian_vertices  # most predictions need no vertex
+        from cumulantnet.runtime.gaussian.vertices import gaussian_vertices  # most predictions need no vertex
 
         self._network = network
         first, activation = network[:2]

@@ -13,21 +13,21 @@ import torch
 from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
+from cumulantnet.runtime.backends.backends import TORCH
 from cumulantnet.runtime.base.memory import fits
-from cumulantnet.runtime.kernels.backends import TORCH
-from cumulantnet.runtime.networks.maps import Operator
-from cumulantnet.runtime.networks.network import Activation, read_network
-from cumulantnet.runtime.networks.stacks import read_stack
+from cumulantnet.runtime.frontend.maps import Operator
+from cumulantnet.runtime.frontend.network import Activation, read_network
+from cumulantnet.runtime.frontend.stacks import read_stack
 from cumulantnet.runtime.prediction.answers import Answer, total_variance
 from cumulantnet.runtime.prediction.forward import Forward
 from cumulantnet.runtime.prediction.inputs import Inputs
-from cumulantnet.runtime.propagation.forms.state import Through
 from cumulantnet.runtime.propagation.lowering import Lowered, lowered
 from cumulantnet.runtime.propagation.objectives import Course, CumulantSlots, Output, OutputSlots
 from cumulantnet.runtime.propagation.operands import Operands, checked_like
 from cumulantnet.runtime.propagation.program.costs import Plan, plan_of
 from cumulantnet.runtime.propagation.program.running import fed, run
 from cumulantnet.runtime.propagation.source import InputSource
+from cumulantnet.runtime.propagation.storage.state import Through
 from cumulantnet.runtime.propagation.truncation import Rule, Truncation
 
 # Nominal seconds on one core: for an operation in a matrix product, for any other, and for one step of a plan.

@@ -17,8 +17,8 @@ from cumulantnet._base.progress import progress
 from cumulantnet.runtime.base.checks import finite_tensor, whole_number
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.base.modes import without_autocast
+from cumulantnet.runtime.frontend.network import sample_shape
 from cumulantnet.runtime.networks.activations import finite_number
-from cumulantnet.runtime.networks.network import sample_shape
 from cumulantnet.runtime.prediction.answers import Answer, rounding_error
 from cumulantnet.runtime.prediction.choosing import Search
 from cumulantnet.runtime.prediction.distribution import SampledOutputs

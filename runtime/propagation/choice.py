@@ -14,15 +14,15 @@ from typing import NamedTuple
 from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet.runtime.backends.backends import NUMBA, TORCH, Backend
+from cumulantnet.runtime.backends.kernels import activation_kernel
+from cumulantnet.runtime.backends.readiness import Compilation, is_ready, note_ready
 from cumulantnet.runtime.base.memory import fits
-from cumulantnet.runtime.kernels.backends import NUMBA, TORCH, Backend
-from cumulantnet.runtime.kernels.kernels import activation_kernel
-from cumulantnet.runtime.kernels.readiness import Compilation, is_ready, note_ready
-from cumulantnet.runtime.propagation.passages.dressing import DressedVertices
+from cumulantnet.runtime.gaussian.vertices import relu_slope
 from cumulantnet.runtime.propagation.program.costs import plan_of
 from cumulantnet.runtime.propagation.program.program import Call, KernelStage, Program
+from cumulantnet.runtime.propagation.rules.dressing import DressedVertices
 from cumulantnet.runtime.propagation.schedule import Schedule
-from cumulantnet.runtime.vertices.vertices import relu_slope
 
 # Rough seconds on one core; only their ratios matter. To compile:
 _TO_START, _A_STEP, _VERTEX_LOOPS, _PRODUCT, _VERTEX_CALLS = 0.8, 0.1, 4.0, 1.5, 0.5

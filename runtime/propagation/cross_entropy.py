@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cumulantnet.runtime.propagation.forms.inputs import feed_shares
 from cumulantnet.runtime.propagation.objectives import Course, LossSlots, SquaredError, VarianceCheck, variance_checks
+from cumulantnet.runtime.propagation.storage.inputs import feed_shares
 from cumulantnet.runtime.propagation.truncation import Rule
 from cumulantnet.runtime.propagation.validity import margin, nearest_valid
 from cumulantnet.runtime.statistics.objectives import (

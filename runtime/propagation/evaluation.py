@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet.runtime.backends.backends import check_backend
 from cumulantnet.runtime.base.memory import format_bytes, require_memory
-from cumulantnet.runtime.kernels.backends import check_backend
-from cumulantnet.runtime.networks.network import Reader, sample_shape
+from cumulantnet.runtime.frontend.network import Reader, sample_shape
+from cumulantnet.runtime.propagation.capture.repeats import replayed
 from cumulantnet.runtime.propagation.choice import Choice
 from cumulantnet.runtime.propagation.lowering import lowered
 from cumulantnet.runtime.propagation.objectives import Objective, Results
@@ -18,7 +19,6 @@ from cumulantnet.runtime.propagation.operands import Operands, checked_like
 from cumulantnet.runtime.propagation.program.costs import Plan, plan_of
 from cumulantnet.runtime.propagation.program.running import Values, fed, run
 from cumulantnet.runtime.propagation.regression import carrying_targets, of_differences, target_variance
-from cumulantnet.runtime.propagation.replay.repeats import replayed
 from cumulantnet.runtime.propagation.schedule import Mask
 from cumulantnet.runtime.propagation.source import InputSource
 from cumulantnet.runtime.propagation.truncation import TruncationLike, as_rule

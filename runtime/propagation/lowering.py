@@ -3,20 +3,20 @@
 from dataclasses import dataclass, replace
 from typing import Any, Generic
 
-from cumulantnet.runtime.kernels.kernels import activation_kernel
-from cumulantnet.runtime.networks.network import Activation
+from cumulantnet.runtime.backends.kernels import activation_kernel
+from cumulantnet.runtime.frontend.network import Activation
 from cumulantnet.runtime.propagation.components.carrier import Carrier
-from cumulantnet.runtime.propagation.forms.inputs import input_state
-from cumulantnet.runtime.propagation.forms.state import State, Through
-from cumulantnet.runtime.propagation.forms.whole import Whole
 from cumulantnet.runtime.propagation.objectives import Course, Objective, Results, Visit
 from cumulantnet.runtime.propagation.operands import Operands
-from cumulantnet.runtime.propagation.passages.joint import JOINT_PASSAGES
-from cumulantnet.runtime.propagation.passages.passage import Passage
-from cumulantnet.runtime.propagation.passages.tiles import pass_any_activation
 from cumulantnet.runtime.propagation.program.builder import Builder
 from cumulantnet.runtime.propagation.program.program import Program, Slot
+from cumulantnet.runtime.propagation.rules.joint import JOINT_PASSAGES
+from cumulantnet.runtime.propagation.rules.passage import Passage
+from cumulantnet.runtime.propagation.rules.tiles import pass_any_activation
 from cumulantnet.runtime.propagation.schedule import Mask, Schedule, schedule
+from cumulantnet.runtime.propagation.storage.inputs import input_state
+from cumulantnet.runtime.propagation.storage.state import State, Through
+from cumulantnet.runtime.propagation.storage.whole import Whole
 from cumulantnet.runtime.propagation.truncation import Rule
 from cumulantnet.runtime.propagation.validity import nearest_valid
 

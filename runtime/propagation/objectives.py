@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.kernels.kernels import linear_kernel
-from cumulantnet.runtime.propagation.forms.factored import FactoredThird
-from cumulantnet.runtime.propagation.forms.inputs import feed_shares
-from cumulantnet.runtime.propagation.forms.local import Sparse
-from cumulantnet.runtime.propagation.forms.state import State, Through
-from cumulantnet.runtime.propagation.forms.whole import Whole, whole_state
+from cumulantnet.runtime.backends.kernels import linear_kernel
 from cumulantnet.runtime.propagation.program.builder import Builder
 from cumulantnet.runtime.propagation.program.program import KernelStage, Slot
 from cumulantnet.runtime.propagation.schedule import Block, Schedule
+from cumulantnet.runtime.propagation.storage.factored import FactoredThird
+from cumulantnet.runtime.propagation.storage.inputs import feed_shares
+from cumulantnet.runtime.propagation.storage.local import Sparse
+from cumulantnet.runtime.propagation.storage.state import State, Through
+from cumulantnet.runtime.propagation.storage.whole import Whole, whole_state
 from cumulantnet.runtime.propagation.truncation import Rule
 from cumulantnet.runtime.propagation.validity import margin, nearest_valid
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.networks.maps import Affine, LinearMap, Operator
-from cumulantnet.runtime.networks.network import Activation
+from cumulantnet.runtime.frontend.maps import Affine, LinearMap, Operator
+from cumulantnet.runtime.frontend.network import Activation
 from cumulantnet.runtime.propagation.source import InputSource
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cumulantnet.runtime.networks.maps import Affine, LinearMap, Operator, RowMap
-from cumulantnet.runtime.networks.operations import Activation
+from cumulantnet.runtime.frontend.maps import Affine, LinearMap, Operator, RowMap
+from cumulantnet.runtime.frontend.operations import Activation
 from cumulantnet.runtime.statistics.objectives import SQUARED_ERROR, require_outputs
 from cumulantnet.runtime.statistics.statistics import Statistics
 

@@ -13,9 +13,9 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.family import GENERAL, QUADRATIC, Family, polynomial_family
 from cumulantnet._base.limits import require_at_most
 from cumulantnet._base.spec import Couplings, Fourth, KernelSpec, Third, general_spec
-from cumulantnet.runtime.kernels.kernels import check_mask
-from cumulantnet.runtime.networks.joint import Gate, JointVertex
-from cumulantnet.runtime.networks.network import Activation, own_shape, read_network
+from cumulantnet.runtime.backends.kernels import check_mask
+from cumulantnet.runtime.frontend.joint import Gate, JointVertex
+from cumulantnet.runtime.frontend.network import Activation, own_shape, read_network
 from cumulantnet.runtime.propagation.compression.chain import Chain
 from cumulantnet.runtime.propagation.truncation import Exact, Rule, TruncationLike, as_rule
 from cumulantnet.runtime.statistics.cumulants import Cumulants

@@ -1,5 +1,1 @@
 """Cumulants, and weighted groups of them."""
-
-from cumulantnet._base.released import former_names
-
-__getattr__ = former_names(__name__)

@@ -12,7 +12,7 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.checks import finite_tensor
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.base.modes import as_operand
-from cumulantnet.runtime.networks.network import sample_shape
+from cumulantnet.runtime.frontend.network import sample_shape
 from cumulantnet.runtime.statistics.draws import Draws
 from cumulantnet.runtime.statistics.objectives import CROSS_ENTROPY, require_probabilities, sample_losses
 from cumulantnet.runtime.statistics.statistics import Statistics

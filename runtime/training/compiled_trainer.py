@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cumulantnet.runtime.backends.compiled import as_array
+from cumulantnet.runtime.backends.recorder import Recorder, UnrecordableError
 from cumulantnet.runtime.base.memory import fits
-from cumulantnet.runtime.kernels.compiled import as_array
-from cumulantnet.runtime.kernels.recorder import Recorder, UnrecordableError
+from cumulantnet.runtime.propagation.capture.calls import is_recordable, record
+from cumulantnet.runtime.propagation.capture.functions import accumulate
 from cumulantnet.runtime.propagation.evaluation import Evaluation
 from cumulantnet.runtime.propagation.lowering import lowered
 from cumulantnet.runtime.propagation.objectives import LossSlots, SquaredError
 from cumulantnet.runtime.propagation.program import running
 from cumulantnet.runtime.propagation.program.program import Call, Program, Recipe, Slot
-from cumulantnet.runtime.propagation.replay.calls import is_recordable, record
-from cumulantnet.runtime.propagation.replay.functions import accumulate
 from cumulantnet.runtime.propagation.validity import tolerance
 from cumulantnet.runtime.training.batches import Batches
 from cumulantnet.runtime.training.descent import Descent

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.networks.network import Activation, read_network
+from cumulantnet.runtime.frontend.network import Activation, read_network
 from cumulantnet.runtime.statistics.objectives import SQUARED_ERROR
 from cumulantnet.runtime.statistics.statistics import Statistics
 

@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet.runtime.backends.backends import NUMBA, check_backend
 from cumulantnet.runtime.base.checks import whole_number
 from cumulantnet.runtime.base.modes import without_autocast
-from cumulantnet.runtime.kernels.backends import NUMBA, check_backend
 from cumulantnet.runtime.networks.models import private_generator
 from cumulantnet.runtime.propagation.choice import has_vertices
 from cumulantnet.runtime.propagation.cross_entropy import loss_objective

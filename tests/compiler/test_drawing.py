@@ -10,9 +10,9 @@ import pytest
 import cumulantnet as cn
 from cumulantnet.cli import main
 from cumulantnet.diagrams.diagram import Diagram
-from cumulantnet.diagrams.drawings.drawing import draw
-from cumulantnet.diagrams.drawings.picture import Curve, Disc
-from cumulantnet.diagrams.drawings.svg import as_svg
+from cumulantnet.diagrams.draw.drawing import draw
+from cumulantnet.diagrams.draw.picture import Curve, Disc
+from cumulantnet.diagrams.draw.svg import as_svg
 from cumulantnet.diagrams.sketches import sketch
 
 SVG = "{http://www.w3.org/2000/svg}"

@@ -15,7 +15,7 @@ from torch import nn
 
 import cumulantnet as cn
 from cumulantnet.cli import main
-from cumulantnet.runtime.vertices.series import TOLERANCE
+from cumulantnet.runtime.gaussian.series import TOLERANCE
 from cumulantnet.symbols import G3, W1, W2, Sigma, alpha, b1, b2, k, mu, n0, n1, r, s, t, v
 
 RANDOM = np.random.default_rng(0)

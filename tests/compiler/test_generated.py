@@ -18,7 +18,7 @@ from cumulantnet._base.family import polynomial_family
 from cumulantnet._base.spec import KernelSpec
 from cumulantnet._support.numba_machine import thread_limit
 from cumulantnet.cli import main
-from cumulantnet.runtime.kernels.kernels import kernel_module
+from cumulantnet.runtime.backends.kernels import kernel_module
 
 SPEC = KernelSpec(polynomial_family([1, 2]), 2, 2)
 USE_A_KERNEL = (

@@ -13,7 +13,7 @@ from cumulantnet._support.numba_machine import Machine
 from cumulantnet._support.numba_products import descend, multiply, multiply_packed
 from cumulantnet._support.numba_tables import contribute, row_starts
 from cumulantnet._support.numba_transposes import transpose
-from cumulantnet.runtime.kernels import compiled, torch_products
+from cumulantnet.runtime.backends import compiled, torch_products
 
 SIDES = [1, 3, 5, 6, 7, 16, 17, 64, 65, 129, 270]
 each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])

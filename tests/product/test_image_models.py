@@ -8,8 +8,8 @@ from torch import nn
 
 import cumulantnet as cn
 from cumulantnet import machines
-from cumulantnet.runtime.networks.maps import Operator
-from cumulantnet.runtime.networks.network import read_network
+from cumulantnet.runtime.frontend.maps import Operator
+from cumulantnet.runtime.frontend.network import read_network
 
 SHAPE = (1, 17, 17)
 

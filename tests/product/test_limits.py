@@ -19,7 +19,7 @@ import cumulantnet as cn
 from cumulantnet import densities, machines, plots, tasks
 from cumulantnet.cli import main
 from cumulantnet.runtime.base import memory
-from cumulantnet.runtime.data.data_files import read_dataset
+from cumulantnet.runtime.io.data_files import read_dataset
 
 MORE_MEMORY, CPU_SECONDS = 10**9, 20
 PAGE = (Path(__file__).parents[2] / "docs" / "limits.md").read_text("utf-8").partition("\n## ")[0]

@@ -12,7 +12,7 @@ from scipy.stats import norm
 from torch import nn
 
 from cumulantnet import CumulantNetError, tasks
-from cumulantnet.runtime.data import mnist as _mnist
+from cumulantnet.runtime.io import mnist as _mnist
 
 
 @pytest.mark.parametrize(("task", "published"), [(tasks.xor, 0.92907), (tasks.hills, 0.97977)])

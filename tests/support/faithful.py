@@ -5,8 +5,8 @@ import math
 import torch
 from example_models import Custom, randomised
 
-from cumulantnet.runtime.networks.maps import LinearMap
-from cumulantnet.runtime.networks.network import read_network
+from cumulantnet.runtime.frontend.maps import LinearMap
+from cumulantnet.runtime.frontend.network import read_network
 
 
 def assert_faithful(model, shape):

@@ -4,8 +4,8 @@ from unittest import mock
 
 import torch
 
+from cumulantnet.runtime.gaussian import vertices
 from cumulantnet.runtime.networks.activations import activation_function
-from cumulantnet.runtime.vertices import vertices
 
 ROUTES = ["compiled", "host", "device"]
 

@@ -54,7 +54,7 @@ def derive(
 ) -> None:
     """Print one cumulant of the output of an activation or a network. It is written in those of the input."""
     from cumulantnet.diagrams import expansion
-    from cumulantnet.diagrams.drawings.drawable import TEXT_WIDTH
+    from cumulantnet.diagrams.draw.drawable import TEXT_WIDTH
 
     if output_format is not FormulaFormat.latex:
         options.refuse_options(

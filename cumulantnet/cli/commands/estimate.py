@@ -38,7 +38,7 @@ def estimate(
     options.check_output(out, data, *data_options.files)
     dataset = source.read_task()[0] if source.is_task else source.read_file()
     # Only now, so that a faulty file is refused without the wait for torch.
-    from cumulantnet.runtime.estimation.scaling import column_units
+    from cumulantnet.runtime.statistics.estimation.scaling import column_units
 
     if dataset.labels is None and dataset.targets is None:
         note("found no labels, so all samples form one group; name the labels with --label")

@@ -23,7 +23,7 @@ def evaluate(
     """Measure a saved model's accuracy and loss, or its error and R^2. It uses a task's test set, or a whole file."""
     from cumulantnet.cli.sources import Source, samples_for
     from cumulantnet.runtime.analysis.scores import score
-    from cumulantnet.runtime.storage.model_files import load_model
+    from cumulantnet.runtime.io.model_files import load_model
 
     network = load_model(model)
     if data_options.target or getattr(network, "target_names", None):

@@ -39,7 +39,7 @@ def explain(
 
     from cumulantnet.cli.sources import Source, samples_for
     from cumulantnet.report import explanation
-    from cumulantnet.runtime.storage.model_files import load_model
+    from cumulantnet.runtime.io.model_files import load_model
 
     network = load_model(model)
     if getattr(network, "target_names", None):

@@ -38,8 +38,8 @@ def merge(
         raise CumulantNetError(f"{repeated} is named twice, so its rows would count twice")
     counts = _counts(count or (), places)
 
-    from cumulantnet.runtime.estimation.merging import merge_named
-    from cumulantnet.runtime.storage.statistics_files import load
+    from cumulantnet.runtime.io.statistics_files import load
+    from cumulantnet.runtime.statistics.estimation.merging import merge_named
 
     parts = [(str(file), load(file).truncated(input_order) if input_order else load(file)) for file in files]
     if input_order and (held := parts[0][1].cumulants.order) < input_order:

@@ -39,9 +39,9 @@ def predict(
     from cumulantnet._base.files import write_atomically
     from cumulantnet.cli.prediction_table import PredictionTable
     from cumulantnet.cli.sources import Source, dataset_for
+    from cumulantnet.runtime.io.model_files import load_model
     from cumulantnet.runtime.prediction import prediction
     from cumulantnet.runtime.statistics.noise import noisy
-    from cumulantnet.runtime.storage.model_files import load_model
 
     network = load_model(model)
     samples = dataset_for(network, Source(source, data_options)).samples[:rows]

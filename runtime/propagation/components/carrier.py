@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cumulantnet._support.interface import Shape, Slice
-from cumulantnet.runtime.networks.network import Activation
+from cumulantnet.runtime.frontend.network import Activation
 from cumulantnet.runtime.propagation.components.merging import merge
 from cumulantnet.runtime.propagation.components.mixture import (
     GRID_POINTS,
@@ -25,11 +25,11 @@ from cumulantnet.runtime.propagation.components.splitting import (
     rounds,
     split,
 )
-from cumulantnet.runtime.propagation.forms.state import Mapped, State, Through, diagonal
-from cumulantnet.runtime.propagation.forms.whole import whole_state
 from cumulantnet.runtime.propagation.program.builder import Builder
 from cumulantnet.runtime.propagation.program.program import Slot
 from cumulantnet.runtime.propagation.schedule import Block, Schedule
+from cumulantnet.runtime.propagation.storage.state import Mapped, State, Through, diagonal
+from cumulantnet.runtime.propagation.storage.whole import whole_state
 from cumulantnet.runtime.statistics.mixtures import mixture_series
 from cumulantnet.runtime.statistics.packing import pack
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cumulantnet.runtime.networks.network import Activation
+from cumulantnet.runtime.frontend.network import Activation
 
 # An even grid, in standard deviations, serves kinks better than Gauss's nodes do. It only steers the splits.
 GRID_POINTS, _GRID_REACH = 25, 4.5

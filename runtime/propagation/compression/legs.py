@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from cumulantnet.runtime.kernels.matrix_products import Multiply
+from cumulantnet.runtime.backends.matrix_products import Multiply
 
 
 def divisor(squares: Tensor) -> Tensor:

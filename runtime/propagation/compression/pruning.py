@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cumulantnet.runtime.kernels.matrix_products import Multiply
+from cumulantnet.runtime.backends.matrix_products import Multiply
 from cumulantnet.runtime.propagation.compression.families import TERMS, FactorFamily
 from cumulantnet.runtime.propagation.compression.legs import Axes, Full, Leg, Short
 

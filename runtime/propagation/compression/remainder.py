@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from cumulantnet.runtime.kernels.matrix_products import Multiply
+from cumulantnet.runtime.backends.matrix_products import Multiply
 from cumulantnet.runtime.propagation.compression.families import TERMS, FactorFamily
 from cumulantnet.runtime.propagation.compression.legs import Full, Leg, Short, divisor
 

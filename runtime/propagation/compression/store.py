@@ -11,15 +11,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cumulantnet.runtime.kernels.backends import Backend
-from cumulantnet.runtime.kernels.kernels import linear_kernel
-from cumulantnet.runtime.kernels.matrix_products import Multiply, multiplier
+from cumulantnet.runtime.backends.backends import Backend
+from cumulantnet.runtime.backends.kernels import linear_kernel
+from cumulantnet.runtime.backends.matrix_products import Multiply, multiplier
 from cumulantnet.runtime.propagation.compression.chain import Chain
 from cumulantnet.runtime.propagation.compression.families import FactorFamily, Held, merged, newborn
 from cumulantnet.runtime.propagation.compression.legs import Full, Leg, Short, divisor
 from cumulantnet.runtime.propagation.compression.pruning import Pruner
 from cumulantnet.runtime.propagation.compression.remainder import remainder_for, repeated_slice, trace
-from cumulantnet.runtime.propagation.forms.factored import packed_third
+from cumulantnet.runtime.propagation.storage.factored import packed_third
 
 _BASIS_SHARE = 0.4  # of the width. A leg of higher rank saves less than the longer basis would cost.
 _JITTER = 1000  # roundings. Units that are always off make the rows of the basis dependent.

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cumulantnet._support.interface import Cost
+from cumulantnet.runtime.backends.backends import TORCH, Backend
 from cumulantnet.runtime.base.memory import format_bytes
-from cumulantnet.runtime.kernels.backends import TORCH, Backend
 from cumulantnet.runtime.propagation.program.program import Call, Program, TorchFunction
 
 _INDEX_BYTES = 8

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from cumulantnet._support.interface import Footprint, Shape, Stage
-from cumulantnet.runtime.kernels.backends import TORCH, Backend
+from cumulantnet.runtime.backends.backends import TORCH, Backend
 
 
 class Recipe(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
-from cumulantnet.runtime.kernels.backends import Backend
+from cumulantnet.runtime.backends.backends import Backend
 from cumulantnet.runtime.propagation.program.program import Call, Program, Recipe
 
 Value = TypeVar("Value")

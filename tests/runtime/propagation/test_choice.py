@@ -14,7 +14,7 @@ from torch import nn
 import cumulantnet as cn
 from cumulantnet._base import progress
 from cumulantnet._support import numba_cache
-from cumulantnet.runtime.kernels import kernels, readiness
+from cumulantnet.runtime.backends import kernels, readiness
 from cumulantnet.runtime.propagation import choice
 from cumulantnet.runtime.propagation.evaluation import Evaluation
 from cumulantnet.runtime.propagation.objectives import SquaredError

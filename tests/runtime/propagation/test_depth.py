@@ -12,12 +12,12 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import cumulantnet as cn
-from cumulantnet.runtime.kernels import matrix_products
-from cumulantnet.runtime.kernels.backends import NUMBA
+from cumulantnet.runtime.backends import matrix_products
+from cumulantnet.runtime.backends.backends import NUMBA
 from cumulantnet.runtime.propagation import lowering
 from cumulantnet.runtime.propagation.compression import chain
 from cumulantnet.runtime.propagation.compression.remainder import remainder_for
-from cumulantnet.runtime.propagation.forms.depth import _implied_fourth, _without_overshoot
+from cumulantnet.runtime.propagation.storage.depth import _implied_fourth, _without_overshoot
 
 pytestmark = pytest.mark.filterwarnings("ignore::cumulantnet.CumulantNetWarning")
 WIDTH = 128

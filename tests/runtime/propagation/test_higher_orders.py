@@ -12,7 +12,7 @@ from torch import nn
 
 import cumulantnet as cn
 from cumulantnet._base.spec import general_spec
-from cumulantnet.runtime.kernels.kernels import kernel_module
+from cumulantnet.runtime.backends.kernels import kernel_module
 
 pytestmark = pytest.mark.filterwarnings("ignore::cumulantnet.CumulantNetWarning")
 WIDE = cn.Truncation(3, wide=True)

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional
 
 import cumulantnet as cn
-from cumulantnet.runtime.networks.joint import Product
-from cumulantnet.runtime.networks.network import read_network
+from cumulantnet.runtime.frontend.joint import Product
+from cumulantnet.runtime.frontend.network import read_network
 
 
 class Model(nn.Module):

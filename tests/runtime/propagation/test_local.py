@@ -8,9 +8,9 @@ from finite_oracle import assert_close, probe
 from torch import nn
 
 import cumulantnet as cn
-from cumulantnet.runtime.networks.maps import Convolution
-from cumulantnet.runtime.propagation.forms import bands
-from cumulantnet.runtime.propagation.passages import tiles
+from cumulantnet.runtime.frontend.maps import Convolution
+from cumulantnet.runtime.propagation.rules import tiles
+from cumulantnet.runtime.propagation.storage import bands
 
 
 @pytest.mark.parametrize("seed", range(12))

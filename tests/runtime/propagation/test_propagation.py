@@ -293,7 +293,7 @@ def test_results_have_the_models_dtype(backend):
 @pytest.mark.parametrize("activation", [QUADRATIC, nn.ReLU()])
 def test_threads_do_not_change_the_result(activation, forked, monkeypatch):
     from cumulantnet._support import numba_machine
-    from cumulantnet.runtime.kernels import compiled, torch_threads
+    from cumulantnet.runtime.backends import compiled, torch_threads
 
     machine = compiled.TorchMachine
     if forked:
@@ -312,7 +312,7 @@ def test_threads_do_not_change_the_result(activation, forked, monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere torch may be built without OpenMP")
 def test_each_of_torchs_threads_takes_one_share():
-    from cumulantnet.runtime.kernels import torch_threads
+    from cumulantnet.runtime.backends import torch_threads
 
     calls = []
     loop = ctypes.CFUNCTYPE(None, *[ctypes.c_ssize_t] * 5)(lambda *words: calls.append((words, threading.get_ident())))

@@ -13,10 +13,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import cumulantnet as cn
-from cumulantnet.runtime.kernels import readiness
-from cumulantnet.runtime.kernels.recorder import Recorder, replay
+from cumulantnet.runtime.backends import readiness
+from cumulantnet.runtime.backends.recorder import Recorder, replay
 from cumulantnet.runtime.propagation import choice, evaluation
-from cumulantnet.runtime.propagation.replay import repeats
+from cumulantnet.runtime.propagation.capture import repeats
 from cumulantnet.runtime.training import compiled_trainer
 
 WIDE = cn.Truncation(3, wide=True)

@@ -1,0 +1,169 @@
+"""A machine that notes its launches instead of running them, and the loop that replays them."""
+
+import ctypes
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import from_dtype, types
+
+from cumulantnet._base.jit import compiled
+from cumulantnet._support.numba_cache import c_function
+from cumulantnet._support.numba_lanes import intrinsic
+from cumulantnet._support.numba_machine import JIT_OPTIONS, Array, Machine, Pointer, addresses, native
+from cumulantnet.runtime.backends import small_products
+
+Loop = Callable[..., None]
+_ALIGNMENT = 64
+
+
+class UnrecordableError(Exception):
+    """The work has to run call by call."""
+
+
+class _Length(int):
+    """The most that a size can be. Its value in each replay is in `cell`."""
+
+    cell: Array
+
+
+class Varying(np.ndarray[Any, Any]):
+    """Room for stacks of matrices whose number of rows a loop chooses. Each stack is packed for that number."""
+
+    rows: _Length
+    cotangent: "Varying"  # whoever chooses the rows clears it
+
+    def __array_finalize__(self, whole: Any) -> None:
+        if hasattr(whole, "rows"):
+            self.rows = whole.rows
+
+    @property  # type: ignore[misc]
+    def shape(self) -> tuple[int, ...]:
+        *stacks, _, columns = super().shape
+        return (*stacks, self.rows, columns)
+
+
+class Recorder(Machine):
+    """Every array is kept and none is shared, so the launches can be replayed any number of times.
+
+    A loop that meets what it cannot handle sets `unusual[0]`, which ends that replay.
+    """
+
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        super().__init__(dtype)
+        self.unusual, self.nbytes = np.zeros(1, np.intp), 0
+        self._launches: list[tuple[int, int, int]] = []
+        self._alive: list[Any] = []
+
+    def watch(self, arrays: Sequence[Array]) -> None:
+        self._watched.update((id(values), values) for values in arrays)
+
+    def work(self, *shape: int, dtype: Any = np.float64) -> Array:
+        """An array in a type of its own."""
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        raw = np.zeros(nbytes + _ALIGNMENT, np.uint8)
+        self.nbytes += nbytes
+        return np.ndarray(tuple(map(int, shape)), dtype, raw.data, -addresses([raw])[0] % _ALIGNMENT)
+
+    def empty(self, *shape: int) -> Array:
+        return self.work(*shape, dtype=self.dtype)
+
+    def zeros(self, *shape: int) -> Array:
+        values = self.empty(*shape)
+        self.launch(_clear_loop, [values.size], [values], 0)
+        return values
+
+    def varying(self, cell: Array, *shape: int) -> Varying:
+        """With a cotangent. The last axis but one has the length `cell[0]`."""
+        values, cotangent = (self.empty(*shape).view(Varying) for _ in range(2))
+        values.rows = cotangent.rows = _Length(shape[-2])
+        values.rows.cell, values.cotangent = cell, cotangent
+        return values
+
+    def cotangent(self, values: Array) -> Array:
+        return values.cotangent if isinstance(values, Varying) else super().cotangent(values)
+
+    def launch(self, loop: Loop, sizes: Sequence[int], arrays: Sequence[Array], work: int = 0) -> None:
+        self._note(_address(loop, self.dtype), sizes, arrays)
+
+    def borrow_product(self, c: Array, a: Array, b: Array, adding: bool, symmetric: bool) -> bool:
+        if is_small := small_products.is_small(a, b):
+            small_products.multiply(self, c, a, b, adding)
+        return is_small
+
+    def launch_allocating(
+        self, loop: Loop, sizes: Sequence[int], arrays: Sequence[Array], dtype: np.dtype[Any]
+    ) -> None:
+        """A loop that may allocate, and that reads `data` in this type."""
+        self._note(_allocating(loop, dtype).address, sizes, arrays)
+
+    def _note(self, address: int, sizes: Sequence[int], arrays: Sequence[Array]) -> None:
+        block = np.array([*sizes, *addresses(arrays)], np.intp)
+        varying = [(place, size) for place, size in enumerate(sizes) if isinstance(size, _Length)]
+        if not varying and any(isinstance(array, Varying) for array in arrays):
+            raise UnrecordableError
+        for place, size in varying:
+            self.launch(_resize_loop, [], [block[place:], size.cell])
+        (start,) = addresses([block])
+        self._launches.append((address, start, start + block.itemsize * len(sizes)))
+        self._alive.append((block, arrays))
+
+    def take(self) -> Array:
+        """The launches since the last call, for `replay`. They are valid while the recorder lives."""
+        launches, self._launches = self._launches, []
+        return np.array(launches, np.intp).reshape(-1, 3)
+
+
+@functools.cache
+def _address(loop: Loop, dtype: np.dtype[Any]) -> int:
+    return ctypes.cast(native(loop, dtype), ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def _allocating(loop: Loop, dtype: np.dtype[Any]) -> Any:
+    data, tables = (types.CPointer(types.CPointer(kind)) for kind in (from_dtype(dtype), types.intp))
+    signature = types.void(types.intp, types.intp, types.CPointer(types.intp), data, tables)
+    return c_function(loop, signature, JIT_OPTIONS | {"_nrt": True})
+
+
+def _clear_loop(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    values = data[0]
+    for i in range(sizes[0]):
+        values[i] = 0
+
+
+def _resize_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
+    tables[0][0] = tables[1][0]
+
+
+def _doubles(_: Any, pointer: Any) -> Any:
+    """The same address as one of float64, for a loop that meets both types."""
+    kind = types.CPointer(types.float64)
+    return kind(pointer), lambda context, builder, _, values: builder.bitcast(values[0], context.get_value_type(kind))
+
+
+def _call(_: Any, address: Any, sizes: Any, data: Any) -> Any:
+    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        word = values[0].type
+        function = builder.inttoptr(values[0], ir.FunctionType(ir.VoidType(), [word] * 5).as_pointer())
+        builder.call(function, [word(0), word(1), values[1], values[2], values[2]])
+        return context.get_dummy_value()
+
+    return types.none(address, sizes, data), lower
+
+
+doubles, call = intrinsic(_doubles), intrinsic(_call)
+
+
+@compiled
+def replay(launches: Array, unusual: Array) -> bool:
+    """Whether all of them ran."""
+    unusual[0] = 0
+    for i in range(len(launches)):
+        call(launches[i, 0], launches[i, 1], launches[i, 2])
+        if unusual[0]:
+            return False
+    return True

@@ -1,1 +1,0 @@
-"""Users' data files. Nothing here loads torch."""

@@ -1,0 +1,102 @@
+"""Read a torch model as linear maps and vertices in turn: model -> tape -> graph -> operations."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral
+
+from torch import nn
+
+from cumulantnet._base.errors import CumulantNetError
+from cumulantnet.runtime.base.modes import without_autocast
+from cumulantnet.runtime.frontend.fusion import fuse
+from cumulantnet.runtime.frontend.graph import ancestry
+from cumulantnet.runtime.frontend.liveness import GraphLayout, layout_of, outline_of
+from cumulantnet.runtime.frontend.lowering import lower
+from cumulantnet.runtime.frontend.maps import Affine
+from cumulantnet.runtime.frontend.operations import Activation, Operation
+from cumulantnet.runtime.frontend.stacks import read_stack
+from cumulantnet.runtime.frontend.tracing.checking import check
+from cumulantnet.runtime.frontend.tracing.recorder import record
+from cumulantnet.runtime.frontend.tracing.replay import replay
+from cumulantnet.runtime.frontend.tracing.tape import Tape
+from cumulantnet.runtime.frontend.tracing.transforms import untransformed
+
+__all__ = ["Activation", "Affine", "Operation", "Reader", "own_shape", "read_network", "sample_shape"]
+
+
+def read_network(model: nn.Module, width: int, input_shape: Sequence[int] | None = None) -> list[Operation]:
+    """The model on flattened samples of `width` features: a linear map, a vertex, ..., a linear map.
+
+    Weights and biases are differentiable functions of the model's parameters as they are now.
+    """
+    return Reader(model, width, input_shape)()
+
+
+class Reader:
+    """`read_network` for a model of which only the parameters' values change: it is recorded at the first call."""
+
+    def __init__(self, model: nn.Module, width: int, input_shape: Sequence[int] | None = None) -> None:
+        self._model, self._width, self._shape = model, width, sample_shape(model, width, input_shape)
+        self._recording: _Recording | None = None
+
+    @without_autocast
+    def __call__(self) -> list[Operation]:
+        if self._recording is not None and not self._recording.tape.reads_constants:
+            return self._recording.operations()
+        if (operations := read_stack(self._model, self._shape, self._width)) is not None:
+            return operations
+        with untransformed(self._model) as stand_ins:
+            recording = _Recording(record(self._model, self._shape))
+            operations = recording.operations()
+            if recording.tape.has_draws:
+                steady = _Recording(record(self._model, self._shape, fixes_draws=True))
+                check(self._model, steady.tape, steady.operations())
+            else:
+                check(self._model, recording.tape, operations)
+        if stand_ins:
+            given = recording.tape.given
+            given |= {slot: stand_ins[id(tensor)][1] for slot, tensor in given.items() if id(tensor) in stand_ins}
+            return recording.operations()
+        self._recording = recording
+        return operations
+
+
+class _Recording:
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+        self._outline: list[object] = []
+        self._layout = GraphLayout((), ())
+
+    def operations(self) -> list[Operation]:
+        nodes = ancestry([fuse(replay(self.tape).node, self.tape.like)])
+        if (outline := outline_of(nodes)) != self._outline:
+            self._outline, self._layout = outline, layout_of(nodes)
+        return lower(nodes, self._layout, math.prod(self.tape.shape), self.tape.like)
+
+
+def sample_shape(model: nn.Module, width: int, input_shape: Sequence[int] | None) -> tuple[int, ...]:
+    """The shape in which the model takes one sample. A loaded model remembers its own."""
+    if not isinstance(model, nn.Module):
+        raise CumulantNetError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    input_shape = own_shape(model) if input_shape is None else input_shape
+    if input_shape is None:
+        return (width,)
+    shape = checked_shape(input_shape)
+    if math.prod(shape) != width:
+        raise CumulantNetError(f"input_shape {shape} holds {math.prod(shape)} features, the input {width}")
+    return shape
+
+
+def own_shape(model: nn.Module) -> Sequence[int] | None:
+    """What a loaded model knows. On a user's class, an attribute of this name may mean anything."""
+    is_loaded = type(model) is nn.Sequential or hasattr(type(model), "knows_input_shape")
+    return vars(model).get("input_shape") if is_loaded else None
+
+
+def checked_shape(input_shape: Sequence[int]) -> tuple[int, ...]:
+    sizes = input_shape if isinstance(input_shape, Sequence) else ()
+    if not sizes or not all(isinstance(size, Integral) and int(size) > 0 for size in sizes):
+        raise CumulantNetError(
+            f"input_shape must be the positive sizes of one sample, such as (1, 28, 28), not {input_shape!r}"
+        )
+    return tuple(map(int, sizes))

@@ -1,0 +1,154 @@
+"""Closures at order 2: vertices whose mean and covariance come from an assumed distribution, not from diagrams.
+
+Each replaces its units by a linear function of them plus a remainder, which is uncorrelated with the units that pass.
+"""
+
+import math
+import warnings
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
+from cumulantnet.runtime.frontend.joint import Power, Rows
+from cumulantnet.runtime.gaussian.joint.work import Work
+
+_FEWEST_POINTS, _POINTS_A_UNIT = 1024, 4
+_WIDEST_SPREAD = 0.4  # a Gaussian this wide changes sign in one draw of 160
+
+
+def _point_count(length: int) -> int:
+    return max(_FEWEST_POINTS, 1 << (_POINTS_A_UNIT * length - 1).bit_length())
+
+
+@lru_cache(maxsize=8)
+def _cubature(length: int) -> Tensor:
+    """(points, length): Sobol points and their mirror images, with the moments of N(0, 1) up to order 3."""
+    with torch.inference_mode(False):
+        engine = torch.quasirandom.SobolEngine(length, scramble=True, seed=0)
+        uniform = engine.draw(_point_count(length) // 2, dtype=torch.float64) + 0.5 ** (engine.MAXBIT + 1)
+        half = torch.special.ndtri(uniform)
+        values, vectors = torch.linalg.eigh(half.T @ half / len(half))
+        half = half @ (vectors * values.rsqrt()) @ vectors.T
+        return torch.cat([half, -half])
+
+
+def through_rows(vertex: Rows, mean: Tensor, cov: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row is taken as Gaussian, and its averages over a fixed set of points."""
+    shape, units = (vertex.rows, vertex.length), vertex.inputs
+    centre = mean[:, :units].unflatten(1, shape).double()
+    own = _row_blocks(cov, *shape).double()
+    # Below this floor a variance is lost in rounding: that of the covariance, or of the function's values.
+    floor = torch.finfo(cov.dtype).eps * own.diagonal(dim1=2, dim2=3).abs().amax(2)
+    floor = floor + 1e-18 * (1 + centre.amax(2).clamp(min=0) ** 2)
+    root = _square_root(own, floor.detach())
+    points = _cubature(vertex.length).to(centre)
+    values = vertex.function(centre[:, None] + torch.einsum("pa,grab->gprb", points, root))
+    new_mean = values.mean(1)
+    values = values - new_mean[:, None]
+    own = torch.einsum("gpra,gprb->grab", values, values) / len(points)
+    # The mean Jacobian, by Stein's lemma. Unlike an average of Jacobians, it stays bounded where a row saturates.
+    explained = torch.einsum("pa,gprb->grab", points, values) / len(points)
+    new_cov = _mapped(torch.linalg.solve(root, explained).mT, cov)
+    if _shares_remainders(vertex):
+        remainder = own - explained.mT @ explained
+        new_cov[:, :units, :units] += _shared_remainder(new_mean, remainder, own, cov[:, :units, :units])
+    return _with_own(new_mean, own, mean, new_cov)
+
+
+def _shares_remainders(vertex: Rows) -> bool:
+    return vertex.kind == "softmax" and vertex.rows > 1
+
+
+def _shared_remainder(p: Tensor, remainder: Tensor, own: Tensor, cov: Tensor) -> Tensor:
+    """Rows of attention share their keys, so their remainders are correlated, as the softmax's terms of degree 2 are.
+
+    Those terms are J u^2 / 2, where J is the Jacobian at p and u = z - p z. Each row's are scaled to its remainder.
+    """
+    centring = torch.eye(p.shape[2], dtype=p.dtype, device=p.device) - p[:, :, None]
+    jacobian, squares = p[..., None] * centring, _mapped(centring, cov) ** 2
+    quadratic = jacobian @ _row_blocks(squares, *p.shape[1:]).to(p.dtype) @ jacobian
+    floors = (
+        torch.finfo(cov.dtype).eps * x.detach().diagonal(dim1=2, dim2=3).amax(2) + 1e-60 for x in (own, quadratic)
+    )
+    wanted, found = map(_square_root, (remainder, quadratic), floors)
+    return _mapped(wanted @ torch.linalg.solve(found, jacobian), squares)
+
+
+def rows_work(vertex: Rows) -> Work:
+    units, length, width = vertex.inputs, vertex.length, vertex.inputs + vertex.kept
+    values = _point_count(length) * units  # in float64, so each counts twice
+    products = 6 * values * length + 26 * units * length**2 + 4 * units * length * width
+    entries = 10 * values + 24 * units * length + 4 * width**2
+    if _shares_remainders(vertex):
+        products, entries = products + 60 * units * length**2 + 8 * units**2 * length, entries + 5 * units**2
+    return Work(10 * values + 3 * width**2, products, entries, entries)
+
+
+def _mapped(slope: Tensor, cov: Tensor) -> Tensor:
+    """The first units through one matrix a row: `slope` is (groups, rows, length, length)."""
+    shape, units = slope.shape[1:3], math.prod(slope.shape[1:3])
+    for _ in range(2):
+        mapped = slope.to(cov.dtype) @ cov[:, :units].unflatten(1, shape)
+        cov = torch.cat([mapped.flatten(1, 2), cov[:, units:]], 1).mT
+    return (cov + cov.mT) / 2
+
+
+def _with_own(new_mean: Tensor, own: Tensor, mean: Tensor, new_cov: Tensor) -> tuple[Tensor, Tensor]:
+    """The new state, with each row's `own` covariance put in."""
+    _row_blocks(new_cov, *own.shape[1:3]).copy_(own)
+    first = new_mean.flatten(1).to(mean.dtype)
+    return torch.cat([first, mean[:, first.shape[1] :]], 1), new_cov
+
+
+def _row_blocks(cov: Tensor, rows: int, length: int) -> Tensor:
+    """(groups, rows, length, length): a view of each row's own covariance."""
+    block = cov[:, : rows * length, : rows * length].unflatten(2, (rows, length)).unflatten(1, (rows, length))
+    return torch.diagonal(block, dim1=1, dim2=3).permute(0, 3, 1, 2)
+
+
+def _square_root(cov: Tensor, floor: Tensor) -> Tensor:
+    """The symmetric root. Autograd through eigh would divide by gaps between eigenvalues, which are often zero."""
+    fixed = cov.detach()
+    values, vectors = torch.linalg.eigh(fixed.nan_to_num(0, 0, 0))
+    roots = (values.clamp(min=0) + floor[..., None]).sqrt()
+    change, correction = cov - fixed, torch.zeros_like(fixed)
+    for _ in range(2):  # (root + correction)^2 = cov; each round makes one more derivative exact
+        rotated = vectors.mT @ (change - correction @ correction) @ vectors
+        correction = vectors @ (rotated / (roots[..., :, None] + roots[..., None, :])) @ vectors.mT
+    root: Tensor = (vectors * roots[..., None, :]) @ vectors.mT + correction
+    return root
+
+
+def through_power(vertex: Power, mean: Tensor, cov: Tensor) -> tuple[Tensor, Tensor]:
+    """Each unit keeps its sign, so it is taken as log-normal."""
+    centre, p = mean[:, : vertex.units], vertex.exponent
+    relative = cov.diagonal(dim1=1, dim2=2)[:, : vertex.units] / centre / centre
+    if not centre.is_meta:
+        _require_one_sign(vertex, centre, relative)
+    relative = relative.clamp(min=0)
+    log_variance = relative.log1p()
+    new_mean = centre**p * (p * (p - 1) / 2 * log_variance).exp()
+    own = new_mean**2 * (p * p * log_variance).expm1()
+    resolved = relative.clamp(min=torch.finfo(cov.dtype).eps)
+    slope = new_mean / centre * (p * resolved.log1p()).expm1() / resolved
+    return _with_own(new_mean, own[..., None, None], mean, _mapped(slope[..., None, None], cov))
+
+
+def power_work(vertex: Power) -> Work:
+    entries = 4 * (vertex.inputs + vertex.kept) ** 2
+    return Work(entries, 0, entries, entries)
+
+
+def _require_one_sign(vertex: Power, mean: Tensor, relative_variance: Tensor) -> None:
+    subject = f"{vertex.name} takes the power {vertex.exponent:g} of a value"
+    if (mean == 0 if float(vertex.exponent).is_integer() else mean <= 0).any():
+        raise CumulantNetError(f"{subject} that must stay away from zero, but its mean is {float(mean.min()):.3g}")
+    if (relative_variance > _WIDEST_SPREAD**2).any():
+        warnings.warn(
+            f"{subject} whose standard deviation is above {_WIDEST_SPREAD:g} of its mean. It is taken as log-normal, "
+            f"which may be far off: check with cn.compare",
+            CumulantNetWarning,
+            stacklevel=2,
+        )

@@ -1,0 +1,40 @@
+"""The call of a Program that gives an activation's dressed vertices."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cumulantnet._support.interface import Cost, Footprint, Shape, VertexCounts
+from cumulantnet.runtime.backends.backends import NUMBA, Backend
+from cumulantnet.runtime.gaussian.vertices import TERM_LIMITS, gaussian_vertices
+from cumulantnet.runtime.networks.activations import ActivationFunction
+
+# The length of a summed edge is chosen from the correlations, which a plan does not know. This is a usual one.
+SERIES_TERMS = 16
+
+
+@dataclass(frozen=True)
+class DressedVertices:
+    """From the mean and covariance of z to what `activate` takes after its slices, and the correction."""
+
+    function: ActivationFunction
+    kept: int
+    counts: VertexCounts
+    itemsize: int
+    name = "vertices"
+
+    def footprint(self, *shapes: Shape) -> Footprint:
+        (groups, m), (powers, legs, series_powers) = shapes[0], self.counts
+        outputs = [(groups, m), (powers, legs + 1, groups, m), (series_powers, groups, SERIES_TERMS, m), (groups, m)]
+        # The averages are in float64. A longer series than the first that is tried checks the memory itself.
+        averages = groups * m * (powers * (legs + 3) + series_powers * (TERM_LIMITS[0] + 2))
+        entries = averages * 8 // self.itemsize
+        made = entries + sum(map(math.prod, outputs)) + groups * m * m
+        # Close pairs, if there are any, need a matrix for their correction and four for its gradient.
+        cost = Cost("averages", 16 * averages, made, saved=4 * groups * m * m, live=2 * entries + groups * m * m)
+        return Footprint([*outputs, (groups, m, m)], [cost], [Cost("", entries=2 * entries)])
+
+    def run(self, backend: Backend, values: Sequence[Any]) -> Sequence[Any]:
+        counts = self.counts._asdict()
+        return gaussian_vertices(self.function, *values, kept=self.kept, compiled=backend is NUMBA, **counts)

@@ -1,0 +1,138 @@
+"""The state between two blocks, and the linear map that it goes through next."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Protocol, runtime_checkable
+
+import torch
+
+from cumulantnet._support.interface import Shape, Slice
+from cumulantnet.runtime.backends.kernels import linear_kernel
+from cumulantnet.runtime.frontend.maps import Affine, LinearMap, Operator
+from cumulantnet.runtime.propagation.program.builder import Builder
+from cumulantnet.runtime.propagation.program.program import Slot
+from cumulantnet.runtime.statistics.packing import packed_size
+
+# (unit, spoke, rest, hub): three of shape (groups, width, rank) and one (groups, rank).
+Factors = tuple[Slot, ...]
+
+
+class Through:
+    """A linear map from `inputs` to `outputs` units. Its matrix enters the Program only if a form asks for it."""
+
+    def __init__(self, builder: Builder, inputs: int, position: int | None = None) -> None:
+        """The map at this position of the operands, or else the identity."""
+        self.builder, self.inputs, self._position = builder, inputs, position
+        step: LinearMap = Affine(None, None, "") if position is None else builder.operands.maps[position]
+        self.name, self._has_bias = step.name, step.bias is not None
+        self.operator = step if isinstance(step, Operator) else None
+        self.is_shift = isinstance(step, Affine) and step.weight is None
+        self.is_identity = self.is_shift and step.bias is None
+        self.outputs = (
+            step.outputs if isinstance(step, Operator) else inputs if step.weight is None else len(step.weight)
+        )
+
+    @classmethod
+    def of(cls, builder: Builder, weight: Slot, bias: Slot) -> Through:
+        through = cls(builder, weight.shape[1])
+        through.weight, through.bias, through.outputs = weight, bias, weight.shape[0]
+        through.is_shift = through.is_identity = False
+        return through
+
+    @cached_property
+    def weight(self) -> Slot:
+        builder, position, shape = self.builder, self._position, (self.outputs, self.inputs)
+        if operator := self.operator:
+            return builder.compute(
+                "matrix",
+                lambda: operator.as_matrix().weight,
+                shape=shape,
+                products=self.inputs * operator.operations,
+                scratch=self.inputs * (self.inputs + 2 * self.outputs),
+                tracked=operator.bias.requires_grad,
+            )
+        if self.is_shift:
+            dtype, device = builder.dtype, builder.device
+            return builder.compute("identity", lambda: torch.eye(shape[0], dtype=dtype, device=device), shape=shape)
+        return builder.parameter(lambda operands: operands.maps[position].weight)
+
+    @cached_property
+    def bias(self) -> Slot:
+        position = self._position
+        if self._has_bias:
+            return self.builder.parameter(lambda operands: operands.maps[position].bias)
+        return self.builder.full((self.outputs,), 0.0)
+
+
+@dataclass
+class Mapped:
+    """The slices of z = W x + b so far, by their indices, and the factors of its third cumulant where it has them."""
+
+    slices: dict[str, Slot] = field(default_factory=dict)
+    factors: tuple[Factors, ...] = ()
+    store: Slot | None = None  # holds the factors where they are compressed
+    spare: dict[str, Slot] = field(default_factory=dict)  # slices that a stage gave along with another
+
+
+class Form(Protocol):
+    """How the cumulant of one order is held."""
+
+    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Slot:
+        """Lower orders come first, and are in `mapped`."""
+
+
+def slice_shape(groups: int, width: int, wanted: Slice) -> Shape:
+    is_packed = wanted.arrange is None and wanted.order > 2
+    return (groups, packed_size(width, wanted.order)) if is_packed else (groups, *[width] * len(set(wanted.indices)))
+
+
+def diagonal(builder: Builder, matrices: Slot) -> Slot:
+    return builder.compute("diagonal", lambda x: x.diagonal(dim1=1, dim2=2), matrices, shape=matrices.shape[:2])
+
+
+def for_all_groups(builder: Builder, shared: Slot, groups: int) -> Slot:
+    if shared.shape[0] == groups:
+        return shared
+    return builder.compute(
+        "expand", lambda x: x.expand(groups, *x.shape[1:]), shared, shape=(groups, *shared.shape[1:])
+    )
+
+
+@dataclass(frozen=True)
+class State:
+    """The joint cumulants of `width` values in each of `groups` groups: one form an order, from the mean up."""
+
+    forms: tuple[Form, ...]
+    groups: int
+    width: int
+
+    @property
+    def order(self) -> int:
+        return len(self.forms)
+
+    def mapped(self, through: Through, demand: Sequence[Slice], factored: bool = False) -> Mapped:
+        """The demanded slices, by rising order. With `factored`, order 3 is wanted in factors too."""
+        mapped = Mapped()
+        for wanted in demand:
+            if wanted.order <= self.order:
+                found = self.forms[wanted.order - 1].slice(through, wanted, mapped)
+            else:  # an order that is not held counts as zero, and is never made in the coordinates of the inputs
+                found = through.builder.full(slice_shape(self.groups, through.outputs, wanted), 0.0)
+            mapped.slices[wanted.indices] = found
+        if factored and self.order > 2 and not mapped.factors and not mapped.store:
+            third = self.forms[2]
+            assert isinstance(third, Factorable)
+            mapped.factors = (third.factors(through),)
+        return mapped
+
+    def whole(self, through: Through, order: int) -> list[Slot]:
+        """Every cumulant up to `order` after the map: dense, and packed from order 3 on."""
+        return list(self.mapped(through, linear_kernel(order).slices[:order]).slices.values())
+
+
+@runtime_checkable
+class Factorable(Protocol):
+    def factors(self, through: Through) -> Factors: ...

@@ -1,0 +1,66 @@
+"""Cumulants with every entry stored: dense up to order 2, and packed from order 3 on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor
+
+from cumulantnet._support.interface import Slice
+from cumulantnet.runtime.frontend.maps import Operator
+from cumulantnet.runtime.propagation.program.program import Slot
+from cumulantnet.runtime.propagation.storage.factored import factors_of
+from cumulantnet.runtime.propagation.storage.state import Factors, Mapped, State, Through, diagonal
+
+
+@dataclass(frozen=True)
+class Whole:
+    cumulant: Slot
+    mean: Slot  # of as many groups; a stage that arranges the cumulant reads its sizes from it
+
+    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Slot:
+        builder, x = through.builder, self.cumulant
+        if wanted.arrange is None and (through.is_identity or (through.is_shift and wanted.order > 1)):
+            return x
+        if wanted.order <= 2 and (through.operator or through.is_shift):
+            return self._without_matrix(through, wanted)
+        if wanted.arrange:
+            (x,) = builder.stage(wanted.arrange, self.mean, x, keep=True)
+        return builder.stage(wanted.map, through.weight, x, *([through.bias] if wanted.order == 1 else []))[0]
+
+    def _without_matrix(self, through: Through, wanted: Slice) -> Slot:
+        builder, operator, x = through.builder, through.operator, self.cumulant
+        groups, n, m = x.shape[0], through.inputs, through.outputs
+        if operator is None:
+            if wanted.order == 2:
+                return diagonal(builder, x)
+            return builder.compute("shift", Tensor.add, x, through.bias, shape=x.shape, operations=groups * n)
+        tracked = operator.bias.requires_grad
+        if wanted.order == 1:
+            work = groups * operator.operations
+            return builder.compute("map mean", operator, x, shape=(groups, m), products=work, tracked=tracked)
+        cov = builder.compute(
+            "map covariance",
+            partial(mapped_covariance, operator),
+            x,
+            shape=(groups, m, m),
+            products=groups * (n + m) * operator.operations,
+            scratch=groups * (n + m) * max(part.outputs for part in operator.parts) + 2 * groups * n * m,
+            tracked=tracked,
+        )
+        return cov if wanted.indices == "rs" else diagonal(builder, cov)
+
+    def factors(self, through: Through) -> Factors:
+        return factors_of(through, self.cumulant)
+
+
+def mapped_covariance(operator: Operator, cov: Tensor) -> Tensor:
+    """The map on the rows, and then on the columns."""
+    groups, n, m = len(cov), operator.inputs, operator.outputs
+    half = operator.linear(cov.reshape(groups * n, n)).reshape(groups, n, m)
+    return operator.linear(half.mT.reshape(groups * m, n)).reshape(groups, m, m)
+
+
+def whole_state(cumulants: Sequence[Slot]) -> State:
+    groups, width = cumulants[0].shape
+    return State(tuple(Whole(cumulant, cumulants[0]) for cumulant in cumulants), groups, width)
