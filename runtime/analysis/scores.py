@@ -13,11 +13,10 @@ from cumulantnet.runtime.base.checks import finite_tensor
 from cumulantnet.runtime.base.parts import cat_rows
 from cumulantnet.runtime.statistics.labels import class_targets, model_classes, predicted_classes, sorted_classes
 from cumulantnet.runtime.statistics.objectives import (
-    CROSS_ENTROPY,
-    OBJECTIVES,
     SQUARED_ERROR,
     apparent_objective,
-    as_logits,
+    cut_of,
+    objective_of,
     require_outputs,
     sample_losses,
 )
@@ -45,9 +44,9 @@ def regression_score(model: nn.Module, samples: NDArray[Any], targets: NDArray[n
 
 
 def score(
-    model: nn.Module, samples: Tensor | ArrayLike, labels: Tensor | ArrayLike, objective: str | None = SQUARED_ERROR
+    model: nn.Module, samples: Tensor | ArrayLike, labels: Tensor | ArrayLike, objective: str | None = None
 ) -> Score:
-    """Eqs. 42 and 40. An objective that was saved with the model wins; None stands for the one its outputs fit."""
+    """Eqs. 42 and 40. The objective is the one that the model remembers, or is named, or that its outputs fit."""
     rows = samples if isinstance(samples, Tensor) else np.asarray(samples)
     classes, positions = sorted_classes(labels)
     if rows.ndim < 2 or len(rows) != len(positions) or not len(rows):
@@ -59,9 +58,8 @@ def score(
     count = max(2, outputs.shape[1])
     truth = torch.from_numpy(model_classes(classes, count, getattr(model, "class_names", None))[positions])
     targets = class_targets(2)[truth] if outputs.shape[1] == 1 else nn.functional.one_hot(truth, count).double()
-    saved = getattr(model, "objective", None)
-    objective = str(saved) if saved in OBJECTIVES else objective or apparent_objective(outputs, targets)
-    named = predicted_classes(as_logits(outputs) if objective == CROSS_ENTROPY else outputs)
+    objective = objective_of(model) or objective or apparent_objective(outputs, targets)
+    named = predicted_classes(outputs, cut_of(objective))
     right = (named == truth) & ~outputs.isnan().any(dim=1)
     return Score(right.double().mean().item(), sample_losses(outputs, targets, objective).mean().item(), objective)
 

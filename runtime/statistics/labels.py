@@ -139,6 +139,6 @@ def class_targets(count: int) -> Tensor:
     return torch.eye(count, dtype=torch.float64)
 
 
-def predicted_classes(outputs: Tensor) -> Tensor:
+def predicted_classes(outputs: Tensor, cut: float = 0.5) -> Tensor:
     """(..., outputs) -> (...): the index of the class whose target is nearest."""
-    return (outputs[..., 0] > 0.5).long() if outputs.shape[-1] == 1 else outputs.argmax(-1)
+    return (outputs[..., 0] > cut).long() if outputs.shape[-1] == 1 else outputs.argmax(-1)

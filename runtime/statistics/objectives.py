@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from cumulantnet._base.errors import CumulantNetError
@@ -22,6 +22,17 @@ def checked_objective(objective: Any) -> str:
     if not isinstance(objective, str) or objective not in OBJECTIVES:
         raise CumulantNetError(f'objective must be "{SQUARED_ERROR}" or "{CROSS_ENTROPY}", not {objective!r}')
     return objective
+
+
+def objective_of(model: nn.Module) -> str | None:
+    """What `fit` trained the model for, or its file says."""
+    known = vars(model).get("objective")
+    return known if isinstance(known, str) and known in OBJECTIVES else None
+
+
+def cut_of(objective: str | None) -> float:
+    """Above this value, a single output names the second of two classes."""
+    return 0.0 if objective == CROSS_ENTROPY else 0.5
 
 
 def require_objective_of(stats: Statistics, objective: Any) -> None:

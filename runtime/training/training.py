@@ -113,6 +113,7 @@ def fit(
     method, reason = chosen_method(method, model, stats, objective, input_shape, given)
     # A mask and `allow_invalid` are for studying a failure.
     is_checked = check and steps >= LEAST_CHECKED_STEPS and mask is None and not allow_invalid
+    vars(model)["objective"] = objective
     watch = parameters, steps, progress, snapshot_every, method
     if method == DRAWS:
         size = _DRAWS_A_BATCH if batch_size is None else whole_number(batch_size, "batch_size")
@@ -171,6 +172,7 @@ def fit_samples(
     check_backend(backend)
     x, t = checked_batch(samples, targets, parameters[0], checked_objective(objective))
     batches = Batches(x, t, whole_number(batch_size, "batch_size"), whole_number(seed, "seed", least=0))
+    vars(model)["objective"] = objective
 
     def make_trainer() -> Trainer:
         if backend != "torch" and x.ndim == 2 and x.is_cpu and objective == SQUARED_ERROR and descent.is_plain_adam:
