@@ -7,7 +7,7 @@ public. Everything else is private. Names load on first use, so that `derive` an
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning, DivergenceError, ValidityError
+from cumulantnet._base.errors import AccuracyError, CumulantNetError, CumulantNetWarning, DivergenceError, ValidityError
 
 if TYPE_CHECKING:
     from cumulantnet.diagrams.expansion import derive
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Accumulator",
+    "AccuracyError",
     "CumulantNetError",
     "CumulantNetWarning",
     "Cumulants",

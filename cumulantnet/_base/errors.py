@@ -6,7 +6,11 @@ class CumulantNetError(Exception):
 
 
 class ValidityError(CumulantNetError):
-    """Truncated cumulants gave a negative variance or loss."""
+    """The result is one that no distribution has: a negative variance or loss, an impossible kurtosis, an overflow."""
+
+
+class AccuracyError(CumulantNetError):
+    """The result could not be vouched for. The message gives the error that was seen, and the ways on."""
 
 
 class DivergenceError(CumulantNetError):

@@ -7,10 +7,10 @@ from cumulantnet.runtime.networks.models import private_generator
 from cumulantnet.runtime.prediction.answers import Answer, total_variance
 from cumulantnet.runtime.prediction.control import Control, has_control
 from cumulantnet.runtime.prediction.expansions import Expansions, with_errors
-from cumulantnet.runtime.prediction.forward import Forward
-from cumulantnet.runtime.prediction.inputs import Inputs
-from cumulantnet.runtime.prediction.points import REPLICATES
 from cumulantnet.runtime.prediction.sampling import Sampler, first_points
+from cumulantnet.runtime.sampling.forward import Forward
+from cumulantnet.runtime.sampling.inputs import Inputs
+from cumulantnet.runtime.sampling.points import REPLICATES
 
 # Expansions that may fail get this share of the samples that are still needed, and this of plain sampling's.
 _SHARE_OF_THE_REST, _SHARE_OF_PLAIN = 0.6, 0.25

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cumulantnet.runtime.frontend.network import Activation, Affine
-from cumulantnet.runtime.prediction.inputs import Inputs
+from cumulantnet.runtime.sampling.inputs import Inputs
 
 _ROWS_FOR_SLOPES = 128
 

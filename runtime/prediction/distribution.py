@@ -10,9 +10,9 @@ from torch import Tensor
 from cumulantnet._base.progress import progress
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.base.parts import cat_rows
-from cumulantnet.runtime.prediction.forward import Forward
-from cumulantnet.runtime.prediction.inputs import Inputs
-from cumulantnet.runtime.prediction.points import ENTRIES_AT_ONCE, REPLICATES, Points
+from cumulantnet.runtime.sampling.forward import Forward
+from cumulantnet.runtime.sampling.inputs import Inputs
+from cumulantnet.runtime.sampling.points import ENTRIES_AT_ONCE, REPLICATES, Points
 
 _MOST_KEPT = 2**25  # entries; more are drawn anew for each question
 _FEWEST_BEYOND = 4  # samples past a quantile, for its error to be known

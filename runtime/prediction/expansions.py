@@ -19,8 +19,6 @@ from cumulantnet.runtime.frontend.maps import Operator
 from cumulantnet.runtime.frontend.network import Activation, read_network
 from cumulantnet.runtime.frontend.stacks import read_stack
 from cumulantnet.runtime.prediction.answers import Answer, total_variance
-from cumulantnet.runtime.prediction.forward import Forward
-from cumulantnet.runtime.prediction.inputs import Inputs
 from cumulantnet.runtime.propagation.lowering import Lowered, lowered
 from cumulantnet.runtime.propagation.objectives import Course, CumulantSlots, Output, OutputSlots
 from cumulantnet.runtime.propagation.operands import Operands, checked_like
@@ -29,6 +27,8 @@ from cumulantnet.runtime.propagation.program.running import fed, run
 from cumulantnet.runtime.propagation.source import InputSource
 from cumulantnet.runtime.propagation.storage.state import Through
 from cumulantnet.runtime.propagation.truncation import Rule, Truncation
+from cumulantnet.runtime.sampling.forward import Forward
+from cumulantnet.runtime.sampling.inputs import Inputs
 
 # Nominal seconds on one core: for an operation in a matrix product, for any other, and for one step of a plan.
 _PRODUCT, _ELEMENTWISE, _STEP = 1.3e-11, 3e-10, 2e-5

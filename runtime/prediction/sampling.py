@@ -7,9 +7,9 @@ from torch import Tensor
 
 from cumulantnet.runtime.prediction.answers import Answer, total_variance
 from cumulantnet.runtime.prediction.control import Control
-from cumulantnet.runtime.prediction.forward import Forward
-from cumulantnet.runtime.prediction.inputs import Inputs
-from cumulantnet.runtime.prediction.points import REPLICATES, Points
+from cumulantnet.runtime.sampling.forward import Forward
+from cumulantnet.runtime.sampling.inputs import Inputs
+from cumulantnet.runtime.sampling.points import REPLICATES, Points
 
 # The error of one output passes 1.5 times this many standard errors in one case of twenty.
 MARGIN = 1.3

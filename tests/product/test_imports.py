@@ -17,7 +17,7 @@ LEVELS = [
     ["runtime.base"],
     ["runtime.networks"],
     ["runtime.statistics", "runtime.frontend", "runtime.backends"],
-    ["runtime.gaussian", "runtime.io"],
+    ["runtime.gaussian", "runtime.io", "runtime.sampling"],
     ["runtime.statistics.estimation"],
     ["runtime.propagation"],
     ["runtime.training", "runtime.analysis", "runtime.prediction"],

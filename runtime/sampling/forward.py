@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,8 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.parts import cat_rows
 from cumulantnet.runtime.networks.models import private_generator
-from cumulantnet.runtime.prediction.inputs import Inputs
-from cumulantnet.runtime.propagation.evaluation import require_finite_parameters
+from cumulantnet.runtime.sampling.inputs import Inputs
 
 _ROWS_A_CALL, _PROBE_ROWS = 2048, 4
 _LARGEST_COPY = 2**25  # entries of a model's weights
@@ -22,6 +22,14 @@ _LARGEST_COPY = 2**25  # entries of a model's weights
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return dict(itertools.chain(model.named_parameters(), model.named_buffers()))
+
+
+def require_finite_parameters(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise CumulantNetError(f"the model's parameter {name} has no values yet: run the model once")
+        if parameter.numel() and not parameter.is_meta and not math.isfinite(parameter.detach().abs().max()):
+            raise CumulantNetError(f"the model's parameter {name} holds NaN or infinity")
 
 
 class Forward:
