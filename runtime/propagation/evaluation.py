@@ -1,6 +1,6 @@
 """The driver: model -> operands -> Program -> backend, and then its cost or its values."""
 
-import math
+import copy
 from collections.abc import Sequence
 from typing import Any, Generic
 
@@ -22,7 +22,7 @@ from cumulantnet.runtime.propagation.regression import carrying_targets, of_diff
 from cumulantnet.runtime.propagation.schedule import Mask
 from cumulantnet.runtime.propagation.source import InputSource
 from cumulantnet.runtime.propagation.truncation import TruncationLike, as_rule
-from cumulantnet.runtime.propagation.validity import warn_if_inexact
+from cumulantnet.runtime.sampling.forward import require_finite_parameters as require_finite_parameters
 from cumulantnet.runtime.statistics.cumulants import Cumulants
 from cumulantnet.runtime.statistics.statistics import Statistics
 
@@ -43,19 +43,30 @@ class Evaluation(Generic[Results]):
     ) -> None:
         check_backend(backend)
         self.objective, self.rule, self.mask = objective, as_rule(truncation), mask
+        self.model, self.given, self._backend_name, self._repeats = model, given, backend, repeats
         cumulants = given.cumulants if isinstance(given, Statistics) else given
-        shape = shape_of_samples(model, cumulants, input_shape)
+        self.shape = sample_shape(model, cumulants.width, shape_of_samples(model, cumulants, input_shape))
         self._inputs, self._targets, self.target_variance = cumulants.width, 0, 0.0
         if isinstance(given, Statistics) and given.joint:
             self._targets, self.target_variance, given = given._outputs, target_variance(given), of_differences(given)
-        self._read = Reader(model, cumulants.width, shape)
+        self._read = Reader(model, cumulants.width, self.shape)
         network: Sequence[Any] = self._read()
         self.like = checked_like(network[::2], cumulants.mean)
         self._lower(network, InputSource(given, self.like))
-        warn_if_inexact(self.lowered.schedule, cumulants)
-        learns = isinstance(given, Statistics)
-        self.choice = Choice(backend, self.lowered.schedule, self.lowered.program, self.like, repeats, learns)
+        self._choose()
+
+    def _choose(self) -> None:
+        schedule, program, learns = self.lowered.schedule, self.lowered.program, isinstance(self.given, Statistics)
+        self.choice = Choice(self._backend_name, schedule, program, self.like, self._repeats, learns)
         self.backend = self.choice.backend
+
+    def with_truncation(self, truncation: TruncationLike) -> "Evaluation[Results]":
+        """The model is not read again."""
+        other = copy.copy(self)
+        other.rule = as_rule(truncation)
+        other.lowered = lowered(self.operands, other.rule, self.mask, self.objective)
+        other._choose()
+        return other
 
     def _lower(self, network: Sequence[Any], source: InputSource) -> None:
         if self._targets:
@@ -104,11 +115,3 @@ def shape_of_samples(model: nn.Module, cumulants: Cumulants, input_shape: Sequen
     if len(long := [n for n in known if n > 1]) > 1 and long != [n for n in remembered if n > 1]:
         raise CumulantNetError(f"the model takes samples of shape {known}, but the inputs have the shape {remembered}")
     return known
-
-
-def require_finite_parameters(model: nn.Module) -> None:
-    for name, parameter in model.named_parameters():
-        if nn.parameter.is_lazy(parameter):
-            raise CumulantNetError(f"the model's parameter {name} has no values yet: run the model once")
-        if parameter.numel() and not parameter.is_meta and not math.isfinite(parameter.detach().abs().max()):
-            raise CumulantNetError(f"the model's parameter {name} holds NaN or infinity")
