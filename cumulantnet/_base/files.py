@@ -5,8 +5,10 @@ import errno
 import os
 import re
 import shutil
+import signal
 import stat
 import tempfile
+import threading
 import time
 import uuid
 from collections.abc import Iterator
@@ -17,6 +19,7 @@ import platformdirs
 from cumulantnet._base.errors import CumulantNetError
 
 _SECONDS_FOR_A_READER = 3.0
+_ENDINGS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
 
 
 def cache_folder() -> Path:
@@ -70,7 +73,7 @@ def status_of(path: str | os.PathLike[str]) -> os.stat_result | None:
 @contextlib.contextmanager
 def _renamed(target: Path, old: os.stat_result | None) -> Iterator[Path]:
     scratch = target.parent / f".{uuid.uuid4().hex}.part"
-    try:
+    with _removed_afterwards(scratch):
         target.parent.mkdir(parents=True, exist_ok=True)
         if old:
             scratch.touch(0o600)  # what was private is not open to others for a moment
@@ -78,9 +81,31 @@ def _renamed(target: Path, old: os.stat_result | None) -> Iterator[Path]:
         if old:
             _hand_on(old, scratch)
         scratch.replace(target)
-    finally:
+
+
+@contextlib.contextmanager
+def _removed_afterwards(scratch: Path) -> Iterator[None]:
+    """Also after a signal that would end the process without running `finally`."""
+    endings = [number for number in _ENDINGS if signal.getsignal(number) == signal.SIG_DFL]
+    if threading.current_thread() is not threading.main_thread():
+        endings = []
+
+    def clean_up() -> None:
         with contextlib.suppress(OSError):
             scratch.unlink()
+        for number in endings:
+            signal.signal(number, signal.SIG_DFL)
+
+    def end(number: int, _frame: object) -> None:
+        clean_up()
+        signal.raise_signal(number)
+
+    try:
+        for number in endings:
+            signal.signal(number, end)
+        yield
+    finally:
+        clean_up()
 
 
 def _hand_on(old: os.stat_result, scratch: Path) -> None:

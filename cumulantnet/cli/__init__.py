@@ -1,31 +1,35 @@
 """The command line."""
 
+import contextlib
 import importlib
 import io
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, TextIO, cast
 
 import typer
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.progress import logging_progress
+from cumulantnet._base.text import printable_lines
+from cumulantnet.cli import outputs
 
-_COMMANDS = (
-    "selfcheck",
-    "derive",
-    "render",
-    "generate",
-    "estimate",
-    "merge",
-    "train",
-    "evaluate",
-    "predict",
-    "explain",
-    "reproduce",
-    "machine",
-)
+# Each with the kind of file that its --out names.
+_COMMANDS = {
+    "selfcheck": None,
+    "derive": None,
+    "render": outputs.DRAWING,
+    "generate": outputs.KERNEL,
+    "estimate": outputs.STATISTICS,
+    "merge": outputs.STATISTICS,
+    "train": outputs.MODEL,
+    "evaluate": None,
+    "predict": outputs.PREDICTIONS,
+    "explain": outputs.REPORT,
+    "reproduce": outputs.SUMMARY,
+    "machine": None,
+}
 _REFUSED = 2
 _INTERRUPTED = 130
 
@@ -63,8 +67,9 @@ def _application() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
     application.callback()(_top_level)
-    for name in _COMMANDS:
-        application.command(name)(getattr(importlib.import_module(f"{__name__}.commands.{name}"), name))
+    for name, kind in _COMMANDS.items():
+        command = getattr(importlib.import_module(f"{__name__}.commands.{name}"), name)
+        application.command(name)(outputs.guarded(command, kind) if kind else command)
     return application
 
 
@@ -77,17 +82,37 @@ def _print_version(wanted: bool) -> None:
 
 
 def _top_level(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
     """Derive how cumulants pass through a neural network, and train on statistics in place of samples."""
+    if context.invoked_subcommand != "selfcheck":  # which prints colours, and no user's text
+        context.with_resource(contextlib.redirect_stdout(cast(TextIO, _PrintableOutput(sys.stdout))))
+
+
+class _PrintableOutput(io.TextIOBase):
+    """Passes text on to a stream, with its control characters spelt out."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(printable_lines(text))
+        return len(text)
+
+    def flush(self) -> None:
+        self._stream.flush()
+
+    def close(self) -> None:
+        """The stream is not this object's to close."""
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    typer.echo(f"Warning: {message}", err=True)
+    typer.echo(printable_lines(f"Warning: {message}"), err=True)
 
 
 def _refuse(message: str) -> int:
-    typer.echo(f"Error: {message}", err=True)
+    typer.echo(printable_lines(f"Error: {message}"), err=True)
     return _REFUSED

@@ -6,7 +6,6 @@ import functools
 import inspect
 import json
 import math
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,7 +13,6 @@ from typing import Annotated, Any
 import typer
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet._base.files import status_of
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A model that `train --out` saved, or an ONNX file.")]
 Source = Annotated[
@@ -125,19 +123,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and no
 
 
 def check_output(path: Path, *inputs: str | Path | None) -> None:
-    """Refuse, before a long run, an output file that cannot be written or that is one of the inputs."""
-    status_of(path)  # refuses a loop of links
-    if path.is_dir():
-        raise CumulantNetError(f"--out {path} is a folder; name a file")
-    if path.exists() and not path.is_file():
-        raise CumulantNetError(f"--out {path} is not a regular file")
-    if path.exists() and any(name and os.path.exists(name) and path.samefile(name) for name in inputs):
-        raise CumulantNetError(f"--out {path} would overwrite an input; name another file")
-    folder = next(parent for parent in path.resolve().parents if parent.exists())
-    if not folder.is_dir():
-        raise CumulantNetError(f"cannot write {path}: {folder} is not a folder")
-    if not os.access(folder, os.W_OK | os.X_OK):
-        raise CumulantNetError(f"cannot write {path}: the folder {folder} is read-only")
+    """Superseded by `outputs.guarded`; goes once no command calls it."""
 
 
 def refuse_options(given: Mapping[str, object], reason: str) -> None:

@@ -12,6 +12,7 @@ import typer
 from numpy.typing import NDArray
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.text import printable
 from cumulantnet.cli.options import NO_DATA_OPTIONS, DataOptions, DecimalMark, refuse_options
 from cumulantnet.runtime.base.class_names import positions_among
 from cumulantnet.runtime.base.memory import require_memory
@@ -112,7 +113,7 @@ def _header(text: str) -> int:
 
 
 def note(text: str) -> None:
-    typer.echo(f"Note: {text}", err=True)
+    typer.echo(f"Note: {printable(text)}", err=True)
 
 
 def labels_of(dataset: Dataset) -> NDArray[np.int64]:

@@ -63,6 +63,15 @@ def read_dataset(path: str | os.PathLike[str], reading: Reading | None = None) -
         return dataclasses.replace(dataset, notes=(*dataset.notes, *notes))
 
 
+def companions(file: Path) -> list[Path]:
+    """The files that are read along with this one: the labels of IDX images, or an ONNX model's external weights."""
+    if file.suffix.lower() == ".onnx":
+        from cumulantnet.runtime.io.onnx_files.loading import external_weights
+
+        return external_weights(file)
+    return [labels] if (labels := labels_beside(file)) else []
+
+
 def _refuse_text_options(reading: Reading) -> None:
     for option in ("decimal", "separator", "header", "encoding"):
         if getattr(reading, option) is not None:

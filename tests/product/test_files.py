@@ -1,9 +1,12 @@
 import os
+import signal
 import stat
 import subprocess
 import sys
 import threading
 
+import numpy as np
+import onnx
 import pytest
 import safetensors.torch
 
@@ -65,3 +68,98 @@ def test_the_same_content_gives_the_same_bytes(tmp_path):
         stats = cn.load(tmp_path / "stats")
     assert len(contents) == 1
     assert safetensors.torch.load_file(tmp_path / "model")
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP])
+def test_a_terminated_write_leaves_the_old_file_and_no_other(tmp_path, ending):
+    code = f"""
+import signal
+from cumulantnet._base.files import replacing
+signal.signal({ending:d}, signal.SIG_DFL)
+with replacing({str(tmp_path / "file")!r}) as scratch:
+    scratch.write_text("half")
+    signal.raise_signal({ending:d})
+"""
+    (tmp_path / "file").write_text("old")
+    assert subprocess.run([sys.executable, "-c", code]).returncode == -ending
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"file": "old"}
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """The working folder, with a table, a model and statistics."""
+    monkeypatch.chdir(tmp_path)
+    rows = np.random.default_rng(0).normal(size=(60, 2))
+    (tmp_path / "in.csv").write_text("a,b,label\n" + "".join(f"{a},{b},{i % 2}\n" for i, (a, b) in enumerate(rows)))
+    cn.save_model(cn.mlp([2, 3, 1], seed=0), "net")
+    cn.estimate(rows, np.arange(60) % 2).save("stats")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("command", "file"),
+    [
+        ("estimate in.csv --out mine", "mine"),
+        ("merge stats --out mine", "mine"),
+        ("train in.csv --on samples --steps 1 --backend torch --out mine", "mine"),
+        ("predict net in.csv --noise 0.1 --rows 1 --out mine", "mine"),
+        ("explain net in.csv --input-order 2 --components 2 --out mine", "mine"),
+        ("generate --truncation 1 --backend torch --out mine.py", "mine.py"),
+        *[(f"render --order 1 --out mine.{suffix}", f"mine.{suffix}") for suffix in ("svg", "tex")],
+        ("render --order 1 --format tikz --equation --out .", "equation.tex"),
+    ],
+)
+def test_only_force_replaces_a_file_of_another_kind(folder, capsys, command, file):
+    (folder / file).write_text("my own work")
+    assert main(command.split()) == 2
+    assert "--force" in capsys.readouterr().err and (folder / file).read_text() == "my own work"
+    assert main([*command.split(), "--force"]) == 0
+    assert (folder / file).read_bytes() != b"my own work"
+    assert main(command.split()) == 0
+
+
+def test_similar_files_are_of_another_kind(folder):
+    (folder / "summary.md").write_text("# Minutes")
+    (folder / "figure-2.svg").write_text("<svg/>")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    for command in (
+        "estimate in.csv --out net",
+        "train in.csv --out stats",
+        "predict net xor --noise 1 --out in.csv",
+        "reproduce all --quick --out .",
+        "render --order 2 --height 72 --out figure.svg",
+    ):
+        assert main(command.split()) == 2
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_not_even_force_replaces_an_input_or_its_companions(folder, capsys):
+    (folder / "soft").symlink_to("in.csv")
+    (folder / "hard").hardlink_to("in.csv")
+    (folder / "a-images-idx3-ubyte").write_bytes(b"\0\0\x08\x03" + b"\0\0\0\x01" * 3 + b"\0")
+    (folder / "a-labels-idx1-ubyte").write_bytes(b"\0\0\x08\x01\0\0\0\x01\0")
+    ends = [[onnx.helper.make_tensor_value_info(name, 1, [1, 2])] for name in "xy"]
+    weights = [onnx.numpy_helper.from_array(np.eye(2, dtype="f4"), "w")]
+    graph = onnx.helper.make_graph([onnx.helper.make_node("MatMul", "xw", "y")], "graph", *ends, weights)
+    onnx.save(onnx.helper.make_model(graph), "n.onnx", save_as_external_data=True, location="w", size_threshold=0)
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    for command in (
+        *(f"estimate in.csv --out {name}" for name in ("absent/../in.csv", "soft", "hard", folder / "in.csv")),
+        "estimate a-images-idx3-ubyte --out a-labels-idx1-ubyte",
+        "estimate a-images-idx3-ubyte --label in.csv --out in.csv",
+        "estimate mnist --data-dir . --out a-labels-idx1-ubyte",
+        "merge stats --out stats",
+        "predict n.onnx in.csv --noise 1 --out w",
+        "explain net in.csv --out net",
+    ):
+        assert main([*command.split(), "--force"]) == 2
+        assert "would overwrite an input" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_control_characters_never_reach_the_terminal(folder, capsys):
+    cn.save_model(cn.mlp([2, 2], seed=0), "net", class_names=["a\x1b]0;x\x07", "b\x9b2J\u202e"])
+    assert main(["predict", "net", "in.csv", "--noise", "1"]) == 0
+    assert main(["estimate", "absent\x1b[2J", "--out", "new"]) == 2
+    printed = "".join(capsys.readouterr())
+    assert printed.replace("\n", "").isprintable() and r"absent\x1b[2J" in printed

@@ -2,6 +2,7 @@
 
 import math
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.base.container import FilePath
+from cumulantnet.runtime.base.container import FilePath, container_kind
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.frontend.tracing.sandbox import Sandbox
 from cumulantnet.runtime.io.onnx_files.model import OnnxModel, OnnxNode
@@ -35,7 +36,15 @@ def load_onnx(path: FilePath) -> OnnxModel:
     return model
 
 
-def _parsed(name: str) -> Any:
+def external_weights(path: Path) -> list[Path]:
+    if container_kind(path):
+        return []
+    graph = _parsed(os.fspath(path), with_weights=False).graph
+    tensors = [*graph.initializer, *(attribute.t for node in graph.node for attribute in node.attribute)]
+    return [path.parent / entry.value for item in tensors for entry in item.external_data if entry.key == "location"]
+
+
+def _parsed(name: str, with_weights: bool = True) -> Any:
     try:
         import onnx
         from google.protobuf.message import DecodeError
@@ -43,11 +52,12 @@ def _parsed(name: str) -> Any:
         raise CumulantNetError(f'reading {name} needs the package onnx: pip install "cumulantnet[onnx]"') from error
     try:
         require_memory(4 * os.path.getsize(name), f"reading {name}")
-        file = onnx.load(name, format="protobuf")
+        file = onnx.load(name, format="protobuf", load_external_data=with_weights)
         if not file.graph.output:
             raise ValueError("it holds no graph")
         _require_known_operators(file, name)
-        onnx.checker.check_model(file)
+        if with_weights:
+            onnx.checker.check_model(file)
     except OSError as error:
         raise CumulantNetError(f"cannot read {name}: {error.strerror or error}") from error
     except (DecodeError, ValueError, onnx.checker.ValidationError) as error:
