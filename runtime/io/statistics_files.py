@@ -10,7 +10,7 @@ from torch import Tensor
 from cumulantnet.runtime.base.checks import finite_tensor, require_semidefinite, require_symmetric, whole_number
 from cumulantnet.runtime.base.container import FilePath, interpreting, read_container
 from cumulantnet.runtime.base.memory import require_memory
-from cumulantnet.runtime.statistics.cumulants import Cumulants, Subspace
+from cumulantnet.runtime.statistics.cumulants import Cumulants, PackedStorage, Subspace
 from cumulantnet.runtime.statistics.packing import packed_size
 from cumulantnet.runtime.statistics.saving import KIND, TRIANGLE, VERSION
 from cumulantnet.runtime.statistics.statistics import Statistics
@@ -29,7 +29,7 @@ def load(path: FilePath) -> Statistics:
     with interpreting(path):
         cumulants = _cumulants(tensors, whole_number(header["order"], "the order"))
         if "basis" in tensors:
-            cumulants = _subspace(tensors, cumulants)._lifted()
+            cumulants = _subspace(tensors, cumulants).lifted()
         about = {"input_names": header["input_names"], "count": header.get("count")}
         if regression := header.get("regression"):
             stats = _regression(cumulants, tensors["weights"], regression, about)
@@ -68,7 +68,7 @@ def _expanded(tensors: dict[str, Tensor], shapes: dict[str, tuple[int, int]]) ->
 
 
 def _regression(joint: Cumulants, weights: Tensor, regression: dict[str, Any], about: dict[str, Any]) -> Statistics:
-    outputs, reduced = whole_number(regression["targets"], "the number of targets"), joint._reduced
+    outputs, reduced = whole_number(regression["targets"], "the number of targets"), joint.subspace
     if outputs >= min(joint.width, reduced.rank if reduced else joint.width):
         raise ValueError(f"its {outputs} targets leave no inputs")
     if reduced and (reduced.basis[:-outputs, -outputs:].any() or reduced.basis[-outputs:, :-outputs].any()):
@@ -85,7 +85,7 @@ def _cumulants(tensors: dict[str, Tensor], highest: int) -> Cumulants:
         forms.append(_checked(tensors, f"cumulant.{order}", (groups, *shape)))
     if highest > 1:
         _require_covariance(forms[1], "cumulant.2")
-    return Cumulants._trusted(forms)
+    return Cumulants.stored(PackedStorage(tuple(forms), is_private=True))
 
 
 def _subspace(tensors: dict[str, Tensor], reduced: Cumulants) -> Subspace:

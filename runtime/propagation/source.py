@@ -9,7 +9,6 @@ from torch import Tensor
 
 from cumulantnet.runtime.base.modes import as_operand, is_transformed
 from cumulantnet.runtime.propagation.program.program import Recipe
-from cumulantnet.runtime.statistics.changes import fingerprint, origins
 from cumulantnet.runtime.statistics.cumulants import Cumulants
 from cumulantnet.runtime.statistics.statistics import Statistics
 
@@ -20,17 +19,17 @@ class InputSource:
     def __init__(self, given: Cumulants | Statistics, like: Tensor) -> None:
         self.stats = given if isinstance(given, Statistics) else None
         self.cumulants = cumulants = given.cumulants if isinstance(given, Statistics) else given
-        self.like, self.subspace = like, cumulants._reduced
+        self.like, self.subspace = like, cumulants.subspace
         self.held = self.subspace.cumulants if self.subspace else cumulants
         self.groups, self.width = math.prod(cumulants.batch_shape), cumulants.width
-        self.is_constant = all(isinstance(part, Tensor) and not part.requires_grad for part in origins(cumulants))
+        self.is_constant = all(isinstance(x, Tensor) and not x.requires_grad for x in cumulants.storage.sources)
         self._memos: list[dict[Recipe, Any]] | None = None
 
     @property
     def outline(self) -> Hashable:
-        held, stats, noise = self.held, self.stats, self.cumulants._noise
+        held, stats, noise = self.held, self.stats, self.cumulants.noise_std
         sizes = self.groups, self.width, held.width, held.order, bool(self.subspace), noise is not None and len(noise)
-        targets = stats and (stats.targets.shape, stats.targets.requires_grad, stats._weights.requires_grad)
+        targets = stats and (stats.targets.shape, stats.targets.requires_grad, stats.given_weights.requires_grad)
         return sizes, targets, self.is_constant, self.like.dtype, self.like.device
 
     @property
@@ -47,7 +46,7 @@ class InputSource:
         """One axis of groups, and packed from order 3 on."""
 
         def convert() -> Tensor:
-            x = self.held._packed(order)
+            x = self.held.packed(order)
             return as_operand(x.reshape(self.groups, *x.shape[len(self.held.batch_shape) :]), self.like).contiguous()
 
         return self.kept(Recipe(order), convert)
@@ -65,7 +64,7 @@ class InputSource:
 
     def _valid_memos(self) -> list[dict[Recipe, Any]]:
         """What is still true of earlier runs: for the groups apart, and pooled with today's weights."""
-        found, memo = None if is_transformed() else fingerprint(self.cumulants), self.cumulants._memo
+        found, memo = None if is_transformed() else self.cumulants.storage.fingerprint(), self.cumulants.storage.memo
         if found is None:
             return [{}, {}]
         state = found, self.like.dtype, self.like.device, torch.is_inference_mode_enabled()

@@ -11,7 +11,7 @@ from torch import Tensor
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.checks import checked_weights
 from cumulantnet.runtime.base.memory import require_memory
-from cumulantnet.runtime.statistics.cumulants import Cumulants
+from cumulantnet.runtime.statistics.cumulants import Cumulants, PackedStorage
 from cumulantnet.runtime.statistics.moments import (
     checked_order,
     cumulants_from_central_moments,
@@ -30,7 +30,7 @@ def mixture_cumulants(components: Cumulants, weights: Tensor | ArrayLike, order:
     if not isinstance(components, Cumulants) or not components.batch_shape:
         raise CumulantNetError("a mixture needs Cumulants with a batch axis: a mean of shape (components, width)")
     shares = checked_weights(weights, components.batch_shape[-1]).to(components.mean.device)
-    return mixed(components, shares, order)
+    return mixed(components, shares, order).replace(names=components.names)
 
 
 def pooled(groups: Cumulants, weights: Tensor, index: NDArray[np.intp], order: int) -> tuple[Cumulants, Tensor]:
@@ -45,15 +45,15 @@ def pooled(groups: Cumulants, weights: Tensor, index: NDArray[np.intp], order: i
 def mixed(components: Cumulants, shares: Tensor, order: int, members: Sequence[Tensor] = ()) -> Cumulants:
     """One mixture of all the components, or one for each tensor of indices in `members`."""
     order = checked_order(order)
-    if subspace := components._reduced:  # all components share the residual, so only s is mixed
-        return subspace._with(mixed(subspace.cumulants, shares, order, members))._lifted()
+    if subspace := components.subspace:  # all components share the residual, so only s is mixed
+        return subspace.lifted(mixed(subspace.cumulants, shares, order, members))
     width, count = components.width, math.prod(components.batch_shape)
     require_memory(
         (5 * count + 2 * max(len(members), 1)) * series_bytes(width, order) + working_bytes(width, order),
         f"order {order} of a mixture of {count} components on {width} inputs",
         "Use a lower order, or estimate the components with a rank.",
     )
-    forms = [components._packed(held) for held in range(1, min(order, components.order) + 1)]
+    forms = [components.packed(held) for held in range(1, min(order, components.order) + 1)]
     forms[1:2] = [pack(cov, 2) for cov in forms[1:2]]
     shares = shares.to(forms[0].dtype)
     if members:
@@ -62,7 +62,7 @@ def mixed(components: Cumulants, shares: Tensor, order: int, members: Sequence[T
     else:
         series = mixture_series(forms, shares, order)
     series[1:2] = [unpack(cov, width, 2) for cov in series[1:2]]
-    return Cumulants._trusted(series)
+    return Cumulants.stored(PackedStorage(tuple(series), is_private=True))
 
 
 def mixture_series(forms: list[Tensor], shares: Tensor, order: int) -> list[Tensor]:

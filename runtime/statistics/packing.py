@@ -39,6 +39,13 @@ def unpack(packed: Tensor, width: int, order: int) -> Tensor:
     return packed.index_select(-1, positions).reshape(*packed.shape[:-1], *(width,) * order)
 
 
+def selected_positions(columns: list[int], order: int) -> Tensor:
+    """Where each packed entry of x[columns] is among those of x."""
+    tuples = -np.sort(-np.array(columns)[index_tuples(len(columns), order)], axis=1)
+    width = max(columns) + 1
+    return torch.as_tensor(sum(offsets(width, order - place)[index] for place, index in enumerate(tuples.T)))
+
+
 def _kept_when_small(build: Table) -> Table:
     kept: dict[tuple[int, int], NDArray[Any]] = {}
 

@@ -27,14 +27,14 @@ def sample(stats: Statistics, count: int, seed: int = 0) -> tuple[Tensor, Tensor
             "sample stats.truncated(2), the Gaussian groups with the same means and covariances"
         )
     count, generator = whole_number(count, "count", 0), np.random.default_rng(whole_number(seed, "seed", 0))
-    width, subspace = stats._whole.width, stats._whole._reduced
+    width, subspace = stats.whole.width, stats.whole.subspace
     require_memory(count * (3 * 8 * width + 16), f"drawing {count} samples of {width} inputs", "Draw fewer at a time.")
     weights = _floats(stats.weights)
     groups = generator.choice(len(weights), count, p=weights / weights.sum())
-    drawn = subspace.cumulants if subspace else stats._whole
+    drawn = subspace.cumulants if subspace else stats.whole
     samples = _floats(drawn.mean)[groups]
-    if drawn._noise is not None:
-        std = _floats(drawn._noise)
+    if drawn.noise_std is not None:
+        std = _floats(drawn.noise_std)
         samples += generator.standard_normal(samples.shape) * (std[groups] if len(std) > 1 else std)
     elif drawn.order == 2:
         for group, cov in enumerate(drawn.cov):

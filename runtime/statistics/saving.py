@@ -31,11 +31,11 @@ def save(
     """`dtype` is for the large tensors. The means keep their own type, since they may share a large offset."""
     if dtype not in (None, torch.float32, torch.float64):
         raise CumulantNetError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}")
-    subspace = cumulants._reduced
+    subspace = cumulants.subspace
     held = subspace.cumulants if subspace else cumulants
     tensors = {"cumulant.1": held.mean, "weights": weights} | ({} if targets is None else {"targets": targets})
-    large = {f"cumulant.{order}": held._packed(order) for order in range(3, held.order + 1)}
-    covariances = {"cumulant.2": held._packed(2)} if held.order > 1 else {}
+    large = {f"cumulant.{order}": held.packed(order) for order in range(3, held.order + 1)}
+    covariances = {"cumulant.2": held.packed(2)} if held.order > 1 else {}
     if subspace:
         tensors["centre"], large["basis"] = subspace.centre, subspace.basis
         covariances["residual"] = subspace.residual[None]

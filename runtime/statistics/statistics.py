@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,10 @@ from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.checks import checked_weights, finite_tensor, whole_number
+from cumulantnet.runtime.base.class_names import numeric_values, positions_among
+from cumulantnet.runtime.base.names import checked_names, matched, quoted
 from cumulantnet.runtime.statistics.cumulants import Cumulants, Subspace
-from cumulantnet.runtime.statistics.labels import checked_names, label_array
+from cumulantnet.runtime.statistics.labels import label_array
 from cumulantnet.runtime.statistics.mixtures import pooled
 from cumulantnet.runtime.statistics.packing import packed_size
 from cumulantnet.runtime.statistics.saving import save
@@ -33,8 +35,6 @@ class Statistics:
     `count` is the number of rows behind all the groups, which `merge` needs.
     """
 
-    # Pickles of earlier releases lack these.
-    _count: int | None = None
     _joint: Cumulants | None = None
     _target_names: tuple[str, ...] | None = None
     _unbiased = False
@@ -51,18 +51,16 @@ class Statistics:
         count: int | None = None,
     ) -> None:
         groups = _group_count(cumulants)
-        self._cumulants = cumulants
+        names = checked_names(input_names, "input_names", cumulants.width, "inputs")
+        self._cumulants = cumulants if names is None else cumulants.aligned(names).replace(names=names)
         self._weights = checked_weights(weights, groups)
-        total = float(self._weights.detach().sum())
-        self._sums_to_one = abs(total - 1) <= 8 * torch.finfo(self._weights.dtype).eps
         self._targets = None if targets is None and labels is not None else _checked_targets(targets, groups)
         self._labels = _labels_of(self.targets) if labels is None else label_array(labels, any_text=True).copy()
         if len(self._labels) != groups:
             raise CumulantNetError(f"there are {len(self._labels)} labels for {groups} groups")
         classes = np.unique(self._labels)
-        names = _counted_names(class_names, "class_names", len(classes), "classes")
+        names = checked_names(class_names, "class_names", len(classes), "classes")
         self._class_names = tuple(map(str, classes)) if names is None else names
-        self._input_names = _counted_names(input_names, "input_names", cumulants.width, "inputs")
         self._count = None if count is None else whole_number(count, "count", most=_MOST_ROWS)
 
     @classmethod
@@ -71,8 +69,8 @@ class Statistics:
     ) -> Statistics:
         """`joint` describes the inputs and then `outputs` targets. In a subspace too, the targets come last."""
         inputs = joint.width - outputs
-        stats = cls(_leading(joint, inputs), weights, joint.mean[:, inputs:], np.zeros(len(weights), int), **about)
-        stats._joint, stats._target_names = joint, _counted_names(target_names, "target_names", outputs, "targets")
+        stats = cls(_leading(joint, inputs), weights, None, np.zeros(len(weights), int), **about)
+        stats._joint, stats._target_names = joint, checked_names(target_names, "target_names", outputs, "targets")
         return stats
 
     @property
@@ -87,9 +85,17 @@ class Statistics:
 
     @property
     def weights(self) -> Tensor:
-        if self._sums_to_one and not self._weights.requires_grad:
-            return self._weights
-        return self._weights / self._weights.sum()
+        """(groups,), with the sum 1."""
+        weights = self._weights
+        is_plain = weights.is_cpu and not weights.requires_grad
+        if is_plain and abs(float(weights.sum()) - 1) <= 8 * torch.finfo(weights.dtype).eps:
+            return weights
+        return weights / weights.sum()
+
+    @property
+    def given_weights(self) -> Tensor:
+        """The tensor that `weights` are scaled from."""
+        return self._weights
 
     @property
     def count(self) -> int | None:
@@ -104,14 +110,17 @@ class Statistics:
     @property
     def targets(self) -> Tensor:
         """(groups, outputs). For regression, each group's mean target."""
+        if self._joint:
+            return self._joint.mean[:, self._cumulants.width :]
         if self._targets is None:  # made on first use, since it grows with the square of the classes
             with torch.inference_mode(False):
-                self._targets = self._coded(self._class_index)
+                self._targets = self.coded(self.class_index)
         return self._targets if self._targets.ndim == 2 else self._targets[:, None]
 
     @property
     def labels(self) -> NDArray[Any]:
-        return self._labels
+        """Each group's class. A copy, since the targets and the class names follow from the labels."""
+        return self._labels.copy()
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -119,7 +128,7 @@ class Statistics:
 
     @property
     def input_names(self) -> tuple[str, ...] | None:
-        return self._input_names
+        return self._cumulants.names
 
     @property
     def target_names(self) -> tuple[str, ...] | None:
@@ -128,18 +137,34 @@ class Statistics:
     @property
     def subspace(self) -> Subspace | None:
         """The reduced form of statistics that were estimated with a `rank`."""
-        return self._cumulants._reduced
+        return self._cumulants.subspace
 
     def truncated(self, order: int) -> Statistics:
         """The same groups without the cumulants above `order`."""
-        return self._with(self._whole._truncated(order))
+        return self._with(self.whole.truncated(order))
+
+    def aligned(
+        self,
+        input_names: Sequence[str] | None = None,
+        class_names: Sequence[str] | None = None,
+        target_names: Sequence[str] | None = None,
+    ) -> Statistics:
+        """With inputs, classes and targets in the order of a model's, where both have names. Others are refused."""
+        inputs, targets = matched(input_names, self.input_names), matched(target_names, self.target_names, "target")
+        stats, width = self, self._cumulants.width
+        if inputs or targets:
+            columns = inputs or list(range(width))
+            columns += [width + at for at in targets or range(self.whole.width - width)]
+            stats = self._with(self.whole.selected(columns), input_names if inputs else None)
+            stats._target_names = tuple(target_names) if target_names and targets else self._target_names
+        return stats if class_names is None or self._joint else stats._with_classes(class_names)
 
     def by_class(self, order: int = 2) -> Statistics:
         """One group a class, with the exact cumulants of the mixture of its groups up to `order`.
 
         Orders that the groups do not hold count as zero, so groups of order 2 are Gaussian components.
         """
-        return self._pooled(self._class_index.numpy(), order)
+        return self._pooled(self.class_index.numpy(), order)
 
     def save(self, path: str | os.PathLike[str], dtype: torch.dtype | None = None) -> None:
         """Write a safetensors file, atomically. `cumulantnet.load` reads it. `torch.float32` halves its size."""
@@ -149,9 +174,9 @@ class Statistics:
             "input_names": self.input_names,
             "count": self.count,
             "unbiased": self._unbiased,
-            "regression": {"targets": self._outputs, "target_names": self.target_names} if self._joint else None,
+            "regression": {"targets": self.outputs, "target_names": self.target_names} if self._joint else None,
         }
-        save(path, self._whole, self.weights, self._own_targets, header, dtype)
+        save(path, self.whole, self.weights, self.own_targets, header, dtype)
 
     def __repr__(self) -> str:
         rank = f", rank={self.subspace.rank}" if self.subspace else ""
@@ -159,77 +184,98 @@ class Statistics:
         return (
             f"Statistics(groups={len(self._labels)}, {classes}, "
             f"order={self._cumulants.order}, width={self._cumulants.width}{rank}, "
-            f"outputs={self._outputs})"
+            f"outputs={self.outputs})"
         )
 
     @property
-    def _whole(self) -> Cumulants:
+    def whole(self) -> Cumulants:
         """The cumulants of everything that varies within a group."""
         return self._joint or self._cumulants
 
     @property
-    def _class_index(self) -> Tensor:
+    def class_index(self) -> Tensor:
+        """(groups,): each group's place in `class_names`."""
         return torch.from_numpy(np.unique(self._labels, return_inverse=True)[1])
 
     @property
-    def _outputs(self) -> int:
+    def outputs(self) -> int:
+        if self._joint:
+            return self._joint.width - self._cumulants.width
         classes = len(self._class_names)
         return self.targets.shape[1] if self._targets is not None else classes if classes > 2 else 1
 
     @property
-    def _own_targets(self) -> Tensor | None:
+    def own_targets(self) -> Tensor | None:
         """The targets, unless they follow from the labels or from the joint cumulants."""
-        if self._targets is None or self._joint:
+        if self._targets is None:
             return None
         given, classes = self.targets, len(self._class_names)
         could_be_usual = given.shape[1] == (classes if classes > 2 else 1) and not given.requires_grad
-        return None if could_be_usual and torch.equal(given.cpu().double(), self._coded(self._class_index)) else given
+        return None if could_be_usual and torch.equal(given.cpu().double(), self.coded(self.class_index)) else given
 
-    def _coded(self, classes: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    def coded(self, classes: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         """The usual targets of these classes."""
         count = len(self._class_names)
         return (classes[:, None] if count <= 2 else torch.nn.functional.one_hot(classes, count)).to(dtype)
 
-    def _with(self, whole: Cumulants) -> Statistics:
+    # BEGIN old spellings
+    _whole, _class_index, _outputs, _own_targets, _coded = whole, class_index, outputs, own_targets, coded
+    # END
+
+    def _with(self, whole: Cumulants, input_names: Sequence[str] | None = None) -> Statistics:
         """The same groups, described by other cumulants of the same variables."""
         other = copy.copy(self)
-        other._cumulants = whole
-        if self._joint:
-            inputs = self._cumulants.width
-            other._joint, other._cumulants, other._targets = whole, _leading(whole, inputs), whole.mean[:, inputs:]
+        other._joint = whole if self._joint else None
+        inputs = _leading(whole, self._cumulants.width) if self._joint else whole
+        other._cumulants = inputs.replace(names=tuple(input_names) if input_names else self.input_names)
+        return other
+
+    def _with_classes(self, names: Sequence[str]) -> Statistics:
+        """Coded as the outputs of a model that has these classes."""
+        if tuple(names) == self._class_names or self.own_targets is not None:
+            return self
+        places = positions_among(self._class_names, names)
+        if None in places:
+            classes = np.unique(self._labels)
+            is_unnamed = classes.dtype.kind != "U" and self._class_names == tuple(map(str, classes))
+            # Bare numbers may count the model's classes, or stand for its words.
+            if is_unnamed and np.isin(classes, range(len(names))).all():
+                places = classes.astype(int).tolist()
+            elif is_unnamed and not numeric_values(names):
+                return self
+            else:
+                unknown = self._class_names[places.index(None)]
+                raise CumulantNetError(f"the model does not know the class {unknown!r}; it knows {quoted(names)}")
+        other = copy.copy(self)
+        other._labels, other._class_names = np.array(places)[self.class_index.numpy()], tuple(names)
+        present = np.unique(other._labels)
+        other._targets = None if len(present) == len(names) else other.coded(torch.from_numpy(other._labels))
+        other._class_names = tuple(names[place] for place in present)
         return other
 
     def _pooled(self, index: NDArray[np.intp], order: int) -> Statistics:
         """Groups with one `index`, which runs from 0 and never joins two classes, become one."""
         first = np.unique(index, return_index=True)[1]
-        own = self._own_targets
+        own = self.own_targets
         if own is not None and not torch.equal(own[first[index]], own):
             raise CumulantNetError("groups of one class have different targets, so they cannot be merged")
-        whole, weights = pooled(self._whole, self.weights, index, order)
+        whole, weights = pooled(self.whole, self.weights, index, order)
         other = self._with(whole)
         other._weights, other._labels = weights, self._labels[first]
-        if not self._joint:
-            other._targets = None if self._targets is None else self.targets[first]
+        other._targets = None if self._targets is None else self.targets[first]
         return other
 
 
 def _leading(joint: Cumulants, width: int) -> Cumulants:
     """The cumulants of the first `width` entries. They come first in a packed tensor."""
-    if reduced := joint._reduced:
+    if reduced := joint.subspace:
         rank = reduced.rank - (joint.width - width)
         held, residual = _leading(reduced.cumulants, rank), reduced.residual[:width, :width]
-        return Subspace(reduced.centre[:width], reduced.basis[:width, :rank], held, residual)._lifted()
-    forms = enumerate(map(joint._packed, range(1, joint.order + 1)), 1)
-    return Cumulants._trusted(
-        [form[:, :width, :width] if order == 2 else form[:, : packed_size(width, order)] for order, form in forms]
+        return Subspace(reduced.centre[:width], reduced.basis[:width, :rank], held, residual).lifted()
+    return Cumulants.from_packed(
+        joint.cov[:, :width, :width] if order == 2 else joint.packed(order)[:, : packed_size(width, order)]
+        for order in range(1, joint.order + 1)
     )
-
-
-def _counted_names(names: Iterable[str] | None, argument: str, count: int, things: str) -> tuple[str, ...] | None:
-    checked = checked_names(names, argument)
-    if checked is not None and len(checked) != count:
-        raise CumulantNetError(f"there are {len(checked)} {argument.replace('_', ' ')} for {count} {things}")
-    return checked
 
 
 def _group_count(cumulants: Cumulants) -> int:

@@ -12,7 +12,7 @@ import torch
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base import memory
-from cumulantnet.runtime.statistics.cumulants import Cumulants
+from cumulantnet.runtime.statistics.cumulants import Cumulants, PackedStorage
 from cumulantnet.runtime.statistics.estimation.chunks import Chunk, ChunkSource, chunk_rows
 from cumulantnet.runtime.statistics.estimation.clustering import FittedMixture
 from cumulantnet.runtime.statistics.estimation.group_sizes import warn_of_small_groups
@@ -146,7 +146,7 @@ class Accumulator:
                 form[row] = unpack(series[order], width, 2) if order == 2 else series[order]
             if not all(cumulant.isfinite().all() for cumulant in series):
                 raise CumulantNetError(f"the samples' powers of order {self._order} overflow float64: scale them down")
-        return Cumulants._trusted(forms)
+        return Cumulants.stored(PackedStorage(tuple(forms), is_private=True))
 
 
 def require_unbiased_order(order: int) -> None:

@@ -15,6 +15,7 @@ from cumulantnet._base.progress import tracked
 from cumulantnet._base.workers import result_of, submit
 from cumulantnet.runtime.base.checks import whole_number
 from cumulantnet.runtime.base.memory import available_memory, require_memory
+from cumulantnet.runtime.base.names import column_names
 from cumulantnet.runtime.statistics.cumulants import Subspace
 from cumulantnet.runtime.statistics.estimation.accumulator import (
     Accumulator,
@@ -26,7 +27,7 @@ from cumulantnet.runtime.statistics.estimation.chunks import Chunk, ChunkSource,
 from cumulantnet.runtime.statistics.estimation.clustering import FittedMixture, fit_mixture, subsample_rows, subsamples
 from cumulantnet.runtime.statistics.estimation.group_sizes import warn_of_small_groups, with_groups_of_at_least
 from cumulantnet.runtime.statistics.estimation.power_sums import Floats
-from cumulantnet.runtime.statistics.estimation.targets import column_names, source_of
+from cumulantnet.runtime.statistics.estimation.targets import source_of
 from cumulantnet.runtime.statistics.labels import warn_of_measurements
 from cumulantnet.runtime.statistics.moments import checked_order, series_bytes
 from cumulantnet.runtime.statistics.statistics import Statistics
@@ -103,7 +104,7 @@ def estimate(
     cumulants = groups.cumulants
     if frame is not None:
         centre, basis, residual = map(torch.from_numpy, frame)
-        cumulants = Subspace(centre, basis, cumulants, residual)._lifted()
+        cumulants = Subspace(centre, basis, cumulants, residual).lifted()
     about: dict[str, Any] = {
         "input_names": column_names(samples) if input_names is None else input_names,
         "count": groups.count,

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,24 +10,9 @@ from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.statistics.cumulants import Cumulants, Subspace
 from cumulantnet.runtime.statistics.estimation.estimation import principal_directions
 from cumulantnet.runtime.statistics.moments import series_bytes
-from cumulantnet.runtime.statistics.packing import index_tuples, offsets, pack, unpack
+from cumulantnet.runtime.statistics.packing import pack, unpack
 
 _SMALL_BYTES = 2**20  # below this, a rank saves nothing that is worth its loss
-
-
-def permuted(groups: Cumulants, columns: list[int]) -> Cumulants:
-    """Those of x[columns], in float64 on the CPU."""
-    if reduced := groups._reduced:
-        parts = reduced.centre[columns], reduced.basis[columns], reduced.residual[columns][:, columns]
-        centre, basis, residual = (part.cpu().double() for part in parts)
-        return Subspace(centre, basis, permuted(reduced.cumulants, list(range(reduced.rank))), residual)._lifted()
-    forms = [groups._packed(order).cpu().double() for order in range(1, groups.order + 1)]
-    if columns != sorted(columns):
-        forms = [
-            form[:, columns][:, :, columns] if order == 2 else form[:, _positions(columns, order)]
-            for order, form in enumerate(forms, 1)
-        ]
-    return Cumulants._trusted(forms)
 
 
 def in_one_frame(parts: Sequence[Cumulants], weights: Tensor, rank: int | None, targets: int) -> Cumulants:
@@ -40,12 +24,12 @@ def in_one_frame(parts: Sequence[Cumulants], weights: Tensor, rank: int | None, 
     width, order = parts[0].width, parts[0].order
     if rank is not None and rank > width - targets:
         raise CumulantNetError(f"rank {rank} is more than the {width - targets} inputs")
-    subspaces = [part._reduced for part in parts if part._reduced]
+    subspaces = [part.subspace for part in parts if part.subspace]
     is_small = order == 1 or len(weights) * series_bytes(width, order) <= _SMALL_BYTES
     if rank is None and len(subspaces) == len(parts) and not is_small:
         rank = max(subspace.rank for subspace in subspaces) - targets
     kept = width if rank is None else rank + targets
-    widest = max(kept, *(part._reduced.rank if part._reduced else width * (rank is not None) for part in parts))
+    widest = max(kept, *(part.subspace.rank if part.subspace else width * (rank is not None) for part in parts))
     require_memory(
         4 * len(weights) * series_bytes(kept, order) + 32 * widest**order * bool(subspaces or rank),
         f"merging {len(weights)} groups to order {order} in {kept} directions",
@@ -53,7 +37,7 @@ def in_one_frame(parts: Sequence[Cumulants], weights: Tensor, rank: int | None, 
     )
     if rank is None:
         identity, origin = torch.eye(width, dtype=torch.float64), torch.zeros(width, dtype=torch.float64)
-        return _side_by_side([_mapped(part, identity, origin) if part._reduced else part for part in parts])
+        return _side_by_side([_mapped(part, identity, origin) if part.subspace else part for part in parts])
 
     mean, cov = _pooled(parts, weights)
     unit = torch.ones_like(mean)
@@ -63,19 +47,12 @@ def in_one_frame(parts: Sequence[Cumulants], weights: Tensor, rank: int | None, 
     units = torch.outer(unit, unit)
     basis, residual = map(torch.from_numpy, principal_directions((cov / units).numpy(), rank, targets))
     held = _side_by_side([_mapped(part, basis.T / unit, mean) for part in parts])
-    return Subspace(mean, basis * unit[:, None], held, residual * units)._lifted()
-
-
-def _positions(columns: list[int], order: int) -> Tensor:
-    """Where each packed entry of x[columns] is among those of x."""
-    width = len(columns)
-    tuples = -np.sort(-np.array(columns)[index_tuples(width, order)], axis=1)
-    return torch.as_tensor(sum(offsets(width, order - slot)[index] for slot, index in enumerate(tuples.T)))
+    return Subspace(mean, basis * unit[:, None], held, residual * units).lifted()
 
 
 def _side_by_side(parts: Sequence[Cumulants]) -> Cumulants:
     orders = range(1, parts[0].order + 1)
-    return Cumulants._trusted([torch.cat([part._packed(order) for part in parts]) for order in orders])
+    return Cumulants.from_packed([torch.cat([part.packed(order) for part in parts]) for order in orders])
 
 
 def _pooled(parts: Sequence[Cumulants], weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -84,7 +61,7 @@ def _pooled(parts: Sequence[Cumulants], weights: Tensor) -> tuple[Tensor, Tensor
     mean = means[0] + weights @ (means - means[0])
     cov = (means - mean).T * weights @ (means - mean)
     for part, shares in zip(parts, weights.split([len(part.mean) for part in parts]), strict=True):
-        if part.order > 1 and (reduced := part._reduced):
+        if part.order > 1 and (reduced := part.subspace):
             cov += reduced.basis @ torch.tensordot(shares, reduced.cumulants.cov, 1) @ reduced.basis.T
             cov += shares.sum() * reduced.residual
         elif part.order > 1:
@@ -100,17 +77,17 @@ def _mapped(groups: Cumulants, matrix: Tensor, origin: Tensor) -> Cumulants:
     """Those of matrix (x - origin)."""
     forms = [(groups.mean - origin) @ matrix.T]
     noise: Tensor | float = 0.0
-    if reduced := groups._reduced:
+    if reduced := groups.subspace:
         groups, matrix, noise = reduced.cumulants, matrix @ reduced.basis, matrix @ reduced.residual @ matrix.T
     if groups.order > 1:
         cov = matrix @ groups.cov @ matrix.T + noise
         forms.append((cov + cov.mT) / 2)
     for order in range(3, groups.order + 1):
         mapped = []
-        for packed in groups._packed(order):  # one at a time, since a dense cumulant is large
+        for packed in groups.packed(order):  # one at a time, since a dense cumulant is large
             dense = unpack(packed, groups.width, order)
             for _ in range(order):
                 dense = dense.movedim(0, -1) @ matrix.T
             mapped.append(pack(dense, order))
         forms.append(torch.stack(mapped))
-    return Cumulants._trusted(forms)
+    return Cumulants.from_packed(forms)

@@ -18,7 +18,7 @@ def warn_of_small_groups(stats: Statistics) -> None:
     assert stats.counts is not None
     small = stats.counts < _REVEALING
     if count := int(small.sum()):
-        names = [stats.class_names[index] for index in stats._class_index[small].unique()]
+        names = [stats.class_names[index] for index in stats.class_index[small].unique()]
         where = f" (in the class{'es' * (len(names) > 1)} {listing(names)})" if len(stats.class_names) > 1 else ""
         warnings.warn(
             f"{count} group{'s hold' if count > 1 else ' holds'} only one or two rows{where}, and anyone with the "
@@ -30,7 +30,7 @@ def warn_of_small_groups(stats: Statistics) -> None:
 
 def with_groups_of_at_least(stats: Statistics, rows: int) -> Statistics:
     assert stats.counts is not None
-    totals = np.bincount(stats._class_index, stats.counts)
+    totals = np.bincount(stats.class_index, stats.counts)
     if len(small := np.flatnonzero(totals < rows - _SLACK)):
         if len(totals) == 1:
             raise CumulantNetError(f"min_group_size is {rows}, but there are only {stats.count} rows")
@@ -45,8 +45,8 @@ def with_groups_a_class(stats: Statistics, most: int) -> Statistics:
 
 def _joined(stats: Statistics, least_rows: float, most_groups: int) -> Statistics:
     assert stats.counts is not None
-    whole, classes, counts = stats._whole, stats._class_index.numpy(), stats.counts.numpy()
-    held = whole._reduced.cumulants if whole._reduced else whole
+    whole, classes, counts = stats.whole, stats.class_index.numpy(), stats.counts.numpy()
+    held = whole.subspace.cumulants if whole.subspace else whole
     means = held.mean.detach().cpu().double().numpy()
     index = np.arange(len(classes))
     for members in np.split(np.argsort(classes, kind="stable"), np.bincount(classes).cumsum()[:-1]):
@@ -55,7 +55,7 @@ def _joined(stats: Statistics, least_rows: float, most_groups: int) -> Statistic
             if held.order > 1:
                 variances += held.cov.detach().diagonal(dim1=1, dim2=2)[members].mean(0).cpu().numpy()
             # Principal directions share a unit. Columns and targets may not.
-            unit = 1.0 if whole._reduced and not stats.joint else np.sqrt(np.where(variances > 0, variances, 1))
+            unit = 1.0 if whole.subspace and not stats.joint else np.sqrt(np.where(variances > 0, variances, 1))
             index[members] = members[_ward(means[members] / unit, counts[members], least_rows, most_groups)]
     kept, index = np.unique(index, return_inverse=True)
     return stats if len(kept) == len(index) else stats._pooled(index, whole.order)

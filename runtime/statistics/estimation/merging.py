@@ -14,7 +14,7 @@ from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
 from cumulantnet.runtime.base.checks import whole_number
 from cumulantnet.runtime.base.class_names import class_name
 from cumulantnet.runtime.io.dataset import listing, loose
-from cumulantnet.runtime.statistics.estimation.frames import in_one_frame, permuted
+from cumulantnet.runtime.statistics.estimation.frames import in_one_frame
 from cumulantnet.runtime.statistics.estimation.group_sizes import with_groups_a_class
 from cumulantnet.runtime.statistics.statistics import Statistics
 
@@ -55,11 +55,13 @@ def merge_named(
     rows, first = _row_counts(parts, counts), parts[0][1]
     weights = torch.cat([part.weights.cpu().double() * own for (_, part), own in zip(parts, rows, strict=True)])
     weights /= weights.sum()
-    aligned = [permuted(part._whole, _column_order(parts[0], (name, part))) for name, part in parts]
-    whole = in_one_frame(aligned, weights, rank, first._whole.width - first.cumulants.width)
+    aligned = [
+        part.whole.selected(_column_order(parts[0], (name, part))).to("cpu", torch.float64) for name, part in parts
+    ]
+    whole = in_one_frame(aligned, weights, rank, first.whole.width - first.cumulants.width)
     about: dict[str, Any] = {"input_names": first.input_names, "count": sum(rows)}
     if first.joint:
-        stats = Statistics._for_regression(whole, weights, first._outputs, first.target_names, **about)
+        stats = Statistics._for_regression(whole, weights, first.outputs, first.target_names, **about)
     else:
         labels, names = _classes(parts)
         stats = Statistics(whole, weights, _targets(parts, labels), labels, class_names=names, **about)
@@ -131,7 +133,7 @@ def _column_order(first: tuple[str, Statistics], other: tuple[str, Statistics]) 
     inputs = positions("input", (wanted.input_names, held.input_names), (wanted.cumulants.width, held.cumulants.width))
     if not wanted.joint:
         return inputs
-    targets = positions("target", (wanted.target_names, held.target_names), (wanted._outputs, held._outputs))
+    targets = positions("target", (wanted.target_names, held.target_names), (wanted.outputs, held.outputs))
     return inputs + [len(inputs) + at for at in targets]
 
 
@@ -146,7 +148,7 @@ def _classes(parts: Named) -> tuple[NDArray[Any], list[str]]:
         keys = [name if part.labels.dtype.kind == "U" else class_name(name) for name in part.class_names]
         keys = keys if len(set(keys)) == len(keys) else list(part.class_names)
         own = [spelling.setdefault(key, name) for key, name in zip(keys, part.class_names, strict=True)]
-        names += [own[index] for index in part._class_index.tolist()]
+        names += [own[index] for index in part.class_index.tolist()]
     _warn_of_lookalikes(list(spelling.values()))
     if len({part.labels.dtype.kind == "U" for _, part in parts}) == 1:
         labels = np.concatenate([part.labels for _, part in parts])
@@ -172,12 +174,12 @@ def _warn_of_lookalikes(names: Sequence[str]) -> None:
 
 def _targets(parts: Named, labels: NDArray[Any]) -> Tensor | None:
     """None for the usual coding, which follows the merged classes."""
-    if all(part._own_targets is None for _, part in parts):
+    if all(part.own_targets is None for _, part in parts):
         return None
     first_name, first = parts[0]
     for name, part in parts:
-        if part._outputs != first._outputs:
-            raise CumulantNetError(f"{first_name} has {first._outputs} outputs, but {name} has {part._outputs}")
+        if part.outputs != first.outputs:
+            raise CumulantNetError(f"{first_name} has {first.outputs} outputs, but {name} has {part.outputs}")
     targets = torch.cat([part.targets.cpu().double() for _, part in parts])
     ends = np.cumsum([len(part.labels) for _, part in parts])
     by_class: dict[Any, tuple[str, set[tuple[float, ...]]]] = {}
@@ -185,6 +187,6 @@ def _targets(parts: Named, labels: NDArray[Any]) -> Tensor | None:
         for label in np.unique(own):
             found = set(map(tuple, part.targets[own == label].tolist()))
             if (earlier := by_class.setdefault(label, (name, found)))[1] != found:
-                shown = part.class_names[int(part._class_index[own == label][0])]
+                shown = part.class_names[int(part.class_index[own == label][0])]
                 raise CumulantNetError(f"{earlier[0]} and {name} give the class {shown!r} different targets")
     return targets

@@ -27,12 +27,6 @@ def source_of(samples: Any, labels: Any, targets: Any) -> ChunkSource:
     return _Joined(samples, repeatable=not isinstance(samples, Iterator))
 
 
-def column_names(table: Any) -> list[str] | None:
-    """Those of a data frame or a series, if they are text."""
-    names = list(table.columns) if hasattr(table, "columns") else [table.name] if hasattr(table, "iloc") else []
-    return names if names and all(isinstance(name, str) for name in names) else None
-
-
 class _Joined(ChunkSource):
     def __init__(self, pairs: Iterable[Any], repeatable: bool) -> None:
         self.classes, self.repeatable, self._pairs = 1, repeatable, pairs

@@ -16,21 +16,21 @@ from cumulantnet.runtime.statistics.statistics import Statistics
 
 def rescaled(stats: Statistics, offset: Tensor, unit: Tensor) -> Statistics:
     """The statistics of (x - offset) / unit. Both have an entry for each input, and then for each numeric target."""
-    whole = stats._whole
-    if reduced := whole._reduced:
+    whole = stats.whole
+    if reduced := whole.subspace:
         centre, basis = (reduced.centre - offset) / unit, reduced.basis / unit[:, None]
-        return stats._with(Subspace(centre, basis, reduced.cumulants, reduced.residual / _products(unit, 2))._lifted())
-    higher = [whole._packed(order) / _products(unit, order) for order in range(2, whole.order + 1)]
-    return stats._with(Cumulants._trusted([(whole.mean - offset) / unit, *higher]))
+        return stats._with(Subspace(centre, basis, reduced.cumulants, reduced.residual / _products(unit, 2)).lifted())
+    higher = [whole.packed(order) / _products(unit, order) for order in range(2, whole.order + 1)]
+    return stats._with(Cumulants.from_packed([(whole.mean - offset) / unit, *higher]))
 
 
 def pooled_moments(stats: Statistics) -> tuple[Tensor, Tensor]:
     """The mean and the variance over all groups of each input, and then of each numeric target."""
-    whole = stats._whole
+    whole = stats.whole
     weights, means = stats.weights.double(), whole.mean.double()
     mean = weights @ means
     variance = weights @ (means - mean).square()
-    if whole.order > 1 and (reduced := whole._reduced):
+    if whole.order > 1 and (reduced := whole.subspace):
         basis, within = reduced.basis.double(), torch.tensordot(weights, reduced.cumulants.cov.double(), 1)
         variance += ((basis @ within) * basis).sum(-1) + reduced.residual.diagonal()
     elif whole.order > 1:

@@ -36,7 +36,7 @@ def assert_same(loaded, stats, tolerance=0):
 def test_version_1_still_opens():
     loaded = cn.load(VERSION_1)
     assert_same(loaded, fixture_statistics(), 1e-9)
-    assert loaded.cumulants._reduced is loaded.subspace
+    assert loaded.cumulants.subspace is loaded.subspace
     assert loaded.count is loaded.counts is None
 
 

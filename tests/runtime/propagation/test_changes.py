@@ -7,7 +7,6 @@ from finite_oracle import assert_close
 from torch import nn
 
 import cumulantnet as cn
-from cumulantnet.runtime.statistics import changes
 
 CHANGES = {
     "in place": lambda tensor: tensor.mul_(2),
@@ -28,8 +27,7 @@ def assert_follows(model, x):
 
 
 @pytest.fixture
-def model(monkeypatch):
-    monkeypatch.setattr(changes, "_ALWAYS_READ_BYTES", 0)
+def model():
     return nn.Linear(4, 3, bias=False)
 
 
@@ -46,17 +44,17 @@ def test_a_change_of_the_users_tensor_shows(change, order, model):
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("held_meanwhile", [False, True])
 def test_a_change_of_an_estimate_shows(change, held_meanwhile, model):
-    x = cn.Cumulants._trusted([form.clone() for form in estimated().cumulants])
+    x = estimated().cumulants
     cov = x.cov if held_meanwhile else None
     for _ in range(2):
         cn.propagate(model, x, backend="torch")
-    assert (1 in x._sealed) != held_meanwhile
+    assert x.storage.is_private != held_meanwhile
     CHANGES[change](x.cov if cov is None else cov)
     assert_follows(model, x)
 
 
 def test_an_array_that_was_taken_earlier_still_reaches_the_result(model):
-    x = cn.Cumulants._trusted([form.clone() for form in estimated().cumulants])
+    x = estimated().cumulants
     array = x.cov.numpy()
     for _ in range(2):
         cn.propagate(model, x, backend="torch")
@@ -69,3 +67,34 @@ def test_a_change_of_the_residual_shows(model):
     cn.propagate(model, stats.cumulants, backend="torch")
     stats.subspace.residual.data.mul_(5)
     assert_follows(model, stats.cumulants)
+
+
+EDITS = {
+    "mean": lambda stats: stats.cumulants.mean.add_(1),
+    "cov": lambda stats: stats.cumulants.cov.mul_(2),
+    "truncated": lambda stats: stats.truncated(2).cumulants.cov.mul_(2),
+    "targets": lambda stats: stats.targets.add_(1),
+    "weights": lambda stats: stats.weights[0].mul_(3),
+    "labels": lambda stats: stats.labels.fill(0),
+    "centre": lambda stats: stats.subspace and stats.subspace.centre.add_(1),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("rank", [None, 2])
+@pytest.mark.parametrize("is_regression", [False, True])
+def test_changed_statistics_give_the_loss_of_what_they_show(edit, rank, is_regression):
+    rows, model = np.random.default_rng(0).normal(size=(60, 5)), cn.mlp([4, 1], nn.ReLU())
+    outcome = {"targets": rows[:, 4]} if is_regression else {"labels": np.arange(60) % 2}
+    stats = cn.estimate(rows[:, :4], order=3, rank=rank, **outcome)
+    cn.loss(model, stats, 2, backend="torch")
+    EDITS[edit](stats)
+    found = cn.loss(model, stats, 2, backend="torch").item()
+    weight, bias = (parameter.detach().double() for parameter in model.parameters())
+    errors = (stats.cumulants.mean @ weight.T + bias - stats.targets).square() + stats.cumulants.cov @ weight[
+        0
+    ] @ weight.T
+    if is_regression:
+        errors += stats.joint.cov[:, 4, 4:] - 2 * stats.joint.cov[:, 4, :4] @ weight.T
+    assert stats.weights.sum().item() == pytest.approx(1)
+    assert found == pytest.approx((stats.weights @ errors).item(), rel=1e-5)

@@ -38,7 +38,7 @@ def test_tensors_can_be_trained_and_stay_symmetric():
     losses = []
     for _ in range(3):
         optimiser.zero_grad()
-        loss = cumulants._packed(2)[1, 0] ** 2 + cumulants._packed(3).square().sum()
+        loss = cumulants.packed(2)[1, 0] ** 2 + cumulants.packed(3).square().sum()
         loss.backward()
         optimiser.step()
         losses.append(loss.item())
@@ -50,10 +50,10 @@ def test_tensors_can_be_trained_and_stay_symmetric():
 def test_changes_in_place_show_even_across_dtypes():
     mean, third = torch.zeros(2), torch.zeros(2, 2, 2)
     cumulants = cn.Cumulants(mean, np.eye(2), third)
-    assert not cumulants._packed(3).any()
+    assert not cumulants.packed(3).any()
     mean += 1
     third += 2
-    assert (cumulants.mean.tolist(), cumulants._packed(3).tolist()) == ([1, 1], [2] * 4)
+    assert (cumulants.mean.tolist(), cumulants.packed(3).tolist()) == ([1, 1], [2] * 4)
     assert {dense.dtype for dense in cumulants} == {torch.float64}
 
 
@@ -101,6 +101,8 @@ def lopsided():
         (([0, 0], [[1, 2], [2, 1]]), "eigenvalue is -1"),
         (([0] * 3, [[1e10, 0, 0], [0, 1, 1.01], [0, 1.01, 1]]), "indefinite"),
         (([0, 0], [[1e10, 0], [0, -0.01]]), "negative variance"),
+        (([0], [[2]], [[[0]]], [[[[-8.5]]]]), "excess kurtosis of -2.12, and the least possible is -2"),
+        (([0], [[1]], [[[3]]], [[[[5]]]]), "least possible is 7"),
     ],
 )
 def test_what_cannot_be_a_cumulant_is_refused(orders, cause):
@@ -121,12 +123,30 @@ def test_indexing_refuses_what_is_absent_or_cannot_fit():
 
 
 def test_copies_and_pickles_leave_closures_and_caches_behind():
-    lazy = cn.Cumulants._trusted([torch.ones(2), lambda: torch.eye(2)])
-    lazy._memo["kernel"] = lambda: None
+    lazy = cn.Cumulants.from_packed([torch.ones(2), lambda: torch.eye(2)])
+    lazy.storage.memo["kernel"] = lambda: None
     for original in (lazy, cn.Cumulants([1, 1], np.eye(2), symmetric(2, 3))):
         for clone in (pickle.loads(pickle.dumps(original)), copy.deepcopy(original)):
             assert all(torch.equal(*pair) for pair in zip(clone, original, strict=True))
-            assert not clone._memo
+            assert not clone.storage.memo
+
+
+@pytest.mark.parametrize("storage", ["dense", "packed", "low-rank", "diagonal"])
+def test_every_storage_converts_selects_and_truncates_alike(storage):
+    rows = np.random.default_rng(0).exponential(size=(50, 4))
+    x = cn.estimate(rows, order=3, rank=2 if storage == "low-rank" else None).cumulants
+    x = {"dense": cn.Cumulants(*x), "diagonal": cn.noisy(rows[:1], rows[1])}.get(storage, x)
+    x = x.replace(truncation=cn.Truncation(2), error=torch.ones(1, dtype=torch.float64))
+    for other, change in [
+        (x.to(torch.float32), lambda dense: dense.float()),
+        (x.selected([3, 0]), lambda dense: dense[np.ix_([0], *[[3, 0]] * (dense.ndim - 1))]),
+        (pickle.loads(pickle.dumps(x)), lambda dense: dense),
+    ]:
+        torch.testing.assert_close(list(other), [change(dense) for dense in x])
+        assert (other.truncation, other.error.tolist()) == (x.truncation, [1])
+    for order in (1, 2):
+        torch.testing.assert_close(list(x.truncated(order)), list(x)[:order])
+        assert x.truncated(order).error is x.error
 
 
 GROUPS = cn.Cumulants(np.zeros((3, 2)))

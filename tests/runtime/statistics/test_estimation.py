@@ -203,7 +203,7 @@ def test_rank_keeps_the_principal_cumulants_and_a_pooled_residual():
     directions = np.linalg.svd(centred, full_matrices=False)[2][:2]
     inside = centred @ directions.T @ directions
     residual = np.cov((centred - inside).T, bias=True)
-    assert stats.cumulants._reduced is stats.subspace
+    assert stats.cumulants.subspace is stats.subspace
     assert (stats.cumulants.width, stats.subspace.cumulants.width) == (6, 2)
     for label in range(3):
         for order, outside in enumerate([samples.mean(0), residual, 0, 0], 1):
@@ -278,7 +278,7 @@ def test_what_cannot_fit_is_refused_unread_with_a_rank_that_fits(monkeypatch):
     with pytest.raises(cn.CumulantNetError, match="No rank would fit"):
         cn.estimate(np.broadcast_to(0.0, (3, 10**6)))
     with pytest.raises(cn.CumulantNetError, match="in the coordinates of all 150 inputs"):
-        cn.estimate(skewed(5, 150)[0], order=4, rank=2).cumulants._packed(4)
+        cn.estimate(skewed(5, 150)[0], order=4, rank=2).cumulants.packed(4)
 
 
 def test_mnist_at_rank_50_holds_the_fourth_cumulant_along_its_subspace(mnist_dir):
@@ -286,7 +286,7 @@ def test_mnist_at_rank_50_holds_the_fourth_cumulant_along_its_subspace(mnist_dir
     subspace = cn.estimate(samples, labels, 4, rank=50).subspace
     direction = np.random.default_rng(0).normal(size=50)
     values = samples[labels == 7] @ (subspace.basis.numpy() @ direction)
-    fourth = unpack(subspace.cumulants._packed(4)[7], 50, 4).numpy()
+    fourth = unpack(subspace.cumulants.packed(4)[7], 50, 4).numpy()
     expected = scipy.stats.moment(values, 4) - 3 * values.var() ** 2
     assert functools.reduce(np.dot, [direction] * 4, fourth) == pytest.approx(expected, rel=1e-9)
 
