@@ -13,7 +13,7 @@ from cumulantnet.codegen.listing import (
     Array,
     Axis,
     Contract,
-    Descend,
+    ModeProduct,
     Gather,
     Instruction,
     Nest,
@@ -153,11 +153,11 @@ def _packed_instructions(
     instructions: list[Instruction] = []
     for mapped in range(1, order):
         partial = Array(f"{prefix}{mapped}", (GROUPS, Axis(new.size, mapped), Axis(old.size, order - mapped)))
-        instructions.append(Descend(partial, WEIGHT, source, mapped - 1, order - mapped + 1, transposed))
+        instructions.append(ModeProduct(partial, WEIGHT, source, mapped - 1, order - mapped + 1, transposed))
         source = partial
     whole = Array(f"{prefix}{order}", (GROUPS, new, source.axes[1]))
     last = Contract(whole.at("g t p"), source.at("g p i"), WEIGHT.at("i t" if transposed else "t i"))
-    return [*instructions, last, Descend(target, WEIGHT, source, order - 1, 1, transposed)], last
+    return [*instructions, last, ModeProduct(target, WEIGHT, source, order - 1, 1, transposed)], last
 
 
 def _packed_map(order: int) -> StageListing:

@@ -8,7 +8,7 @@ from cumulantnet.codegen.listing import (
     Array,
     Axis,
     Contract,
-    Descend,
+    ModeProduct,
     Gather,
     Instruction,
     Loop,
@@ -86,7 +86,7 @@ def _counts(instruction: Instruction) -> dict[str, Count]:
         case Gather():
             copy = instruction.source if instruction.scattering else instruction.target
             return {"operations": _times(1, copy.axes), "tables": _times(1, copy.axes[1:])}
-        case Descend():
+        case ModeProduct():
             new, old = instruction.weight.axes[:: -1 if instruction.transposed else 1]
             if instruction.remaining == 1:  # torch gives every last index, and then picks
                 whole = (*instruction.source.axes[:-1], new)
@@ -124,7 +124,7 @@ def _counts(instruction: Instruction) -> dict[str, Count]:
 
 
 def _label(instruction: Instruction) -> str:
-    kind = "contract" if isinstance(instruction, Descend) else type(instruction).__name__.lower()
+    kind = "contract" if isinstance(instruction, ModeProduct) else type(instruction).__name__.lower()
     label = f"{kind} {', '.join(array.name for array in writes(instruction))}"
     return label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 4]} ..."
 
@@ -140,7 +140,7 @@ def forward_costs(stage: StageListing) -> Iterator[SymbolicCost]:
     origins = {array: {position} for position, array in enumerate(stage.inputs)}
     for instruction in stage.instructions:
         sides = [origins.get(array, set()) for array in reads(instruction)]
-        operands = tuple(tuple(sorted(side)) for side in sides) if isinstance(instruction, Contract | Descend) else ()
+        operands = tuple(tuple(sorted(side)) for side in sides) if isinstance(instruction, Contract | ModeProduct) else ()
         for array in writes(instruction):
             origins[array] = set[int]().union(*sides, origins.get(array, ()) if accumulates(instruction, array) else ())
         counts = _counts(instruction) | {"entries": _new_entries(instruction, known)}

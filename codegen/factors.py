@@ -1,7 +1,7 @@
 """Stages that take a third cumulant in factors, and a fourth one known by its trace, through an affine map.
 
 Let <a, c> be a x a x c summed over the three places of c. An activation adds
-sum_k hub[k] <spoke[:, k], unit[:, k]> + <unit[:, k], rest[:, k]>, where `unit` starts as the identity. A linear map
+sum_k cp_weight[k] <cp_factor[:, k], unit[:, k]> + <unit[:, k], rest[:, k]>, where `unit` starts as the identity. A linear map
 acts on each of the three matrices alone, so no contraction costs more than width^3.
 """
 
@@ -48,10 +48,10 @@ def _partners(
 
 
 def _slice(rank: Axis) -> tuple[list[Array], Array, list[Instruction]]:
-    """The mapped factors and G[r, r, s], the hub, and the instructions that give the latter from the former."""
+    """The mapped factors and G[r, r, s], the cp_weight, and the instructions that give the latter from the former."""
     mapped = {name: Array(f"mapped_{name}", (GROUPS, UNITS, rank)) for name in LEGS}
-    hub, z = Array("hub", (GROUPS, rank)), slice_array((2, 1))
-    terms = [([hub.at("g k")], "spoke", "unit"), ([], "unit", "rest")]
+    cp_weight, z = Array("cp_weight", (GROUPS, rank)), slice_array((2, 1))
+    terms = [([cp_weight.at("g k")], "cp_factor", "unit"), ([], "unit", "rest")]
     partners = _partners(terms, lambda name: mapped[name].at("g r k"))
     nest = (("g", GROUPS), ("r", UNITS), ("k", rank))
     instructions: list[Instruction] = []
@@ -61,24 +61,24 @@ def _slice(rank: Axis) -> tuple[list[Array], Array, list[Instruction]]:
             assign(nest, partner, *partners[name]),
             Contract(z.at("g r s"), partner, factor.at("g s k"), bool(instructions)),
         ]
-    return [*mapped.values(), z], hub, instructions
+    return [*mapped.values(), z], cp_weight, instructions
 
 
 def _open() -> StageListing:
-    outputs, hub, slicing = _slice(INPUTS)
-    spoke, repeated = (Array(name, (GROUPS, INPUTS, INPUTS)) for name in ("spoke", "repeated"))
+    outputs, cp_weight, slicing = _slice(INPUTS)
+    cp_factor, repeated = (Array(name, (GROUPS, INPUTS, INPUTS)) for name in ("cp_factor", "repeated"))
     instructions: list[Instruction] = [
         assign((("g", GROUPS), ("r", UNITS), ("k", INPUTS)), outputs[0].at("g r k"), product(WEIGHT.at("r k"))),
-        Contract(outputs[1].at("g r k"), WEIGHT.at("r i"), spoke.at("g i k")),
+        Contract(outputs[1].at("g r k"), WEIGHT.at("r i"), cp_factor.at("g i k")),
         Contract(outputs[2].at("g r k"), WEIGHT.at("r i"), repeated.at("g k i")),
     ]
     summary = "Map the factors that the last activation made, and give their part of G[r, r, s]."
-    return stage("open_factors", summary, [WEIGHT, spoke, repeated, hub], outputs, instructions + slicing)
+    return stage("open_factors", summary, [WEIGHT, cp_factor, repeated, cp_weight], outputs, instructions + slicing)
 
 
 def _carry() -> StageListing:
     rank = Axis("rank")
-    outputs, hub, slicing = _slice(rank)
+    outputs, cp_weight, slicing = _slice(rank)
     factors = [Array(name, (GROUPS, INPUTS, rank)) for name in LEGS]
     gain, scaled = Array("gain", (GROUPS, INPUTS)), Array("scaled", (GROUPS, UNITS, INPUTS)).at("g r i")
     instructions: list[Instruction] = [
@@ -88,7 +88,7 @@ def _carry() -> StageListing:
         Contract(new.at("g r k"), scaled, old.at("g i k")) for old, new in zip(factors, outputs, strict=False)
     ]
     summary = "Scale older factors by the last activation's gain, map them, and give their part of G[r, r, s]."
-    return stage("carry_factors", summary, [WEIGHT, gain, *factors, hub], outputs, instructions + slicing)
+    return stage("carry_factors", summary, [WEIGHT, gain, *factors, cp_weight], outputs, instructions + slicing)
 
 
 def _pair() -> StageListing:

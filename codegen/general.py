@@ -138,14 +138,14 @@ class _General(Definitions):
         return totals
 
     def factors(self) -> list[Array]:
-        """Order 3 as (gain, spoke, repeated, hub), the form that `codegen.factors` carries on.
+        """Order 3 as (gain, cp_factor, repeated, cp_weight), the form that `codegen.factors` carries on.
 
         Every diagram on three distinct units is a star. One whose centre is a cumulant scales each factor of
         that cumulant. One whose centre is an output is a sum, over that output, of outer products of its arms.
         The factors also have values where indices coincide, and `repeated` puts those right.
         """
-        gain, spoke, hub = on_units("gain", 1), on_units("spoke", 2), on_units("hub", 1)
-        parts: dict[Array, list[Summand]] = {gain: [], spoke: [], hub: []}
+        gain, cp_factor, cp_weight = on_units("gain", 1), on_units("cp_factor", 2), on_units("cp_weight", 1)
+        parts: dict[Array, list[Summand]] = {gain: [], cp_factor: [], cp_weight: []}
         coinciding: list[Summand] = []  # what the factors give for G[r, r, s]
         for diagram in self.kept((1, 1, 1)):
             note = diagram.id
@@ -156,12 +156,12 @@ class _General(Definitions):
                 continue
             around = {INDICES[centre(term)]: term for term in diagram.terms()}
             (arm,) = self.part(around["s"], "rs", note)
-            parts[spoke].append(product(*arm.factors, APART.at("r s"), note=note))
-            parts[hub] += [replace(each, weight=diagram.weight) for each in self.part(around["r"], "r", note)]
+            parts[cp_factor].append(product(*arm.factors, APART.at("r s"), note=note))
+            parts[cp_weight] += [replace(each, weight=diagram.weight) for each in self.part(around["r"], "r", note)]
             for (middle, arms), count in placements("rrs").items():
-                if middle not in arms:  # no spoke joins a unit to itself
-                    spokes = (entry(spoke, index + middle) for index in arms)
-                    coinciding.append(product(*spokes, entry(hub, middle), weight=count, note=note))
+                if middle not in arms:  # no cp_factor joins a unit to itself
+                    cp_factors = (entry(cp_factor, index + middle) for index in arms)
+                    coinciding.append(product(*cp_factors, entry(cp_weight, middle), weight=count, note=note))
         for array, terms in parts.items():
             self.define(array.name, len(array.axes) - 1, terms)
         wrong = entry(self.define("coinciding", 2, coinciding), "rs")
@@ -171,7 +171,7 @@ class _General(Definitions):
             share = Fraction(1, sum(n for (_, arms), n in placements(indices).items() if arms == "rr"))
             right = entry(self.held("repeats", repeats), INDICES[: len(repeats)])
             terms += [product(where.at("r s"), right, weight=share), product(where.at("r s"), wrong, weight=-share)]
-        return [gain, spoke, self.define("repeated", 2, terms), hub]
+        return [gain, cp_factor, self.define("repeated", 2, terms), cp_weight]
 
     def part(self, term: Term, indices: str, note: str) -> list[Summand]:
         """The factors of a term that have the index r, and none but these."""

@@ -189,7 +189,7 @@ class Symmetrise:
 
 
 @dataclass(frozen=True)
-class Descend:
+class ModeProduct:
     """Apply the weight, or its transpose, to one more index of a packed tensor."""
 
     target: Array
@@ -227,7 +227,7 @@ class Tabulate:
     argument: int
 
 
-Instruction = Loop | Contract | Gather | Symmetrise | Descend | Series | Tabulate
+Instruction = Loop | Contract | Gather | Symmetrise | ModeProduct | Series | Tabulate
 
 
 def assign(nest: Nest, target: Access, *terms: Summand, adding: bool = False) -> Loop:
@@ -242,7 +242,7 @@ def reads(instruction: Instruction) -> list[Array]:
             return [instruction.left.array, instruction.right.array]
         case Gather() | Symmetrise():
             return [instruction.source]
-        case Descend():
+        case ModeProduct():
             return [instruction.weight, instruction.source]
         case Series(backward=True):
             return [instruction.covariance, instruction.inverse_std, instruction.hermite, instruction.target.cotangent]

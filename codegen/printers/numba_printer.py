@@ -8,7 +8,7 @@ from cumulantnet.codegen.listing import (
     Array,
     Axis,
     Contract,
-    Descend,
+    ModeProduct,
     Gather,
     Instruction,
     Listing,
@@ -172,7 +172,7 @@ class _StagePrinter:
         comment = f"  # {edge.note}" if edge.note else ""
         return [*lines, f"series{'_adjoint' * edge.backward}(run, {', '.join(arguments)}){comment}"]
 
-    def call(self, instruction: Loop | Contract | Gather | Symmetrise | Descend, adding: str) -> str:
+    def call(self, instruction: Loop | Contract | Gather | Symmetrise | ModeProduct, adding: str) -> str:
         match instruction:
             case Loop():
                 base = f"_{self.stage.name}_{writes(instruction)[-1].name}"
@@ -191,10 +191,10 @@ class _StagePrinter:
                 if instruction.scattering:
                     return f"scatter(run, {target.name}, {source.name}, {table})"
                 return f"gather(run, {target.name}, {source.name}, {table}{adding})"
-            case Descend(target, weight, source, mapped, remaining, transposed):
+            case ModeProduct(target, weight, source, mapped, remaining, transposed):
                 matrix = weight.name + ".T" * transposed
                 if remaining == 1:
                     starts = f"row_starts({weight.axes[transposed].name}, {mapped})"
                     return f"multiply_packed(run, {target.name}, {source.name}, {matrix}, {starts})"
-                return f"descend(run, {target.name}, {matrix}, {source.name}, {mapped}, {remaining})"
+                return f"mode_product(run, {target.name}, {matrix}, {source.name}, {mapped}, {remaining})"
         raise NotImplementedError(instruction)

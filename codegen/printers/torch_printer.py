@@ -7,7 +7,7 @@ from cumulantnet.codegen.listing import (
     Array,
     Assign,
     Contract,
-    Descend,
+    ModeProduct,
     Gather,
     Instruction,
     Listing,
@@ -84,8 +84,8 @@ def _instruction(instruction: Instruction, like: str, defined: set[Array]) -> li
             value = f"{source.name}.mT.contiguous()"
         case Gather(target, source, width, layouts):
             value = f'gather({source.name}, {width.name}, "{layouts[0]}", "{layouts[1]}")'
-        case Descend(target, weight, source, mapped, remaining):
-            value = f"descend({weight.name}, {source.name}, {mapped}, {remaining})"
+        case ModeProduct(target, weight, source, mapped, remaining):
+            value = f"mode_product({weight.name}, {source.name}, {mapped}, {remaining})"
         case Series():
             return _series(instruction, defined)
         case Tabulate(target, "orderings"):

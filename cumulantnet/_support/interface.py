@@ -74,5 +74,5 @@ class LinearKernel(NamedTuple):
 
 
 # Compressed factors are the sum of <arm, middle> over these pairs of legs. Each but the last has weights.
-LEGS = ("unit", "spoke", "rest")
-COMPRESSED_TERMS = (("spoke", "unit"), ("unit", "spoke"), ("unit", "unit"), ("unit", "rest"))
+LEGS = ("unit", "cp_factor", "rest")
+COMPRESSED_TERMS = (("cp_factor", "unit"), ("unit", "cp_factor"), ("unit", "unit"), ("unit", "rest"))

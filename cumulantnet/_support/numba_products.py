@@ -1,6 +1,6 @@
 """Matrix products from 10 x 10 upwards. A BLAS call costs more than a small product, and brings its own threads."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 from numba.core import cgutils
@@ -19,7 +19,7 @@ from cumulantnet._support.numba_lanes import (
 )
 from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_tables import row_starts, run_starts
-from cumulantnet._support.numba_tracing import RunningSum, fetch, inlined, pick, traced, vectors, when
+from cumulantnet._support.numba_tracing import RunningSum, fetch, inlined, named, pick, traced, vectors, when
 from cumulantnet._support.numba_transposes import flip, mirror, reflect, unpack_blocks
 
 # A tile of six rows fills the registers, and a panel of the right factor stays in the first cache.
@@ -176,29 +176,54 @@ on_stack = intrinsic(prefer_literal=True)(_on_stack)
 tile, pack, product = inlined(_tile), inlined(_pack), inlined(_product)
 
 
+class ProductSizes(NamedTuple):
+    """What a loop must know of c (+)= a @ b. Strides are in entries: to the next matrix, row and column."""
+
+    batches: int
+    rows: int
+    columns: int
+    depth: int
+    adding: int
+    part: int
+    c_batch: int
+    c_row: int
+    a_batch: int
+    a_row: int
+    a_step: int
+    b_batch: int
+    b_row: int
+    b_step: int
+
+
+def product_sizes(c: Array, a: Array, b: Array, adding: bool, part: int = _DENSE) -> ProductSizes:
+    (_, rows, depth), size, strides = a.shape, c.itemsize, []
+    for stack in (c, a, b):
+        batch, row, column = stack.strides
+        strides += [batch // size if len(stack) > 1 else 0, row // size, column // size or 1]
+    del strides[2]  # the rows of c are contiguous
+    return ProductSizes(max(len(a), len(b)), rows, b.shape[2], depth, adding, part, *strides)
+
+
 def _multiply_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
-    batches, shape, c_batch = sizes[0], (sizes[1], sizes[2], sizes[3]), sizes[5]
-    by_batch = (c_batch != 0) & (batches >= step)
+    at = named(ProductSizes, sizes)
+    shape, starts = (at.rows, at.columns, at.depth), tables[3]
+    by_batch = (at.c_batch != 0) & (at.batches >= step)
     (start, stride), share = pick(by_batch, (first, step), (0, 1)), pick(by_batch, (0, 1), (first, step))
     modes = flush_subnormals()
-    for batch in range(start, batches, stride):
-        c = (data[0], batch * c_batch, sizes[6])
-        a = (data[1], batch * sizes[8], sizes[9], sizes[10])
-        b = (data[2], batch * sizes[11], sizes[12], sizes[13])
-        leaps = tuple(sizes[i] * (stride == 1) * (batch + 1 < batches) for i in (5, 8, 11))
-        product(share, c, a, b, tables[3], shape, sizes[4] + (c_batch == 0) * batch, sizes[14], leaps)
+    for batch in range(start, at.batches, stride):
+        c = (data[0], batch * at.c_batch, at.c_row)
+        a = (data[1], batch * at.a_batch, at.a_row, at.a_step)
+        b = (data[2], batch * at.b_batch, at.b_row, at.b_step)
+        has_next = (stride == 1) * (batch + 1 < at.batches)
+        leaps = (at.c_batch * has_next, at.a_batch * has_next, at.b_batch * has_next)
+        product(share, c, a, b, starts, shape, at.adding + (at.c_batch == 0) * batch, at.part, leaps)
     restore_subnormals(modes)
 
 
 def _launch_product(run: Machine, arrays: tuple[Array, ...], adding: bool, part: int) -> None:
     c, a, b, _ = arrays
-    (_, rows, depth), columns, size = a.shape, b.shape[2], c.itemsize
-    batches = max(len(a), len(b))
-    sizes = [batches, rows, columns, depth, adding]
-    for stack in (c, a, b):
-        batch, row, column = stack.strides
-        sizes += [batch // size if len(stack) > 1 else 0, row // size, column // size or 1]
-    run.launch(traced(_multiply_loop), [*sizes, part], arrays, batches * rows * columns * depth)
+    sizes = product_sizes(c, a, b, adding, part)
+    run.launch(traced(_multiply_loop), sizes, arrays, sizes.batches * sizes.rows * sizes.columns * sizes.depth)
 
 
 def multiply(run: Machine, c: Array, a: Array, b: Array, adding: bool = False, symmetric: bool = False) -> None:
@@ -217,22 +242,36 @@ def multiply_packed(run: Machine, out: Array, source: Array, weight: Array, star
     _launch_product(run, (out[:, None], source, weight.T[None], starts), False, _PACKED)
 
 
-def _descend_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
-    groups, rows, entries, out_rows, n, blocks = sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5]
-    at_once, stride, shares, weight = sizes[6], sizes[7], sizes[8], (data[1], 0, sizes[9], sizes[10])
-    starts, edges, runs, scratch = tables[4], tables[5], tables[6], (data[3], first * n * stride, stride)
-    columns, parts = edges[blocks], (blocks + at_once - 1) // at_once
-    for task in range(first, groups * rows * parts * (first < shares), min(step, shares)):
-        line, low = task // parts, task % parts * at_once
-        high, top = min(low + at_once, blocks), starts[line % rows]
-        count = starts[line % rows + 1] - top
-        unpack_blocks(scratch, data[2], line * entries, edges, runs, n, low, high)
-        c = (data[0], (line // rows * out_rows + top) * columns + edges[low], columns)
-        shape, leaps = (count, edges[high] - edges[low], n), (count * columns * (parts == 1), 0, 0)
+class _ModeSizes(NamedTuple):
+    groups: int
+    rows: int  # of the source, each a packed tensor of so many `entries`
+    entries: int
+    out_rows: int
+    n: int
+    blocks: int  # of columns, of which so many are unpacked `at_once`, into rows that lie a `stride` apart
+    at_once: int
+    stride: int
+    shares: int
+    weight_row: int
+    weight_step: int
+
+
+def _mode_product_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
+    at = named(_ModeSizes, sizes)
+    out, weight, source = data[0], (data[1], 0, at.weight_row, at.weight_step), data[2]
+    scratch, starts, edges, runs = (data[3], first * at.n * at.stride, at.stride), tables[4], tables[5], tables[6]
+    columns, parts = edges[at.blocks], (at.blocks + at.at_once - 1) // at.at_once
+    for task in range(first, at.groups * at.rows * parts * (first < at.shares), min(step, at.shares)):
+        line, low = task // parts, task % parts * at.at_once
+        high, top = min(low + at.at_once, at.blocks), starts[line % at.rows]
+        count = starts[line % at.rows + 1] - top
+        unpack_blocks(scratch, source, line * at.entries, edges, runs, at.n, low, high)
+        c = (out, (line // at.rows * at.out_rows + top) * columns + edges[low], columns)
+        shape, leaps = (count, edges[high] - edges[low], at.n), (count * columns * (parts == 1), 0, 0)
         product((0, 1), c, weight, (*scratch, 1), starts, shape, 0, _DENSE, leaps)
 
 
-def descend(run: Machine, out: Array, weight: Array, source: Array, mapped: int, remaining: int) -> None:
+def mode_product(run: Machine, out: Array, weight: Array, source: Array, mapped: int, remaining: int) -> None:
     """Map one more index of a packed tensor, keeping the `mapped` indices sorted.
 
     Row R of `source` is packed over the `remaining` indices, and is unpacked to a matrix, some columns at a time.
@@ -242,7 +281,7 @@ def descend(run: Machine, out: Array, weight: Array, source: Array, mapped: int,
     starts, edges, at_once = row_starts(m, mapped), row_starts(n, remaining - 2), max(1, _UNPACKED_COLUMNS // n)
     # An odd number of cache lines, or a column would fall into few of the cache's sets.
     stride, shares = (min(at_once * n, out.shape[2]) + 15) // 32 * 32 + 16, run.threads_for(work)
-    sizes = [len(out), len(starts) - 1, source.shape[-1], out.shape[1], n, len(edges) - 1, at_once, stride, shares]
-    sizes += [step // weight.itemsize for step in weight.strides]
+    shape = len(out), len(starts) - 1, source.shape[-1], out.shape[1], n, len(edges) - 1
+    sizes = _ModeSizes(*shape, at_once, stride, shares, *(step // weight.itemsize for step in weight.strides))
     arrays = out, weight, source, run.empty(shares, n, stride), starts, edges, run_starts(n, remaining)
-    run.launch(traced(_descend_loop), sizes, arrays, work)
+    run.launch(traced(_mode_product_loop), sizes, arrays, work)

@@ -71,10 +71,11 @@ def coincidence(width: int, equal: bool, dtype: np.dtype[Any]) -> Array:
 
 
 def _gather_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
-    count, adding, out, source, table = sizes[1], sizes[3], data[0], data[1], tables[2]
+    groups, count, entries, adding = sizes[0], sizes[1], sizes[2], sizes[3]
+    out, source, table = data[0], data[1], tables[2]
     start, end = count * first // step, count * (first + 1) // step
-    for g in range(sizes[0]):
-        to, origin = g * count, g * sizes[2]
+    for g in range(groups):
+        to, origin = g * count, g * entries
         for i in range(start, end):
             out[to + i] = source[origin + table[i]] + out[to + i] if adding else source[origin + table[i]]
 
@@ -86,9 +87,10 @@ def gather(run: Machine, out: Array, source: Array, table: Array, adding: bool =
 
 
 def _scatter_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: Pointer) -> None:
-    count, out, source, table = sizes[1], data[0], data[1], tables[2]
-    for g in range(first, sizes[0], step):
-        to, origin = g * sizes[2], g * count
+    groups, count, entries = sizes[0], sizes[1], sizes[2]
+    out, source, table = data[0], data[1], tables[2]
+    for g in range(first, groups, step):
+        to, origin = g * entries, g * count
         for i in range(count):
             out[to + table[i]] += source[origin + i]
 

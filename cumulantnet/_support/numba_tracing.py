@@ -11,7 +11,7 @@ import inspect
 import operator
 from collections.abc import Callable, Iterator
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 from llvmlite import ir
 from numba import extending, types
@@ -19,6 +19,7 @@ from numba.core import cgutils
 
 from cumulantnet._support.numba_lanes import HAS_AVX512, Lanes, address_of, as_lanes, intrinsic, prefetch
 
+Fields = TypeVar("Fields", bound=tuple[Any, ...])
 _LINE_BITS = 512  # of the caches
 _LONGEST_DOUBLED = 4000  # bytes of bytecode: a longer loop takes too long to compile twice
 _LONGEST_BLOCK = 600  # instructions: several of LLVM's passes take a time that grows with the square
@@ -195,6 +196,11 @@ def pick(condition: Any, chosen: Any, other: Any) -> Any:
     tracer = condition.tracer
     chosen, other = tracer.value(chosen), tracer.value(other)
     return _Traced(tracer, chosen.kind, tracer.builder.select(condition.code, chosen.code, other.code))
+
+
+def named(kind: type[Fields], sizes: Any) -> Fields:
+    """The sizes of a launch as the named tuple that was given to it."""
+    return kind(*(sizes[place] for place in range(len(vars(kind)["_fields"]))))
 
 
 def traced(loop: Callable[..., None]) -> Callable[..., None]:

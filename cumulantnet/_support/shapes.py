@@ -1,4 +1,4 @@
-"""Shapes are checked at the door: einsum would broadcast a wrong one, and compiled loops would overrun it."""
+"""Validation of shapes: einsum would broadcast a wrong one, and compiled loops would overrun it."""
 
 import string
 from collections.abc import Sequence

@@ -67,7 +67,7 @@ def coincidence(width: int, equal: bool, like: Tensor) -> Tensor:
     return identity if equal else 1 - identity
 
 
-def descend(weight: Tensor, source: Tensor, mapped: int, remaining: int) -> Tensor:
+def mode_product(weight: Tensor, source: Tensor, mapped: int, remaining: int) -> Tensor:
     """Map one more index of a packed tensor (groups, mapped tuples, remaining tuples), keeping both sorted."""
     (m, n), done, left = weight.shape, "abcdefghijkl"[:mapped], "opqrstuvwxyz"[:remaining]
     if remaining == 1:

@@ -10,7 +10,7 @@ import torch
 from shared_machine import SharedMachine
 
 from cumulantnet._support.numba_machine import Machine
-from cumulantnet._support.numba_products import descend, multiply, multiply_packed
+from cumulantnet._support.numba_products import mode_product, multiply, multiply_packed
 from cumulantnet._support.numba_tables import contribute, row_starts
 from cumulantnet._support.numba_transposes import transpose
 from cumulantnet.runtime.backends import compiled, torch_products
@@ -95,7 +95,7 @@ def test_a_packed_tensor_is_mapped_index_by_index(machine, order, m, n):
     source = packed(np.einsum(powers, *[factors] * order))[:, None]
     for mapped in range(order - 1):
         padded = np.full((4, math.comb(m + mapped, mapped + 1), math.comb(n + order - mapped - 2, n - 1)), np.nan)
-        descend(run, padded[1:3], weight, source, mapped, order - mapped)
+        mode_product(run, padded[1:3], weight, source, mapped, order - mapped)
         assert np.isnan(padded[[0, 3]]).all()
         source = padded[1:3]
     padded = np.ones((4, math.comb(m + order - 1, order)))
