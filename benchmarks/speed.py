@@ -19,7 +19,7 @@ from benchmarks import baseline, random_networks
 from benchmarks.against_release import Release, checkout
 from benchmarks.calls import CALLS, Call
 from benchmarks.timing import Target, in_turns, interleaved, peak_bytes, processor, turn
-from cumulantnet._support.numba_machine import Machine
+from cumulantnet._support.numba_executor import Executor
 from cumulantnet._support.numba_products import multiply
 
 RELEASE, EAGER, PEER, DRAWS, SAMPLING, FORWARD = "the release", "eager", "mlp_kprop", "draws", "sampling", "forward"
@@ -131,7 +131,7 @@ def product_rate(dtype: torch.dtype, threads: int) -> float:
     """The best rate of torch, NumPy and our own loop on a product of 1024 x 1024 matrices."""
     a, b, c = torch.randn(3, 1, 1024, 1024, dtype=dtype)
     arrays = [tensor.numpy() for tensor in (c, a, b)]
-    machine = Machine(arrays[0].dtype, threads=threads)
+    machine = Executor(arrays[0].dtype, threads=threads)
     sides = (lambda: a @ b, lambda: arrays[1] @ arrays[2], lambda: multiply(machine, *arrays))
     rates = [2 * 1024**3 / interleaved([side], 0.3, clock_for(threads))[0] for side in sides]
     names = ("torch", "NumPy", "ours")

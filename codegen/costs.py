@@ -8,10 +8,10 @@ from cumulantnet.codegen.listing import (
     Array,
     Axis,
     Contract,
-    ModeProduct,
     Gather,
     Instruction,
     Loop,
+    ModeProduct,
     Series,
     StageListing,
     Summand,
@@ -140,7 +140,9 @@ def forward_costs(stage: StageListing) -> Iterator[SymbolicCost]:
     origins = {array: {position} for position, array in enumerate(stage.inputs)}
     for instruction in stage.instructions:
         sides = [origins.get(array, set()) for array in reads(instruction)]
-        operands = tuple(tuple(sorted(side)) for side in sides) if isinstance(instruction, Contract | ModeProduct) else ()
+        operands = (
+            tuple(tuple(sorted(side)) for side in sides) if isinstance(instruction, Contract | ModeProduct) else ()
+        )
         for array in writes(instruction):
             origins[array] = set[int]().union(*sides, origins.get(array, ()) if accumulates(instruction, array) else ())
         counts = _counts(instruction) | {"entries": _new_entries(instruction, known)}

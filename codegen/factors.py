@@ -1,8 +1,8 @@
 """Stages that take a third cumulant in factors, and a fourth one known by its trace, through an affine map.
 
-Let <a, c> be a x a x c summed over the three places of c. An activation adds
-sum_k cp_weight[k] <cp_factor[:, k], unit[:, k]> + <unit[:, k], rest[:, k]>, where `unit` starts as the identity. A linear map
-acts on each of the three matrices alone, so no contraction costs more than width^3.
+Let <a, c> be a x a x c summed over the three places of c. An activation adds the CP decomposition
+sum_k cp_weight[k] <cp_factor[:, k], unit[:, k]> + <unit[:, k], rest[:, k]>, where `unit` starts as the identity.
+A linear map acts on each of the three matrices alone, so no contraction costs more than width^3.
 """
 
 from collections.abc import Callable, Iterable
@@ -48,7 +48,7 @@ def _partners(
 
 
 def _slice(rank: Axis) -> tuple[list[Array], Array, list[Instruction]]:
-    """The mapped factors and G[r, r, s], the cp_weight, and the instructions that give the latter from the former."""
+    """The mapped factors and G[r, r, s], the CP weights, and the instructions that give the slice."""
     mapped = {name: Array(f"mapped_{name}", (GROUPS, UNITS, rank)) for name in LEGS}
     cp_weight, z = Array("cp_weight", (GROUPS, rank)), slice_array((2, 1))
     terms = [([cp_weight.at("g k")], "cp_factor", "unit"), ([], "unit", "rest")]

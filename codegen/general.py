@@ -159,9 +159,9 @@ class _General(Definitions):
             parts[cp_factor].append(product(*arm.factors, APART.at("r s"), note=note))
             parts[cp_weight] += [replace(each, weight=diagram.weight) for each in self.part(around["r"], "r", note)]
             for (middle, arms), count in placements("rrs").items():
-                if middle not in arms:  # no cp_factor joins a unit to itself
-                    cp_factors = (entry(cp_factor, index + middle) for index in arms)
-                    coinciding.append(product(*cp_factors, entry(cp_weight, middle), weight=count, note=note))
+                if middle not in arms:  # no arm joins a unit to itself
+                    placed = (entry(cp_factor, index + middle) for index in arms)
+                    coinciding.append(product(*placed, entry(cp_weight, middle), weight=count, note=note))
         for array, terms in parts.items():
             self.define(array.name, len(array.axes) - 1, terms)
         wrong = entry(self.define("coinciding", 2, coinciding), "rs")

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Stage, VertexCounts
+from cumulantnet._support.interface import ActivationKernel, Cost, Shape, Stage, StageCost, VertexCounts
 from cumulantnet._support.shapes import packed_size
 from cumulantnet._support.torch_series import series
 from cumulantnet._support.torch_tables import coincidence
@@ -24,8 +24,8 @@ def activate(
 
     Takes mu (groups, m), Sigma (groups, m, m), shift (groups, m), vertices (powers, legs, groups, m),
     hermite (series_powers, groups, terms, m), inverse_std (groups, m).
-    Gives mean (groups, m), cov (groups, m, m), gain (groups, m), spoke (groups, m, m), repeated (groups, m, m),
-    hub (groups, m), trace (groups,), pairings (groups,).
+    Gives mean (groups, m), cov (groups, m, m), gain (groups, m), cp_factor (groups, m, m), repeated (groups, m, m),
+    cp_weight (groups, m), trace (groups,), pairings (groups,).
     """
     groups, m = mu.shape[0], mu.shape[1]
     same = coincidence(m, True, mu)
@@ -38,7 +38,7 @@ def activate(
     repeats2 = repeats2 + v0_power2_r  # g:1@rr
     gain = mu.new_zeros((groups, m))
     v2_r = vertices[0, 2, :, :]
-    hub = v2_r  # g:rs.rt
+    cp_weight = v2_r  # g:rs.rt
     v0_power3_r = vertices[2, 0, :, :]
     repeats3 = -3 * v0_power2_r * v0_r  # g:rest@rrr
     repeats3 = repeats3 + 2 * v0_r * v0_r * v0_r  # g:rest@rrr
@@ -56,9 +56,9 @@ def activate(
     cov = apart * edge11  # g:rs
     cov = cov + repeats2_r * same
     v1_r = vertices[0, 1, :, :, None]
-    spoke = v1_r * apart * Sigma  # g:rs.rt
-    hub_s = hub[:, None, :]
-    coinciding = hub_s * spoke * spoke  # g:rs.rt
+    cp_factor = v1_r * apart * Sigma  # g:rs.rt
+    cp_weight_s = cp_weight[:, None, :]
+    coinciding = cp_weight_s * cp_factor * cp_factor  # g:rs.rt
 
     edge21 = series(rho, hermite[1], hermite[0])
     v0_r = vertices[0, 0, :, :, None]
@@ -84,21 +84,21 @@ def activate(
     pairings = 2 * cov * cov + repeats2_r * repeats2_s
     pairings = pairings.sum((1, 2))
 
-    return (mean, cov, gain, spoke, repeated, hub, trace, pairings)
+    return (mean, cov, gain, cp_factor, repeated, cp_weight, trace, pairings)
 
 
-def _activate_footprint(
+def _activate_cost(
     mu: Shape, Sigma: Shape, shift: Shape, vertices: Shape, hermite: Shape, inverse_std: Shape
-) -> Footprint:
+) -> StageCost:
     groups, m, powers, legs, series_powers, terms = mu[0], mu[1], vertices[0], vertices[1], hermite[0], hermite[2]
     m_2 = packed_size(m, 2)
-    return Footprint(
+    return StageCost(
         [(groups, m), (groups, m, m), (groups, m), (groups, m, m), (groups, m, m), (groups, m), (groups,), (groups,)],
         [
             Cost("tabulate same", 0, entries=m * m),
             Cost("tabulate apart", 0, entries=m * m),
             Cost(
-                "loop mean, repeats2, gain, hub, repe ...", 24 * groups * m, entries=6 * groups * m,
+                "loop mean, repeats2, gain, cp_weight ...", 24 * groups * m, entries=6 * groups * m,
                 saved=10 * groups * m, live=3 * groups * m
             ),
             Cost(
@@ -106,7 +106,7 @@ def _activate_footprint(
                 live=4 * groups * m * m, in_torch=3 * groups * m * m * terms
             ),
             Cost(
-                "loop cov, spoke, coinciding", 10 * groups * m * m, entries=3 * groups * m * m,
+                "loop cov, cp_factor, coinciding", 10 * groups * m * m, entries=3 * groups * m * m,
                 saved=2 * groups * m * m, live=3 * groups * m * m
             ),
             Cost(
@@ -139,7 +139,7 @@ def _activate_footprint(
             ),
             Cost("gather d_edge21", groups * m * m, tables=m * m),
             Cost("loop d_vertices", 8 * groups * m),
-            Cost("loop d_vertices, d_edge21, d_spoke,  ...", 9 * groups * m * m, entries=groups * m * m + groups * m),
+            Cost("loop d_vertices, d_edge21, d_cp_fact ...", 9 * groups * m * m, entries=groups * m * m + groups * m),
             Cost("series d_Sigma, d_hermite", 3 * groups * m * m * terms + 6 * groups * m * m * terms),
             Cost("loop d_vertices", groups * m),
             Cost("loop d_vertices, d_Sigma, d_edge11,  ...", 10 * groups * m * m),
@@ -151,7 +151,7 @@ def _activate_footprint(
 
 KERNEL = ActivationKernel(
     slices=(SLICE_R, SLICE_RS),
-    activate=Stage(activate, _activate_footprint),
+    activate=Stage(activate, _activate_cost),
     statements=63,
     vertices=VertexCounts(4, 2, 2),
 )

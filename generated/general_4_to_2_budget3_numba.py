@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from cumulantnet._support.numba_door import admit, derivatives, panel_vertices_with_adjoint, relayout
+from cumulantnet._support.numba_executor import Array, Executor, Pointer
 from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_sum, load, store, view, zero_lanes
-from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_series import series, series_adjoint
 from cumulantnet._support.numba_tables import coincidence, gather, places, scatter
 from cumulantnet._support.numba_tracing import RunningSum, traced, vectors
@@ -39,7 +39,7 @@ def layer(weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Seq
     `couplings` is (phi,) or (phi, kinks), where phi acts on each element.
     """
     batch, arrays = admit(weight, bias, cumulants, 4)
-    outputs = _block(Machine(arrays[0].dtype), arrays, couplings)
+    outputs = _block(Executor(arrays[0].dtype), arrays, couplings)
     return tuple(y.reshape(*batch, *y.shape[1:]) for y in outputs)
 
 
@@ -48,11 +48,11 @@ def layer_adjoint(
 ) -> tuple[Array, Array, tuple[Array, ...]]:
     """The derivatives of sum_n <cotangents[n], layer(...)[n]> by the weight, the bias and each cumulant."""
     batch, arrays = admit(weight, bias, cumulants, 4)
-    run = Machine(arrays[0].dtype, watched=arrays)
+    run = Executor(arrays[0].dtype, watched=arrays)
     return derivatives(run, batch, arrays, _block(run, arrays, couplings), cotangents)
 
 
-def _block(run: Machine, arrays: Sequence[Array], couplings: Sequence[Any]) -> list[Array]:
+def _block(run: Executor, arrays: Sequence[Array], couplings: Sequence[Any]) -> list[Array]:
     weight, bias, *dense = arrays
     x = [relayout(run, cumulant, weight.shape[1], n, packed=True) for n, cumulant in enumerate(dense, 1)]
     (z_r,) = slice_r(run, weight, x[0], bias)
@@ -71,8 +71,8 @@ def _block(run: Machine, arrays: Sequence[Array], couplings: Sequence[Any]) -> l
 
 
 def activate(
-    run: Machine, mu: Array, Sigma: Array, G3_rrs: Array, G4_rrss: Array, G4_rrrs: Array, shift: Array, vertices: Array,
-    hermite: Array, inverse_std: Array
+    run: Executor, mu: Array, Sigma: Array, G3_rrs: Array, G4_rrss: Array, G4_rrrs: Array, shift: Array,
+    vertices: Array, hermite: Array, inverse_std: Array
 ) -> tuple[Array, ...]:
     """The cumulants of phi(z). `powers21` is the cumulant of phi^2 and phi, and `repeats21` is G[r, r, s].
 
@@ -110,7 +110,7 @@ def activate(
         same, repeats2), 63 * groups * m * m
     )
 
-    def adjoint(run: Machine) -> None:
+    def adjoint(run: Executor) -> None:
         d_mean = run.cotangent(mean)
         d_cov = run.cotangent(cov)
         d_powers11 = run.zeros(groups, m, m)

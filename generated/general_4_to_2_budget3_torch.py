@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Stage, VertexCounts
+from cumulantnet._support.interface import ActivationKernel, Cost, Shape, Stage, StageCost, VertexCounts
 from cumulantnet._support.shapes import packed_size
 from cumulantnet._support.torch_door import admit, panel_vertices, release
 from cumulantnet._support.torch_series import series
@@ -128,13 +128,13 @@ def activate(
     return (mean, cov)
 
 
-def _activate_footprint(
+def _activate_cost(
     mu: Shape, Sigma: Shape, G3_rrs: Shape, G4_rrss: Shape, G4_rrrs: Shape, shift: Shape, vertices: Shape,
     hermite: Shape, inverse_std: Shape
-) -> Footprint:
+) -> StageCost:
     groups, m, powers, legs, series_powers, terms = mu[0], mu[1], vertices[0], vertices[1], hermite[0], hermite[2]
     m_2 = packed_size(m, 2)
-    return Footprint(
+    return StageCost(
         [(groups, m), (groups, m, m)],
         [
             Cost("gather G3_rrr", groups * m, entries=groups * m, tables=m),
@@ -178,7 +178,7 @@ def _activate_footprint(
 
 KERNEL = ActivationKernel(
     slices=(SLICE_R, SLICE_RS, SLICE_RRS, SLICE_RRSS, SLICE_RRRS),
-    activate=Stage(activate, _activate_footprint),
+    activate=Stage(activate, _activate_cost),
     statements=63,
     vertices=VertexCounts(2, 5, 1),
 )

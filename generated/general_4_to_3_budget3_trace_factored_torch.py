@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Stage, VertexCounts
+from cumulantnet._support.interface import ActivationKernel, Cost, Shape, Stage, StageCost, VertexCounts
 from cumulantnet._support.shapes import packed_size
 from cumulantnet._support.torch_series import series
 from cumulantnet._support.torch_tables import coincidence, gather
@@ -26,8 +26,8 @@ def activate(
     Takes mu (groups, m), Sigma (groups, m, m), G3_rrs (groups, m, m), G4_rrss (groups, m, m), G4_rrrs (groups, m, m),
     shift (groups, m), vertices (powers, legs, groups, m), hermite (series_powers, groups, terms, m),
     inverse_std (groups, m).
-    Gives mean (groups, m), cov (groups, m, m), gain (groups, m), spoke (groups, m, m), repeated (groups, m, m),
-    hub (groups, m), trace (groups,), pairings (groups,).
+    Gives mean (groups, m), cov (groups, m, m), gain (groups, m), cp_factor (groups, m, m), repeated (groups, m, m),
+    cp_weight (groups, m), trace (groups,), pairings (groups,).
     """
     m = mu.shape[1]
     G3_rrr = gather(G3_rrs, m, "r", "r r")
@@ -55,7 +55,7 @@ def activate(
     v1_r = vertices[0, 1, :, :]
     gain = v1_r  # g:rst
     v2_r = vertices[0, 2, :, :]
-    hub = v2_r  # g:rs.rt
+    cp_weight = v2_r  # g:rs.rt
     v0_power3_r = vertices[2, 0, :, :]
     v3_power3_r = vertices[2, 3, :, :]
     v4_power3_r = vertices[2, 4, :, :]
@@ -108,11 +108,11 @@ def activate(
     powers11 = powers11 + 1 / 4 * v3_r * v3_s * G4_rrss * Sigma  # g:rs.rrss
     repeats2_r = repeats2[:, :, None]
     cov = apart * powers11 + repeats2_r * same
-    spoke = v1_r * apart * Sigma  # g:rs.rt
-    hub_s = hub[:, None, :]
+    cp_factor = v1_r * apart * Sigma  # g:rs.rt
+    cp_weight_s = cp_weight[:, None, :]
     gain_r = gain[:, :, None]
     gain_s = gain[:, None, :]
-    coinciding = hub_s * spoke * spoke  # g:rs.rt
+    coinciding = cp_weight_s * cp_factor * cp_factor  # g:rs.rt
     coinciding = coinciding + gain_r * gain_r * gain_s * G3_rrs  # g:rst
 
     edge21 = series(rho, hermite[1], hermite[0])
@@ -193,16 +193,16 @@ def activate(
     pairings = 2 * cov * cov + repeats2_r * repeats2_s
     pairings = pairings.sum((1, 2))
 
-    return (mean, cov, gain, spoke, repeated, hub, trace, pairings)
+    return (mean, cov, gain, cp_factor, repeated, cp_weight, trace, pairings)
 
 
-def _activate_footprint(
+def _activate_cost(
     mu: Shape, Sigma: Shape, G3_rrs: Shape, G4_rrss: Shape, G4_rrrs: Shape, shift: Shape, vertices: Shape,
     hermite: Shape, inverse_std: Shape
-) -> Footprint:
+) -> StageCost:
     groups, m, powers, legs, series_powers, terms = mu[0], mu[1], vertices[0], vertices[1], hermite[0], hermite[2]
     m_2 = packed_size(m, 2)
-    return Footprint(
+    return StageCost(
         [(groups, m), (groups, m, m), (groups, m), (groups, m, m), (groups, m, m), (groups, m), (groups,), (groups,)],
         [
             Cost("gather G3_rrr", groups * m, entries=groups * m, tables=m),
@@ -220,7 +220,7 @@ def _activate_footprint(
                 live=4 * groups * m * m, in_torch=3 * groups * m * m * terms
             ),
             Cost(
-                "loop powers11, cov, spoke, coinciding", 58 * groups * m * m, entries=4 * groups * m * m,
+                "loop powers11, cov, cp_factor, coinc ...", 58 * groups * m * m, entries=4 * groups * m * m,
                 saved=20 * groups * m * m, live=3 * groups * m * m
             ),
             Cost(
@@ -281,7 +281,7 @@ def _activate_footprint(
 
 KERNEL = ActivationKernel(
     slices=(SLICE_R, SLICE_RS, SLICE_RRS, SLICE_RRSS, SLICE_RRRS),
-    activate=Stage(activate, _activate_footprint),
+    activate=Stage(activate, _activate_cost),
     statements=220,
     vertices=VertexCounts(4, 5, 2),
 )

@@ -11,9 +11,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from cumulantnet._support.interface import Cost, Footprint, LinearKernel, Shape, Slice, Stage
+from cumulantnet._support.interface import Cost, LinearKernel, Shape, Slice, Stage, StageCost
 from cumulantnet._support.shapes import packed_size
-from cumulantnet._support.torch_tables import descend, gather, orderings, sorted_tuples
+from cumulantnet._support.torch_tables import gather, mode_product, orderings, sorted_tuples
 
 
 def mean_loss(weight: Tensor, mean: Tensor, bias: Tensor, shares: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
@@ -46,73 +46,73 @@ def variance_loss(weight: Tensor, cov: Tensor, shares: Tensor) -> tuple[Tensor, 
     return (variance,)
 
 
-def open_factors(weight: Tensor, spoke: Tensor, repeated: Tensor, hub: Tensor) -> tuple[Tensor, ...]:
+def open_factors(weight: Tensor, cp_factor: Tensor, repeated: Tensor, cp_weight: Tensor) -> tuple[Tensor, ...]:
     """Map the factors that the last activation made, and give their part of G[r, r, s].
 
-    Takes weight (m, n), spoke (groups, n, n), repeated (groups, n, n), hub (groups, n).
-    Gives mapped_unit (groups, m, n), mapped_spoke (groups, m, n), mapped_rest (groups, m, n), z_rrs (groups, m, m).
+    Takes weight (m, n), cp_factor (groups, n, n), repeated (groups, n, n), cp_weight (groups, n).
+    Gives mapped_unit (groups, m, n), mapped_cp_factor (groups, m, n), mapped_rest (groups, m, n), z_rrs (groups, m, m).
     """
-    m, n, groups = weight.shape[0], weight.shape[1], spoke.shape[0]
+    m, n, groups = weight.shape[0], weight.shape[1], cp_factor.shape[0]
     mapped_unit = weight.new_zeros((groups, m, n))
     mapped_unit = mapped_unit + weight
 
-    mapped_spoke = torch.einsum("ri,gik->grk", weight, spoke)
+    mapped_cp_factor = torch.einsum("ri,gik->grk", weight, cp_factor)
     mapped_rest = torch.einsum("ri,gki->grk", weight, repeated)
-    hub_k = hub[:, None, :]
-    with_unit = hub_k * mapped_spoke * mapped_spoke + 2 * mapped_rest * mapped_unit
-    with_spoke = 2 * hub_k * mapped_spoke * mapped_unit
+    cp_weight_k = cp_weight[:, None, :]
+    with_unit = cp_weight_k * mapped_cp_factor * mapped_cp_factor + 2 * mapped_rest * mapped_unit
+    with_cp_factor = 2 * cp_weight_k * mapped_cp_factor * mapped_unit
     with_rest = mapped_unit * mapped_unit
 
     z_rrs = torch.einsum("grk,gsk->grs", with_unit, mapped_unit)
-    z_rrs = z_rrs + torch.einsum("grk,gsk->grs", with_spoke, mapped_spoke)
+    z_rrs = z_rrs + torch.einsum("grk,gsk->grs", with_cp_factor, mapped_cp_factor)
     z_rrs = z_rrs + torch.einsum("grk,gsk->grs", with_rest, mapped_rest)
-    return (mapped_unit, mapped_spoke, mapped_rest, z_rrs)
+    return (mapped_unit, mapped_cp_factor, mapped_rest, z_rrs)
 
 
 def carry_factors(
-    weight: Tensor, gain: Tensor, unit: Tensor, spoke: Tensor, rest: Tensor, hub: Tensor
+    weight: Tensor, gain: Tensor, unit: Tensor, cp_factor: Tensor, rest: Tensor, cp_weight: Tensor
 ) -> tuple[Tensor, ...]:
     """Scale older factors by the last activation's gain, map them, and give their part of G[r, r, s].
 
-    Takes weight (m, n), gain (groups, n), unit (groups, n, rank), spoke (groups, n, rank), rest (groups, n, rank),
-    hub (groups, rank).
-    Gives mapped_unit (groups, m, rank), mapped_spoke (groups, m, rank), mapped_rest (groups, m, rank),
+    Takes weight (m, n), gain (groups, n), unit (groups, n, rank), cp_factor (groups, n, rank), rest (groups, n, rank),
+    cp_weight (groups, rank).
+    Gives mapped_unit (groups, m, rank), mapped_cp_factor (groups, m, rank), mapped_rest (groups, m, rank),
     z_rrs (groups, m, m).
     """
     gain_i = gain[:, None, :]
     scaled = gain_i * weight
 
     mapped_unit = torch.einsum("gri,gik->grk", scaled, unit)
-    mapped_spoke = torch.einsum("gri,gik->grk", scaled, spoke)
+    mapped_cp_factor = torch.einsum("gri,gik->grk", scaled, cp_factor)
     mapped_rest = torch.einsum("gri,gik->grk", scaled, rest)
-    hub_k = hub[:, None, :]
-    with_unit = hub_k * mapped_spoke * mapped_spoke + 2 * mapped_rest * mapped_unit
-    with_spoke = 2 * hub_k * mapped_spoke * mapped_unit
+    cp_weight_k = cp_weight[:, None, :]
+    with_unit = cp_weight_k * mapped_cp_factor * mapped_cp_factor + 2 * mapped_rest * mapped_unit
+    with_cp_factor = 2 * cp_weight_k * mapped_cp_factor * mapped_unit
     with_rest = mapped_unit * mapped_unit
 
     z_rrs = torch.einsum("grk,gsk->grs", with_unit, mapped_unit)
-    z_rrs = z_rrs + torch.einsum("grk,gsk->grs", with_spoke, mapped_spoke)
+    z_rrs = z_rrs + torch.einsum("grk,gsk->grs", with_cp_factor, mapped_cp_factor)
     z_rrs = z_rrs + torch.einsum("grk,gsk->grs", with_rest, mapped_rest)
-    return (mapped_unit, mapped_spoke, mapped_rest, z_rrs)
+    return (mapped_unit, mapped_cp_factor, mapped_rest, z_rrs)
 
 
-def pair_factors(unit: Tensor, spoke: Tensor, rest: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
+def pair_factors(unit: Tensor, cp_factor: Tensor, rest: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
     """The partners of compressed factors: G[r, r, s] is the sum over k of partner[k, r] leg[k, s].
 
-    Takes unit (groups, rank, m), spoke (groups, rank, m), rest (groups, rank, m), weights (terms, groups, rank).
-    Gives with_unit (groups, rank, m), with_spoke (groups, rank, m), with_rest (groups, rank, m).
+    Takes unit (groups, rank, m), cp_factor (groups, rank, m), rest (groups, rank, m), weights (terms, groups, rank).
+    Gives with_unit (groups, rank, m), with_cp_factor (groups, rank, m), with_rest (groups, rank, m).
     """
     weight0 = weights[0, :, :, None]
     weight1 = weights[1, :, :, None]
     weight2 = weights[2, :, :, None]
     with_unit = (
-        weight0 * spoke * spoke + 2 * weight1 * spoke * unit + 2 * weight2 * unit * unit + weight2 * unit * unit + 2
-        * rest * unit
+        weight0 * cp_factor * cp_factor + 2 * weight1 * cp_factor * unit + 2 * weight2 * unit * unit + weight2 * unit
+        * unit + 2 * rest * unit
     )
-    with_spoke = 2 * weight0 * spoke * unit + weight1 * unit * unit
+    with_cp_factor = 2 * weight0 * cp_factor * unit + weight1 * unit * unit
     with_rest = unit * unit
 
-    return (with_unit, with_spoke, with_rest)
+    return (with_unit, with_cp_factor, with_rest)
 
 
 def trace_slices(z_rs: Tensor, level: Tensor) -> tuple[Tensor, ...]:
@@ -220,9 +220,9 @@ def slice_rst(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
     Takes weight (m, n), x (groups, n_3).
     Gives z_rst (groups, m_3).
     """
-    partial1 = descend(weight, x, 0, 3)
-    partial2 = descend(weight, partial1, 1, 2)
-    z_rst = descend(weight, partial2, 2, 1)
+    partial1 = mode_product(weight, x, 0, 3)
+    partial2 = mode_product(weight, partial1, 1, 2)
+    z_rst = mode_product(weight, partial2, 2, 1)
     return (z_rst,)
 
 
@@ -321,16 +321,16 @@ def slice_rstu(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
     Takes weight (m, n), x (groups, n_4).
     Gives z_rstu (groups, m_4).
     """
-    partial1 = descend(weight, x, 0, 4)
-    partial2 = descend(weight, partial1, 1, 3)
-    partial3 = descend(weight, partial2, 2, 2)
-    z_rstu = descend(weight, partial3, 3, 1)
+    partial1 = mode_product(weight, x, 0, 4)
+    partial2 = mode_product(weight, partial1, 1, 3)
+    partial3 = mode_product(weight, partial2, 2, 2)
+    z_rstu = mode_product(weight, partial3, 3, 1)
     return (z_rstu,)
 
 
-def _mean_loss_footprint(weight: Shape, mean: Shape, bias: Shape, shares: Shape, targets: Shape) -> Footprint:
+def _mean_loss_cost(weight: Shape, mean: Shape, bias: Shape, shares: Shape, targets: Shape) -> StageCost:
     m, n, groups = weight[0], weight[1], mean[0]
-    return Footprint(
+    return StageCost(
         [()],
         [
             Cost("loop error", 2 * groups * m, entries=groups * m, live=3 * groups * m),
@@ -345,9 +345,9 @@ def _mean_loss_footprint(weight: Shape, mean: Shape, bias: Shape, shares: Shape,
     )
 
 
-def _variance_loss_footprint(weight: Shape, cov: Shape, shares: Shape) -> Footprint:
+def _variance_loss_cost(weight: Shape, cov: Shape, shares: Shape) -> StageCost:
     m, n, groups = weight[0], weight[1], cov[0]
-    return Footprint(
+    return StageCost(
         [()],
         [
             Cost("contract gram", 2 * m * n * n, entries=n * n, operands=((0,), (0,))),
@@ -361,16 +361,16 @@ def _variance_loss_footprint(weight: Shape, cov: Shape, shares: Shape) -> Footpr
     )
 
 
-def _open_factors_footprint(weight: Shape, spoke: Shape, repeated: Shape, hub: Shape) -> Footprint:
-    m, n, groups = weight[0], weight[1], spoke[0]
-    return Footprint(
+def _open_factors_cost(weight: Shape, cp_factor: Shape, repeated: Shape, cp_weight: Shape) -> StageCost:
+    m, n, groups = weight[0], weight[1], cp_factor[0]
+    return StageCost(
         [(groups, m, n), (groups, m, n), (groups, m, n), (groups, m, m)],
         [
             Cost("loop mapped_unit", groups * m * n, entries=groups * m * n, live=3 * groups * m * n),
-            Cost("contract mapped_spoke", 2 * m * n * groups * n, entries=groups * m * n, operands=((0,), (1,))),
+            Cost("contract mapped_cp_factor", 2 * m * n * groups * n, entries=groups * m * n, operands=((0,), (1,))),
             Cost("contract mapped_rest", 2 * m * n * groups * n, entries=groups * m * n, operands=((0,), (2,))),
             Cost(
-                "loop with_unit, with_spoke, with_rest", 10 * groups * m * n, entries=3 * groups * m * n,
+                "loop with_unit, with_cp_factor, with ...", 10 * groups * m * n, entries=3 * groups * m * n,
                 saved=3 * groups * m * n, live=3 * groups * m * n
             ),
             Cost("contract z_rrs", 2 * groups * m * n * m, entries=groups * m * m, operands=((0, 1, 2, 3), (0,))),
@@ -381,36 +381,37 @@ def _open_factors_footprint(weight: Shape, spoke: Shape, repeated: Shape, hub: S
             Cost("contract d_with_rest", 2 * groups * m * m * n, entries=groups * m * n),
             Cost("contract d_mapped_rest", 2 * groups * m * m * n, entries=groups * m * n),
             Cost("loop d_mapped_unit", 2 * groups * m * n, entries=groups * m * n),
-            Cost("contract d_with_spoke", 2 * groups * m * m * n, entries=groups * m * n),
-            Cost("contract d_mapped_spoke", 2 * groups * m * m * n, entries=groups * m * n),
-            Cost("loop d_hub, d_mapped_unit, d_mapped_ ...", 9 * groups * m * n, entries=groups * n),
+            Cost("contract d_with_cp_factor", 2 * groups * m * m * n, entries=groups * m * n),
+            Cost("contract d_mapped_cp_factor", 2 * groups * m * m * n, entries=groups * m * n),
+            Cost("loop d_cp_weight, d_mapped_unit, d_m ...", 9 * groups * m * n, entries=groups * n),
             Cost("contract d_with_unit", 2 * groups * m * m * n, entries=groups * m * n),
             Cost("contract d_mapped_unit", 2 * groups * m * m * n),
-            Cost("loop d_hub, d_mapped_spoke, d_mapped ...", 10 * groups * m * n),
+            Cost("loop d_cp_weight, d_mapped_cp_factor ...", 10 * groups * m * n),
             Cost("contract d_weight", 2 * groups * m * n * n, entries=m * n),
             Cost("contract d_repeated", 2 * groups * m * n * n, entries=groups * n * n),
             Cost("contract d_weight", 2 * groups * m * n * n),
-            Cost("contract d_spoke", 2 * groups * m * n * n, entries=groups * n * n),
+            Cost("contract d_cp_factor", 2 * groups * m * n * n, entries=groups * n * n),
             Cost("loop d_weight", groups * m * n),
         ],
     )
 
 
-def _carry_factors_footprint(
-    weight: Shape, gain: Shape, unit: Shape, spoke: Shape, rest: Shape, hub: Shape
-) -> Footprint:
+def _carry_factors_cost(
+    weight: Shape, gain: Shape, unit: Shape, cp_factor: Shape, rest: Shape, cp_weight: Shape
+) -> StageCost:
     m, n, groups, rank = weight[0], weight[1], gain[0], unit[2]
-    return Footprint(
+    return StageCost(
         [(groups, m, rank), (groups, m, rank), (groups, m, rank), (groups, m, m)],
         [
             Cost("loop scaled", 2 * groups * m * n, entries=groups * m * n, live=3 * groups * m * n),
             Cost("contract mapped_unit", 2 * groups * m * n * rank, entries=groups * m * rank, operands=((0, 1), (2,))),
             Cost(
-                "contract mapped_spoke", 2 * groups * m * n * rank, entries=groups * m * rank, operands=((0, 1), (3,))
+                "contract mapped_cp_factor", 2 * groups * m * n * rank, entries=groups * m * rank,
+                operands=((0, 1), (3,))
             ),
             Cost("contract mapped_rest", 2 * groups * m * n * rank, entries=groups * m * rank, operands=((0, 1), (4,))),
             Cost(
-                "loop with_unit, with_spoke, with_rest", 10 * groups * m * rank, entries=3 * groups * m * rank,
+                "loop with_unit, with_cp_factor, with ...", 10 * groups * m * rank, entries=3 * groups * m * rank,
                 saved=3 * groups * m * rank, live=3 * groups * m * rank
             ),
             Cost(
@@ -424,16 +425,16 @@ def _carry_factors_footprint(
             Cost("contract d_with_rest", 2 * groups * m * m * rank, entries=groups * m * rank),
             Cost("contract d_mapped_rest", 2 * groups * m * m * rank, entries=groups * m * rank),
             Cost("loop d_mapped_unit", 2 * groups * m * rank, entries=groups * m * rank),
-            Cost("contract d_with_spoke", 2 * groups * m * m * rank, entries=groups * m * rank),
-            Cost("contract d_mapped_spoke", 2 * groups * m * m * rank, entries=groups * m * rank),
-            Cost("loop d_hub, d_mapped_unit, d_mapped_ ...", 9 * groups * m * rank, entries=groups * rank),
+            Cost("contract d_with_cp_factor", 2 * groups * m * m * rank, entries=groups * m * rank),
+            Cost("contract d_mapped_cp_factor", 2 * groups * m * m * rank, entries=groups * m * rank),
+            Cost("loop d_cp_weight, d_mapped_unit, d_m ...", 9 * groups * m * rank, entries=groups * rank),
             Cost("contract d_with_unit", 2 * groups * m * m * rank, entries=groups * m * rank),
             Cost("contract d_mapped_unit", 2 * groups * m * m * rank),
-            Cost("loop d_hub, d_mapped_spoke, d_mapped ...", 10 * groups * m * rank),
+            Cost("loop d_cp_weight, d_mapped_cp_factor ...", 10 * groups * m * rank),
             Cost("contract d_scaled", 2 * groups * m * rank * n, entries=groups * m * n),
             Cost("contract d_rest", 2 * groups * m * rank * n, entries=groups * n * rank),
             Cost("contract d_scaled", 2 * groups * m * rank * n),
-            Cost("contract d_spoke", 2 * groups * m * rank * n, entries=groups * n * rank),
+            Cost("contract d_cp_factor", 2 * groups * m * rank * n, entries=groups * n * rank),
             Cost("contract d_scaled", 2 * groups * m * rank * n),
             Cost("contract d_unit", 2 * groups * m * rank * n, entries=groups * n * rank),
             Cost("loop d_weight, d_gain", 4 * groups * m * n, entries=m * n + groups * n),
@@ -441,28 +442,28 @@ def _carry_factors_footprint(
     )
 
 
-def _pair_factors_footprint(unit: Shape, spoke: Shape, rest: Shape, weights: Shape) -> Footprint:
+def _pair_factors_cost(unit: Shape, cp_factor: Shape, rest: Shape, weights: Shape) -> StageCost:
     groups, rank, m, terms = unit[0], unit[1], unit[2], weights[0]
-    return Footprint(
+    return StageCost(
         [(groups, rank, m), (groups, rank, m), (groups, rank, m)],
         [
             Cost(
-                "loop with_unit, with_spoke, with_rest", 22 * groups * rank * m, entries=3 * groups * rank * m,
+                "loop with_unit, with_cp_factor, with ...", 22 * groups * rank * m, entries=3 * groups * rank * m,
                 saved=7 * groups * rank * m, live=3 * groups * rank * m
             ),
         ],
         [
             Cost(
-                "loop d_unit, d_weights, d_spoke, d_rest", 48 * groups * rank * m,
+                "loop d_unit, d_weights, d_cp_factor, ...", 48 * groups * rank * m,
                 entries=3 * groups * rank * m + terms * groups * rank
             ),
         ],
     )
 
 
-def _trace_slices_footprint(z_rs: Shape, level: Shape) -> Footprint:
+def _trace_slices_cost(z_rs: Shape, level: Shape) -> StageCost:
     groups, m = z_rs[0], z_rs[1]
-    return Footprint(
+    return StageCost(
         [(groups, m, m), (groups, m, m)],
         [
             Cost("gather z_rr", groups * m, entries=groups * m, tables=m),
@@ -478,9 +479,9 @@ def _trace_slices_footprint(z_rs: Shape, level: Shape) -> Footprint:
     )
 
 
-def _slice_r_footprint(weight: Shape, x: Shape, bias: Shape) -> Footprint:
+def _slice_r_cost(weight: Shape, x: Shape, bias: Shape) -> StageCost:
     m, n, groups = weight[0], weight[1], x[0]
-    return Footprint(
+    return StageCost(
         [(groups, m)],
         [
             Cost("loop z_r", groups * m, entries=groups * m, live=3 * groups * m),
@@ -494,10 +495,10 @@ def _slice_r_footprint(weight: Shape, x: Shape, bias: Shape) -> Footprint:
     )
 
 
-def _arrange_rr_footprint(mean: Shape, cumulant: Shape) -> Footprint:
+def _arrange_rr_cost(mean: Shape, cumulant: Shape) -> StageCost:
     groups, n = mean[0], mean[1]
     n_2 = packed_size(n, 2)
-    return Footprint(
+    return StageCost(
         [(groups, n_2)],
         [
             Cost("gather x", groups * n_2, entries=groups * n_2, tables=n_2),
@@ -508,10 +509,10 @@ def _arrange_rr_footprint(mean: Shape, cumulant: Shape) -> Footprint:
     )
 
 
-def _slice_rr_footprint(weight: Shape, x: Shape) -> Footprint:
+def _slice_rr_cost(weight: Shape, x: Shape) -> StageCost:
     m, n, groups = weight[0], weight[1], x[0]
     n_2 = packed_size(n, 2)
-    return Footprint(
+    return StageCost(
         [(groups, m)],
         [
             Cost("tabulate orderings2", 0, entries=n_2),
@@ -527,9 +528,9 @@ def _slice_rr_footprint(weight: Shape, x: Shape) -> Footprint:
     )
 
 
-def _slice_rs_footprint(weight: Shape, x: Shape) -> Footprint:
+def _slice_rs_cost(weight: Shape, x: Shape) -> StageCost:
     m, n, groups = weight[0], weight[1], x[0]
-    return Footprint(
+    return StageCost(
         [(groups, m, m)],
         [
             Cost("contract partial1", 2 * m * n * groups * n, entries=groups * m * n, operands=((0,), (1,))),
@@ -548,11 +549,11 @@ def _slice_rs_footprint(weight: Shape, x: Shape) -> Footprint:
     )
 
 
-def _arrange_rrs_footprint(mean: Shape, cumulant: Shape) -> Footprint:
+def _arrange_rrs_cost(mean: Shape, cumulant: Shape) -> StageCost:
     groups, n = mean[0], mean[1]
     n_3 = packed_size(n, 3)
     n_2 = packed_size(n, 2)
-    return Footprint(
+    return StageCost(
         [(groups, n_2, n)],
         [
             Cost("gather x", groups * n_2 * n, entries=groups * n_2 * n, tables=n_2 * n),
@@ -563,10 +564,10 @@ def _arrange_rrs_footprint(mean: Shape, cumulant: Shape) -> Footprint:
     )
 
 
-def _slice_rrs_footprint(weight: Shape, x: Shape) -> Footprint:
+def _slice_rrs_cost(weight: Shape, x: Shape) -> StageCost:
     m, n, groups = weight[0], weight[1], x[0]
     n_2 = packed_size(n, 2)
-    return Footprint(
+    return StageCost(
         [(groups, m, m)],
         [
             Cost("tabulate orderings2", 0, entries=n_2),
@@ -585,13 +586,13 @@ def _slice_rrs_footprint(weight: Shape, x: Shape) -> Footprint:
     )
 
 
-def _slice_rst_footprint(weight: Shape, x: Shape) -> Footprint:
+def _slice_rst_cost(weight: Shape, x: Shape) -> StageCost:
     m, n, groups = weight[0], weight[1], x[0]
     n_3 = packed_size(n, 3)
     n_2 = packed_size(n, 2)
     m_2 = packed_size(m, 2)
     m_3 = packed_size(m, 3)
-    return Footprint(
+    return StageCost(
         [(groups, m_3)],
         [
             Cost(
@@ -625,11 +626,11 @@ def _slice_rst_footprint(weight: Shape, x: Shape) -> Footprint:
     )
 
 
-def _arrange_rrrs_footprint(mean: Shape, cumulant: Shape) -> Footprint:
+def _arrange_rrrs_cost(mean: Shape, cumulant: Shape) -> StageCost:
     groups, n = mean[0], mean[1]
     n_4 = packed_size(n, 4)
     n_3 = packed_size(n, 3)
-    return Footprint(
+    return StageCost(
         [(groups, n_3, n)],
         [
             Cost("gather x", groups * n_3 * n, entries=groups * n_3 * n, tables=n_3 * n),
@@ -640,10 +641,10 @@ def _arrange_rrrs_footprint(mean: Shape, cumulant: Shape) -> Footprint:
     )
 
 
-def _slice_rrrs_footprint(weight: Shape, x: Shape) -> Footprint:
+def _slice_rrrs_cost(weight: Shape, x: Shape) -> StageCost:
     m, n, groups = weight[0], weight[1], x[0]
     n_3 = packed_size(n, 3)
-    return Footprint(
+    return StageCost(
         [(groups, m, m)],
         [
             Cost("tabulate orderings3", 0, entries=n_3),
@@ -663,11 +664,11 @@ def _slice_rrrs_footprint(weight: Shape, x: Shape) -> Footprint:
     )
 
 
-def _arrange_rrss_footprint(mean: Shape, cumulant: Shape) -> Footprint:
+def _arrange_rrss_cost(mean: Shape, cumulant: Shape) -> StageCost:
     groups, n = mean[0], mean[1]
     n_4 = packed_size(n, 4)
     n_2 = packed_size(n, 2)
-    return Footprint(
+    return StageCost(
         [(groups, n_2, n_2)],
         [
             Cost("gather x", groups * n_2 * n_2, entries=groups * n_2 * n_2, tables=n_2 * n_2),
@@ -678,10 +679,10 @@ def _arrange_rrss_footprint(mean: Shape, cumulant: Shape) -> Footprint:
     )
 
 
-def _slice_rrss_footprint(weight: Shape, x: Shape) -> Footprint:
+def _slice_rrss_cost(weight: Shape, x: Shape) -> StageCost:
     m, n, groups = weight[0], weight[1], x[0]
     n_2 = packed_size(n, 2)
-    return Footprint(
+    return StageCost(
         [(groups, m, m)],
         [
             Cost("tabulate orderings2", 0, entries=n_2),
@@ -704,11 +705,11 @@ def _slice_rrss_footprint(weight: Shape, x: Shape) -> Footprint:
     )
 
 
-def _arrange_rrst_footprint(mean: Shape, cumulant: Shape) -> Footprint:
+def _arrange_rrst_cost(mean: Shape, cumulant: Shape) -> StageCost:
     groups, n = mean[0], mean[1]
     n_4 = packed_size(n, 4)
     n_2 = packed_size(n, 2)
-    return Footprint(
+    return StageCost(
         [(groups, n_2, n, n)],
         [
             Cost("gather x", groups * n_2 * n * n, entries=groups * n_2 * n * n, tables=n_2 * n * n),
@@ -719,10 +720,10 @@ def _arrange_rrst_footprint(mean: Shape, cumulant: Shape) -> Footprint:
     )
 
 
-def _slice_rrst_footprint(weight: Shape, x: Shape) -> Footprint:
+def _slice_rrst_cost(weight: Shape, x: Shape) -> StageCost:
     m, n, groups = weight[0], weight[1], x[0]
     n_2 = packed_size(n, 2)
-    return Footprint(
+    return StageCost(
         [(groups, m, m, m)],
         [
             Cost("tabulate orderings2", 0, entries=n_2),
@@ -744,7 +745,7 @@ def _slice_rrst_footprint(weight: Shape, x: Shape) -> Footprint:
     )
 
 
-def _slice_rstu_footprint(weight: Shape, x: Shape) -> Footprint:
+def _slice_rstu_cost(weight: Shape, x: Shape) -> StageCost:
     m, n, groups = weight[0], weight[1], x[0]
     n_4 = packed_size(n, 4)
     n_3 = packed_size(n, 3)
@@ -752,7 +753,7 @@ def _slice_rstu_footprint(weight: Shape, x: Shape) -> Footprint:
     n_2 = packed_size(n, 2)
     m_3 = packed_size(m, 3)
     m_4 = packed_size(m, 4)
-    return Footprint(
+    return StageCost(
         [(groups, m_4)],
         [
             Cost(
@@ -792,21 +793,21 @@ def _slice_rstu_footprint(weight: Shape, x: Shape) -> Footprint:
     )
 
 
-SLICE_R = Slice("r", Stage(slice_r, _slice_r_footprint))
-SLICE_RR = Slice("rr", Stage(slice_rr, _slice_rr_footprint), Stage(arrange_rr, _arrange_rr_footprint))
-SLICE_RS = Slice("rs", Stage(slice_rs, _slice_rs_footprint))
-SLICE_RRS = Slice("rrs", Stage(slice_rrs, _slice_rrs_footprint), Stage(arrange_rrs, _arrange_rrs_footprint))
-SLICE_RST = Slice("rst", Stage(slice_rst, _slice_rst_footprint))
-SLICE_RRRS = Slice("rrrs", Stage(slice_rrrs, _slice_rrrs_footprint), Stage(arrange_rrrs, _arrange_rrrs_footprint))
-SLICE_RRSS = Slice("rrss", Stage(slice_rrss, _slice_rrss_footprint), Stage(arrange_rrss, _arrange_rrss_footprint))
-SLICE_RRST = Slice("rrst", Stage(slice_rrst, _slice_rrst_footprint), Stage(arrange_rrst, _arrange_rrst_footprint))
-SLICE_RSTU = Slice("rstu", Stage(slice_rstu, _slice_rstu_footprint))
+SLICE_R = Slice("r", Stage(slice_r, _slice_r_cost))
+SLICE_RR = Slice("rr", Stage(slice_rr, _slice_rr_cost), Stage(arrange_rr, _arrange_rr_cost))
+SLICE_RS = Slice("rs", Stage(slice_rs, _slice_rs_cost))
+SLICE_RRS = Slice("rrs", Stage(slice_rrs, _slice_rrs_cost), Stage(arrange_rrs, _arrange_rrs_cost))
+SLICE_RST = Slice("rst", Stage(slice_rst, _slice_rst_cost))
+SLICE_RRRS = Slice("rrrs", Stage(slice_rrrs, _slice_rrrs_cost), Stage(arrange_rrrs, _arrange_rrrs_cost))
+SLICE_RRSS = Slice("rrss", Stage(slice_rrss, _slice_rrss_cost), Stage(arrange_rrss, _arrange_rrss_cost))
+SLICE_RRST = Slice("rrst", Stage(slice_rrst, _slice_rrst_cost), Stage(arrange_rrst, _arrange_rrst_cost))
+SLICE_RSTU = Slice("rstu", Stage(slice_rstu, _slice_rstu_cost))
 KERNEL = LinearKernel(
     slices=(SLICE_R, SLICE_RS, SLICE_RST, SLICE_RSTU),
-    mean_loss=Stage(mean_loss, _mean_loss_footprint),
-    variance_loss=Stage(variance_loss, _variance_loss_footprint),
-    open_factors=Stage(open_factors, _open_factors_footprint),
-    carry_factors=Stage(carry_factors, _carry_factors_footprint),
-    pair_factors=Stage(pair_factors, _pair_factors_footprint),
-    trace_slices=Stage(trace_slices, _trace_slices_footprint),
+    mean_loss=Stage(mean_loss, _mean_loss_cost),
+    variance_loss=Stage(variance_loss, _variance_loss_cost),
+    open_factors=Stage(open_factors, _open_factors_cost),
+    carry_factors=Stage(carry_factors, _carry_factors_cost),
+    pair_factors=Stage(pair_factors, _pair_factors_cost),
+    trace_slices=Stage(trace_slices, _trace_slices_cost),
 )

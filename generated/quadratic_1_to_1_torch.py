@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Stage
+from cumulantnet._support.interface import ActivationKernel, Cost, Shape, Stage, StageCost
 from cumulantnet._support.torch_door import admit, release
 from cumulantnet.generated.linear_4_torch import SLICE_R, slice_r
 
@@ -44,9 +44,9 @@ def activate(mu: Tensor, alpha: float | Tensor) -> tuple[Tensor, ...]:
     return (mean,)
 
 
-def _activate_footprint(mu: Shape, alpha: Shape) -> Footprint:
+def _activate_cost(mu: Shape, alpha: Shape) -> StageCost:
     groups, m = mu[0], mu[1]
-    return Footprint(
+    return StageCost(
         [(groups, m)],
         [
             Cost("loop mean", 4 * groups * m, entries=groups * m, saved=groups * m, live=3 * groups * m),
@@ -59,6 +59,6 @@ def _activate_footprint(mu: Shape, alpha: Shape) -> Footprint:
 
 KERNEL = ActivationKernel(
     slices=(SLICE_R,),
-    activate=Stage(activate, _activate_footprint),
+    activate=Stage(activate, _activate_cost),
     statements=4,
 )

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Stage
+from cumulantnet._support.interface import ActivationKernel, Cost, Shape, Stage, StageCost
 from cumulantnet._support.torch_door import admit, release
 from cumulantnet._support.torch_tables import gather
 from cumulantnet.generated.linear_4_torch import SLICE_R, SLICE_RS, slice_r, slice_rs
@@ -55,9 +55,9 @@ def activate(mu: Tensor, Sigma: Tensor, alpha: float | Tensor) -> tuple[Tensor, 
     return (mean, cov)
 
 
-def _activate_footprint(mu: Shape, Sigma: Shape, alpha: Shape) -> Footprint:
+def _activate_cost(mu: Shape, Sigma: Shape, alpha: Shape) -> StageCost:
     groups, m = mu[0], mu[1]
-    return Footprint(
+    return StageCost(
         [(groups, m), (groups, m, m)],
         [
             Cost("gather Sigma_rr", groups * m, entries=groups * m, tables=m),
@@ -77,6 +77,6 @@ def _activate_footprint(mu: Shape, Sigma: Shape, alpha: Shape) -> Footprint:
 
 KERNEL = ActivationKernel(
     slices=(SLICE_R, SLICE_RS),
-    activate=Stage(activate, _activate_footprint),
+    activate=Stage(activate, _activate_cost),
     statements=16,
 )

@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from cumulantnet._support.numba_door import admit, derivatives, relayout, scalars
+from cumulantnet._support.numba_executor import Array, Executor, Pointer
 from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_sum, load, store, view, zero_lanes
-from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_tables import gather, places, scatter
 from cumulantnet._support.numba_tracing import RunningSum, traced, vectors
 from cumulantnet._support.shapes import packed_size
@@ -29,7 +29,7 @@ def layer(weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Seq
     `couplings` is (alpha,).
     """
     batch, arrays = admit(weight, bias, cumulants, 2)
-    outputs = _block(Machine(arrays[0].dtype), arrays, couplings)
+    outputs = _block(Executor(arrays[0].dtype), arrays, couplings)
     return tuple(y.reshape(*batch, *y.shape[1:]) for y in outputs)
 
 
@@ -38,11 +38,11 @@ def layer_adjoint(
 ) -> tuple[Array, Array, tuple[Array, ...]]:
     """The derivatives of sum_n <cotangents[n], layer(...)[n]> by the weight, the bias and each cumulant."""
     batch, arrays = admit(weight, bias, cumulants, 2)
-    run = Machine(arrays[0].dtype, watched=arrays)
+    run = Executor(arrays[0].dtype, watched=arrays)
     return derivatives(run, batch, arrays, _block(run, arrays, couplings), cotangents)
 
 
-def _block(run: Machine, arrays: Sequence[Array], couplings: Sequence[Any]) -> list[Array]:
+def _block(run: Executor, arrays: Sequence[Array], couplings: Sequence[Any]) -> list[Array]:
     weight, bias, *dense = arrays
     x = [relayout(run, cumulant, weight.shape[1], n, packed=True) for n, cumulant in enumerate(dense, 1)]
     (z_r,) = slice_r(run, weight, x[0], bias)
@@ -52,7 +52,7 @@ def _block(run: Machine, arrays: Sequence[Array], couplings: Sequence[Any]) -> l
     return [relayout(run, cumulant, len(weight), n, packed=False) for n, cumulant in enumerate(y, 1)]
 
 
-def activate(run: Machine, mu: Array, Sigma: Array, alpha: Array) -> tuple[Array, ...]:
+def activate(run: Executor, mu: Array, Sigma: Array, alpha: Array) -> tuple[Array, ...]:
     """The cumulants of phi(z), one statement a term. Each comment names the term's diagram.
 
     Takes mu (groups, m), Sigma (groups, m, m), alpha ().
@@ -73,7 +73,7 @@ def activate(run: Machine, mu: Array, Sigma: Array, alpha: Array) -> tuple[Array
     fourth = run.empty(groups, m_4)
     run.launch(traced(_activate_fourth), (groups, m, m_4), (fourth, alpha, v1, Sigma), 123 * groups * m_4)
 
-    def adjoint(run: Machine) -> None:
+    def adjoint(run: Executor) -> None:
         d_mean = run.cotangent(mean)
         d_cov = run.cotangent(cov)
         d_third = run.cotangent(third)

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Stage
+from cumulantnet._support.interface import ActivationKernel, Cost, Shape, Stage, StageCost
 from cumulantnet._support.shapes import packed_size
 from cumulantnet._support.torch_door import admit, release
 from cumulantnet._support.torch_tables import gather, sorted_tuples
@@ -95,11 +95,11 @@ def activate(mu: Tensor, Sigma: Tensor, alpha: float | Tensor) -> tuple[Tensor, 
     return (mean, cov, third, fourth)
 
 
-def _activate_footprint(mu: Shape, Sigma: Shape, alpha: Shape) -> Footprint:
+def _activate_cost(mu: Shape, Sigma: Shape, alpha: Shape) -> StageCost:
     groups, m = mu[0], mu[1]
     m_3 = packed_size(m, 3)
     m_4 = packed_size(m, 4)
-    return Footprint(
+    return StageCost(
         [(groups, m), (groups, m, m), (groups, m_3), (groups, m_4)],
         [
             Cost("gather Sigma_rr", groups * m, entries=groups * m, tables=m),
@@ -125,6 +125,6 @@ def _activate_footprint(mu: Shape, Sigma: Shape, alpha: Shape) -> Footprint:
 
 KERNEL = ActivationKernel(
     slices=(SLICE_R, SLICE_RS),
-    activate=Stage(activate, _activate_footprint),
+    activate=Stage(activate, _activate_cost),
     statements=145,
 )

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Stage
+from cumulantnet._support.interface import ActivationKernel, Cost, Shape, Stage, StageCost
 from cumulantnet._support.torch_door import admit, release
 from cumulantnet._support.torch_tables import gather
 from cumulantnet.generated.linear_4_torch import SLICE_R, SLICE_RRS, SLICE_RS, arrange_rrs, slice_r, slice_rrs, slice_rs
@@ -60,9 +60,9 @@ def activate(mu: Tensor, Sigma: Tensor, G3_rrs: Tensor, alpha: float | Tensor) -
     return (mean, cov)
 
 
-def _activate_footprint(mu: Shape, Sigma: Shape, G3_rrs: Shape, alpha: Shape) -> Footprint:
+def _activate_cost(mu: Shape, Sigma: Shape, G3_rrs: Shape, alpha: Shape) -> StageCost:
     groups, m = mu[0], mu[1]
-    return Footprint(
+    return StageCost(
         [(groups, m), (groups, m, m)],
         [
             Cost("gather Sigma_rr", groups * m, entries=groups * m, tables=m),
@@ -86,6 +86,6 @@ def _activate_footprint(mu: Shape, Sigma: Shape, G3_rrs: Shape, alpha: Shape) ->
 
 KERNEL = ActivationKernel(
     slices=(SLICE_R, SLICE_RS, SLICE_RRS),
-    activate=Stage(activate, _activate_footprint),
+    activate=Stage(activate, _activate_cost),
     statements=22,
 )

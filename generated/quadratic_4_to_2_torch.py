@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Stage
+from cumulantnet._support.interface import ActivationKernel, Cost, Shape, Stage, StageCost
 from cumulantnet._support.torch_door import admit, release
 from cumulantnet._support.torch_tables import gather
 from cumulantnet.generated.linear_4_torch import (
@@ -74,9 +74,9 @@ def activate(mu: Tensor, Sigma: Tensor, G3_rrs: Tensor, G4_rrss: Tensor, alpha: 
     return (mean, cov)
 
 
-def _activate_footprint(mu: Shape, Sigma: Shape, G3_rrs: Shape, G4_rrss: Shape, alpha: Shape) -> Footprint:
+def _activate_cost(mu: Shape, Sigma: Shape, G3_rrs: Shape, G4_rrss: Shape, alpha: Shape) -> StageCost:
     groups, m = mu[0], mu[1]
-    return Footprint(
+    return StageCost(
         [(groups, m), (groups, m, m)],
         [
             Cost("gather Sigma_rr", groups * m, entries=groups * m, tables=m),
@@ -100,7 +100,7 @@ def _activate_footprint(mu: Shape, Sigma: Shape, G3_rrs: Shape, G4_rrss: Shape, 
 
 KERNEL = ActivationKernel(
     slices=(SLICE_R, SLICE_RS, SLICE_RRS, SLICE_RRSS),
-    activate=Stage(activate, _activate_footprint),
+    activate=Stage(activate, _activate_cost),
     statements=25,
     pooled=(4,),
 )

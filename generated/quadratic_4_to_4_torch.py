@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from cumulantnet._support.interface import ActivationKernel, Cost, Footprint, Shape, Stage
+from cumulantnet._support.interface import ActivationKernel, Cost, Shape, Stage, StageCost
 from cumulantnet._support.shapes import packed_size
 from cumulantnet._support.torch_door import admit, release
 from cumulantnet._support.torch_tables import gather, sorted_tuples
@@ -374,11 +374,11 @@ def activate(mu: Tensor, Sigma: Tensor, G3: Tensor, G4: Tensor, alpha: float | T
     return (mean, cov, third, fourth)
 
 
-def _activate_footprint(mu: Shape, Sigma: Shape, G3: Shape, G4: Shape, alpha: Shape) -> Footprint:
+def _activate_cost(mu: Shape, Sigma: Shape, G3: Shape, G4: Shape, alpha: Shape) -> StageCost:
     groups, m = mu[0], mu[1]
     m_3 = packed_size(m, 3)
     m_4 = packed_size(m, 4)
-    return Footprint(
+    return StageCost(
         [(groups, m), (groups, m, m), (groups, m_3), (groups, m_4)],
         [
             Cost("gather Sigma_rr", groups * m, entries=groups * m, tables=m),
@@ -422,6 +422,6 @@ def _activate_footprint(mu: Shape, Sigma: Shape, G3: Shape, G4: Shape, alpha: Sh
 
 KERNEL = ActivationKernel(
     slices=(SLICE_R, SLICE_RS, SLICE_RST, SLICE_RSTU),
-    activate=Stage(activate, _activate_footprint),
+    activate=Stage(activate, _activate_cost),
     statements=1548,
 )

@@ -20,7 +20,7 @@ _FILES = {
         "numba_cache",
         *(
             f"numba_{name}"
-            for name in ("lanes", "tracing", "machine", "tables", "transposes", "products", "series", "door")
+            for name in ("lanes", "tracing", "executor", "tables", "transposes", "products", "series", "door")
         ),
     ),
 }

@@ -12,7 +12,7 @@ from cumulantnet.diagrams.diagram import letters
 def description(listing: Listing, slices: Sequence[Repeats]) -> list[list[str]]:
     """`slices` are those whose stages the module holds itself."""
     maps = (stage for repeats in slices for stage in slice_stages(repeats))
-    return [*map(footprint, [*listing.stages, *maps]), [*map(_slice, slices), *_kernel(listing)]]
+    return [*map(cost, [*listing.stages, *maps]), [*map(_slice, slices), *_kernel(listing)]]
 
 
 def slice_names(repeats: Repeats) -> list[str]:
@@ -22,7 +22,7 @@ def slice_names(repeats: Repeats) -> list[str]:
 
 
 def described(name: str) -> str:
-    return f"Stage({name}, _{name}_footprint)"
+    return f"Stage({name}, _{name}_cost)"
 
 
 def _slice(repeats: Repeats) -> str:
@@ -44,15 +44,15 @@ def _kernel(listing: Listing) -> list[str]:
     return ["KERNEL = ActivationKernel(", *indent(fields), ")"]
 
 
-def footprint(stage: StageListing) -> list[str]:
-    """The function that gives a stage's footprint from the shapes of its inputs."""
+def cost(stage: StageListing) -> list[str]:
+    """The function that gives a stage's cost from the shapes of its inputs."""
     parts = [f"[{', '.join(shape_text(array.axes) for array in stage.outputs)}],"]
     for costs in (forward_costs(stage), adjoint_costs(stage)):
         parts += ["[", *indent(f"Cost({', '.join(_arguments(cost))})," for cost in costs), "],"]
-    body = ["return Footprint(", *indent(parts), ")"]
+    body = ["return StageCost(", *indent(parts), ")"]
     sizes = [line.replace(".shape[", "[") for line in size_lines(stage, body)]
     parameters = ", ".join(f"{array.name}: Shape" for array in stage.inputs)
-    return [f"def _{stage.name}_footprint({parameters}) -> Footprint:", *indent([*sizes, *body])]
+    return [f"def _{stage.name}_cost({parameters}) -> StageCost:", *indent([*sizes, *body])]
 
 
 def _arguments(cost: SymbolicCost) -> Iterator[str]:

@@ -8,11 +8,11 @@ from cumulantnet.codegen.listing import (
     Array,
     Axis,
     Contract,
-    ModeProduct,
     Gather,
     Instruction,
     Listing,
     Loop,
+    ModeProduct,
     Series,
     StageListing,
     Symmetrise,
@@ -58,13 +58,13 @@ def entry_points(listing: Listing, summary: list[str], function: str | None) -> 
     admit = f"batch, arrays = admit(weight, bias, cumulants, {order})"
     layer = [
         admit,
-        "outputs = _block(Machine(arrays[0].dtype), arrays, couplings)",
+        "outputs = _block(Executor(arrays[0].dtype), arrays, couplings)",
         "return tuple(y.reshape(*batch, *y.shape[1:]) for y in outputs)",
     ]
     adjoint = [
         '"""The derivatives of sum_n <cotangents[n], layer(...)[n]> by the weight, the bias and each cumulant."""',
         admit,
-        "run = Machine(arrays[0].dtype, watched=arrays)",
+        "run = Executor(arrays[0].dtype, watched=arrays)",
         "return derivatives(run, batch, arrays, _block(run, arrays, couplings), cotangents)",
     ]
     return [
@@ -74,7 +74,7 @@ def entry_points(listing: Listing, summary: list[str], function: str | None) -> 
             *indent(adjoint),
         ],
         [
-            "def _block(run: Machine, arrays: Sequence[Array], couplings: Sequence[Any]) -> list[Array]:",
+            "def _block(run: Executor, arrays: Sequence[Array], couplings: Sequence[Any]) -> list[Array]:",
             *indent(block),
         ],
     ]
@@ -104,11 +104,11 @@ class _StagePrinter:
         body = [line for instruction in stage.instructions for line in self.instruction(instruction)]
         if stage.adjoint:
             variables = tuple_text(array.name for array in stage.inputs if not array.constant)
-            body += ["", "def adjoint(run: Machine) -> None:", *indent(self.adjoint()), ""]
+            body += ["", "def adjoint(run: Executor) -> None:", *indent(self.adjoint()), ""]
             body.append(f"run.remember(adjoint, {variables}, {tuple_text(names(stage.outputs))})")
         body.append(f"return {tuple_text(names(stage.outputs))}")
         parameters = ", ".join(f"{array.name}: Array" for array in stage.inputs)
-        head = f"def {stage.name}(run: Machine, {parameters}) -> tuple[Array, ...]:"
+        head = f"def {stage.name}(run: Executor, {parameters}) -> tuple[Array, ...]:"
         return [[head, *indent([*docstring(stage), *size_lines(stage, body), *body])], *self.loops.values()]
 
     def adjoint(self) -> list[str]:

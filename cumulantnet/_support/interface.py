@@ -20,17 +20,17 @@ class Cost(NamedTuple):
     serves: tuple[int, ...] = ()  # an adjoint step that only the derivatives by these inputs need
 
 
-class Footprint(NamedTuple):
+class StageCost(NamedTuple):
     outputs: Sequence[Shape]
     forward: Sequence[Cost] = ()
     adjoint: Sequence[Cost] = ()
 
 
 class Stage(NamedTuple):
-    """One function of a kernel. `footprint` takes the shapes of its inputs."""
+    """One function of a kernel. `cost` takes the shapes of its inputs."""
 
     function: Callable[..., tuple[Any, ...]]
-    footprint: Callable[..., Footprint]
+    cost: Callable[..., StageCost]
 
 
 class Slice(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cumulantnet._support.numba_machine import Array, Machine
+from cumulantnet._support.numba_executor import Array, Executor
 from cumulantnet._support.numba_tables import gather, places, scatter
 from cumulantnet._support.panels import LEAST_VARIANCE, SERIES_TERMS, gaussian_rule, hermite_and_vertices, panel_edges
 from cumulantnet._support.shapes import batch_shape, layouts
@@ -22,13 +22,13 @@ def admit(weight: Array, bias: Array, cumulants: Sequence[Array], order: int) ->
     return batch, [np.ascontiguousarray(values, dtype).view() for values in arrays]
 
 
-def scalars(run: Machine, couplings: Sequence[Any], count: int) -> list[Array]:
+def scalars(run: Executor, couplings: Sequence[Any], count: int) -> list[Array]:
     if len(couplings) != count:
         raise ValueError(f"expected {count} couplings, got {len(couplings)}")
     return [np.array(float(value), run.dtype) for value in couplings]
 
 
-def relayout(run: Machine, source: Array, width: int, order: int, packed: bool) -> Array:
+def relayout(run: Executor, source: Array, width: int, order: int, packed: bool) -> Array:
     """Pack or unpack a cumulant of order 3 or more."""
     if order < 3:
         return source
@@ -40,7 +40,7 @@ def relayout(run: Machine, source: Array, width: int, order: int, packed: bool) 
 
 
 def derivatives(
-    run: Machine,
+    run: Executor,
     batch: tuple[int, ...],
     inputs: Sequence[Array],
     outputs: Sequence[Array],
@@ -60,7 +60,7 @@ def derivatives(
 
 
 def panel_vertices_with_adjoint(
-    run: Machine,
+    run: Executor,
     phi: Callable[[Array], Array],
     kinks: Sequence[float],
     mean: Array,
@@ -77,7 +77,7 @@ def panel_vertices_with_adjoint(
     h = h[:series_powers]
     outputs = tuple(np.ascontiguousarray(a, run.dtype) for a in (shift, v[:, :-2], h[:, :, :-2], 1 / std))
 
-    def adjoint(run: Machine) -> None:
+    def adjoint(run: Executor) -> None:
         # By the mean a vertex gains one leg; by the variance it gains two, and is halved.
         d_v, d_h = map(run.cotangent, outputs[1:3])
         j = np.arange(1, d_h.shape[2] + 1)[:, None]

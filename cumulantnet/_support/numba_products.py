@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numba
 from numba.core import cgutils
 
+from cumulantnet._support.numba_executor import Array, Executor, Pointer
 from cumulantnet._support.numba_lanes import (
     HAS_AVX512,
     VECTOR_BYTES,
@@ -17,7 +18,6 @@ from cumulantnet._support.numba_lanes import (
     store,
     zero_lanes,
 )
-from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_tables import row_starts, run_starts
 from cumulantnet._support.numba_tracing import RunningSum, fetch, inlined, named, pick, traced, vectors, when
 from cumulantnet._support.numba_transposes import flip, mirror, reflect, unpack_blocks
@@ -220,13 +220,13 @@ def _multiply_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables:
     restore_subnormals(modes)
 
 
-def _launch_product(run: Machine, arrays: tuple[Array, ...], adding: bool, part: int) -> None:
+def _launch_product(run: Executor, arrays: tuple[Array, ...], adding: bool, part: int) -> None:
     c, a, b, _ = arrays
     sizes = product_sizes(c, a, b, adding, part)
     run.launch(traced(_multiply_loop), sizes, arrays, sizes.batches * sizes.rows * sizes.columns * sizes.depth)
 
 
-def multiply(run: Machine, c: Array, a: Array, b: Array, adding: bool = False, symmetric: bool = False) -> None:
+def multiply(run: Executor, c: Array, a: Array, b: Array, adding: bool = False, symmetric: bool = False) -> None:
     """c (+)= a @ b over stacks of matrices. A stack of one is shared, or, as c, takes the sum.
 
     Of a `symmetric` result only the lower triangle is computed. It is neither added nor summed.
@@ -237,7 +237,7 @@ def multiply(run: Machine, c: Array, a: Array, b: Array, adding: bool = False, s
         mirror(run, c)
 
 
-def multiply_packed(run: Machine, out: Array, source: Array, weight: Array, starts: Array) -> None:
+def multiply_packed(run: Executor, out: Array, source: Array, weight: Array, starts: Array) -> None:
     """Map the last index of a packed tensor. Of row R of source @ weight.T, `out` takes starts[R] to starts[R + 1]."""
     _launch_product(run, (out[:, None], source, weight.T[None], starts), False, _PACKED)
 
@@ -271,7 +271,7 @@ def _mode_product_loop(first: int, step: int, sizes: Pointer, data: Pointer, tab
         product((0, 1), c, weight, (*scratch, 1), starts, shape, 0, _DENSE, leaps)
 
 
-def mode_product(run: Machine, out: Array, weight: Array, source: Array, mapped: int, remaining: int) -> None:
+def mode_product(run: Executor, out: Array, weight: Array, source: Array, mapped: int, remaining: int) -> None:
     """Map one more index of a packed tensor, keeping the `mapped` indices sorted.
 
     Row R of `source` is packed over the `remaining` indices, and is unpacked to a matrix, some columns at a time.

@@ -8,6 +8,7 @@ from typing import Any
 
 from numba import types
 
+from cumulantnet._support.numba_executor import Array, Executor, Pointer
 from cumulantnet._support.numba_lanes import (
     HAS_AVX512,
     VECTOR_BYTES,
@@ -20,7 +21,6 @@ from cumulantnet._support.numba_lanes import (
     store,
     zero_lanes,
 )
-from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_tables import contribute
 from cumulantnet._support.numba_tracing import RunningSum, inlined, pick, traced, vectors, when
 from cumulantnet._support.numba_transposes import STRIP_ROWS, fetch_next, flip_strip, reflect
@@ -123,7 +123,7 @@ def _series_loop(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointe
 
 
 def series(
-    run: Machine,
+    run: Executor,
     out: Array,
     cov: Array,
     inverse_std: Array,
@@ -161,7 +161,7 @@ def _series_adjoint_loop(first: int, step: int, sizes: Pointer, data: Pointer, _
 
 
 def series_adjoint(
-    run: Machine,
+    run: Executor,
     d_out: Array,
     cov: Array,
     inverse_std: Array,

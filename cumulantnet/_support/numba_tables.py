@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cumulantnet._support.numba_machine import Array, Machine, Pointer
+from cumulantnet._support.numba_executor import Array, Executor, Pointer
 from cumulantnet._support.shapes import packed_size
 
 
@@ -80,7 +80,7 @@ def _gather_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: P
             out[to + i] = source[origin + table[i]] + out[to + i] if adding else source[origin + table[i]]
 
 
-def gather(run: Machine, out: Array, source: Array, table: Array, adding: bool = False) -> None:
+def gather(run: Executor, out: Array, source: Array, table: Array, adding: bool = False) -> None:
     """out[g, i] (+)= source[g, table[i]], over the flattened entries of each group g."""
     groups = out.size // table.size
     run.launch(_gather_loop, (groups, table.size, source.size // groups, adding), (out, source, table), 16 * out.size)
@@ -95,13 +95,13 @@ def _scatter_loop(first: int, step: int, sizes: Pointer, data: Pointer, tables: 
             out[to + table[i]] += source[origin + i]
 
 
-def scatter(run: Machine, out: Array, source: Array, table: Array) -> None:
+def scatter(run: Executor, out: Array, source: Array, table: Array) -> None:
     """out[g, table[i]] += source[g, i]: the adjoint of `gather`."""
     groups = source.size // table.size
     run.launch(_scatter_loop, (groups, table.size, out.size // groups), (out, source, table), 16 * source.size)
 
 
-def contribute(run: Machine, matrices: Array, part: Array) -> None:
+def contribute(run: Executor, matrices: Array, part: Array) -> None:
     """Add to the cotangent of square matrices. The first part becomes the cotangent, which spares clearing one."""
     if not run.adopt(matrices, part):
         gather(run, run.cotangent(matrices), part, places(part.shape[1], "r s", "r s"), adding=True)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from cumulantnet._support.numba_executor import Array, Executor, Pointer
 from cumulantnet._support.numba_lanes import VECTOR_BYTES, four_lanes, interleave, load, store, zero_lanes
-from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_tracing import fetch, inlined, traced, vectors, when
 
 FOUR = range(4)
@@ -85,7 +85,7 @@ def _transpose_loop(first: int, step: int, sizes: Pointer, data: Pointer, _: Poi
         flip_strip(data[0], data[1], task // strips * m * m, m, task % strips * STRIP_ROWS, is_summed)
 
 
-def transpose(run: Machine, out: Array, source: Array, summed: bool = False) -> None:
+def transpose(run: Executor, out: Array, source: Array, summed: bool = False) -> None:
     """out[g, r, s] = source[g, s, r], plus source[g, r, s] if `summed`."""
     run.launch(traced(_transpose_loop), (*out.shape[:2], summed), (out, source), 8 * out.size)
 
@@ -97,6 +97,6 @@ def _mirror_loop(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointe
             reflect(data[0], g * m * m, m, 0, m, left, left + STRIP_ROWS)
 
 
-def mirror(run: Machine, matrices: Array) -> None:
+def mirror(run: Executor, matrices: Array) -> None:
     """Copy each lower triangle to the upper one."""
     run.launch(traced(_mirror_loop), matrices.shape[:2], (matrices,), 4 * matrices.size)

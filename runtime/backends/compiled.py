@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cumulantnet._support.numba_machine import Machine
+from cumulantnet._support.numba_executor import Executor
 from cumulantnet.runtime.backends import buffers, torch_products, torch_threads
 from cumulantnet.runtime.base.modes import is_batched, is_last_backward
 
@@ -38,7 +38,7 @@ def _copy(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     return copy
 
 
-class TorchMachine(Machine):
+class TorchExecutor(Executor):
     """Reuses large arrays, and runs on torch's threads."""
 
     if torch_threads.is_usable():
@@ -51,7 +51,7 @@ class TorchMachine(Machine):
         (torch_threads.share if torch_threads.is_usable() else super().share)(function, threads, pointers)
 
 
-class _BorrowingMachine(TorchMachine):
+class _BorrowingExecutor(TorchExecutor):
     """Leaves large products to torch. They are no launches, so a machine that records its loops must not."""
 
     def borrow_product(self, c: Any, a: Any, b: Any, adding: bool, symmetric: bool) -> bool:
@@ -63,8 +63,8 @@ class _BorrowingMachine(TorchMachine):
         return True
 
 
-def machine_for(dtype: np.dtype[Any], watched: Sequence[Any]) -> TorchMachine:
-    return _BorrowingMachine(dtype, watched, torch.get_num_threads())
+def machine_for(dtype: np.dtype[Any], watched: Sequence[Any]) -> TorchExecutor:
+    return _BorrowingExecutor(dtype, watched, torch.get_num_threads())
 
 
 class _CompiledStage(torch.autograd.Function):

@@ -12,8 +12,8 @@ from numba import from_dtype, types
 
 from cumulantnet._base.jit import compiled
 from cumulantnet._support.numba_cache import c_function
+from cumulantnet._support.numba_executor import JIT_OPTIONS, Array, Executor, Pointer, addresses, native
 from cumulantnet._support.numba_lanes import intrinsic
-from cumulantnet._support.numba_machine import JIT_OPTIONS, Array, Machine, Pointer, addresses, native
 from cumulantnet.runtime.backends import small_products
 
 Loop = Callable[..., None]
@@ -46,7 +46,7 @@ class Varying(np.ndarray[Any, Any]):
         return (*stacks, self.rows, columns)
 
 
-class Recorder(Machine):
+class Recorder(Executor):
     """Every array is kept and none is shared, so the launches can be replayed any number of times.
 
     A loop that meets what it cannot handle sets `unusual[0]`, which ends that replay.

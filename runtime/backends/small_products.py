@@ -1,7 +1,7 @@
 """The matrix product of a replay. Without Python around it, a 10 x 10 product would mostly be planning its blocks."""
 
+from cumulantnet._support.numba_executor import Array, Executor, Pointer
 from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, load, store, zero_lanes
-from cumulantnet._support.numba_machine import Array, Machine, Pointer
 from cumulantnet._support.numba_products import on_stack
 from cumulantnet._support.numba_tracing import RunningSum, traced, vectors, when
 
@@ -47,7 +47,7 @@ def _small_product_loop(first: int, step: int, sizes: Pointer, data: Pointer, _:
                         store(total, c, at, live)
 
 
-def multiply(run: Machine, c: Array, a: Array, b: Array, adding: bool) -> None:
+def multiply(run: Executor, c: Array, a: Array, b: Array, adding: bool) -> None:
     """As `numba_products.multiply`, for matrices that are small."""
     sizes = [max(len(a), len(b)), a.shape[1], b.shape[2], a.shape[2], adding]
     for stack in (c, a, b):

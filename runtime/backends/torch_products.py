@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from llvmlite import binding
 
+from cumulantnet._support.numba_executor import Pointer, native
 from cumulantnet._support.numba_lanes import HAS_AVX512, flush_subnormals, restore_subnormals
-from cumulantnet._support.numba_machine import Pointer, native
 from cumulantnet.runtime.backends import torch_threads
 
 Array = np.ndarray[Any, Any]

@@ -170,7 +170,7 @@ def _stakes_of(schedule: Schedule, program: Program, dtype: str, learns: bool) -
         elif isinstance(call.routine, KernelStage) and not call.routine.needs_torch:
             stage, length = call.routine.stage, statements.get(call.routine.stage, 0)
             name = f"{stage.function.__module__}.{stage.function.__name__}"
-            own = _A_STEP * len(call.footprint.forward) + _A_STATEMENT * length * max(1, length / _LONG_KERNEL)
+            own = _A_STEP * len(call.cost.forward) + _A_STATEMENT * length * max(1, length / _LONG_KERNEL)
             seconds[Compilation(name, dtype)] = own
             if has_adjoint:
                 seconds[Compilation(f"adjoint of {name}", dtype)] = own
@@ -196,5 +196,5 @@ def _replay_stakes(program: Program, dtype: str) -> _Stakes:
 def _saving_on(call: Call) -> float:
     return _ON_A_STAGE + sum(
         (cost.in_torch or cost.operations) * (_ON_A_PRODUCT if cost.operands else _ON_AN_OPERATION)
-        for cost in call.footprint.forward
+        for cost in call.cost.forward
     )

@@ -16,7 +16,7 @@ import cumulantnet as cn
 from cumulantnet import generated
 from cumulantnet._base.family import polynomial_family
 from cumulantnet._base.spec import KernelSpec
-from cumulantnet._support.numba_machine import thread_limit
+from cumulantnet._support.numba_executor import thread_limit
 from cumulantnet.cli import main
 from cumulantnet.runtime.backends.kernels import kernel_module
 
@@ -169,8 +169,8 @@ def test_loops_for_a_processor_without_wide_vectors(tmp_path):
         "from cumulantnet._support.numba_lanes import HAS_AVX512;"
         "w, x = np.random.default_rng(0).standard_normal((2, 21, 21)); z = x @ w.T + 1;"
         "print(HAS_AVX512, np.allclose(layer(w, np.ones(21), [x], (0.5,))[0], z + z * z / 2, 1e-12, 1e-12));"
-        "from cumulantnet._support import numba_machine, numba_products, numba_series;"
-        "run, (s, out) = numba_machine.Machine(w.dtype), np.empty((2, 1, 21, 21));"
+        "from cumulantnet._support import numba_executor, numba_products, numba_series;"
+        "run, (s, out) = numba_executor.Executor(w.dtype), np.empty((2, 1, 21, 21));"
         "numba_products.multiply(run, s, w[None], w.T[None], symmetric=True);"
         "numba_series.series(run, out, s, np.ones((1, 21)), x[None, None, :2], (1, 1));"
         "print(np.allclose(out[0], sum(np.outer(x[j], x[j]) * (w @ w.T) ** (j + 1) for j in (0, 1))))"

@@ -14,7 +14,7 @@ import pytest
 from llvmlite.binding import ExecutionEngine
 
 from cumulantnet._support import numba_cache
-from cumulantnet._support.numba_machine import Machine
+from cumulantnet._support.numba_executor import Executor
 
 SOURCE = """
 from cumulantnet._base.jit import compiled
@@ -103,7 +103,7 @@ def test_a_failed_write_does_not_revive_old_code(hits, load, tmp_path, monkeypat
 
 def test_the_machine_launches_sealed_code(load, tmp_path):
     values = np.full(1, 3.0)
-    Machine(values.dtype).launch(load().loop, [1], [values], 0)
+    Executor(values.dtype).launch(load().loop, [1], [values], 0)
     assert values == 6 and len(list(tmp_path.rglob("*.nbc"))) == 1 and not list(tmp_path.rglob("*.nbi"))
 
 

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from shared_machine import SharedMachine
+from shared_executor import SharedExecutor
 
-from cumulantnet._support.numba_machine import Machine
+from cumulantnet._support.numba_executor import Executor
 from cumulantnet._support.numba_series import series, series_adjoint
 
 
-@pytest.mark.parametrize("machine", [Machine, SharedMachine])
+@pytest.mark.parametrize("machine", [Executor, SharedExecutor])
 @pytest.mark.parametrize(("powers", "has_diagonal"), [((1, 1), True), ((2, 2), False), ((2, 1), False)])
 @pytest.mark.parametrize(("groups", "width"), [(1, 1), (2, 3), (13, 8), (3, 19), (1, 54)])
 def test_a_series_and_its_derivatives(machine, powers, has_diagonal, groups, width):

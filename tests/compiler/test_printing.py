@@ -13,8 +13,8 @@ import cumulantnet as cn
 from cumulantnet._base.activation_text import parse_activation
 from cumulantnet._base.family import QUADRATIC
 from cumulantnet._base.spec import Couplings, Fourth, KernelSpec, Third, general_spec
+from cumulantnet._support.numba_executor import Executor
 from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, lane_sum, load, view, zero_lanes
-from cumulantnet._support.numba_machine import Machine
 from cumulantnet._support.numba_tracing import RunningSum, traced
 from cumulantnet.codegen.compiler import check_mask, runtime_source
 from cumulantnet.codegen.printers.wrapping import wrapped
@@ -35,7 +35,7 @@ def statements(text):
     """The assignments of `activate` and of its loops, each with the id that it carries or None."""
     lines = text.splitlines()
     for function in ast.parse(text).body:
-        if re.fullmatch(r"activate|_activate_(?!footprint).*", getattr(function, "name", "")):
+        if re.fullmatch(r"activate|_activate_(?!cost).*", getattr(function, "name", "")):
             for node in ast.walk(function):
                 if isinstance(node, ast.Assign | ast.AugAssign):
                     yield ast.unparse(node), lines[node.lineno - 1].partition("  # ")[2] or None
@@ -114,5 +114,5 @@ def _row_sums(first, step, sizes, data, _):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_traced_loop_does_what_it_says(dtype):
     x, sums = np.tril(np.random.default_rng(0).standard_normal((37, 37))).astype(dtype), np.ones(37, dtype)
-    Machine(np.dtype(dtype)).launch(_row_sums, (37,), (sums, x[np.tril_indices(37)], np.array(0.25, dtype)), 0)
+    Executor(np.dtype(dtype)).launch(_row_sums, (37,), (sums, x[np.tril_indices(37)], np.array(0.25, dtype)), 0)
     np.testing.assert_allclose(sums, 1 + (x * x / 2 - 2.75 * x).sum(1), atol=300 * np.finfo(dtype).eps)

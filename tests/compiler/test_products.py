@@ -7,9 +7,9 @@ import platform
 import numpy as np
 import pytest
 import torch
-from shared_machine import SharedMachine
+from shared_executor import SharedExecutor
 
-from cumulantnet._support.numba_machine import Machine
+from cumulantnet._support.numba_executor import Executor
 from cumulantnet._support.numba_products import mode_product, multiply, multiply_packed
 from cumulantnet._support.numba_tables import contribute, row_starts
 from cumulantnet._support.numba_transposes import transpose
@@ -22,12 +22,12 @@ each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.fixture(params=["alone", "shared", "borrowed"])
 def machine(request, monkeypatch, dtype):
     if request.param == "shared":
-        return SharedMachine(np.dtype(dtype))
+        return SharedExecutor(np.dtype(dtype))
     if request.param == "borrowed":
         monkeypatch.setattr(torch_products, "is_faster", lambda: True)
         monkeypatch.setattr(torch_products, "is_large", lambda *_: True)
         return compiled.machine_for(np.dtype(dtype), ())
-    return Machine(np.dtype(dtype))
+    return Executor(np.dtype(dtype))
 
 
 def stack(random, dtype, count, rows, columns):
@@ -86,7 +86,7 @@ def packed(tensors):
     return np.ascontiguousarray(tensors[(slice(None), *np.array(falling).T)])
 
 
-@pytest.mark.parametrize("machine", [Machine, SharedMachine])
+@pytest.mark.parametrize("machine", [Executor, SharedExecutor])
 @pytest.mark.parametrize(("order", "m", "n"), [(3, 1, 1), (3, 7, 37), (3, 19, 2), (4, 3, 18), (5, 2, 5)])
 def test_a_packed_tensor_is_mapped_index_by_index(machine, order, m, n):
     random, run = np.random.default_rng(0), machine(np.dtype(float))
@@ -118,7 +118,7 @@ def test_subnormal_numbers_count_as_zero_during_a_product_alone(machine, dtype):
 
 
 def test_contributions_to_a_cotangent_add_up():
-    run, (matrices, *parts) = Machine(np.dtype(float)), np.random.default_rng(0).standard_normal((3, 2, 4, 4))
+    run, (matrices, *parts) = Executor(np.dtype(float)), np.random.default_rng(0).standard_normal((3, 2, 4, 4))
     expected = sum(parts)
     for part in parts:
         contribute(run, matrices, part)

@@ -2,7 +2,7 @@
 
 import math
 
-from cumulantnet._support.numba_machine import Pointer
+from cumulantnet._support.numba_executor import Pointer
 from cumulantnet.runtime.gaussian.launches.workspace import ACTIVE, FAINT, OWN_ARRAY, STD, WIDTH, helper, opened
 
 NAMES = ("tanh", "sigmoid", "silu", "gelu", "gelu_tanh", "softplus", "elu", "relu", "leaky_relu")

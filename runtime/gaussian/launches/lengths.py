@@ -5,8 +5,8 @@ Each limit on that length is one *try*. Its launches do nothing once an earlier 
 
 import math
 
+from cumulantnet._support.numba_executor import Array, Pointer
 from cumulantnet._support.numba_lanes import view
-from cumulantnet._support.numba_machine import Array, Pointer
 from cumulantnet.runtime.backends.recorder import doubles
 from cumulantnet.runtime.gaussian.launches.workspace import (
     ACTIVE,

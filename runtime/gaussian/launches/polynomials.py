@@ -2,8 +2,8 @@
 
 import math
 
+from cumulantnet._support.numba_executor import Array, Pointer
 from cumulantnet._support.numba_lanes import view
-from cumulantnet._support.numba_machine import Array, Pointer
 from cumulantnet.runtime.gaussian.launches.lengths import is_due
 from cumulantnet.runtime.gaussian.launches.workspace import (
     OWN_ARRAY,

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
+from cumulantnet._support.numba_executor import Array, Pointer
 from cumulantnet._support.numba_lanes import view
-from cumulantnet._support.numba_machine import Array, Pointer
 from cumulantnet.runtime.gaussian import panels
 from cumulantnet.runtime.gaussian.averages import REACH
 from cumulantnet.runtime.gaussian.launches.formulas import value_at

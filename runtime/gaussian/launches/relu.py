@@ -1,7 +1,7 @@
 """The launches of ReLU and LeakyReLU."""
 
+from cumulantnet._support.numba_executor import Pointer
 from cumulantnet._support.numba_lanes import view
-from cumulantnet._support.numba_machine import Pointer
 from cumulantnet.runtime.gaussian.launches.lengths import is_due
 from cumulantnet.runtime.gaussian.launches.workspace import (
     INVERSE_STD,

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from cumulantnet._support.interface import VertexCounts
-from cumulantnet._support.numba_machine import Array
+from cumulantnet._support.numba_executor import Array
 from cumulantnet.runtime.backends.recorder import Recorder
 from cumulantnet.runtime.gaussian import relu_pairs, series
 from cumulantnet.runtime.gaussian import vertices as ordinary

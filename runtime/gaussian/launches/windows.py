@@ -2,8 +2,8 @@
 
 import math
 
+from cumulantnet._support.numba_executor import Pointer
 from cumulantnet._support.numba_lanes import view
-from cumulantnet._support.numba_machine import Pointer
 from cumulantnet.runtime.backends.recorder import doubles
 from cumulantnet.runtime.gaussian.launches.workspace import (
     GROUPS,

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, cast
 import numba
 
 from cumulantnet._base.jit import Function
+from cumulantnet._support.numba_executor import JIT_OPTIONS, Array, Pointer
 from cumulantnet._support.numba_lanes import view
-from cumulantnet._support.numba_machine import JIT_OPTIONS, Array, Pointer
 from cumulantnet.runtime.backends.recorder import Loop, Recorder, doubles
 
 # Cached loops are renewed when the code of `opened` changes, and not when these numbers do.

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from cumulantnet._support.numba_machine import Array
+from cumulantnet._support.numba_executor import Array
 from cumulantnet.runtime.backends.kernels import compiled_twin
 from cumulantnet.runtime.backends.recorder import Recorder
 from cumulantnet.runtime.gaussian.launches.vertices import has_launches, recorded_vertices

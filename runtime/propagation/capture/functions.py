@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from cumulantnet._support.interface import Shape
-from cumulantnet._support.numba_machine import Array, Pointer
+from cumulantnet._support.numba_executor import Array, Pointer
 from cumulantnet._support.numba_tables import gather, places, scatter
 from cumulantnet.runtime.backends.recorder import Recorder, UnrecordableError
 from cumulantnet.runtime.propagation.validity import tolerance

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cumulantnet._support.numba_machine import Array
+from cumulantnet._support.numba_executor import Array
 from cumulantnet.runtime.backends.backends import NUMBA
 from cumulantnet.runtime.backends.compiled import pull_back_in_torch
 from cumulantnet.runtime.backends.recorder import Recorder, UnrecordableError, Varying, replay

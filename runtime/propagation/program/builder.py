@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cumulantnet._support.interface import Cost, Footprint, Shape, Stage
+from cumulantnet._support.interface import Cost, Shape, Stage, StageCost
 from cumulantnet.runtime.propagation.program.program import (
     Call,
     Feed,
@@ -50,13 +50,13 @@ class Builder:
 
         `tracked` says that the routine holds parameters of its own.
         """
-        footprint = routine.footprint(*(slot.shape for slot in inputs))
+        cost = routine.cost(*(slot.shape for slot in inputs))
         tracked, recipe = tracked or any(slot.tracked for slot in inputs), None
         recipes = [slot.recipe for slot in inputs if slot.recipe]
         if keep and len(recipes) == len(inputs):
             recipe = Recipe((routine.name, *recipes), any(part.is_pooled for part in recipes))
-        outputs = tuple(self._slot(shape, tracked, recipe) for shape in footprint.outputs)
-        self._calls.append(Call(routine, inputs, outputs, footprint, self.block))
+        outputs = tuple(self._slot(shape, tracked, recipe) for shape in cost.outputs)
+        self._calls.append(Call(routine, inputs, outputs, cost, self.block))
         return outputs
 
     def stage(self, stage: Stage, *inputs: Slot, keep: bool = False) -> tuple[Slot, ...]:
@@ -85,7 +85,7 @@ class Builder:
             sides = sides or (tuple(range(len(inputs))[:1]), tuple(range(1, len(inputs))))
             forward.append(Cost("contract", products, operands=sides))
         adjoint = [Cost("", entries=sum(math.prod(slot.shape) for slot in inputs if slot.tracked) + scratch)]
-        routine = TorchFunction(name, function, Footprint(shapes, forward, adjoint), tracked)
+        routine = TorchFunction(name, function, StageCost(shapes, forward, adjoint), tracked)
         return self.run(routine, *inputs, keep=keep, tracked=tracked)
 
     def compute(self, name: str, function: Callable[..., Any], *inputs: Slot, shape: Shape, **options: Any) -> Slot:

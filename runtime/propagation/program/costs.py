@@ -1,4 +1,4 @@
-"""What a Program will cost, from the footprint of each call."""
+"""What a Program will cost, from the cost of each call."""
 
 import math
 from collections.abc import Iterator
@@ -55,7 +55,7 @@ def _in_torch(call: Call, backend: Backend) -> bool:
 
 
 def _forward(call: Call, backend: Backend) -> list[Cost]:
-    costs = call.footprint.forward
+    costs = call.cost.forward
     return [c._replace(operations=c.in_torch) if c.in_torch and _in_torch(call, backend) else c for c in costs]
 
 
@@ -63,7 +63,7 @@ def _adjoint(call: Call) -> list[Cost]:
     """The steps of the kernel's own adjoint that the tracked inputs need."""
     if not call.outputs[0].tracked:
         return []
-    return [c for c in call.footprint.adjoint if not c.serves or any(call.inputs[i].tracked for i in c.serves)]
+    return [c for c in call.cost.adjoint if not c.serves or any(call.inputs[i].tracked for i in c.serves)]
 
 
 def _autograd(call: Call, backend: Backend) -> Iterator[Cost]:
@@ -90,7 +90,7 @@ def _peak_bytes(program: Program, backend: Backend) -> int:
     releasable: dict[int, int] = {}
     held = peak = backward = 0
     for call, released in zip(program.calls, program.releases, strict=True):
-        forward, adjoint, in_torch = call.footprint.forward, _adjoint(call), _in_torch(call, backend)
+        forward, adjoint, in_torch = call.cost.forward, _adjoint(call), _in_torch(call, backend)
         tables |= {(cost.label, cost.tables): cost.tables for cost in (*forward, *adjoint)}
         made = sum(cost.entries for cost in forward)
         temporaries = _ALLOCATOR_SLACK * max((cost.live for cost in forward), default=0) if in_torch else 0

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
-from cumulantnet._support.interface import Footprint, Shape, Stage
+from cumulantnet._support.interface import Shape, Stage, StageCost
 from cumulantnet.runtime.backends.backends import TORCH, Backend
 
 
@@ -32,7 +32,7 @@ class Routine(Protocol):
     @property
     def name(self) -> str: ...
 
-    def footprint(self, *shapes: Shape) -> Footprint: ...
+    def cost(self, *shapes: Shape) -> StageCost: ...
 
     def run(self, backend: Backend, values: Sequence[Any]) -> Sequence[Any]: ...
 
@@ -48,8 +48,8 @@ class KernelStage:
     def name(self) -> str:
         return self.stage.function.__name__
 
-    def footprint(self, *shapes: Shape) -> Footprint:
-        return self.stage.footprint(*shapes)
+    def cost(self, *shapes: Shape) -> StageCost:
+        return self.stage.cost(*shapes)
 
     def run(self, backend: Backend, values: Sequence[Any]) -> Sequence[Any]:
         return (TORCH if self.needs_torch else backend).call(self.stage, values)
@@ -61,10 +61,10 @@ class TorchFunction:
 
     name: str
     function: Callable[..., Any]
-    declared: Footprint
+    declared: StageCost
     is_trained: bool  # it holds parameters of its own
 
-    def footprint(self, *shapes: Shape) -> Footprint:
+    def cost(self, *shapes: Shape) -> StageCost:
         return self.declared
 
     def run(self, backend: Backend, values: Sequence[Any]) -> Sequence[Any]:
@@ -76,7 +76,7 @@ class Call(NamedTuple):
     routine: Routine
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
-    footprint: Footprint
+    cost: StageCost
     block: int  # a linear map and its vertex, counted from 0
 
 

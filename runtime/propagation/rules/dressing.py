@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cumulantnet._support.interface import Cost, Footprint, Shape, VertexCounts
+from cumulantnet._support.interface import Cost, Shape, StageCost, VertexCounts
 from cumulantnet.runtime.backends.backends import NUMBA, Backend
 from cumulantnet.runtime.gaussian.vertices import TERM_LIMITS, gaussian_vertices
 from cumulantnet.runtime.networks.activations import ActivationFunction
@@ -24,7 +24,7 @@ class DressedVertices:
     itemsize: int
     name = "vertices"
 
-    def footprint(self, *shapes: Shape) -> Footprint:
+    def cost(self, *shapes: Shape) -> StageCost:
         (groups, m), (powers, legs, series_powers) = shapes[0], self.counts
         outputs = [(groups, m), (powers, legs + 1, groups, m), (series_powers, groups, SERIES_TERMS, m), (groups, m)]
         # The averages are in float64. A longer series than the first that is tried checks the memory itself.
@@ -33,7 +33,7 @@ class DressedVertices:
         made = entries + sum(map(math.prod, outputs)) + groups * m * m
         # Close pairs, if there are any, need a matrix for their correction and four for its gradient.
         cost = Cost("averages", 16 * averages, made, saved=4 * groups * m * m, live=2 * entries + groups * m * m)
-        return Footprint([*outputs, (groups, m, m)], [cost], [Cost("", entries=2 * entries)])
+        return StageCost([*outputs, (groups, m, m)], [cost], [Cost("", entries=2 * entries)])
 
     def run(self, backend: Backend, values: Sequence[Any]) -> Sequence[Any]:
         counts = self.counts._asdict()

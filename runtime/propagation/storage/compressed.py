@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from cumulantnet._support.interface import Cost, Footprint, Shape, Slice
+from cumulantnet._support.interface import Cost, Shape, Slice, StageCost
 from cumulantnet.runtime.backends.backends import Backend
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.propagation.compression.chain import Chain
@@ -54,7 +54,7 @@ class _Carry:
     is_whole: bool
     name = "compress factors"
 
-    def footprint(self, *shapes: Shape) -> Footprint:
+    def cost(self, *shapes: Shape) -> StageCost:
         """With the sizes that random ReLU networks reach, counted in families that are not compressed."""
         (m, n), groups = shapes[0], shapes[1][0]
         families = min(self.chain.place + 1, max(1, _SIZE * (self.chain.share(n) or _LEAST_SHARE) ** _SIZE_EXPONENT))
@@ -67,7 +67,7 @@ class _Carry:
         forward = Cost("contract", products, entries, operands=((0,), tuple(range(1, len(shapes)))))
         passes = Cost("elementwise", _PASSES * groups * m * rank)
         backward = Cost("contract backward", 2 * products, entries // 2)
-        return Footprint([store, found], [forward, passes], [backward])
+        return StageCost([store, found], [forward, passes], [backward])
 
     def run(self, backend: Backend, values: Sequence[Any]) -> Sequence[Any]:
         weight, cov, *others = values

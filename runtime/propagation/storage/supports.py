@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cumulantnet._support.interface import Footprint, Shape, Slice, Stage
+from cumulantnet._support.interface import Shape, Slice, Stage, StageCost
 from cumulantnet.runtime.backends.backends import NUMBA, Backend
 from cumulantnet.runtime.propagation.program.program import Slot
 from cumulantnet.runtime.propagation.storage.state import Form, Mapped, Through
@@ -74,8 +74,8 @@ class _MapOnSupports:
     stage: Stage
     name = "slice_rs"
 
-    def footprint(self, *shapes: Shape) -> Footprint:
-        return self.stage.footprint(*shapes[:2])
+    def cost(self, *shapes: Shape) -> StageCost:
+        return self.stage.cost(*shapes[:2])
 
     def run(self, backend: Backend, values: Sequence[Any]) -> Sequence[Any]:
         weight, cov, supports = values

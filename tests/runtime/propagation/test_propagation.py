@@ -292,15 +292,15 @@ def test_results_have_the_models_dtype(backend):
 @pytest.mark.parametrize("forked", [False, True])
 @pytest.mark.parametrize("activation", [QUADRATIC, nn.ReLU()])
 def test_threads_do_not_change_the_result(activation, forked, monkeypatch):
-    from cumulantnet._support import numba_machine
+    from cumulantnet._support import numba_executor
     from cumulantnet.runtime.backends import compiled, torch_threads
 
-    machine = compiled.TorchMachine
+    machine = compiled.TorchExecutor
     if forked:
         monkeypatch.setattr(torch_threads, "_IMPORTING_PROCESS", -1)
         monkeypatch.delattr(torch_threads, "share")
     model, results = network([5, 70, 9, 2], activation), []
-    monkeypatch.setattr(numba_machine, "thread_limit", lambda: 3)
+    monkeypatch.setattr(numba_executor, "thread_limit", lambda: 3)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     for batch in ((), (4,)):
         for least_work in (10**18, 1):

@@ -1,9 +1,9 @@
-"""A machine that shares every loop among three threads, and runs their shares in turn."""
+"""An executor that shares every loop among three threads, and runs their shares in turn."""
 
-from cumulantnet._support.numba_machine import Machine
+from cumulantnet._support.numba_executor import Executor
 
 
-class SharedMachine(Machine):
+class SharedExecutor(Executor):
     """The last share goes first, so that one that undoes or needs another's work shows."""
 
     def threads_for(self, work):

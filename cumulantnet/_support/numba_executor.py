@@ -68,7 +68,7 @@ def addresses(arrays: Sequence[Array]) -> list[int]:
     return [read(id(values) + header).value for values in arrays]
 
 
-class Machine:
+class Executor:
     """Allocates arrays, launches loops, and keeps what the derivatives by the `watched` arrays need."""
 
     # Below about 0.2 ms of work, waking another thread costs more than it saves.
@@ -77,7 +77,7 @@ class Machine:
     def __init__(self, dtype: np.dtype[Any], watched: Sequence[Array] = (), threads: int | None = None) -> None:
         self.dtype, self._threads = dtype, threads
         self._watched = {id(values): values for values in watched}
-        self._adjoints: list[Callable[[Machine], None]] = []
+        self._adjoints: list[Callable[[Executor], None]] = []
         self._cotangents: dict[int, Array] = {}
 
     def empty(self, *shape: int) -> Array:
@@ -111,13 +111,13 @@ class Machine:
             wait(others)  # even after Ctrl-C, or they would write to freed arrays
 
     def borrow_product(self, c: Array, a: Array, b: Array, adding: bool, symmetric: bool) -> bool:
-        """A machine with a faster library does the work of `multiply` here, but for the mirror image, and says so."""
+        """An executor with a faster library does the work of `multiply` here, but for the mirror image, and says so."""
         return False
 
     def wants(self, values: Array) -> bool:
         return id(values) in self._watched
 
-    def remember(self, adjoint: Callable[[Machine], None], inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+    def remember(self, adjoint: Callable[[Executor], None], inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         if self._watched and any(map(self.wants, inputs)):
             self._watched.update((id(values), values) for values in outputs)
             self._adjoints.append(adjoint)
