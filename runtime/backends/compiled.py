@@ -19,7 +19,7 @@ def call_compiled(function: StageFunction, twin: StageFunction, inputs: Sequence
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
         return tuple(_CompiledStage.apply(function, twin, *inputs))  # type: ignore[no-untyped-call]
     arrays = list(map(as_array, inputs))
-    return tuple(map(torch.from_numpy, function(machine_for(arrays[0].dtype, ()), *arrays)))
+    return tuple(map(torch.from_numpy, function(executor_for(arrays[0].dtype, ()), *arrays)))
 
 
 def as_array(tensor: Tensor) -> np.ndarray[Any, Any]:
@@ -63,7 +63,7 @@ class _BorrowingExecutor(TorchExecutor):
         return True
 
 
-def machine_for(dtype: np.dtype[Any], watched: Sequence[Any]) -> TorchExecutor:
+def executor_for(dtype: np.dtype[Any], watched: Sequence[Any]) -> TorchExecutor:
     return _BorrowingExecutor(dtype, watched, torch.get_num_threads())
 
 
@@ -72,7 +72,7 @@ class _CompiledStage(torch.autograd.Function):
     def forward(ctx: Any, function: StageFunction, twin: StageFunction, *inputs: Tensor) -> tuple[Tensor, ...]:
         arrays = list(map(as_array, inputs))
         ctx.watched = [array for array, wanted in zip(arrays, ctx.needs_input_grad[2:], strict=True) if wanted]
-        ctx.machine, ctx.twin = machine_for(arrays[0].dtype, ctx.watched), twin
+        ctx.machine, ctx.twin = executor_for(arrays[0].dtype, ctx.watched), twin
         ctx.outputs = function(ctx.machine, *arrays)
         ctx.save_for_backward(*inputs)
         return tuple(map(torch.from_numpy, ctx.outputs))

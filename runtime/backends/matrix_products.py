@@ -35,11 +35,11 @@ def _compiled(a: Tensor, b: Tensor, plus: Tensor | None = None) -> Tensor:
 def _product(a: Tensor, b: Tensor) -> Tensor:
     # These load numba, which the torch backend does without.
     from cumulantnet._support.numba_products import multiply
-    from cumulantnet.runtime.backends.compiled import machine_for
+    from cumulantnet.runtime.backends.compiled import executor_for
 
     left, right = ((x if all(x.stride()) else x.contiguous()).numpy(force=True) for x in (a, b))
     product = a.new_empty(*a.shape[:2], b.shape[2])
-    multiply(machine_for(left.dtype, ()), product.numpy(), left, right)
+    multiply(executor_for(left.dtype, ()), product.numpy(), left, right)
     return product
 
 

@@ -26,7 +26,7 @@ def machine(request, monkeypatch, dtype):
     if request.param == "borrowed":
         monkeypatch.setattr(torch_products, "is_faster", lambda: True)
         monkeypatch.setattr(torch_products, "is_large", lambda *_: True)
-        return compiled.machine_for(np.dtype(dtype), ())
+        return compiled.executor_for(np.dtype(dtype), ())
     return Executor(np.dtype(dtype))
 
 
