@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import groupby
-from math import prod
+from math import inf, prod
 from typing import Any
 
 from torch import nn
@@ -14,7 +14,7 @@ from cumulantnet._base.family import GENERAL, QUADRATIC, Family, polynomial_fami
 from cumulantnet._base.limits import require_at_most
 from cumulantnet._base.spec import Couplings, Fourth, KernelSpec, Third, general_spec
 from cumulantnet.runtime.backends.kernels import check_mask
-from cumulantnet.runtime.frontend.joint import Gate, JointVertex
+from cumulantnet.runtime.frontend.joint import AddedNoise, Gate, JointVertex
 from cumulantnet.runtime.frontend.network import Activation, own_shape, read_network
 from cumulantnet.runtime.propagation.compression.chain import Chain
 from cumulantnet.runtime.propagation.truncation import Exact, Rule, TruncationLike, as_rule
@@ -42,7 +42,9 @@ class Block:
 class Schedule:
     blocks: tuple[Block, ...]
     order: int  # of the result
-    lacks: int | None = None  # the order that an exact result needs of the input, if the input stops below it
+    lacks: int | None  # the order that an exact result needs of the input, if the input stops below it
+    is_exact: bool  # the result is, up to its order. An input of order 2 counts as Gaussian, and of order 1 as a point.
+    starts_exactly: bool  # the mean and covariance after the first nonlinear vertex are
 
     @cached_property
     def specs(self) -> tuple[KernelSpec, ...]:
@@ -62,7 +64,37 @@ def schedule(vertices: Sequence[Any], held: int, rule: Rule, mask: Mask, order: 
         masks = _masks(mask, tuple(block.spec for block in _blocks(vertices, held, rule, rule.order)))
         blocks = [replace(b, spec=replace(b.spec, mask=masks[b.position])) if b.spec else b for b in blocks]
     needed = blocks[0].order * (_degree(vertices[0], rule) or 1) if blocks and isinstance(rule, Exact) else 0
-    return Schedule(tuple(blocks), order, needed if needed > held else None)
+    nonlinear = [block.position for block in blocks if _degree(block.vertex, rule) != 1]
+    first = blocks[: nonlinear[0] + 1] if nonlinear else blocks
+    is_certain = held == 1 and not any(_is_noisy(vertex) for vertex in vertices)
+    is_split = rule.components > 1 and (len(nonlinear) > 1 or order > 2)
+    return Schedule(
+        tuple(blocks),
+        order,
+        lacks=needed if needed > held else None,
+        is_exact=(is_certain and mask is None) or (_exact_order(blocks, held, rule) >= order and not is_split),
+        starts_exactly=_exact_order(first, held, rule) >= min(first[-1].order if first else order, 2),
+    )
+
+
+def _is_noisy(vertex: Any) -> bool:
+    return getattr(vertex, "noise", None) is not None
+
+
+def _exact_order(blocks: Sequence[Block], held: int, rule: Rule) -> float:
+    """The order up to which the cumulants after these blocks are exact. For a Gaussian there is no end to it."""
+    exact = inf if held <= 2 else held
+    for block in (part for whole in blocks for part in whole.parts or [whole]):
+        vertex, spec, degree = block.vertex, block.spec, _degree(block.vertex, rule)
+        if spec and (spec.mask or spec.alpha_order is not None):
+            return 0
+        if isinstance(vertex, AddedNoise) and vertex.noise.law == "normal" and exact == inf and block.order > 1:
+            continue
+        if degree:
+            exact = min(block.order, exact / degree) // 1
+        else:  # summed edges give the mean and covariance for a Gaussian; any other vertex is a closure
+            exact = min(block.order, 2) if exact == inf and isinstance(vertex, Activation | Gate) else 0
+    return exact
 
 
 def activation_kernels(
