@@ -26,7 +26,7 @@ _MAX_BITS = 1000  # of a numerator or denominator, so that every coefficient is 
 _PARAMETER_COUNTS = {
     "quadratic": (0, 1),
     "cubic": (0, 2),
-    **{name: tuple(range(len(named.defaults) + 1)) for name, named in NAMED_ACTIVATIONS.items()},
+    **{name: tuple(range(len(row.defaults) + 1)) for name, row in NAMED_ACTIVATIONS.items()},
     "general": (0,),
     "relu_polynomial": (2,),
 }

@@ -1,34 +1,100 @@
-"""The activations of torch that can be named in text. This loads no torch, so the compiler reads it too."""
+"""The one table of named activations. It loads no torch, so the compiler reads it too.
 
-from typing import NamedTuple
+A new row gives an activation its name in text, its traced operation, its formulas and its vertices on both backends.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 
-class NamedActivation(NamedTuple):
-    """Its name is that of its function in `torch.nn.functional`."""
-
-    module: str  # its class in `torch.nn`
-    defaults: dict[str, float]  # of its parameters, by the module's attributes, in the order of the arguments
-    in_numpy: str  # an expression in z, with a field for each parameter
+class ActivationRow(NamedTuple):
+    formula: str  # in z and the parameters, with NumPy's names for functions, and erf and erfc
+    in_torch: str  # the same, as the call that a model makes
+    module: str | None = None  # its class in `torch.nn`, if it has one to itself
+    defaults: dict[str, float] = {}  # noqa: RUF012  # of the parameters, by the module's attributes and in their order
+    kinks: str = "()"
+    slope: str = "None"  # below zero, if it is z above: the vertices then have a closed form
+    rises: bool = False  # wherever no parameter is negative
 
 
 NAMED_ACTIVATIONS = {
-    "relu": NamedActivation("ReLU", {}, "np.maximum(z, 0)"),
-    "leaky_relu": NamedActivation("LeakyReLU", {"negative_slope": 0.01}, "np.where(z > 0, z, {0} * z)"),
-    "gelu": NamedActivation("GELU", {}, "z * np.vectorize(math.erfc)(-z / math.sqrt(2)) / 2"),
-    "silu": NamedActivation("SiLU", {}, "z * (1 + np.tanh(z / 2)) / 2"),
-    "tanh": NamedActivation("Tanh", {}, "np.tanh(z)"),
-    "sigmoid": NamedActivation("Sigmoid", {}, "(1 + np.tanh(z / 2)) / 2"),
-    "softplus": NamedActivation(
-        "Softplus", {"beta": 1.0, "threshold": 20.0}, "np.where({0} * z > {1}, z, np.logaddexp(0, {0} * z) / {0})"
+    "relu": ActivationRow("maximum(0, z)", "torch.relu(z)", "ReLU", kinks="(0,)", slope="0", rises=True),
+    "leaky_relu": ActivationRow(
+        "negative_slope * z + (1 - negative_slope) * maximum(0, z)",
+        "torch.nn.functional.leaky_relu(z, negative_slope)",
+        "LeakyReLU",
+        {"negative_slope": 0.01},
+        kinks="(0,)",
+        slope="negative_slope",
+        rises=True,
     ),
-    "elu": NamedActivation("ELU", {"alpha": 1.0}, "np.where(z > 0, z, {0} * np.expm1(np.minimum(z, 0)))"),
+    "gelu": ActivationRow("z * erfc(-z / sqrt(2)) / 2", "torch.nn.functional.gelu(z)", "GELU"),
+    "gelu_tanh": ActivationRow(
+        "z * (1 + tanh(sqrt(2 / pi) * (z + 0.044715 * z**3))) / 2", "torch.nn.functional.gelu(z, approximate='tanh')"
+    ),
+    "silu": ActivationRow("z / (1 + exp(-z))", "torch.nn.functional.silu(z)", "SiLU"),
+    "tanh": ActivationRow("tanh(z)", "torch.tanh(z)", "Tanh", rises=True),
+    "sigmoid": ActivationRow("1 / (1 + exp(-z))", "torch.sigmoid(z)", "Sigmoid", rises=True),
+    "softplus": ActivationRow(
+        "where(beta * z > threshold, z, log1p(exp(beta * z)) / beta)",
+        "torch.nn.functional.softplus(z, beta, threshold)",
+        "Softplus",
+        {"beta": 1.0, "threshold": 20.0},
+        kinks="(threshold / beta,)",
+        rises=True,
+    ),
+    "elu": ActivationRow(
+        "maximum(0, z) + alpha * expm1(minimum(0, z))",
+        "torch.nn.functional.elu(z, alpha)",
+        "ELU",
+        {"alpha": 1.0},
+        kinks="(0,)",
+        rises=True,
+    ),
+    "erf": ActivationRow("erf(z)", "torch.erf(z)", rises=True),
+    "sin": ActivationRow("sin(z)", "torch.sin(z)"),
 }
+# Those whose operation in ATen has their name, and takes nothing but its input.
+PLAIN_ACTIVATIONS = tuple(name for name, row in NAMED_ACTIVATIONS.items() if not row.defaults and "gelu" not in name)
+_NAME = re.compile(r"(?<![\w.'])[a-z_]\w*(?![\w.=])")
 
 
-def activation_source(name: str, parameters: tuple[float, ...], backend: str) -> str:
+def parameters_of(name: str, given: Sequence[Any]) -> dict[str, Any]:
+    """By name, with the defaults of those that are not given."""
+    defaults = NAMED_ACTIVATIONS[name].defaults
+    return defaults | dict(zip(defaults, given, strict=False))
+
+
+def evaluated(text: str, meaning: Callable[[str], Any]) -> Any:
+    """A text of the table, never a user's, with the meaning of each name in it."""
+    code = compile(text, __file__, "eval")
+    return eval(code, {name: meaning(name) for name in code.co_names})
+
+
+def kinks_and_slope(name: str, given: Sequence[float]) -> tuple[tuple[float, ...], float | None]:
+    row, values = NAMED_ACTIVATIONS[name], parameters_of(name, given)
+    kinks, slope = (evaluated(text, values.get) for text in (row.kinks, row.slope))
+    return tuple(map(float, kinks)), None if slope is None else float(slope)
+
+
+def spelled(text: str, spelling: Callable[[str], str]) -> str:
+    """A text of the table with another spelling of each name but z."""
+    return _NAME.sub(lambda name: "z" if name[0] == "z" else spelling(name[0]), text)
+
+
+def function_source(name: str, given: Sequence[float], backend: str) -> str:
+    """A function of one tensor for torch, and of one NumPy array otherwise."""
+    row, values = NAMED_ACTIVATIONS[name], parameters_of(name, given)
+
+    def spelling(word: str) -> str:
+        if word in values:
+            return repr(float(values[word]))
+        return f"np.vectorize(math.{word}, otypes='d')" if word in ("erf", "erfc") else f"np.{word}"
+
+    return f"lambda z: {spelled(row.in_torch if backend == 'torch' else row.formula, spelling)}"
+
+
+def activation_source(name: str, given: Sequence[float], backend: str) -> str:
     """An expression in z, for a generated module that works alone."""
-    named = NAMED_ACTIVATIONS[name]
-    values = [*map(float, parameters), *list(named.defaults.values())[len(parameters) :]]
-    if backend == "torch":
-        return f"torch.nn.functional.{name}({', '.join(['z', *map(str, values)])})"
-    return named.in_numpy.format(*values)
+    return function_source(name, given, backend).removeprefix("lambda z: ")

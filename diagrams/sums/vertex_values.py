@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from cumulantnet._base.activation_text import ParsedActivation
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet._base.named_activations import NAMED_ACTIVATIONS
+from cumulantnet._base.named_activations import NAMED_ACTIVATIONS, evaluated, function_source, parameters_of
 from cumulantnet.diagrams.sums.diagram_sum import Note
 from cumulantnet.diagrams.symbols import Expr, index, symbol
 
@@ -23,6 +23,16 @@ SERIES_TERMS = 400  # of a summed edge
 _REACH = 13  # standard deviations, beyond which every Hermite function times the density is below 1e-18
 _Z, _U = sympy.symbols("z u", real=True)
 _STEP, _BELL, _HERMITE = sympy.symbols("Phi N He")  # of mean / std, in the closed forms
+_IN_SYMPY: dict[str, Any] = {
+    "maximum": sympy.Max,
+    "minimum": sympy.Min,
+    "erfc": lambda x: 1 - sympy.erf(x),
+    "expm1": lambda x: sympy.exp(x) - 1,
+    "log1p": lambda x: sympy.log(1 + x),
+    "where": lambda test, then, otherwise: (
+        otherwise if test.has(sympy.oo) else sympy.Piecewise((then, test), (otherwise, True))
+    ),
+}
 
 
 def exact(value: float) -> Fraction:
@@ -32,19 +42,12 @@ def exact(value: float) -> Fraction:
 
 
 def activation_formula(activation: ParsedActivation, z: Expr = _Z) -> Expr:
-    a, *threshold = (sympy.Rational(exact(each)) for each in _parameters(activation))
-    softplus = sympy.log(1 + sympy.exp(a * z)) / a if a else z
-    return {
-        "relu": sympy.Max(0, z),
-        "leaky_relu": a * z + (1 - a) * sympy.Max(0, z),
-        "gelu": z * (1 + sympy.erf(z / sympy.sqrt(2))) / 2,
-        "silu": z / (1 + sympy.exp(-z)),
-        "tanh": sympy.tanh(z),
-        "sigmoid": 1 / (1 + sympy.exp(-z)),
-        "softplus": sympy.Piecewise((z, a * z > threshold[0]), (softplus, True)) if threshold else softplus,
-        "elu": sympy.Max(0, z) + a * (sympy.exp(sympy.Min(0, z)) - 1),
-        "general": sympy.Function("phi")(z),
-    }[activation.name]
+    if activation.name == "general":
+        return sympy.Function("phi")(z)
+    meanings = _IN_SYMPY | _parameters(activation) | {"z": z}
+    return evaluated(
+        NAMED_ACTIVATIONS[activation.name].formula, lambda name: meanings.get(name, getattr(sympy, name, None))
+    )
 
 
 def vertex_formula(activation: ParsedActivation, legs: Expr, unit: Expr) -> Expr:
@@ -91,21 +94,9 @@ def vertex_notes(activation: ParsedActivation) -> Iterator[Note]:
 
 
 def activation_function(activation: ParsedActivation) -> Callable[[Array], Any]:
-    """For arrays, and without the overflow of the formula as it is written."""
-    from scipy.special import expit, ndtr
-
-    a, threshold, *_ = *_parameters(activation), math.inf
-    functions: dict[str, Callable[[Array], Any]] = {
-        "relu": lambda z: np.maximum(z, 0),
-        "leaky_relu": lambda z: np.where(z > 0, z, a * z),
-        "gelu": lambda z: z * ndtr(z),
-        "silu": lambda z: z * expit(z),
-        "tanh": np.tanh,
-        "sigmoid": expit,
-        "softplus": lambda z: np.where(a * z > threshold, z, np.logaddexp(0, a * z) / a),
-        "elu": lambda z: np.where(z > 0, z, a * np.expm1(np.minimum(z, 0))),
-    }
-    return functions[activation.name]
+    source = function_source(activation.name, activation.parameters, "numpy")
+    function: Callable[[Array], Any] = np.errstate(all="ignore")(eval(source, {"np": np, "math": math}))
+    return function
 
 
 def hermite_coefficients(phi: Callable[[Array], Any], mean: Array, std: Array, powers: int) -> tuple[Array, Array]:
@@ -135,14 +126,21 @@ def _nodes(mean: Array, std: Array) -> tuple[Array, Array]:
     return u, (halves * weights).reshape(u.shape) * np.exp(-u * u / 2) / math.sqrt(math.tau)
 
 
-def _parameters(activation: ParsedActivation) -> tuple[float, ...]:
-    """Those given, or the default of the first. ReLU has the slope 0; the threshold of softplus counts if given."""
-    named = NAMED_ACTIVATIONS.get(activation.name)
-    return activation.parameters or (next(iter(named.defaults.values() if named else ()), 0.0),)
+def _parameters(activation: ParsedActivation) -> dict[str, Expr]:
+    """A threshold only guards against overflow, so it is shown only if it is given."""
+    values = parameters_of(activation.name, activation.parameters)
+    hidden = {"threshold"} - set(list(values)[: len(activation.parameters)])
+    return {name: sympy.oo if name in hidden else sympy.Rational(exact(value)) for name, value in values.items()}
+
+
+def _slope(activation: ParsedActivation) -> Expr | None:
+    """Below zero, where the vertices have a closed form."""
+    row = NAMED_ACTIVATIONS.get(activation.name)
+    return evaluated(row.slope, _parameters(activation).get) if row else None
 
 
 def _has_closed_form(activation: ParsedActivation) -> bool:
-    return activation.name in ("relu", "leaky_relu")
+    return _slope(activation) is not None
 
 
 def _density(u: Expr) -> Expr:
@@ -151,7 +149,7 @@ def _density(u: Expr) -> Expr:
 
 def _relu_vertex(activation: ParsedActivation, legs: Expr, ratio: Expr, std: Expr) -> Expr:
     """The first derivative is a step, and the higher ones are a delta function and its derivatives."""
-    slope = sympy.Rational(exact(_parameters(activation)[0]))
+    slope = sympy.Rational(_slope(activation))
     step = slope + (1 - slope) * _STEP
     if legs == 0:
         return std * (ratio * step + (1 - slope) * _BELL)

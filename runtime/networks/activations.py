@@ -1,6 +1,7 @@
 """Activations as torch modules, and the value that describes any activation to the runtime."""
 
 import functools
+import itertools
 import math
 import threading
 from collections.abc import Callable, Iterable
@@ -11,11 +12,10 @@ from typing import Any, SupportsFloat
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from cumulantnet._base.activation_text import relu_series
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet._base.named_activations import NAMED_ACTIVATIONS
+from cumulantnet._base.named_activations import NAMED_ACTIVATIONS, kinks_and_slope, parameters_of
 
 
 def finite_number(value: Any, what: str) -> float:
@@ -94,11 +94,28 @@ class Polynomial(nn.Module):
         return str(list(self.coefficients))
 
 
+class NamedActivation(nn.Module):
+    """An activation that torch has no module for, such as "erf" or "sin"."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        names = [known for known, row in NAMED_ACTIVATIONS.items() if not row.module]
+        if name not in names:
+            raise CumulantNetError(f"the name of this activation must be one of {', '.join(names)}, not {name!r}")
+        self.name = name
+
+    def forward(self, z: Tensor) -> Tensor:
+        return _one_step(self, named_function(self.name), z)
+
+    def extra_repr(self) -> str:
+        return self.name
+
+
 class Elementwise(nn.Module):
     """Any other activation: a torch function that acts on each entry alone and accepts float64.
 
     `kinks` are the points where it is not smooth. Integrals are split there, and an undeclared kink
-    costs accuracy. It runs on the torch backend only.
+    costs time. It runs on the torch backend only.
     """
 
     def __init__(self, function: Callable[[Tensor], Tensor], kinks: Iterable[float] = ()) -> None:
@@ -143,9 +160,9 @@ def relu_polynomial(degree: int = 2, *, gamma: float = 1.0) -> Polynomial:
     return Polynomial(relu_series(Fraction(float(gamma)), int(degree)))
 
 
-_FORMULAS: dict[str, Callable[..., Tensor]] = {
-    **{name: getattr(functional, name) for name in NAMED_ACTIVATIONS},
-    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+_IN_TORCH: dict[str, Callable[..., Tensor]] = {
+    name: eval(f"lambda {', '.join(['z', *row.defaults])}: {row.in_torch}", {"torch": torch})
+    for name, row in NAMED_ACTIVATIONS.items()
 }
 
 
@@ -160,10 +177,18 @@ class ActivationFunction:
     alpha: float | None = None
     wrapped: Elementwise | None = None
     expression: Callable[[Tensor], Tensor] | None = None  # several of torch's operations, as a hashable value
+    slope: float | None = None  # below zero, of a ReLU or LeakyReLU
+    segments: tuple[tuple["ActivationFunction", int], ...] = ()  # functions side by side, with their units
 
     @property
     def torch_only(self) -> bool:
-        return self.wrapped is not None
+        return self.wrapped is not None or any(function.torch_only for function, _ in self.segments)
+
+    @property
+    def rises(self) -> bool:
+        """Whether it is known never to fall."""
+        row = NAMED_ACTIVATIONS.get(self.name)
+        return row is not None and row.rises and min(self.parameters, default=0) >= 0
 
     def __call__(self, z: Tensor) -> Tensor:
         if self.wrapped is not None:
@@ -172,23 +197,35 @@ class ActivationFunction:
             return self.expression(z)
         if self.coefficients is not None:
             return _horner(self.coefficients, z)
-        return _FORMULAS[self.name](z, *self.parameters)
+        if self.segments:
+            parts = z.split([units for _, units in self.segments], -1)
+            return torch.cat([function(part) for (function, _), part in zip(self.segments, parts, strict=True)], -1)
+        return _IN_TORCH[self.name](z, *self.parameters)
+
+
+def side_by_side(segments: Iterable[tuple[ActivationFunction, int]]) -> ActivationFunction:
+    """The activation of a layer whose runs of units have these functions."""
+    parts = (part for function, units in segments if units for part in function.segments or [(function, units)])
+    runs = itertools.groupby(parts, key=lambda part: part[0])
+    joined = tuple((function, sum(units for _, units in run)) for function, run in runs)
+    return joined[0][0] if len(joined) == 1 else ActivationFunction("segments", segments=joined)
 
 
 @functools.lru_cache(maxsize=256)
 def named_function(name: str, *parameters: float) -> ActivationFunction:
-    """The activation "quadratic", "polynomial", or one of torch's with its parameters in torch's order."""
+    """The activation "quadratic", "polynomial", or one of the table with its parameters in torch's order."""
     numbers = _finite_numbers(parameters, f"parameters of {name}")
     if name == "quadratic":
         return ActivationFunction(name, numbers, coefficients=(0.0, 1.0, numbers[0]), alpha=numbers[0])
     if name == "polynomial":
         return ActivationFunction(name, numbers, coefficients=numbers)
-    if name == "softplus":
-        beta, threshold = numbers
-        if beta == 0:
-            raise CumulantNetError("the beta of softplus must not be zero")
-        return ActivationFunction(name, numbers, kinks=(threshold / beta,))  # torch is linear from there on
-    return ActivationFunction(name, numbers, kinks=(0.0,) if name in ("relu", "leaky_relu", "elu") else ())
+    numbers = tuple(parameters_of(name, numbers).values())
+    try:
+        kinks, slope = kinks_and_slope(name, numbers)
+    except ZeroDivisionError:
+        zero = next(key for key, value in parameters_of(name, numbers).items() if not value)
+        raise CumulantNetError(f"the {zero} of {name} must not be zero") from None
+    return ActivationFunction(name, numbers, kinks, slope=slope)
 
 
 def _wrapped(module: Elementwise) -> ActivationFunction:
@@ -207,7 +244,12 @@ MODULE_FUNCTIONS: dict[type[nn.Module], Callable[[Any], ActivationFunction]] = {
     Quadratic: lambda module: named_function("quadratic", module.alpha),
     Polynomial: lambda module: named_function("polynomial", *module.coefficients),
     Elementwise: _wrapped,
-    **{getattr(nn, named.module): functools.partial(_of_torch, name) for name, named in NAMED_ACTIVATIONS.items()},
+    NamedActivation: lambda module: named_function(module.name),
+    **{
+        getattr(nn, row.module): functools.partial(_of_torch, name)
+        for name, row in NAMED_ACTIVATIONS.items()
+        if row.module
+    },
 }
 
 

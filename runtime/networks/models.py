@@ -1,6 +1,7 @@
 """Fully connected networks with the thesis's initialisation."""
 
 import copy
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable
@@ -13,12 +14,15 @@ from cumulantnet._base.activation_text import parse_activation
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.named_activations import NAMED_ACTIVATIONS
 from cumulantnet.runtime.base.memory import require_memory
-from cumulantnet.runtime.networks.activations import Polynomial, Quadratic, finite_number
+from cumulantnet.runtime.networks.activations import NamedActivation, Polynomial, Quadratic, finite_number
 
 _THESIS_ACTIVATION = Quadratic(0.5)
 _MOST_WIDTHS = 20_000
 _MODULES: dict[str, Callable[..., nn.Module]] = {
-    **{name: getattr(nn, named.module) for name, named in NAMED_ACTIVATIONS.items()},
+    **{
+        name: getattr(nn, row.module) if row.module else functools.partial(NamedActivation, name)
+        for name, row in NAMED_ACTIVATIONS.items()
+    },
     "quadratic": lambda alpha=0.5: Quadratic(alpha),
     "cubic": lambda alpha=0.5, beta=0.1: Polynomial([0, 1, alpha, beta]),
 }
@@ -50,7 +54,7 @@ def private_generator(seed: int | None) -> torch.Generator:
 
 def mlp(
     widths: Iterable[int],
-    activation: nn.Module = _THESIS_ACTIVATION,
+    activation: nn.Module | str = _THESIS_ACTIVATION,
     seed: int | None = None,
     *,
     weight_std: float = 0.75,
@@ -59,17 +63,19 @@ def mlp(
 ) -> nn.Sequential:
     """Linear layers of the given widths, from input to output, with `activation` after all but the last.
 
-    Weights are drawn from N(0, weight_std^2 / inputs) and biases from N(0, bias_std^2). One seed gives
-    the same network, up to rounding, in every dtype.
+    `activation` is a module, or text such as "erf". Weights are drawn from N(0, weight_std^2 / inputs) and biases
+    from N(0, bias_std^2). One seed gives the same network, up to rounding, in every dtype.
     """
     sizes = list(itertools.islice(widths, _MOST_WIDTHS + 1)) if isinstance(widths, Iterable) else []
     if len(sizes) > _MOST_WIDTHS:
         raise CumulantNetError(f"the length of widths is above the limit of {_MOST_WIDTHS:,}")
     if len(sizes) < 2 or not all(isinstance(size, Integral) and int(size) > 0 for size in sizes):
         raise CumulantNetError(f"widths must be two or more positive whole numbers, not {widths!r}")
+    if isinstance(activation, str):
+        activation = named_activation(activation)
     if not isinstance(activation, nn.Module):
         raise CumulantNetError(
-            f"the activation must be a module such as nn.ReLU() or Elementwise(function), not {activation!r}"
+            f"the activation must be a name, or a module such as nn.ReLU() or Elementwise(function), not {activation!r}"
         )
     if min(finite_number(weight_std, "weight_std"), finite_number(bias_std, "bias_std")) < 0:
         raise CumulantNetError("weight_std and bias_std must not be negative")

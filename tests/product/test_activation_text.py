@@ -59,7 +59,7 @@ def test_relu_series_is_the_taylor_series():
     [
         ("", "unexpected end"),
         ("rleu", "does not depend on z"),
-        ("sin(z)", "no polynomial"),
+        ("cos(z)", "no polynomial"),
         ("z + az^2", "cannot name"),
         ("z.real", "unexpected '.'"),
         ("__import__('os')", "unexpected '_'"),
