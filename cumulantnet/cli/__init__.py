@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import io
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from typing import Annotated, TextIO, cast
 import typer
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet._base.progress import logging_progress
+from cumulantnet._base.progress import logging_progress, signs_of_life
 from cumulantnet._base.text import printable_lines
 from cumulantnet.cli import outputs
 
@@ -39,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a class name may not fit the terminal's encoding
     try:
-        with warnings.catch_warnings(), logging_progress():
+        with warnings.catch_warnings(), logging_progress(), signs_of_life():
             warnings.showwarning = _show_warning
             _application()(args=arguments, prog_name="cumulantnet")
     except SystemExit as stop:
@@ -52,6 +53,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _refuse(str(error))
     except MemoryError as error:
         return _refuse(f"out of memory: {error}" if str(error) else "out of memory")
+    except RuntimeError as error:
+        if not re.search("can't allocate memory|not enough memory|bad_alloc", str(error)):  # torch has no type for it
+            raise
+        return _refuse("out of memory")
     except OSError as error:
         return _refuse(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     return 0

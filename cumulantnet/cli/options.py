@@ -48,6 +48,9 @@ class DataOptions:
     ignore: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN", help="A column of the file that is no input. Repeat for more.")
     ] = None
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="An input, although it seems to number the rows.")
+    ] = None
     decimal: Annotated[
         DecimalMark | None, typer.Option(help="A table's decimal mark, where its numbers leave it open.")
     ] = None

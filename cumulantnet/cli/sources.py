@@ -84,6 +84,7 @@ class Source:
             label=given.label,
             targets=given.target or (),
             ignore=given.ignore or (),
+            keep=given.keep or (),
             inputs=inputs,
             decimal={None: None, DecimalMark.POINT: ".", DecimalMark.COMMA: ","}[given.decimal],
             separator=None if given.separator is None else _separator(given.separator),
@@ -173,10 +174,13 @@ def dataset_for(model: "nn.Module", source: Source) -> Dataset:
     """A task's test set or a whole file, in the model's column order. It may have labels, targets or neither."""
     from torch import nn
 
+    from cumulantnet.runtime.base.parts import require_same_axes
+
     input_names = getattr(model, "input_names", None)
     dataset = source.read_task()[1] if source.is_task else source.read_file(input_names, classes_are_known=True)
     width = dataset.samples.shape[1]
     first, shape = next(model.children(), None), getattr(model, "input_shape", None)
+    require_same_axes(dataset.sample_shape, shape)
     needed = math.prod(shape) if shape else first.in_features if isinstance(first, nn.Linear) else width
     if needed != width:
         advice = "; name the others with --label, --target or --ignore" if needed < width and not source.is_task else ""

@@ -15,6 +15,7 @@ from cumulantnet._base.workers import use_one_thread
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _MOST_WORKERS = 1024
+_MOST_WORKERS_ON_WINDOWS = 61
 _QUEUED_RUNS = 10_000
 
 
@@ -57,7 +58,11 @@ def _usable_cores() -> int:
 @contextlib.contextmanager
 def _local_pool(workers: int) -> Iterator[Executor]:
     # A forked child can hang in the thread pools of torch and numba.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), initializer=_prepare_worker)
+    context = multiprocessing.get_context("spawn")
+    try:
+        pool = ProcessPoolExecutor(workers, context, initializer=_prepare_worker)
+    except ValueError:  # Windows has a limit of its own
+        pool = ProcessPoolExecutor(_MOST_WORKERS_ON_WINDOWS, context, initializer=_prepare_worker)
     try:
         yield pool
     finally:

@@ -1,13 +1,16 @@
 """Finished runs on disk: one line of JSON each, in one file for each version of a function."""
 
+import ast
 import functools
 import hashlib
 import inspect
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib.metadata import version
+from numbers import Number
 from pathlib import Path
+from types import CodeType, FunctionType
 from typing import Any
 
 from cumulantnet._base.errors import CumulantNetError
@@ -16,7 +19,7 @@ from cumulantnet.sweeps.results import Run, plain
 
 
 class RunStore:
-    """The runs of one function. A run is found again only by the same source, arguments and seed."""
+    """The runs of one function. A run is found again only by the same module, arguments and seed."""
 
     def __init__(self, folder: str | os.PathLike[str], function: Callable[..., Any]) -> None:
         bound = []
@@ -36,7 +39,8 @@ class RunStore:
         identity = [
             version("cumulantnet"),
             function.__module__,
-            _source(function),
+            _module_text(function),
+            _reached(function, set()),
             plain([bound, defaults], "the default and bound arguments of a stored sweep"),
         ]
         digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
@@ -75,9 +79,40 @@ def _key(settings: Mapping[str, Any], seed: int) -> str:
     return json.dumps([settings, seed], sort_keys=True)
 
 
-def _source(function: Callable[..., Any]) -> str:
+def _module_text(function: FunctionType) -> list[str]:
+    """Without comments, and without the main block: more seeds or settings there extend a sweep."""
     try:
-        return inspect.getsource(function)
+        statements = ast.parse(Path(function.__globals__["__file__"]).read_bytes()).body
+    except (KeyError, OSError, SyntaxError, TypeError, ValueError):  # a notebook or a prompt
+        return []
+    texts = map(ast.unparse, statements)
+    return [text for text in texts if not text.startswith("if __name__ == '__main__':")]
+
+
+def _reached(function: FunctionType, seen: set[str]) -> list[Any]:
+    """Its source, and the present constants and functions of its module that it names, wherever they were set."""
+    codes = list(_with_nested(function.__code__))
+    try:
+        found: list[Any] = [inspect.getsource(function)]
     except OSError:  # typed at a prompt
-        code = function.__code__
-        return repr((code.co_code, code.co_consts, code.co_names))
+        found = [repr([code.co_code, code.co_names, *filter(_is_constant, code.co_consts)]) for code in codes]
+    for name in sorted({name for code in codes for name in code.co_names} & function.__globals__.keys()):
+        value = function.__globals__[name]
+        if _is_constant(value):
+            found.append([name, repr(value)])
+        elif inspect.isfunction(value) and value.__globals__ is function.__globals__ and name not in seen:
+            seen.add(name)
+            found.append(_reached(value, seen))
+    return found
+
+
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_nested(constant)
+
+
+def _is_constant(value: object) -> bool:
+    """Lists and dicts are left out: they may be caches that the runs fill."""
+    return all(map(_is_constant, value)) if isinstance(value, tuple) else isinstance(value, Number | str | bytes | None)

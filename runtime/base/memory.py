@@ -36,8 +36,8 @@ def format_bytes(nbytes: float) -> str:
 
 
 def available_memory() -> int:
-    """The bytes that this process can still allocate, on the machine and inside its container."""
-    return max(0, min([psutil.virtual_memory().available, *_cgroup_headrooms()]))
+    """The bytes that this process can still allocate, on the machine, inside its container and under its ulimit."""
+    return max(0, min([psutil.virtual_memory().available, *_cgroup_headrooms(), *_ulimit_headrooms()]))
 
 
 def fits(nbytes: float) -> bool:
@@ -51,6 +51,17 @@ def require_memory(nbytes: float, what: str, advice: str = "") -> None:
         raise CumulantNetError(
             f"{what} needs {format_bytes(nbytes)}, but {free} of memory is available. {advice}".rstrip()
         )
+
+
+def _ulimit_headrooms() -> list[int]:
+    """What is left under `ulimit -v` and `ulimit -d`, on the systems that enforce them."""
+    if not hasattr(psutil, "RLIMIT_AS"):
+        return []
+    process = psutil.Process()
+    limits = {"vms": process.rlimit(psutil.RLIMIT_AS)[0], "data": process.rlimit(psutil.RLIMIT_DATA)[0]}
+    return [
+        most - getattr(process.memory_info(), kind) for kind, most in limits.items() if most != psutil.RLIM_INFINITY
+    ]
 
 
 def _cgroup_headrooms() -> list[int]:

@@ -1,9 +1,22 @@
-"""Joins results that are computed a few rows at a time."""
+"""Batches of samples: the axes of one sample, and results that are computed a few rows at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
+
+from cumulantnet._base.errors import CumulantNetError
+
+
+def require_same_axes(given: Sequence[int] | None, wanted: Sequence[int] | None) -> None:
+    """Refuse samples that a reshape would scramble. Axes of length 1 do not count, and flat samples fit any shape."""
+    ours, theirs = ([size for size in shape or () if size != 1] for shape in (given, wanted))
+    if len(ours) > 1 and len(theirs) > 1 and ours != theirs:
+        advice = "; transpose them" if sorted(ours) == sorted(theirs) else ""
+        raise CumulantNetError(
+            f"the model takes samples of shape {tuple(wanted or ())}, "
+            f"but the inputs have the shape {tuple(given or ())}{advice}"
+        )
 
 
 def cat_rows(parts: Iterable[Tensor], rows: int) -> Tensor:

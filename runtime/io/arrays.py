@@ -57,7 +57,8 @@ def from_archive(arrays: Mapping[str, Array], reading: Reading) -> Dataset:
     role = "targets" if reading.targets else "labels"
     notes = [f"the samples are the array {candidates[0]!r} and the {role} {listing(answers)}"]
     notes += [f"the arrays {listing(unused)} are not used"] if unused else []
-    dataset = Dataset(_samples(arrays[candidates[0]]), notes=tuple(notes))
+    array = arrays[candidates[0]]
+    dataset = Dataset(_samples(array), notes=tuple(notes), sample_shape=array.shape[1:])
     if reading.targets:
         return _with_targets(dataset, [(name, f"the array {name!r}", arrays[name]) for name in answers])
     return _with_labels(dataset, arrays[answers[0]], f"the array {answers[0]!r}", reading)
@@ -105,7 +106,7 @@ def from_array(array: Array, reading: Reading, read_file: FileReader, labels_fil
         require_memory(table.nbytes, "taking out a column in the middle", "Save it as the first or last one.")
         samples = table[:, kept]
     _check_finite(samples, kept)
-    dataset = Dataset(samples, notes=tuple(notes))
+    dataset = Dataset(samples, notes=tuple(notes), sample_shape=None if unwanted else array.shape[1:])
     if targets:
         return _with_targets(dataset, targets)
     return _with_labels(dataset, labels[1], labels[0], reading) if labels else dataset

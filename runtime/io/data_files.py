@@ -21,7 +21,7 @@ from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.io.arff_files import is_arff, read_arff
 from cumulantnet.runtime.io.arrays import Array, from_archive, from_array
 from cumulantnet.runtime.io.content import STREAMING_ADVICE, decompressed, read_whole
-from cumulantnet.runtime.io.dataset import LABEL_NAMES, Dataset, Reading, loose
+from cumulantnet.runtime.io.dataset import LABEL_NAMES, Dataset, Reading, loose, unquoted
 from cumulantnet.runtime.io.idx import is_idx, labels_beside, parse_idx
 from cumulantnet.runtime.io.table_text import TableText
 from cumulantnet.runtime.io.tables import encoding_notes, read_table
@@ -171,7 +171,7 @@ def _read_column(file: Path, reading: Reading, notes: list[str]) -> Array:
         lines = [line.strip(string.whitespace) for line in text.lines()]
         while lines and not lines[-1].strip():
             lines.pop()
-        has_heading = bool(lines) and loose(lines[0]) in LABEL_NAMES[:-1]
+        has_heading = bool(lines) and loose(unquoted(lines[0])) in LABEL_NAMES[:-1]
         labels = lines[int(has_heading) if reading.header is None else reading.header :]
         notes += [f"{file}: {note}" for note in encoding_notes(text, dict.fromkeys(labels))]
         require_memory(4 * len(labels) * max(map(len, labels), default=0), "holding its lines as labels")

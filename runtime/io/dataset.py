@@ -16,6 +16,8 @@ from cumulantnet.runtime.base.class_names import FEW_CLASSES, class_name, look_m
 # The names under which labels are found without being asked for, the likeliest first.
 LABEL_NAMES = ("label", "labels", "class", "classes", "target", "targets", "category", "y")
 SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "space": " ", "pipe": "|", "none": ""}
+_QUOTES = "\"'\u00ab\u00bb\u2018-\u201e"
+_QUOTED = re.compile(f"(?s)[{_QUOTES}](.*)[{_QUOTES}]")
 _MISSING = {"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"}
 
 
@@ -34,6 +36,7 @@ class Dataset:
     notes: tuple[str, ...] = ()
     targets: NDArray[np.float64] | None = None
     target_names: tuple[str, ...] | None = None
+    sample_shape: tuple[int, ...] | None = None  # in the file, where it has arrays
 
     def rows(self, chosen: NDArray[np.bool_]) -> "Dataset":
         return replace(
@@ -50,6 +53,7 @@ class Reading:
 
     `inputs` are the columns of a trained model, in its order. `header` is a line of the file, or 0 if there is none.
     An empty `separator` means one column. With `classes_are_known`, a model vouches that the labels are classes.
+    `keep` names columns that are inputs although they seem to number the rows.
     """
 
     label: str | None = None
@@ -61,6 +65,7 @@ class Reading:
     header: int | None = None
     encoding: str | None = None
     classes_are_known: bool = False
+    keep: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.label is not None and self.targets:
@@ -91,6 +96,12 @@ def listing(names: Sequence[object], most: int = 12) -> str:
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
+def unquoted(text: str) -> str:
+    """Without the quotation marks that a CSV reader leaves: single, typographic or doubled ones."""
+    found = _QUOTED.fullmatch(text.strip())
+    return found[1] if found else text
+
+
 def is_missing(cell: str) -> bool:
     return cell.casefold() in _MISSING
 
@@ -99,7 +110,7 @@ def encode_labels(
     labels: Sequence[str], origin: str, reading: Reading
 ) -> tuple[NDArray[np.int64], tuple[str, ...], list[str]]:
     """Class indices, sorted class names and notes. Numbers sort by value."""
-    name_of = {label: class_name(label) for label in dict.fromkeys(labels)}
+    name_of = {label: class_name(unquoted(label)) for label in dict.fromkeys(labels)}
     names = sorted(set(name_of.values()))
     if values := numeric_values(names):
         names = [name for _, name in sorted(zip(values, names, strict=True))]

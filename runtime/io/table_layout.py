@@ -1,6 +1,7 @@
 """Where a table's header and data start, and which of its columns hold labels and inputs."""
 
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -8,16 +9,21 @@ from statistics import mode
 from typing import NamedTuple
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.base.class_names import tidy
-from cumulantnet.runtime.io.dataset import LABEL_NAMES, Reading, finder, is_missing, listing, loose
-from cumulantnet.runtime.io.table_numbers import is_number, read_number, read_numbers
+from cumulantnet.runtime.base.class_names import FEW_CLASSES, tidy
+from cumulantnet.runtime.io.dataset import LABEL_NAMES, Reading, finder, is_missing, listing, loose, unquoted
+from cumulantnet.runtime.io.table_numbers import TRUTH_VALUES, has_unit, is_date, is_number, read_number, read_numbers
 from cumulantnet.runtime.io.table_text import Row
 
 _FIRST_ROWS = 200
 # Of a wide table, fewer rows tell as much.
 _FEWEST_FIRST_ROWS, _FIRST_CELLS = 8, 100_000
-_IDENTIFIERS = {"id", "index", "row", "no", "nr", "#"}
-_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]?|#{3,}")
+_IDENTIFIER = re.compile(
+    r"(?i:(.*[\W_])?(id|no|nr|#)\W?|id[\W_].*|index|idx|row(_?(id|num|number|names?))?|unnamed: 0.*)"
+    r"|.*[a-z](Id|ID|No|Nr)"
+)
+# These name a numbering only if the column counts up: the sample, the number, and so on.
+_COUNTER = re.compile(r"(?i)n|.*(id|index|num|number|nummer|sample|case|obs|observation|record|patient|subject|serial)")
+SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]?|#{3,}")
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,7 @@ class Columns(NamedTuple):
 def is_comment(row: Row) -> bool:
     """A row that starts with #, unless it is data with a label like #f00 or an error like #N/A."""
     first, *rest = row.cells
-    if not first.startswith("#") or (_SPREADSHEET_ERROR.fullmatch(first) and rest):
+    if not first.startswith("#") or (SPREADSHEET_ERROR.fullmatch(first) and rest):
         return False
     return not (first[1:2].strip() and any(map(is_number, rest)))
 
@@ -124,7 +130,7 @@ def _usual_width(data: Sequence[Row]) -> int:
 
 
 def _below(header: Row, head: Sequence[Row], data: Sequence[Row], width: int) -> Layout:
-    names = [tidy(cell) for cell in _header_cells(header)]
+    names = [tidy(unquoted(cell)) for cell in _header_cells(header)]
     if len(names) == width - 1 and _are_row_names([row.cells[0] for row in data]):
         names.insert(0, "")  # R writes no heading over its row names.
     below = [row for row in head if row.number > header.number and not is_comment(row)]
@@ -250,10 +256,12 @@ def choose_columns(layout: Layout, reading: Reading, guess_label: bool = True) -
         for index, name in enumerate(layout.names)
         if index not in taken and index != label and (name or layout.values(index))
     ]
-    unnamed = [index for index in free[:1] if layout.names[index] in ("", "Unnamed: 0")]
-    if any(layout.names) and unnamed and _are_row_names(layout.values(unnamed[0])):
-        notes.append(f"{layout.column(free.pop(0))} has no heading and only names the rows; it is no input")
     inputs = _model_columns(layout, free, reading.inputs) if reading.inputs and any(layout.names) else None
+    spoken_for = {*(inputs or ()), *(find_column(name, layout, "--keep") for name in reading.keep)}
+    for index in [index for index in free if index not in spoken_for and _numbers_the_rows(layout, index, free[0])]:
+        how = "only" if layout.names[index] else "has no heading and only"
+        notes.append(f"{layout.column(index)} {how} names the rows, so it is no input; else pass --keep {index + 1}")
+        free.remove(index)
     rest = sorted(set(free) - set(inputs or ()))
     if guess_label and not targets and label is None and (label := _guess_label(layout, rest)) is not None:
         notes.append(f"the labels are in {layout.column(label)}")
@@ -263,7 +271,7 @@ def choose_columns(layout: Layout, reading: Reading, guess_label: bool = True) -
         notes += [
             f"{layout.column(index)} is used as an input; if it only numbers the rows, pass --ignore"
             for index in inputs
-            if loose(layout.names[index]) in _IDENTIFIERS
+            if index not in spoken_for and _IDENTIFIER.fullmatch(layout.names[index])
         ]
     elif rest:
         more = f" and {len(rest) - 12} more" if len(rest) > 12 else ""
@@ -271,6 +279,21 @@ def choose_columns(layout: Layout, reading: Reading, guess_label: bool = True) -
     if not inputs:
         raise CumulantNetError("no column is left for the inputs")
     return Columns(inputs, label, targets, notes)
+
+
+def _numbers_the_rows(layout: Layout, index: int, first: int) -> bool:
+    """By its heading and its first values. Joined tables count up more than once."""
+    name = layout.names[index]
+    is_identifier = _IDENTIFIER.fullmatch(name) or (not name and index == first and any(layout.names))
+    if not (is_identifier or _COUNTER.fullmatch(name)):
+        return False
+    values = layout.values(index)
+    numbers = [number for value in values if (number := read_number(value, ".")) is not None]
+    steps_of_one = sum(later - earlier == 1 for earlier, later in itertools.pairwise(numbers))
+    if steps_of_one >= max(0.8 * len(values), _FEWEST_FIRST_ROWS):
+        return True
+    are_whole = all(number.is_integer() for number in numbers) and 2 * len(numbers) >= sum(map(is_number, values))
+    return bool(is_identifier) and are_whole and 0 < len(set(values)) == len(values)
 
 
 def _model_columns(layout: Layout, free: Sequence[int], inputs: Sequence[str]) -> list[int]:
@@ -287,18 +310,24 @@ def _model_columns(layout: Layout, free: Sequence[int], inputs: Sequence[str]) -
 
 def _guess_label(layout: Layout, columns: Sequence[int]) -> int | None:
     named = [index for index in columns if loose(layout.names[index]) in set(LABEL_NAMES) - {"y"}]
-    candidates = named or [index for index in columns if layout.holds_text(index)]
+    candidates = named or [index for index in columns if _holds_categories(layout, index)]
     if len(candidates) > 1:
         raise CumulantNetError(
             f"the labels could be in {' or '.join(map(layout.column, candidates[:5]))}; choose with --label"
         )
-    # A column named y is as often a coordinate.
-    return next(iter(candidates), None) if candidates else _whole_numbered_y(layout, columns)
-
-
-def _whole_numbered_y(layout: Layout, columns: Sequence[int]) -> int | None:
+    if candidates:
+        return candidates[0]
+    # A column named y is as often a coordinate, and one of True and False an input.
     for index in columns:
-        whole = (re.fullmatch(r"[+-]?\d+([.,]0*)?", value) for value in layout.values(index))
+        whole = (re.fullmatch(r"(?i)[+-]?\d+([.,]0*)?|true|false", value) for value in layout.values(index))
         if loose(layout.names[index]) == "y" and all(whole):
             return index
-    return None
+    truths = [index for index in columns if (cell := layout.values(index)[:1]) and cell[0].lower() in TRUTH_VALUES]
+    return truths[0] if truths and truths in (columns[:1], columns[-1:]) else None
+
+
+def _holds_categories(layout: Layout, index: int) -> bool:
+    if not layout.holds_text(index):
+        return False
+    values = set(layout.values(index))
+    return not all(map(is_date, values)) and not (len(values) > FEW_CLASSES and all(map(has_unit, values)))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 DECIMAL_MARKS = {".": "point", ",": "comma"}
+TRUTH_VALUES = {"true": 1.0, "false": 0.0}
 
 # Typographic minus signs, spaces and apostrophes, and the full-width forms of East Asian keyboards.
 _PLAIN = {
@@ -23,12 +24,30 @@ _GRAMMAR = {
 }
 
 
+_DATE = re.compile(
+    r"\d{4}([-/.])\d\d?\1\d|\d\d?([-/.]) ?\d\d?\2 ?(\d\d|\d{4})\b|\d{4}-[01]\d$|\d\d?:\d\d"
+    r"|(\d\d?\W{0,2})?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W{1,2}\d",
+    re.IGNORECASE,
+)
+_WITH_UNIT = re.compile(r"[-+]?(?:[^\w\s]|[A-Z]{3} )? ?[-+]?\d[\d.,' ]*+[^\d]{0,8}")
+
+
+def is_date(cell: str) -> bool:
+    """Or a time of day."""
+    return _DATE.match(cell) is not None and not is_number(cell)
+
+
+def has_unit(cell: str) -> bool:
+    """As in 5 cm, 12% or $1,200."""
+    return _WITH_UNIT.fullmatch(cell) is not None and not is_number(cell)
+
+
 def read_number(cell: str, mark: str) -> float | None:
     """The value of a cell under this decimal mark, or None if it is no finite number."""
     text = (cell if cell.isascii() else cell.translate(_PLAIN)).strip()
     found = _GRAMMAR[mark].fullmatch(text)
     if not found:
-        return None
+        return TRUTH_VALUES.get(text.lower())
     if found["separator"]:
         text = text.replace(found["separator"], "")
     value = float(text.replace(",", "."))

@@ -33,18 +33,16 @@ def separated(text: TableText, reading: Reading) -> tuple[TableText, bool]:
     return dataclasses.replace(text, separator=separator), True
 
 
-def separator_notes(text: TableText, layout: Layout) -> list[str]:
-    """A note for each other mark that also turns the first rows into a regular table, of other numbers."""
-    notes = []
+def require_plain_separator(text: TableText, layout: Layout) -> None:
+    """Refuse where another mark also turns the first rows into a regular table, of other numbers."""
     first_lines = "".join(itertools.islice(text.lines(), layout.sample[0].number - 1, layout.sample[-1].number))
     for mark in [*(mark for mark in _MARKS if mark in first_lines), ONE_COLUMN]:
         if mark != text.separator and (example := _other_reading(dataclasses.replace(text, separator=mark), layout)):
             number, cells, other_cells = example
-            notes.append(
-                f"the separator is taken to be {_NAMES[text.separator]}, so row {number} holds {cells[:4]}; "
-                f"for {other_cells[:4]} pass --separator {_NAMES[mark]}"
+            raise CumulantNetError(
+                f"row {number} may hold {cells[:4]} or {other_cells[:4]}; "
+                f"pass --separator {_NAMES[text.separator]} or --separator {_NAMES[mark]}"
             )
-    return notes
 
 
 def _other_reading(other: TableText, layout: Layout) -> tuple[int, list[str], list[str]] | None:
@@ -56,6 +54,7 @@ def _other_reading(other: TableText, layout: Layout) -> tuple[int, list[str], li
             if layout.header and number == layout.header.number:
                 if len(cells) == 1 < len(layout.header.cells):
                     return None
+                widths.add(len(cells))
             elif number in sample:
                 widths.add(len(cells))
                 known = set(sample[number])

@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import signal
 import statistics
 import subprocess
 import sys
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -158,6 +160,28 @@ def test_evaluate_shapes_images_for_a_convolution(run):
     cn.save_model(model, "net", input_shape=(1, 8, 8))
     samples, labels = tasks.digits().test
     assert run("evaluate net digits")["accuracy"] == tasks.accuracy(model, samples.reshape(-1, 1, 8, 8), labels)
+
+
+def test_images_with_their_axes_in_another_order_are_refused(run, capsys):
+    cn.save_model(nn.Sequential(nn.Conv2d(3, 2, 4), nn.Flatten()), "net", input_shape=(3, 4, 4))
+    for name, shape in {"first": (3, 4, 4), "flat": (48,), "last": (4, 4, 3)}.items():
+        np.savez(name, images=np.ones((2, *shape)), label=[0, 1])
+    assert run("evaluate net first.npz") == run("evaluate net flat.npz")
+    assert main(["evaluate", "net", "last.npz"]) == 2
+    assert "shape (3, 4, 4), but the inputs have the shape (4, 4, 3)" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is the limit enforced")
+def test_the_memory_check_honours_ulimit(capsys):
+    import resource
+
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 500 * 10**6, before[1]))
+    try:
+        assert main(["train", "xor", "--width", "16000", "--depth", "2", "--steps", "1"]) == 2
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+    assert re.search(r"but \d+ MB of memory is available", capsys.readouterr().err)
 
 
 def test_few_samples_many_inputs_and_a_class_of_one(run):

@@ -1,10 +1,12 @@
 import functools
 import json
 import os
+import runpy
 import subprocess
 import sys
 import threading
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -108,6 +110,25 @@ def test_an_edited_function_is_run_again(executor, tmp_path):
         namespace = {"__name__": "prompt"}
         exec(f"def experiment(seed): return {{'value': {answer}}}", namespace)
         assert sweep(namespace["experiment"], [{}], 1, store=tmp_path, executor=executor).values("value") == answer
+
+
+def test_an_edited_module_is_run_again_unless_only_its_main_block_or_comments_differ(executor, tmp_path):
+    def value(head, main="pass"):
+        lines = [head, "def experiment(seed): CALLS.append(seed); return {'value': RATES[0] * FACTOR}"]
+        (tmp_path / "study.py").write_text("\n".join([*lines, f"if __name__ == '__main__': {main}"]))
+        module = runpy.run_path(str(tmp_path / "study.py"), {"CALLS": calls}, "__main__")
+        return sweep(module["experiment"], [{}], 1, store=tmp_path / "runs", executor=executor).values("value")
+
+    calls = []
+    assert value("RATES, FACTOR = [1], 2") == value("RATES, FACTOR = [1], 2  # why", "seeds = 9") == 2
+    assert calls == [0]
+    assert value("RATES, FACTOR = [5], 2") == 10
+    assert value("RATES, FACTOR = [5], 2", "FACTOR = 3") == 15
+
+
+def test_the_pool_starts_within_the_limit_of_windows(monkeypatch):
+    monkeypatch.setattr("concurrent.futures.process.sys", types.SimpleNamespace(**vars(sys) | {"platform": "win32"}))
+    assert sweep(draw, [{}], 1, workers=64).values("value") == normals(1)
 
 
 def test_a_killed_local_worker_is_reported_and_nothing_is_lost(tmp_path):

@@ -178,8 +178,8 @@ def test_wavelengths_beside_the_name_of_the_classes_are_a_header(read):
     ],
 )
 def test_a_guess_about_the_first_row_is_told_and_can_be_overruled(read, table, note, header, first_sample):
-    assert note in read(table).notes[0]
-    dataset = read(table, header=header)
+    assert note in read(table, separator=",").notes[0]
+    dataset = read(table, header=header, separator=",")
     assert dataset.samples[0].tolist() == first_sample
     assert "is taken" not in " ".join(dataset.notes)
 
@@ -197,11 +197,11 @@ def test_a_faulty_first_sample_does_not_pass_for_a_header_unsaid(read):
         ("1 234,5 678\n2 345,6 789\n", " ", "space", [1, 234.5, 678]),
     ],
 )
-def test_a_separator_that_could_be_another_is_told_and_can_be_overruled(read, table, other, name, first_sample):
-    guessed, told = read(table), read(table, separator=other)
+def test_a_separator_that_could_be_another_is_asked_for(read, table, other, name, first_sample):
+    with pytest.raises(CumulantNetError, match=f"row . may hold .* --separator {name}"):
+        read(table)
+    told = read(table, separator=other)
     assert told.samples[0].tolist() == first_sample
-    assert guessed.samples[0].tolist() == first_sample or f"--separator {name}" in " ".join(guessed.notes)
-    assert "--separator" in " ".join(guessed.notes)
     assert "--separator" not in " ".join(told.notes)
 
 
@@ -213,6 +213,90 @@ def test_a_plain_separator_gets_no_note(read, form):
 def test_hundreds_of_lines_above_the_header(read):
     assert read("# gain 3; offset 4\n" * 300 + CLEAN).samples.tolist() == SAMPLES
     assert read("gain;3\n" * 300 + CLEAN, header=301).samples.tolist() == SAMPLES
+
+
+def houses(**more):
+    """Thirty rows in two sorted classes, after these columns."""
+    rng = np.random.default_rng(1)
+    columns = more | {"area": rng.integers(40, 200, 30), "rooms": rng.integers(1, 7, 30), "kind": sorted("xy" * 15)}
+    return lines(*(",".join(map(str, row)) for row in [columns, *zip(*columns.values(), strict=True)]))
+
+
+def test_true_and_false_are_one_and_zero(read):
+    table = "a,old,new,kind\n2,True,FALSE,x\n3,false,TRUE,y\n"
+    assert read(table).samples.tolist() == [[2, 1, 0], [3, 0, 1]]
+    assert read(table, targets=["old"], ignore=["kind"]).targets.tolist() == [[1], [0]]
+    assert read(table, ignore=["kind"]).labels is None
+    assert read(table, ignore=["kind", "old"]).class_names == ("FALSE", "TRUE")
+
+
+@pytest.mark.parametrize("name", ["Total", "Gesamt:", "", "all houses"])
+@pytest.mark.parametrize("reading", [{"label": "kind"}, {"targets": ["area"], "ignore": ["kind"]}])
+def test_a_row_of_totals_is_refused(read, name, reading):
+    table = houses()
+    totals = "{:g},{:g},".format(*read(table).samples.sum(0)) + name + "\n"
+    for spoilt, row in ((table + totals, 32), (table.replace("\n", "\n" + totals, 1), 2)):
+        with pytest.raises(CumulantNetError, match=f"row {row}\\b.*(summary|totals|label is missing)"):
+            read(spoilt, **reading)
+
+
+def test_subtotals_are_refused_but_not_a_class_or_a_name_with_such_a_word(read):
+    table = "a,b,kind\n1,5,x\n2,6,x\n{},11,x Total\n4,7,average\n5,8,average\n"
+    with pytest.raises(CumulantNetError, match=r"row 4, .* summary"):
+        read(table.format(3))
+    assert len(read(table.format(9)).samples) == 5
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        {"id": range(30)},
+        {"PassengerId": range(900, 0, -30)},
+        {"patient_no": [f"P{number}" for number in range(30)]},
+        {"Sample": range(101, 131)},
+        {"": [*range(15), *range(15)]},
+    ],
+)
+def test_a_column_that_names_the_rows_is_left_out(read, column):
+    dataset = read(houses(**column))
+    assert dataset.input_names == ("area", "rooms") and "--keep 1" in dataset.notes[0]
+
+
+def test_a_counter_is_an_input_only_if_it_is_harmless_or_asked_for(read):
+    table = houses(day=range(30))
+    for spelt in (table, table.partition("\n")[2]):
+        with pytest.raises(CumulantNetError, match=r"counts the rows; pass --ignore 1, or --keep 1"):
+            read(spelt)
+        assert read(spelt, keep=["1"]).samples[:, 0].tolist() == list(range(30))
+    assert read(table, targets=["area"], ignore=["kind"]).input_names == ("day", "rooms")
+    assert read(houses(id=range(30)), inputs=["id", "area"]).input_names == ("id", "area")
+    assert read(houses(NO=np.arange(30) / 7, site_id=[1, 2] * 15)).input_names == ("NO", "site_id", "area", "rooms")
+
+
+@pytest.mark.parametrize(
+    ("cell", "advice"),
+    [
+        *[(date, "is a date") for date in ("2024-03-01", "1.3.2024", "3/1/24", "1 Mar 2024", "12:30")],
+        *[(amount, "take off its unit") for amount in ("5 cm", "12%", "$3.50")],
+        ("red", "a column of 0 and 1"),
+        ("", "missing"),
+    ],
+)
+def test_the_advice_fits_the_cell(read, cell, advice):
+    with pytest.raises(CumulantNetError, match=rf"row 2, column 1 \('extra'\): .*{advice}.* --ignore 1"):
+        read(houses(extra=[cell] * 30), label="kind")
+
+
+@pytest.mark.parametrize("separator", "\t|;")
+def test_points_that_may_mark_thousands_are_asked_about(read, separator):
+    table = "a,b\n912,1\n5.886,2\n".replace(",", separator)
+    with pytest.raises(CumulantNetError, match=r"5\.886 or 5886; pass --decimal"):
+        read(table)
+    assert read(table, decimal=",").samples[1, 0] == 5886
+
+
+def test_quotes_are_no_part_of_a_class_name(read):
+    assert read("a,label\n1,'oak'\n2,oak\n3,\u201celm\u201d\n4,o'clock\n").class_names == ("elm", "o'clock", "oak")
 
 
 def test_a_coordinate_named_y_is_not_taken_for_labels(read):
