@@ -26,8 +26,6 @@ import llvmlite
 import numba
 from numba.core import caching, ccallback, compiler_lock, serialize
 
-files_in_use: set[str] = set()  # of the machine code that this process has read or written
-
 
 @functools.lru_cache(maxsize=256)
 def _file_digest(path: Path, modified: int) -> bytes:
@@ -79,7 +77,6 @@ class SealedCache:
                 path = self._path(signature, context.codegen())
                 content = path.read_bytes()
                 if content[:32] == self._seal(path, content[32:]):
-                    files_in_use.add(str(path))
                     return self._format.rebuild(context, pickle.loads(content[32:]))
         _notice.start()
         return None
@@ -93,7 +90,6 @@ class SealedCache:
             path.parent.mkdir(parents=True, exist_ok=True)
             scratch.write_bytes(self._seal(path, code) + code)
             scratch.replace(path)
-            files_in_use.add(str(path))
         with contextlib.suppress(OSError):
             scratch.unlink()
 

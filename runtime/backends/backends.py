@@ -24,6 +24,10 @@ def _compiled() -> ModuleType:
     return compiled
 
 
+class UncapturableError(Exception):
+    """The work has to run call by call."""
+
+
 class Backend(Protocol):
     name: str
 

@@ -15,13 +15,10 @@ from cumulantnet._support.numba_cache import c_function
 from cumulantnet._support.numba_executor import JIT_OPTIONS, Array, Executor, Pointer, addresses, native
 from cumulantnet._support.numba_lanes import intrinsic
 from cumulantnet.runtime.backends import small_products
+from cumulantnet.runtime.backends.backends import UncapturableError
 
 Loop = Callable[..., None]
 _ALIGNMENT = 64
-
-
-class UnrecordableError(Exception):
-    """The work has to run call by call."""
 
 
 class _Length(int):
@@ -104,7 +101,7 @@ class Recorder(Executor):
         block = np.array([*sizes, *addresses(arrays)], np.intp)
         varying = [(place, size) for place, size in enumerate(sizes) if isinstance(size, _Length)]
         if not varying and any(isinstance(array, Varying) for array in arrays):
-            raise UnrecordableError
+            raise UncapturableError
         for place, size in varying:
             self.launch(_resize_loop, [], [block[place:], size.cell])
         (start,) = addresses([block])

@@ -1,30 +1,35 @@
 """The driver: model -> operands -> Program -> backend, and then its cost or its values."""
 
 import copy
-from collections.abc import Sequence
-from typing import Any, Generic
+import math
+from collections.abc import Callable, Hashable, Sequence
+from types import SimpleNamespace
+from typing import Any, Generic, Self
 
 import torch
 from torch import nn
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.backends.backends import check_backend
+from cumulantnet.runtime.backends.backends import NUMBA, TORCH, Backend, check_backend
 from cumulantnet.runtime.base.memory import format_bytes, require_memory
 from cumulantnet.runtime.frontend.network import Reader, sample_shape
-from cumulantnet.runtime.propagation.capture.repeats import replayed
-from cumulantnet.runtime.propagation.choice import Choice
-from cumulantnet.runtime.propagation.lowering import lowered
+from cumulantnet.runtime.frontend.stacks import read_stack
+from cumulantnet.runtime.propagation.costs import Plan, plan_of
+from cumulantnet.runtime.propagation.lowering import Lowered, lowered
 from cumulantnet.runtime.propagation.objectives import Objective, Results
-from cumulantnet.runtime.propagation.operands import Operands, checked_like
-from cumulantnet.runtime.propagation.program.costs import Plan, plan_of
-from cumulantnet.runtime.propagation.program.running import Values, fed, run
+from cumulantnet.runtime.propagation.operands import Operands, checked_like, tensors_of_map
+from cumulantnet.runtime.propagation.program import Env
 from cumulantnet.runtime.propagation.regression import carrying_targets, of_differences, target_variance
 from cumulantnet.runtime.propagation.schedule import Mask
 from cumulantnet.runtime.propagation.source import InputSource
 from cumulantnet.runtime.propagation.truncation import TruncationLike, as_rule
 from cumulantnet.runtime.sampling.forward import require_finite_parameters as require_finite_parameters
+from cumulantnet.runtime.sampling.forward import tensors_of
 from cumulantnet.runtime.statistics.cumulants import Cumulants
 from cumulantnet.runtime.statistics.statistics import Statistics
+
+# "auto" gives larger work to numba, which needs a fraction of torch's temporaries.
+_MOST_BYTES_IN_TORCH = 2**31
 
 
 class Evaluation(Generic[Results]):
@@ -42,54 +47,97 @@ class Evaluation(Generic[Results]):
         repeats: int = 1,
     ) -> None:
         check_backend(backend)
-        self.objective, self.rule, self.mask = objective, as_rule(truncation), mask
-        self.model, self.given, self._backend_name, self._repeats = model, given, backend, repeats
+        self.model, self.objective, self.rule, self.mask = model, objective, as_rule(truncation), mask
+        self._backend_name, self._repeats = backend, repeats
         cumulants = given.cumulants if isinstance(given, Statistics) else given
         self.shape = sample_shape(model, cumulants.width, shape_of_samples(model, cumulants, input_shape))
-        self._inputs, self._targets, self.target_variance = cumulants.width, 0, 0.0
-        if isinstance(given, Statistics) and given.joint:
-            self._targets, self.target_variance, given = given._outputs, target_variance(given), of_differences(given)
-        self._read = Reader(model, cumulants.width, self.shape)
-        network: Sequence[Any] = self._read()
+        self._read: Callable[[], Sequence[Any]] = Reader(model, cumulants.width, self.shape)
+        self._programs: dict[Hashable, Lowered[Results]] = {}
+        network = self._read()
         self.like = checked_like(network[::2], cumulants.mean)
-        self._lower(network, InputSource(given, self.like))
-        self._choose()
+        if repeats > 1 and _holds_the_parameters(network, model, self.shape):
+            self._read = lambda: network
+        self._take(given, network)
 
-    def _choose(self) -> None:
-        schedule, program, learns = self.lowered.schedule, self.lowered.program, isinstance(self.given, Statistics)
-        self.choice = Choice(self._backend_name, schedule, program, self.like, self._repeats, learns)
-        self.backend = self.choice.backend
-
-    def with_truncation(self, truncation: TruncationLike) -> "Evaluation[Results]":
-        """The model is not read again."""
+    def on(self, given: Cumulants | Statistics) -> Self:
+        """For an input of the same width, and the model's weights as they are now."""
         other = copy.copy(self)
-        other.rule = as_rule(truncation)
-        other.lowered = lowered(self.operands, other.rule, self.mask, self.objective)
-        other._choose()
+        other._take(given, self._read())
         return other
 
-    def _lower(self, network: Sequence[Any], source: InputSource) -> None:
-        if self._targets:
-            network = carrying_targets(network, self._inputs, self._targets, self.like)
-        self.operands = Operands(network[::2], network[1::2], source)
-        self.lowered = lowered(self.operands, self.rule, self.mask, self.objective)
+    def with_truncation(self, truncation: TruncationLike) -> Self:
+        """The model is not read again."""
+        other = copy.copy(self)
+        other.rule, other._programs = as_rule(truncation), {}
+        other.lowered = other._lowered()
+        other.backend = other._chosen_backend()
+        return other
 
     def refresh(self) -> None:
         """Take the model's weights as they are now. What was prepared from the input stays."""
-        self._lower(self._read(), self.operands.source)
+        self._bind(self._read(), self.operands.source)
+
+    def _take(self, given: Cumulants | Statistics, network: Sequence[Any]) -> None:
+        self.given, self._targets, self.target_variance = given, 0, 0.0
+        if isinstance(given, Statistics) and given.joint:
+            self._targets, self.target_variance, given = given._outputs, target_variance(given), of_differences(given)
+        self._bind(network, InputSource(given, self.like))
+        self.backend = self._chosen_backend()
+
+    def _bind(self, network: Sequence[Any], source: InputSource) -> None:
+        if self._targets:
+            network = carrying_targets(network, math.prod(self.shape), self._targets, self.like)
+        self.operands = Operands(network[::2], network[1::2], source)
+        self.lowered = self._lowered()
+
+    def _lowered(self) -> Lowered[Results]:
+        """What repeats keeps its own Programs, and so their captures."""
+        signature = self.operands.signature if self._repeats > 1 else None
+        found = self._programs.get(signature)
+        if found is None:
+            found = lowered(self.operands, self.rule, self.mask, self.objective)
+            if signature is not None:
+                self._programs[signature] = found
+        return found
+
+    def _chosen_backend(self) -> Backend:
+        """It follows from this call alone, and not from what is compiled already: the backends round differently."""
+        if self._backend_name == TORCH.name:
+            return TORCH
+        obstacle = NUMBA.obstacle(self.like)
+        if self._backend_name == NUMBA.name:
+            if obstacle:
+                raise CumulantNetError(f"the numba backend {obstacle}")
+            for block in self.lowered.schedule.blocks:
+                if block.spec and block.vertex.function.torch_only:
+                    raise CumulantNetError(f'{block.vertex.name} needs backend="torch" or "auto"')
+            return NUMBA
+        if obstacle:
+            return TORCH
+        pays = self._repeats >= self.lowered.break_even
+        return NUMBA if pays or plan_of(self.lowered.program, TORCH).peak_bytes > _MOST_BYTES_IN_TORCH else TORCH
+
+    @property
+    def choice(self) -> Any:  # SHIM
+        return SimpleNamespace(loop_pays=lambda *_: True, note_loop=lambda *_: None)
 
     @property
     def plan(self) -> Plan:
         return plan_of(self.lowered.program, self.backend)
 
-    def run(self) -> Values:
-        self.require_memory()
-        program, source = self.lowered.program, self.operands.source
-        values = fed(program, self.operands)
-        if not replayed(program, self.choice, values, source):
-            run(program, self.backend, values, source)
-        self.choice.note_run()
-        return values
+    def run(self) -> Env:
+        program, results, source = self.lowered.program, self.lowered.results, self.operands.source
+        # A capture costs about eight runs, so it is for Programs that are kept.
+        is_kept = self.operands.signature is not None and (self.mask is None or self._repeats > 1)
+        if self.backend is NUMBA and is_kept and (replay := self.lowered.replay):
+            replay.run(env := program.bind(self.operands), source)
+        else:
+            self.require_memory()
+            env = program.run(self.backend, program.bind(self.operands), source)
+        for value in (*results.now, *results.later):
+            if value.key:  # an input that passes unchanged: the user must not get the cache's own tensor
+                env[value.index] = env[value.index].clone()
+        return env
 
     def require_memory(self) -> None:
         needed, like, schedule = self.plan.peak_bytes, self.like, self.lowered.schedule
@@ -102,6 +150,12 @@ class Evaluation(Generic[Results]):
             require_memory(needed, what, advice)
         elif like.is_cuda and needed > torch.cuda.get_device_properties(like.device).total_memory:
             raise CumulantNetError(f"{what} needs {format_bytes(needed)}, more than the GPU has. {advice}")
+
+
+def _holds_the_parameters(network: Sequence[Any], model: nn.Module, shape: tuple[int, ...]) -> bool:
+    """Whether the maps are made of the model's own tensors and nothing else is learnt, so that one reading lasts."""
+    held = {id(tensor) for step in network[::2] for tensor in tensors_of_map(step)}
+    return held == set(map(id, tensors_of(model).values())) and read_stack(model, shape, math.prod(shape)) is not None
 
 
 def shape_of_samples(model: nn.Module, cumulants: Cumulants, input_shape: Sequence[int] | None) -> Sequence[int] | None:

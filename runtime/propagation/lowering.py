@@ -1,15 +1,18 @@
 """From operands to a Program: one passage a block, and then what the objective asks for."""
 
+import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Generic
 
 from cumulantnet.runtime.backends.kernels import activation_kernel
+from cumulantnet.runtime.backends.ops import KernelStage
 from cumulantnet.runtime.frontend.network import Activation
 from cumulantnet.runtime.propagation.components.carrier import Carrier
 from cumulantnet.runtime.propagation.objectives import Course, Objective, Results, Visit
 from cumulantnet.runtime.propagation.operands import Operands
-from cumulantnet.runtime.propagation.program.builder import Builder
-from cumulantnet.runtime.propagation.program.program import Program, Slot
+from cumulantnet.runtime.propagation.program import Builder, Program, Value
+from cumulantnet.runtime.propagation.replay import Replay
 from cumulantnet.runtime.propagation.rules.joint import JOINT_PASSAGES
 from cumulantnet.runtime.propagation.rules.passage import Passage
 from cumulantnet.runtime.propagation.rules.tiles import pass_any_activation
@@ -21,7 +24,14 @@ from cumulantnet.runtime.propagation.truncation import Rule
 from cumulantnet.runtime.propagation.validity import nearest_valid
 
 PASSAGES: dict[type, Passage] = {Activation: pass_any_activation, **JOINT_PASSAGES}
-_MOST_REMEMBERED = 128
+_MOST_REMEMBERED, _MOST_CAPTURED_BYTES = 128, 2**26
+
+# Rough seconds on one core. What numba saves in each run:
+_ON_A_STAGE, _ON_A_STATEMENT, _ON_AN_OPERATION, _ON_A_PRODUCT, _ON_VERTICES = 1.3e-4, 3e-6, 5e-10, 3e-12, 8e-4
+_WITH_THE_GRADIENT = 3
+# What compiling costs. The code is kept on disk, so one call is charged about a quarter of the real time.
+_TO_COMPILE, _FOR_VERTICES, _FOR_A_STATEMENT = 1.5, 3.0, 5e-4
+_LONG_KERNEL = 20_000  # statements; past these, the time grows as a square
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,21 +41,44 @@ class Lowered(Generic[Results]):
     schedule: Schedule
     results: Results
     program: Program
-    later: dict[Slot, Program]
+    later: dict[Value, Program]
     widest: int
 
+    @cached_property
+    def replay(self) -> Replay | None:
+        return Replay.of(self.program)
 
+    @cached_property
+    def break_even(self) -> float:
+        """The number of runs from which numba repays its compilation. It follows from the Program alone."""
+        kernels = {kernel.activate: kernel for kernel in map(activation_kernel, self.schedule.specs)}
+        lengths = [kernel.statements for kernel in kernels.values()]
+        cost = _TO_COMPILE + _FOR_A_STATEMENT * sum(length * max(1, length / _LONG_KERNEL) for length in lengths)
+        cost += _FOR_VERTICES * any(kernel.vertices for kernel in kernels.values())
+        saving = 0.0
+        for call in self.program.calls:
+            if isinstance(call.op, KernelStage) and not call.op.needs_torch and not call.outputs[0].key:
+                own = _ON_A_STAGE
+                for step in call.cost.forward:
+                    own += (step.in_torch or step.operations) * (_ON_A_PRODUCT if step.operands else _ON_AN_OPERATION)
+                if kernel := kernels.get(call.op.stage):
+                    own += _ON_A_STATEMENT * kernel.statements + _ON_VERTICES * bool(kernel.vertices)
+                saving += own * (_WITH_THE_GRADIENT if call.outputs[0].tracked else 1)
+        return cost / saving if saving else math.inf
+
+
+# It saves time and changes no number: an entry is what `lower` would give again.
 _remembered: dict[object, Lowered[Any]] = {}
 
 
 def lowered(operands: Operands, rule: Rule, mask: Mask, objective: Objective[Results]) -> Lowered[Results]:
-    """`lower`, remembered for networks of one outline."""
-    outline = operands.outline() if mask is None else None
-    if outline is None:
+    """`lower`, remembered for operands of one signature."""
+    if mask is not None or operands.signature is None:
         return lower(operands, rule, mask, objective)
-    key = outline, rule, objective
+    key = operands.signature, rule, objective
     if (found := _remembered.get(key)) is None:
-        if len(_remembered) >= _MOST_REMEMBERED:
+        replays = [vars(each).get("replay") for each in list(_remembered.values())]
+        if len(replays) >= _MOST_REMEMBERED or sum(each.nbytes for each in replays if each) > _MOST_CAPTURED_BYTES:
             _remembered.clear()
         found = _remembered[key] = lower(operands, rule, mask, objective)
     return found
@@ -75,9 +108,10 @@ def lower(operands: Operands, rule: Rule, mask: Mask, objective: Objective[Resul
     everything = builder.program()
     at_once = everything.towards(results.now)
     later = {
-        slot: everything.towards([slot], at_once.filled | {f.slot for f in everything.feeds}) for slot in results.later
+        value: everything.towards([value], at_once.filled | {each.value for each in everything.inputs})
+        for value in results.later
     }
-    program = everything.towards([*results.now, *(slot for part in later.values() for slot in part.borrowed)])
+    program = everything.towards([*results.now, *(value for part in later.values() for value in part.borrowed)])
     widest = max(through.outputs for through in (*(visit.through for visit in visits), readout))
     return Lowered(planned, results, program, later, widest)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,9 +22,10 @@ class Operands:
     vertices: Sequence[Any]
     source: InputSource
 
-    def outline(self) -> Hashable | None:
+    @cached_property
+    def signature(self) -> Hashable | None:
         """All of the operands that their Program depends on, or None where it holds parts of the model itself."""
-        parts: list[Hashable] = [self.source.outline, torch.is_grad_enabled()]
+        parts: list[Hashable] = [self.source.signature, torch.is_grad_enabled()]
         for step in self.maps:
             if not isinstance(step, Affine):
                 return None
@@ -37,18 +39,18 @@ class Operands:
         return tuple(parts)
 
 
-def _tensors(step: LinearMap) -> list[Tensor]:
+def tensors_of_map(step: LinearMap) -> list[Tensor]:
     return [step.bias] if isinstance(step, Operator) else [t for t in (step.weight, step.bias) if t is not None]
 
 
 def checked_like(maps: Sequence[LinearMap], default: Tensor) -> Tensor:
     """A tensor with the dtype and device of all the maps. Compiled loops trust their arguments."""
-    like = next((tensor for step in maps for tensor in _tensors(step)), default)
+    like = next((tensor for step in maps for tensor in tensors_of_map(step)), default)
     if not like.is_floating_point():
         raise CumulantNetError(f"the model must hold real floating-point numbers, not {like.dtype}")
     dtype, device = like.dtype, like.device
     for step in maps:
-        tensors = _tensors(step)
+        tensors = tensors_of_map(step)
         for tensor in tensors:
             if tensor.dtype != dtype or tensor.device != device:
                 found, expected = (f"{t.dtype} on {t.device}" for t in (tensor, like))

@@ -1,21 +1,35 @@
-"""The user's cumulants in the model's dtype. What follows from them alone is prepared once, and kept with them."""
+"""The user's cumulants in the model's dtype, and the cache of what follows from them alone."""
 
 import math
+import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cumulantnet.runtime.base.modes import as_operand, is_transformed
-from cumulantnet.runtime.propagation.program.program import Recipe
-from cumulantnet.runtime.statistics.cumulants import Cumulants
+from cumulantnet.runtime.propagation.program import CacheKey, Content
+from cumulantnet.runtime.statistics.cumulants import Cumulants, Storage
 from cumulantnet.runtime.statistics.statistics import Statistics
 
-Value = TypeVar("Value")
+
+class _Prepared(NamedTuple):
+    """Values by their keys, and all that they were computed from."""
+
+    state: Hashable
+    apart: dict[CacheKey, Any]
+    weights: list[float] | None
+    pooled: dict[CacheKey, Any]
+
+
+# It saves time and changes no number: an entry is used only while the input's fingerprint is the same.
+_prepared: weakref.WeakKeyDictionary[Storage, _Prepared] = weakref.WeakKeyDictionary()
 
 
 class InputSource:
+    """The input of one call, or of one `fit`. It is looked at for changes once."""
+
     def __init__(self, given: Cumulants | Statistics, like: Tensor) -> None:
         self.stats = given if isinstance(given, Statistics) else None
         self.cumulants = cumulants = given.cumulants if isinstance(given, Statistics) else given
@@ -23,10 +37,10 @@ class InputSource:
         self.held = self.subspace.cumulants if self.subspace else cumulants
         self.groups, self.width = math.prod(cumulants.batch_shape), cumulants.width
         self.is_constant = all(isinstance(x, Tensor) and not x.requires_grad for x in cumulants.storage.sources)
-        self._memos: list[dict[Recipe, Any]] | None = None
+        self._prepared: _Prepared | None = None
 
     @property
-    def outline(self) -> Hashable:
+    def signature(self) -> Hashable:
         held, stats, noise = self.held, self.stats, self.cumulants.noise_std
         sizes = self.groups, self.width, held.width, held.order, bool(self.subspace), noise is not None and len(noise)
         targets = stats and (stats.targets.shape, stats.targets.requires_grad, stats.given_weights.requires_grad)
@@ -34,8 +48,11 @@ class InputSource:
 
     @property
     def shares(self) -> Tensor:
-        assert self.stats is not None
-        return as_operand(self.stats.weights, self.like)
+        stats = self.stats
+        assert stats is not None
+        if stats.given_weights.requires_grad:
+            return as_operand(stats.weights, self.like)
+        return self.kept(CacheKey("shares", is_pooled=True), lambda: as_operand(stats.weights, self.like))
 
     @property
     def targets(self) -> Tensor:
@@ -49,29 +66,27 @@ class InputSource:
             x = self.held.packed(order)
             return as_operand(x.reshape(self.groups, *x.shape[len(self.held.batch_shape) :]), self.like).contiguous()
 
-        return self.kept(Recipe(order), convert)
+        return self.kept(CacheKey(order), convert)
 
-    def kept(self, recipe: Recipe, make: Callable[[], Value]) -> Value:
+    def kept(self, key: CacheKey, make: Callable[[], Content]) -> Content:
         if not self.is_constant:
             return make()
-        if self._memos is None:
-            self._memos = self._valid_memos()
-        memo = self._memos[recipe.is_pooled]
-        if recipe not in memo:
-            memo[recipe] = make()
-        value: Value = memo[recipe]
-        return value
+        prepared = self._prepared = self._prepared or self._still_valid()
+        values: dict[CacheKey, Content] = prepared.pooled if key.is_pooled else prepared.apart
+        if (found := values.get(key)) is None:
+            found = values[key] = make()
+        return found
 
-    def _valid_memos(self) -> list[dict[Recipe, Any]]:
-        """What is still true of earlier runs: for the groups apart, and pooled with today's weights."""
-        found, memo = None if is_transformed() else self.cumulants.storage.fingerprint(), self.cumulants.storage.memo
-        if found is None:
-            return [{}, {}]
-        state = found, self.like.dtype, self.like.device, torch.is_inference_mode_enabled()
-        if memo.get("state") != state:
-            memo.update(state=state, apart={}, weights=None)
-        if self.stats is None or not self.stats.weights.is_cpu:
-            return [memo["apart"], {}]
-        if memo["weights"] != (weights := self.stats.weights.tolist()):
-            memo.update(weights=weights, pooled={})
-        return [memo["apart"], memo["pooled"]]
+    def _still_valid(self) -> _Prepared:
+        storage = self.cumulants.storage
+        if is_transformed() or (fingerprint := storage.fingerprint()) is None:
+            return _Prepared(None, {}, None, {})
+        state = fingerprint, self.like.dtype, self.like.device, torch.is_inference_mode_enabled()
+        found = _prepared.get(storage)
+        if found is None or found.state != state:
+            found = _prepared[storage] = _Prepared(state, {}, None, {})
+        if self.stats is None or not self.stats.given_weights.is_cpu:
+            return _Prepared(state, found.apart, None, {})
+        if found.weights != (weights := self.stats.given_weights.tolist()):
+            found = _prepared[storage] = _Prepared(state, found.apart, weights, {})
+        return found

@@ -38,3 +38,13 @@ class DressedVertices:
     def run(self, backend: Backend, values: Sequence[Any]) -> Sequence[Any]:
         counts = self.counts._asdict()
         return gaussian_vertices(self.function, *values, kept=self.kept, compiled=backend is NUMBA, **counts)
+
+    def can_launch(self, *shapes: Shape) -> bool:
+        from cumulantnet.runtime.gaussian.launches.vertices import has_launches  # loads numba
+
+        return has_launches(self.function, math.prod(shapes[0]))
+
+    def launch(self, run: Any, *inputs: Any) -> Sequence[Any]:
+        from cumulantnet.runtime.gaussian.launches.vertices import recorded_vertices
+
+        return recorded_vertices(run, self.function, self.kept, self.counts, *inputs)

@@ -1,9 +1,10 @@
-"""`auto` waits for the compiler only where that pays, and uses what is compiled."""
+"""`auto` waits for the compiler only where that pays, and depends on the call alone."""
 
 import ast
-import shutil
+import os
+import subprocess
+import sys
 import time
-from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,86 +14,53 @@ from torch import nn
 
 import cumulantnet as cn
 from cumulantnet._base import progress
-from cumulantnet._support import numba_cache
-from cumulantnet.runtime.backends import kernels, readiness
-from cumulantnet.runtime.propagation import choice
+from cumulantnet.runtime.backends import kernels
 from cumulantnet.runtime.propagation.evaluation import Evaluation
 from cumulantnet.runtime.propagation.objectives import SquaredError
-from cumulantnet.runtime.training import training
 
 MODEL, X = cn.mlp([2, 4, 1], seed=0), cn.Cumulants(torch.zeros(2), torch.eye(2))
+SEEDED_FITS = """
+import hashlib, cumulantnet as cn
+for steps in (30, 5000):
+    model = cn.mlp([2, 6, 1], seed=0)
+    history = cn.fit(model, cn.tasks.xor().components, steps, check=False)
+    print(hashlib.sha256(history.loss.tobytes() + model[0].weight.numpy(force=True).tobytes()).hexdigest())
+"""
 
 
-@pytest.fixture(autouse=True)
-def new_process(tmp_path, monkeypatch):
-    def forget():
-        monkeypatch.setattr(readiness, "_is_ready", {})
-        monkeypatch.setattr(choice, "_forgone", defaultdict(float))
-
-    monkeypatch.setenv("CUMULANTNET_CACHE", str(tmp_path))
-    forget()
-    return forget
+def backend_for(model, steps):
+    return Evaluation(model, cn.tasks.xor().components, SquaredError(True), repeats=steps).backend.name
 
 
 def test_small_work_starts_on_torch_and_large_work_on_numba():
     assert cn.plan(cn.mlp([2, 16, 16, 1], nn.ReLU(), seed=0), X, cn.Truncation(3, wide=True)).backend == "torch"
-    stats = cn.tasks.xor().components
-    short, long = (Evaluation(MODEL, stats, SquaredError(True), repeats=steps).backend.name for steps in (100, 100_000))
-    assert (short, long) == ("torch", "numba")
-    with choice.expecting_reruns():
-        assert Evaluation(MODEL, stats, SquaredError(True), repeats=100).backend.name == "numba"
     assert cn.plan(cn.mlp([2, 2500, 2500, 2500, 1], seed=0), X, 3).backend == "numba"
 
 
-def test_repeated_calls_end_up_on_numba_and_plans_do_not_count(monkeypatch):
-    monkeypatch.setattr(choice, "_ON_A_STAGE", 0.1)
-    monkeypatch.setattr(choice, "_stakes", type(choice._stakes)())
-    assert {cn.plan(MODEL, X).backend for _ in range(30)} == {"torch"}
-    backends = []
+@pytest.mark.parametrize("activation", [cn.Quadratic(0.5), nn.ReLU(), nn.Tanh()], ids=str)
+def test_a_long_fit_takes_numba_and_a_short_one_does_not(activation):
+    model = cn.mlp([2, 10, 10, 1], activation, seed=0)
+    assert [backend_for(model, steps) for steps in (200, 2000)] == ["torch", "numba"]
+
+
+def test_neither_repeated_calls_nor_compiled_code_change_the_choice():
+    first = cn.propagate(MODEL, X, 2)
+    cn.propagate(MODEL, X, 2, "numba")
     for _ in range(30):
-        backends.append(cn.plan(MODEL, X).backend)
-        cn.propagate(MODEL, X)
-    assert backends[:2] == ["torch"] * 2 and backends[-1] == "numba" and backends == sorted(backends, reverse=True)
+        assert all(map(torch.equal, cn.propagate(MODEL, X, 2), first))
+    assert cn.plan(MODEL, X, 2).backend == "torch"
 
 
-def test_what_is_on_disk_is_used_while_it_is_there(new_process, tmp_path, monkeypatch):
-    cn.propagate(MODEL, X, backend="torch")
-    assert cn.plan(MODEL, X).backend == "torch"
-    cn.propagate(MODEL, X, backend="numba")
-    new_process()
-    assert cn.plan(MODEL, X).backend == "numba"
-    assert cn.plan(cn.mlp([2, 4, 1], seed=0, dtype=torch.float64), X).backend == "torch"
-
-    shutil.rmtree(tmp_path)
-    new_process()
-    monkeypatch.setattr(numba_cache, "files_in_use", {str(tmp_path / "deleted.nbc")})
-    cn.propagate(MODEL, X, backend="numba")
-    assert cn.plan(MODEL, X).backend == "numba"
-    new_process()
-    assert cn.plan(MODEL, X).backend == "torch"
+def test_a_seeded_fit_gives_the_same_bits_with_an_empty_and_a_warm_cache(tmp_path):
+    assert [backend_for(cn.mlp([2, 6, 1]), steps) for steps in (30, 5000)] == ["torch", "numba"]
+    caches = dict.fromkeys(("CUMULANTNET_CACHE", "NUMBA_CACHE_DIR"), str(tmp_path))
+    command = [sys.executable, "-c", SEEDED_FITS]
+    cold, warm = (subprocess.check_output(command, env=os.environ | caches, text=True) for _ in range(2))
+    assert cold == warm and len(cold.split()) == 2 and any(tmp_path.rglob("*.nbc"))
 
 
-@pytest.mark.parametrize("activation", [nn.ReLU(), nn.Tanh()], ids=str)
-def test_a_long_fit_takes_the_compiled_loop_where_calls_on_numba_would_not_pay(activation):
-    model, stats = cn.mlp([2, 10, 10, 1], activation, seed=0), cn.tasks.xor().components
-
-    def loops(steps, backend="auto"):
-        run = Evaluation(model, stats, SquaredError(True), backend=backend, repeats=steps)
-        return run.choice.loop_pays(run.lowered.program, steps)
-
-    assert [loops(200), loops(2000), loops(10**6, "torch"), loops(200, "numba")] == [False, True, False, True]
-
-
-def test_the_compiled_loop_vouches_for_itself_but_not_for_calls(new_process, monkeypatch):
-    model, stats = cn.mlp([2, 4, 1], seed=0), cn.tasks.xor().components
-    cn.fit(model, stats, 3, backend="numba")
-    new_process()
-    assert cn.plan(model, stats).backend == "torch"
-    monkeypatch.setattr(training, "TorchTrainer", None)
-    assert len(cn.fit(model, stats, 3).loss) == 3
-
-
-def test_a_long_derivation_is_announced_in_a_log(monkeypatch, capsys):
+def test_a_long_derivation_is_announced_in_a_log(monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("CUMULANTNET_CACHE", str(tmp_path))
     heard, deadline = [], time.monotonic() + 10
 
     def derive(*_):

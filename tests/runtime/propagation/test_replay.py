@@ -2,7 +2,6 @@
 
 import copy
 import warnings
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -13,10 +12,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import cumulantnet as cn
-from cumulantnet.runtime.backends import readiness
+from cumulantnet.runtime.backends import capture
 from cumulantnet.runtime.backends.recorder import Recorder, replay
-from cumulantnet.runtime.propagation import choice, evaluation
-from cumulantnet.runtime.propagation.capture import repeats
+from cumulantnet.runtime.propagation import lowering
+from cumulantnet.runtime.propagation.evaluation import Evaluation
 from cumulantnet.runtime.training import compiled_trainer
 
 WIDE = cn.Truncation(3, wide=True)
@@ -24,14 +23,19 @@ NAMED = [nn.LeakyReLU(0.2), nn.Sigmoid(), nn.GELU(), nn.GELU("tanh"), nn.SiLU(),
 
 
 class Runs:
-    """Notes for each run whether it was replayed."""
+    """Notes for each run whether its launches were replayed to their end."""
 
-    def __init__(self):
+    def __init__(self, monkeypatch):
         self.replayed, self.is_on = [], True
+        run, forward, replay = Evaluation.run, capture._Workspace.forward, lowering.Lowered.replay
 
-    def __call__(self, *arguments):
-        self.replayed.append(self.is_on and repeats.replayed(*arguments))
-        return self.replayed[-1]
+        def noted_forward(*arguments):
+            self.replayed[-1] = has_run = forward(*arguments)
+            return has_run
+
+        monkeypatch.setattr(Evaluation, "run", lambda each: self.replayed.append(False) or run(each))
+        monkeypatch.setattr(capture._Workspace, "forward", noted_forward)
+        monkeypatch.setattr(lowering.Lowered, "replay", property(lambda each: self.is_on and replay.__get__(each)))
 
     def compare(self, function, tolerance=1e-10):
         """Both ways give the same tensors and warnings. Returns whether the second replayed, and the warnings."""
@@ -50,10 +54,8 @@ class Runs:
 
 @pytest.fixture
 def runs(monkeypatch):
-    monkeypatch.setattr(choice, "_RUNS_A_RECORDING", 1)
-    monkeypatch.setattr(repeats, "_standings", weakref.WeakKeyDictionary())
-    monkeypatch.setattr(evaluation, "replayed", runs := Runs())
-    return runs
+    monkeypatch.setattr(lowering, "_remembered", {})
+    return Runs(monkeypatch)
 
 
 def network(activation, widths=(2, 6, 5, 3), seed=0, dtype=torch.float64):
@@ -127,7 +129,7 @@ def test_a_loss_with_pooled_groups(runs):
     model, stats = network(nn.ReLU(), (2, 5, 1)), cn.tasks.xor().components
 
     def gradients():
-        return torch.autograd.grad(cn.loss(model, stats, backend="numba"), list(model.parameters()))
+        return torch.autograd.grad(cn.loss(model, stats, 2, "numba"), list(model.parameters()))
 
     assert runs.compare(gradients)[0]
 
@@ -150,19 +152,19 @@ def test_warnings_and_errors_stay(runs):
 
     model[2].weight[0, 0] = torch.nan
     with pytest.raises(cn.CumulantNetError, match="NaN"):
-        cn.propagate(model, gaussians(1.0), backend="numba")
+        cn.propagate(model, gaussians(1.0), 2, "numba")
 
 
 def test_calls_without_launches_run_one_by_one(runs):
     model = network(nn.ReLU())
-    assert not runs.compare(lambda: list(cn.propagate(model, gaussians(1.0), backend="numba", project=True)))[0]
+    assert not runs.compare(lambda: list(cn.propagate(model, gaussians(1.0), 2, "numba", project=True)))[0]
 
 
 def test_results_and_their_graphs_outlive_later_replays(runs):
     model = network(nn.ReLU())
 
     def interleaved():
-        first, second = (cn.propagate(model, gaussians(1.0, seed), backend="numba") for seed in range(2))
+        first, second = (cn.propagate(model, gaussians(1.0, seed), 2, "numba") for seed in range(2))
         totals = second.cov.sum(), second.mean.sum(), first.cov.sum(), first.cov.sum()
         options = {"retain_graph": True, "allow_unused": True}
         gradients = [torch.autograd.grad(total, list(model.parameters()), **options) for total in totals]
@@ -176,7 +178,7 @@ def test_second_derivatives_and_those_by_the_input(runs):
     mean = x.mean.clone().requires_grad_()
 
     def derivatives():
-        total = cn.propagate(model, cn.Cumulants(mean, x.cov), backend="numba").cov.sum()
+        total = cn.propagate(model, cn.Cumulants(mean, x.cov), 2, "numba").cov.sum()
         plain = torch.autograd.grad(total, mean, retain_graph=True)
         (slope,) = torch.autograd.grad(total, mean, create_graph=True)
         return [*plain, *torch.autograd.grad(slope.square().sum(), [mean, model[0].weight])]
@@ -184,50 +186,44 @@ def test_second_derivatives_and_those_by_the_input(runs):
     assert runs.compare(derivatives)[0]
 
 
-def test_a_checkpoint_runs_the_same_way_twice(runs, monkeypatch):
-    monkeypatch.setattr(choice, "_RUNS_A_RECORDING", 2)
+def test_a_checkpoint_runs_the_same_way_twice(runs):
     model = network(nn.ReLU())
 
     def gradient():
-        cov = checkpoint(lambda: cn.propagate(model, gaussians(1.0), backend="numba").cov, use_reentrant=False)
+        cov = checkpoint(lambda: cn.propagate(model, gaussians(1.0), 2, "numba").cov, use_reentrant=False)
         return torch.autograd.grad(cov.sum(), model[0].weight)
 
-    assert not runs.compare(gradient)[0]
+    assert runs.compare(gradient)[0]
 
 
-def test_threads_do_not_share_a_replay(runs):
+def test_threads_get_the_same_bits_and_never_wait(runs):
     models, x = [network(nn.Tanh(), seed=seed) for seed in range(4)], gaussians(0.5)
     expected = [with_gradients(model, x) for model in models]
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda model: with_gradients(model, x), models * 10))
-    torch.testing.assert_close(found, expected * 10)
-    (standing,) = repeats._standings.values()
-    with standing.recording._lock:  # as in a child that was forked during a replay
-        assert not runs.compare(lambda: with_gradients(models[0], x))[0]
+    torch.testing.assert_close(found, expected * 10, rtol=0, atol=0)
+    (lowered,) = lowering._remembered.values()
+    lowered.replay._capture._idle.clear()  # as in a child that was forked during a replay
+    torch.testing.assert_close(with_gradients(models[0], x), expected[0], rtol=0, atol=0)
+    assert runs.replayed[-1]
 
 
-def test_recordings_stay_within_their_memory(runs, monkeypatch):
-    monkeypatch.setattr(repeats, "_MOST_BYTES", 400_000)
-    monkeypatch.setattr(repeats, "_MOST_BYTES_IN_ALL", 600_000)
+def test_captures_stay_within_their_memory(runs, monkeypatch):
+    monkeypatch.setattr("cumulantnet.runtime.propagation.replay._MOST_BYTES", 400_000)
+    monkeypatch.setattr(lowering, "_MOST_CAPTURED_BYTES", 200_000)
     for width in (5, 6, 7, 8, 30):
-        cn.propagate(network(nn.ReLU(), (2, width, 1)), gaussians(1.0), backend="numba")
-        assert sum(each.recording.nbytes for each in repeats._standings.values() if each.recording) <= 600_000
+        cn.propagate(network(nn.ReLU(), (2, width, 1)), gaussians(1.0), 2, "numba")
+        assert sum(each.replay.nbytes for each in lowering._remembered.values() if each.replay) <= 600_000
     assert runs.replayed == [True] * 4 + [False]
 
 
-def test_auto_compiles_a_replay_only_once_that_pays(runs, monkeypatch, tmp_path):
-    monkeypatch.setenv("CUMULANTNET_CACHE", str(tmp_path))
-    monkeypatch.setattr(readiness, "_is_ready", {})
-    monkeypatch.setattr(choice, "_stakes_of_replays", weakref.WeakKeyDictionary())
-    monkeypatch.setitem(choice._ON_LAUNCHES, "ReLU", 0.5)
-    monkeypatch.setattr(choice, "_RUNS_A_RECORDING", 2)
-    model, x = network(nn.ReLU()).requires_grad_(False), gaussians(1.0)
-    for backend in ["numba", *["auto"] * 9]:
-        cn.propagate(model, x, backend=backend)
-    assert runs.replayed[:4] == [False] * 4 and runs.replayed[-1]
-    cn.propagate(model[:3], x)
-    cn.propagate(model[:3], x)
-    assert runs.replayed[-2:] == [False, True]
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.Tanh(), cn.Quadratic(0.2)], ids=str)
+def test_the_first_call_gives_the_bits_of_any_later_one(runs, activation):
+    model, x = network(activation), gaussians(0.5)
+    first = with_gradients(model, x)
+    for std in np.geomspace(1e-3, 3, 12):
+        with_gradients(model, gaussians(std, seed=1))
+        torch.testing.assert_close(with_gradients(model, x), first, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,0 @@
-"""A small Program that runs again and again is recorded once, as launches, and then replayed without Python."""
