@@ -98,3 +98,10 @@ def test_changed_statistics_give_the_loss_of_what_they_show(edit, rank, is_regre
         errors += stats.joint.cov[:, 4, 4:] - 2 * stats.joint.cov[:, 4, :4] @ weight.T
     assert stats.weights.sum().item() == pytest.approx(1)
     assert found == pytest.approx((stats.weights @ errors).item(), rel=1e-5)
+
+
+def test_editing_a_result_that_passed_unchanged_changes_no_later_one():
+    model, x = nn.Sequential(nn.Identity()), estimated().cumulants
+    expected = cn.propagate(model, x, 2).cov.clone()
+    cn.propagate(model, x, 2).cov.zero_()
+    assert_close([cn.propagate(model, x, 2).cov, x.cov], [expected, expected])
