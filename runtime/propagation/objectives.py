@@ -60,6 +60,10 @@ class Objective(Protocol[Results]):
     def project(self) -> bool: ...
 
     @property
+    def checked(self) -> bool:
+        """Whether a result that no distribution has is refused."""
+
+    @property
     def pools(self) -> bool: ...
 
     @property
@@ -124,6 +128,7 @@ class Output:
 
     project: bool = False
     highest: int | None = None
+    checked: bool = True
     pools = False
     skips_constant_inputs = True
 
@@ -135,7 +140,7 @@ class Output:
     def lower(self, course: Course) -> OutputSlots:
         builder, checks = course.builder, []
         output = _cumulants(course.state, course.readout, course.schedule.order, self.project)
-        for visit in () if course.schedule.is_safe or self.project else course.visits:
+        for visit in () if course.schedule.is_safe or self.project or not self.checked else course.visits:
             builder.block = visit.block.position
             if cov := _whole_cov(visit.after):
                 checks.append(_check(builder, visit.block.vertex.name, cov))
@@ -163,11 +168,13 @@ class EveryLayer:
     """The cumulants before and after each vertex, and those of the output."""
 
     project: bool = False
+    highest: int | None = None
+    checked: bool = True
     pools = False
     skips_constant_inputs = True
 
     def order(self, rule: Rule) -> int:
-        return rule.order
+        return self.highest or rule.order
 
     def lower(self, course: Course) -> LayerSlots:
         builder, order, layers = course.builder, course.schedule.order, []
@@ -175,7 +182,9 @@ class EveryLayer:
         for block, before, through, _, after in course.visits:
             builder.block = block.position
             entering = _cumulants(before, through, max(order, 2), self.project, lazily=True)
-            leaving = _cumulants(after, Through(builder, after.width), block.order, project=False)
+            leaving = _cumulants(
+                after, Through(builder, after.width), min(block.order, self.highest or block.order), project=False
+            )
             layers.append((block.vertex.name, entering, leaving))
         return LayerSlots(layers, output)
 

@@ -1,21 +1,34 @@
-"""From the slots of a finished run to what users get: Cumulants and losses."""
+"""From the values of a finished run to what users get: cumulants and losses that some distribution has."""
 
 import functools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from cumulantnet._base.errors import ValidityError
 from cumulantnet.runtime.base.memory import require_memory
-from cumulantnet.runtime.base.modes import without_autocast
+from cumulantnet.runtime.base.modes import is_functorch_active, without_autocast
 from cumulantnet.runtime.propagation.evaluation import Evaluation
-from cumulantnet.runtime.propagation.objectives import CumulantSlots, LossSlots
+from cumulantnet.runtime.propagation.objectives import CumulantSlots, LayerSlots, LossSlots, OutputSlots
 from cumulantnet.runtime.propagation.program.costs import plan_of
 from cumulantnet.runtime.propagation.program.program import Slot
 from cumulantnet.runtime.propagation.program.running import Values, run
-from cumulantnet.runtime.propagation.validity import tolerance
-from cumulantnet.runtime.statistics.cumulants import Cumulants, Form
+from cumulantnet.runtime.propagation.truncation import Exact
+from cumulantnet.runtime.propagation.validity import (
+    cause,
+    impossible_higher_orders,
+    invalid,
+    is_indefinite,
+    require_orders,
+    tolerance,
+    without_negative_rounding,
+)
+from cumulantnet.runtime.sampling.forward import require_finite_parameters
+from cumulantnet.runtime.statistics.cumulants import Cumulants, Lazy
 
 
 @dataclass(frozen=True)
@@ -23,6 +36,15 @@ class Loss:
     value: Tensor
     # Where a variance was checked, and a number that is negative if it is.
     margins: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The cumulants before and after one activation. For the output, the two are the same."""
+
+    name: str
+    before: Cumulants
+    after: Cumulants
 
 
 def loss_of(evaluation: Evaluation[LossSlots]) -> Loss:
@@ -35,20 +57,98 @@ def loss_of(evaluation: Evaluation[LossSlots]) -> Loss:
     return Loss(sum(variance, value), margins)
 
 
+def valid_loss(run: Evaluation[LossSlots]) -> Tensor:
+    if run.objective.checked:
+        require_orders(run.lowered.schedule, run.operands.source.cumulants)
+    loss = loss_of(run)
+    if _has_numbers(run):
+        if not math.isfinite(loss.value.detach()):
+            require_finite_parameters(run.model)
+        if place := next((place for place, value in loss.margins.items() if value < 0), None):
+            raise invalid(run.lowered.schedule, f"the loss is {loss.value.item():.3g}: a variance {place} is negative")
+        if run.objective.checked and not math.isfinite(loss.value.detach()):
+            raise ValidityError(f"the loss overflows {run.like.dtype}")
+    return loss.value
+
+
+def valid_output(run: Evaluation[OutputSlots]) -> Cumulants:
+    values, slots = _values(run), run.lowered.results
+    output = cumulants_of(run, values, slots.output)
+    _require_possible(run, "the output", output, [(check.place, values[check.margin.index]) for check in slots.checks])
+    return output
+
+
+def valid_layers(run: Evaluation[LayerSlots]) -> list[Layer]:
+    values, slots = _values(run), run.lowered.results
+    layers = [Layer(name, *(cumulants_of(run, values, side) for side in sides)) for name, *sides in slots.layers]
+    for layer in layers:
+        _require_possible(run, layer.name, layer.after)
+    output = cumulants_of(run, values, slots.output)
+    _require_possible(run, "the output", output)
+    return [*layers, Layer("output", output, output)]
+
+
+def _values(run: Evaluation[Any]) -> Values:
+    if run.objective.checked:
+        require_orders(run.lowered.schedule, run.operands.source.cumulants)
+    return run.run()
+
+
+def _has_numbers(run: Evaluation[Any]) -> bool:
+    return not (run.like.is_meta or is_functorch_active())
+
+
+def _require_possible(
+    run: Evaluation[Any], name: str, result: Cumulants, margins: Sequence[tuple[str, Tensor]] = ()
+) -> None:
+    if not _has_numbers(run):
+        return
+    schedule = run.lowered.schedule
+    if not all(_is_finite(form.detach()) for form in result.storage.sources if isinstance(form, Tensor)):
+        require_finite_parameters(run.model)
+        if run.objective.checked:
+            raise ValidityError(f"the cumulants of {name} overflow {run.like.dtype}")
+    if not run.objective.checked:
+        return
+    negative = next((place for place, margin in margins if margin < 0), None)
+    if negative or (not schedule.is_safe and result.order > 1 and is_indefinite(result.cov)):
+        finding = f"a variance after {negative} is negative" if negative else f"the covariance of {name} is indefinite"
+        raise ValidityError(
+            f"{finding}, because {cause(schedule)}. project=True gives the nearest valid covariance, and "
+            "allow_invalid=True the numbers as they are."
+        )
+    if impossible := impossible_higher_orders(result):
+        raise ValidityError(
+            f"no distribution has the cumulants of {name}: {impossible}. The expansion fails here: use "
+            "Truncation(components=) or predict. allow_invalid=True gives the numbers as they are."
+        )
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """A sum is quicker, but may itself overflow."""
+    return math.isfinite(tensor.sum()) or bool(tensor.isfinite().all())
+
+
 def cumulants_of(evaluation: Evaluation[Any], values: Values, slots: CumulantSlots) -> Cumulants:
     batch = evaluation.operands.source.cumulants.batch_shape
-    forms: list[Form] = [_with_batch(values[slot.index], batch) for slot in slots.now]
+    forms: list[Lazy] = [_with_batch(values[slot.index], batch) for slot in slots.now]
     for slot in slots.later:
         what = f"the cumulant of order {len(forms) + 1} of {slots.now[0].shape[1]} units"
         forms.append(_on_request(evaluation, values, slot, what))
-    return Cumulants._trusted(forms)
+    if len(slots.now) > 1 and evaluation.objective.checked and _has_numbers(evaluation):
+        forms[1] = without_negative_rounding(forms[1], evaluation.lowered.schedule.is_safe)
+    result = Cumulants.from_packed(forms)
+    result.truncation = "exact" if isinstance(evaluation.rule, Exact) else evaluation.rule
+    if isinstance(evaluation.rule, Exact) and evaluation.objective.checked and not evaluation.mask:
+        result.error = result.mean.new_zeros(batch)
+    return result
 
 
 def _with_batch(tensor: Tensor, batch: torch.Size) -> Tensor:
     return tensor.reshape(*batch, *tensor.shape[1:])
 
 
-def _on_request(evaluation: Evaluation[Any], values: Values, slot: Slot, what: str) -> Form:
+def _on_request(evaluation: Evaluation[Any], values: Values, slot: Slot, what: str) -> Lazy:
     program, backend, source = evaluation.lowered.later[slot], evaluation.backend, evaluation.operands.source
     parameters = {feed.slot for feed in evaluation.lowered.program.feeds if feed.is_parameter}
     borrowed: Values = [None] * program.slot_count

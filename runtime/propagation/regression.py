@@ -17,18 +17,18 @@ from cumulantnet.runtime.statistics.statistics import Statistics
 def of_differences(stats: Statistics) -> Statistics:
     """The groups of inputs and targets together. Their differences should be zero."""
     assert stats.joint is not None
-    return Statistics(stats.joint, stats._weights, torch.zeros_like(stats.targets).detach(), stats.labels)
+    return Statistics(stats.joint, stats.given_weights, torch.zeros_like(stats.targets).detach(), stats.labels)
 
 
 def target_variance(stats: Statistics) -> float:
     """Within the groups, and summed over the targets. It is the scale of the rounding in a loss near zero."""
-    whole = stats._whole
+    whole = stats.whole
     if whole.order == 1:
         return 0.0
-    held, basis = (whole._reduced.cumulants, whole._reduced.basis) if whole._reduced else (whole, None)
-    variances = held.cov.detach().diagonal(dim1=1, dim2=2)[:, -stats._outputs :]
+    held, basis = (whole.subspace.cumulants, whole.subspace.basis) if whole.subspace else (whole, None)
+    variances = held.cov.detach().diagonal(dim1=1, dim2=2)[:, -stats.outputs :]
     if basis is not None:
-        variances = variances @ basis[-stats._outputs :, -stats._outputs :].square().T
+        variances = variances @ basis[-stats.outputs :, -stats.outputs :].square().T
     return float(stats.weights.detach() @ variances.sum(1).to(stats.weights))
 
 

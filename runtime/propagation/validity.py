@@ -1,13 +1,11 @@
 """A truncated list of cumulants is no distribution. This module notices when that shows, and can mend it."""
 
-import itertools
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cumulantnet._base.errors import CumulantNetWarning, ValidityError
+from cumulantnet._base.errors import ValidityError
 from cumulantnet.runtime.propagation.schedule import Schedule
 from cumulantnet.runtime.statistics.cumulants import Cumulants
 from cumulantnet.runtime.statistics.realisability import impossibility, own_cumulants
@@ -30,6 +28,14 @@ def margin(cov: Tensor, shares: Tensor | None = None) -> Tensor:
     return variances.min() + tolerance(cov.dtype) * variances.abs().max()
 
 
+def without_negative_rounding(cov: Tensor, is_safe: bool) -> Tensor:
+    """A variance that cancels may end just below zero. If the schedule is safe, it can be there for no other reason."""
+    variances = cov.detach().diagonal(dim1=-2, dim2=-1)
+    if float(variances.min()) < 0 and (is_safe or margin(cov) >= 0):
+        return cov - torch.diag_embed(variances.clamp(max=0))
+    return cov
+
+
 def cause(schedule: Schedule) -> str:
     first = schedule.specs[0] if schedule.specs else None
     if any(spec.mask for spec in schedule.specs):
@@ -48,23 +54,20 @@ def invalid(schedule: Schedule, finding: str) -> ValidityError:
     return ValidityError(f"{finding}, because {cause(schedule)}. {SAFE_ALTERNATIVES} {study}")
 
 
-def warn_if_inexact(schedule: Schedule, given: Cumulants) -> None:
-    if schedule.lacks and not given._is_gaussian and given._noise is None:
+def require_orders(schedule: Schedule, given: Cumulants) -> None:
+    if schedule.lacks and not given.is_gaussian:
         gaussian = ", or if it is Gaussian say so with Cumulants(mean, cov, gaussian=True)" if given.order <= 2 else ""
-        warnings.warn(
-            f'truncation="exact" needs the input up to order {schedule.lacks}, and it holds order {given.order}. The '
-            f"others count as zero, so the result is not exact: give more orders{gaussian}",
-            CumulantNetWarning,
-            stacklevel=5,
+        raise ValidityError(
+            f'truncation="exact" needs the input up to order {schedule.lacks}, and it holds order {given.order}: give '
+            f"more orders{gaussian}. With allow_invalid=True (--allow-invalid) the others count as zero."
         )
 
 
 def impossible_higher_orders(result: Cumulants) -> str | None:
     """Why no distribution has them. Orders that are computed only when they are read are not judged."""
-    held = list(itertools.takewhile(lambda form: isinstance(form, Tensor), result._forms))
-    if len(held) < 4:
+    if (held := result.storage.computed_order) < 4:
         return None
-    higher = (own_cumulants(result._packed(order), result.width, order) for order in range(3, len(held) + 1))
+    higher = (own_cumulants(result.packed(order), result.width, order) for order in range(3, held + 1))
     return impossibility([result.cov.diagonal(dim1=-2, dim2=-1), *higher])
 
 

@@ -1,4 +1,4 @@
-"""Results that cannot be right say so, and right ones stay silent. The budget of a general activation."""
+"""Results that cannot be right are refused, and right ones pass. The budget of a general activation."""
 
 import pickle
 import re
@@ -19,11 +19,12 @@ def of_one_entry(*cumulants):
     return [torch.full((1,) * n, float(value), dtype=torch.float64) for n, value in enumerate(cumulants, 1)]
 
 
-def test_an_impossible_kurtosis_warns():
+def test_an_impossible_kurtosis_is_refused():
     model = cn.mlp([2, 40, 1], nn.Tanh(), seed=1, weight_std=1.5)
-    with pytest.warns(cn.CumulantNetWarning, match="no distribution has .* the output") as seen:
-        out = cn.propagate(model, STANDARD, 4, "torch")
-    stated = float(re.search("kurtosis of (.+?),", str(seen[0].message))[1])
+    with pytest.raises(cn.ValidityError, match=r"no distribution has .* the output") as seen:
+        cn.propagate(model, STANDARD, 4, "torch")
+    out = cn.propagate(model, STANDARD, 4, "torch", allow_invalid=True)
+    stated = float(re.search("kurtosis of (.+?),", str(seen.value))[1])
     assert stated == pytest.approx((out[4] / out.cov**2).item(), rel=0.01)
     cn.propagate(cn.mlp([2, 8, 1], nn.Tanh(), seed=1, weight_std=0.3), STANDARD, 4, "torch")
 
@@ -32,8 +33,8 @@ def test_an_impossible_kurtosis_warns():
     ("cumulants", "cause"),
     [((0, 4, 0, -33), "kurtosis of -2.06"), ((0, 1, 2, 1), "least possible is 2"), ((0, 1, 0, 0, 0, -7), "order 6")],
 )
-def test_impossible_input_warns(cumulants, cause):
-    with pytest.warns(cn.CumulantNetWarning, match=cause):
+def test_impossible_input_is_refused(cumulants, cause):
+    with pytest.raises(cn.CumulantNetError, match=cause):
         cn.Cumulants(*of_one_entry(*cumulants))
 
 
@@ -46,17 +47,17 @@ def test_two_points_lie_on_the_edge_and_pass(chance, dtype):
     assert cn.propagate(cn.mlp([3, 2], seed=0, dtype=dtype), given, 4, "torch").order == 4
 
 
-def test_exact_warns_of_the_orders_that_the_input_lacks():
+def test_exact_is_refused_without_the_orders_that_it_needs():
     model, samples = (
         cn.mlp([2, 3, 3, 1], seed=0, dtype=torch.float64),
         torch.rand(50, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) ** 3,
     )
     held = cumulants_of(samples, torch.full((50,), 1 / 50, dtype=torch.float64), 4)
     for order in (2, 4):
-        with pytest.warns(cn.CumulantNetWarning, match=f"up to order 8, and it holds order {order}"):
+        with pytest.raises(cn.ValidityError, match=f"up to order 8, and it holds order {order}"):
             cn.propagate(model, cn.Cumulants(*held[:order]), "exact", "torch")
     shallow = model[2:]
-    with pytest.warns(cn.CumulantNetWarning, match="up to order 4.*gaussian=True"):
+    with pytest.raises(cn.ValidityError, match=r"up to order 4.*gaussian=True"):
         cn.loss(shallow, cn.estimate(model[0](samples).detach(), [0, 1] * 25), "exact", "torch")
     cn.loss(shallow, cn.estimate(model[0](samples).detach(), [0, 1] * 25, order=4), "exact", "torch")
 

@@ -1,0 +1,195 @@
+"""The default truncation: exact, or the cheapest expansion that a pilot sample confirms, or a refusal."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from cumulantnet._base.errors import AccuracyError, CumulantNetError
+from cumulantnet.runtime.base.modes import is_functorch_active
+from cumulantnet.runtime.frontend.joint import on_samples
+from cumulantnet.runtime.propagation.evaluation import Evaluation
+from cumulantnet.runtime.propagation.objectives import LayerSlots, LossSlots, OutputSlots
+from cumulantnet.runtime.propagation.outcomes import Layer, valid_layers, valid_loss, valid_output
+from cumulantnet.runtime.propagation.truncation import Truncation
+from cumulantnet.runtime.sampling.forward import Forward
+from cumulantnet.runtime.sampling.inputs import Inputs
+from cumulantnet.runtime.sampling.pilot import COV_LIMIT, LOSS_LIMIT, Claim, Pilot, Verdict
+from cumulantnet.runtime.sampling.precision import sampled_model
+from cumulantnet.runtime.statistics.cumulants import Cumulants
+from cumulantnet.runtime.statistics.objectives import SQUARED_ERROR, sample_losses
+from cumulantnet.runtime.statistics.statistics import Statistics
+
+Result = TypeVar("Result")
+Run = Evaluation[Any]
+
+_CANDIDATES = (
+    *(Truncation(2, components=count) for count in (3, 9, 27, 81)),
+    *(Truncation(3, wide=True, components=count) for count in (1, 3, 9)),
+)
+_MOST_COST = 100  # times that of order 2
+_FREE_OPERATIONS = 1e9  # a small network spends its time in Python, whatever its plan
+_WAYS_ON = "Use cn.predict, which samples to a stated error, or name a truncation, which is not checked."
+
+
+def checked_output(run: Evaluation[OutputSlots]) -> tuple[Run, Cumulants]:
+    """`run` has order 2. Also gives the evaluation that was chosen."""
+    run, (output,) = _checked_cumulants(run, lambda run: {"the output": valid_output(run)}, lambda run: [])
+    return run, output
+
+
+def checked_layers(run: Evaluation[LayerSlots]) -> tuple[Run, list[Layer]]:
+    names: list[str] = []
+
+    def sides(run: Run) -> dict[str, Cumulants]:
+        *layers, output = valid_layers(run)
+        names[:] = [layer.name for layer in layers]
+        found = {}
+        for position, layer in enumerate(layers):
+            found[f"the input of layer {position}, {layer.name},"] = layer.before
+            found[f"layer {position}, {layer.name},"] = layer.after
+        return {**found, "the output": output.after}
+
+    def steps(run: Run) -> list[Any]:
+        return [step for pair in zip(run.operands.maps, run.operands.vertices, strict=False) for step in pair]
+
+    run, (*hidden, output) = _checked_cumulants(run, sides, steps)
+    return run, [*map(Layer, names, hidden[::2], hidden[1::2]), Layer("output", output, output)]
+
+
+def checked_loss(run: Evaluation[LossSlots], objective: str) -> tuple[Run, Tensor]:
+    stats, schedule = run.given, run.lowered.schedule
+    assert isinstance(stats, Statistics)
+    # The cross-entropy takes the logits as Gaussian, which they are only without a vertex.
+    has_no_closure = objective == SQUARED_ERROR or (not schedule.blocks and stats.cumulants.order <= 2)
+    if run.like.is_meta or (schedule.is_exact and has_no_closure):
+        return run, valid_loss(run)
+    _require_checkable(run, stats.cumulants)
+    gaussian = stats.truncated(2)
+    forward, inputs = sampled_model(run.model, run.shape, gaussian.cumulants, 0)
+    width, targets = stats.cumulants.width, stats.targets.detach().to(inputs.mean)
+
+    def losses(rows: Tensor, groups: Tensor) -> Tensor:
+        outputs = forward(rows[..., :width])
+        wanted = rows[..., width:] if stats.joint else targets[groups, None, None].expand(*rows.shape[:3], -1)
+        return sample_losses(outputs.flatten(0, 2), wanted.flatten(0, 2), objective).view(*rows.shape[:3], 1)
+
+    pilot = Pilot(losses, Inputs.of(gaussian.joint, forward.like) if gaussian.joint else inputs, [1], run.like.dtype)
+    shares = stats.weights.detach()
+    size = float(shares.to(targets) @ targets.square().sum(1)) + run.target_variance
+    rounding = 64 * torch.finfo(run.like.dtype).eps * size
+
+    def judge(value: Tensor) -> Verdict:
+        return pilot.judge_loss(value.detach(), shares, rounding)
+
+    if stats.cumulants.order <= 2:
+        return _cheapest(run, valid_loss, judge)[:2]
+    with torch.no_grad():
+        part = _cheapest(run.on(gaussian), valid_loss, judge, candidates=())[1]
+    value = valid_loss(run)
+    _require_small_change("the loss", (value.detach() - part).abs() / (part + rounding), LOSS_LIMIT)
+    return run, value
+
+
+def _checked_cumulants(
+    run: Run, results: Callable[[Run], dict[str, Cumulants]], hidden_steps: Callable[[Run], Sequence[Any]]
+) -> tuple[Run, list[Cumulants]]:
+    """`results` gives the cumulants after each of the `hidden_steps`, and then those of the output."""
+    given = run.given
+    assert isinstance(given, Cumulants)
+    if run.like.is_meta:
+        return run, list(results(run).values())
+    if run.lowered.schedule.is_exact:
+        return run, [each.replace(error=each.mean.new_zeros(each.batch_shape)) for each in results(run).values()]
+    _require_checkable(run, given)
+    gaussian = given.truncated(2)
+    forward, inputs = sampled_model(run.model, run.shape, gaussian, 0)
+
+    def judge(found: dict[str, Cumulants]) -> Verdict:
+        claims = [_claim(name, each) for name, each in found.items()]
+        widths = [each.width for each in found.values()]
+        return Pilot(_states(run, forward, hidden_steps(run)), inputs, widths, run.like.dtype).judge(claims)
+
+    if given.order <= 2:
+        run, found, verdict = _cheapest(run, results, judge)
+    else:
+        with torch.no_grad():
+            _, part, verdict = _cheapest(run.on(gaussian), results, judge, candidates=())
+        found = results(run)
+        if (output := found["the output"]).order > 1:
+            cov = part["the output"].cov
+            change = torch.linalg.matrix_norm(output.cov.detach() - cov) / torch.linalg.matrix_norm(cov)
+            _require_small_change("the covariance of the output", change, COV_LIMIT)
+    pairs = zip(found.values(), verdict.errors, strict=True)
+    return run, [each.replace(error=error.to(each.mean).reshape(each.batch_shape)) for each, error in pairs]
+
+
+def _claim(name: str, result: Cumulants) -> Claim:
+    width = result.width
+    cov = result.cov.detach().reshape(-1, width, width) if result.order > 1 else None
+    return Claim(name, result.mean.detach().reshape(-1, width), cov)
+
+
+def _states(run: Run, forward: Forward, steps: Sequence[Any]) -> Callable[[Tensor, Tensor], Tensor]:
+    """The state after each step, side by side with the real model's output."""
+    generator = torch.Generator(run.like.device).manual_seed(0)
+
+    def observe(rows: Tensor, groups: Tensor) -> Tensor:
+        state, states = rows.flatten(0, 2).to(run.like), []
+        for step in steps:
+            states.append(state := on_samples(step, state, generator))
+        return torch.cat([*(each.view(*rows.shape[:3], -1) for each in states), forward(rows)], 3)
+
+    return observe
+
+
+def _cheapest(
+    run: Run,
+    result_of: Callable[[Run], Result],
+    judge: Callable[[Result], Verdict],
+    candidates: Sequence[Truncation] = _CANDIDATES,
+) -> tuple[Run, Result, Verdict]:
+    objections = []
+    for attempt in _by_cost(run, candidates):
+        try:
+            verdict = judge(result := result_of(attempt))
+        except CumulantNetError as error:
+            if attempt is run and not isinstance(error, AccuracyError):
+                raise
+            verdict = Verdict(str(error) if attempt is run else "")
+        if verdict.objection is None:
+            return attempt, result, verdict
+        objections.append(verdict.objection)
+    others = f", and {len(objections) - 1} finer expansions fail too" if objections[1:] else ""
+    raise AccuracyError(f"a pilot sample confirms no expansion: at order 2 {objections[0]}{others}. {_WAYS_ON}")
+
+
+def _by_cost(run: Run, candidates: Sequence[Truncation]) -> Iterator[Run]:
+    yield run
+    others = []
+    for truncation in candidates:
+        with contextlib.suppress(CumulantNetError):  # not every vertex passes order 3
+            others.append(run.with_truncation(truncation))
+    most = max(_MOST_COST * run.plan.operations, _FREE_OPERATIONS)
+    yield from sorted((each for each in others if each.plan.operations <= most), key=lambda each: each.plan.operations)
+
+
+def _require_checkable(run: Run, given: Cumulants) -> None:
+    if is_functorch_active():
+        raise AccuracyError("order 2 is not exact here, and torch.func hides what a check needs: name a truncation")
+    if given.order > 2 and not run.lowered.schedule.starts_exactly:
+        raise AccuracyError(
+            f"the first layer is not exact for cumulants up to order {given.order}, and they cannot be drawn from to "
+            "check it: name a truncation, which is not checked, or describe the input by Gaussian components"
+        )
+
+
+def _require_small_change(what: str, change: Tensor, limit: float) -> None:
+    """Later layers see the input's higher cumulants only in part, so a check without them holds if they do little."""
+    if (worst := float(change.nan_to_num(0).max())) > limit:
+        raise AccuracyError(
+            f"the input's higher cumulants change {what} by {worst:.0%}, and later layers drop them, which no pilot "
+            "sample can check: name a truncation, or describe the input by Gaussian components"
+        )
