@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cumulantnet.runtime.propagation.objectives import Course, LossSlots, SquaredError, VarianceCheck, variance_checks
+from cumulantnet.runtime.propagation.objectives import Course, LossSlots, SquaredError, variance_check, variance_checks
 from cumulantnet.runtime.propagation.storage.inputs import feed_shares
 from cumulantnet.runtime.propagation.truncation import Rule
-from cumulantnet.runtime.propagation.validity import margin, nearest_valid
+from cumulantnet.runtime.propagation.validity import nearest_valid
 from cumulantnet.runtime.statistics.objectives import (
     CROSS_ENTROPY,
     gaussian_cross_entropy,
@@ -36,7 +36,7 @@ class CrossEntropy:
         builder, readout, given = course.builder, course.readout, course.builder.operands.source.targets
         require_outputs(readout.outputs, given.shape[1], CROSS_ENTROPY)
         shares = feed_shares(builder)
-        targets = builder.feed(lambda operands: operands.source.targets, given.shape, given.requires_grad)
+        targets = builder.input(lambda operands: operands.source.targets, given.shape, given.requires_grad)
         mean, *cov = course.state.whole(readout, course.schedule.order)
         place, is_safe = f"of the output, after {readout.name},", course.schedule.is_safe
 
@@ -50,7 +50,7 @@ class CrossEntropy:
         value = builder.compute("cross-entropy", expected, shares, targets, mean, *cov, shape=(), **costs)
         checks = []
         if self.checked and not is_safe:
-            checks = [VarianceCheck(place, each, builder.compute("check", margin, each, shape=())) for each in cov]
+            checks = [variance_check(builder, place, each) for each in cov]
             checks = variance_checks(course, shares) + checks
         return LossSlots([value], checks, place, targets)
 

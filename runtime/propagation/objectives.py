@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.backends.kernels import linear_kernel
-from cumulantnet.runtime.propagation.program.builder import Builder
-from cumulantnet.runtime.propagation.program.program import KernelStage, Slot
+from cumulantnet.runtime.backends.ops import KernelStage, VarianceMargin
+from cumulantnet.runtime.propagation.program import Builder, Value
 from cumulantnet.runtime.propagation.schedule import Block, Schedule
 from cumulantnet.runtime.propagation.storage.factored import FactoredThird
 from cumulantnet.runtime.propagation.storage.inputs import feed_shares
@@ -15,7 +15,7 @@ from cumulantnet.runtime.propagation.storage.local import Sparse
 from cumulantnet.runtime.propagation.storage.state import State, Through
 from cumulantnet.runtime.propagation.storage.whole import Whole, whole_state
 from cumulantnet.runtime.propagation.truncation import Rule
-from cumulantnet.runtime.propagation.validity import margin, nearest_valid
+from cumulantnet.runtime.propagation.validity import nearest_valid, tolerance
 
 # A diagonal or local covariance of more units is written out only if it is read.
 _WIDEST_AT_ONCE = 1024
@@ -27,7 +27,7 @@ class Visit(NamedTuple):
     block: Block
     before: State
     through: Through
-    entering_cov: Slot | None
+    entering_cov: Value | None
     after: State
 
 
@@ -44,10 +44,10 @@ class Course(NamedTuple):
 
 class Demanded(Protocol):
     @property
-    def now(self) -> Sequence[Slot]: ...
+    def now(self) -> Sequence[Value]: ...
 
     @property
-    def later(self) -> Sequence[Slot]: ...
+    def later(self) -> Sequence[Value]: ...
 
 
 Results = TypeVar("Results", bound=Demanded, covariant=True)
@@ -79,15 +79,15 @@ class VarianceCheck(NamedTuple):
     """A covariance, and a number that is negative if one of its variances is."""
 
     place: str
-    cov: Slot
-    margin: Slot
+    cov: Value
+    margin: Value
 
 
-def _check(builder: Builder, place: str, cov: Slot, *shares: Slot) -> VarianceCheck:
-    return VarianceCheck(place, cov, builder.compute("check", margin, cov, *shares, shape=()))
+def variance_check(builder: Builder, place: str, cov: Value, *shares: Value) -> VarianceCheck:
+    return VarianceCheck(place, cov, builder.apply(VarianceMargin(tolerance(builder.dtype)), cov, *shares))
 
 
-def _whole_cov(state: State) -> Slot | None:
+def _whole_cov(state: State) -> Value | None:
     form = state.forms[1] if state.order > 1 else None
     return form.cumulant if isinstance(form, Whole) else None
 
@@ -95,8 +95,8 @@ def _whole_cov(state: State) -> Slot | None:
 class CumulantSlots(NamedTuple):
     """Orders from the mean up: first those that are made at once, then those that wait until they are read."""
 
-    now: Sequence[Slot]
-    later: Sequence[Slot]
+    now: Sequence[Value]
+    later: Sequence[Value]
 
 
 def _cumulants(state: State, through: Through, order: int, project: bool, lazily: bool = False) -> CumulantSlots:
@@ -114,11 +114,11 @@ class OutputSlots(NamedTuple):
     checks: Sequence[VarianceCheck]
 
     @property
-    def now(self) -> Sequence[Slot]:
+    def now(self) -> Sequence[Value]:
         return [*self.output.now, *(check.margin for check in self.checks)]
 
     @property
-    def later(self) -> Sequence[Slot]:
+    def later(self) -> Sequence[Value]:
         return self.output.later
 
 
@@ -143,7 +143,7 @@ class Output:
         for visit in () if course.schedule.is_safe or self.project or not self.checked else course.visits:
             builder.block = visit.block.position
             if cov := _whole_cov(visit.after):
-                checks.append(_check(builder, visit.block.vertex.name, cov))
+                checks.append(variance_check(builder, visit.block.vertex.name, cov))
         return OutputSlots(output, checks)
 
 
@@ -155,11 +155,11 @@ class LayerSlots(NamedTuple):
         return [*(part for _, *parts in self.layers for part in parts), self.output]
 
     @property
-    def now(self) -> Sequence[Slot]:
+    def now(self) -> Sequence[Value]:
         return [slot for part in self._all() for slot in part.now]
 
     @property
-    def later(self) -> Sequence[Slot]:
+    def later(self) -> Sequence[Value]:
         return [slot for part in self._all() for slot in part.later]
 
 
@@ -192,14 +192,14 @@ class EveryLayer:
 class LossSlots(NamedTuple):
     """The loss is the sum of `terms`: the squared distance of the means and, from order 2 on, the variance."""
 
-    terms: Sequence[Slot]
+    terms: Sequence[Value]
     checks: Sequence[VarianceCheck]
     output_place: str
-    targets: Slot
-    later: Sequence[Slot] = ()
+    targets: Value
+    later: Sequence[Value] = ()
 
     @property
-    def now(self) -> Sequence[Slot]:
+    def now(self) -> Sequence[Value]:
         return [*self.terms, *(check.margin for check in self.checks)]
 
 
@@ -231,7 +231,7 @@ class SquaredError:
         if given.shape[1] != readout.outputs:
             raise CumulantNetError(f"the model has {readout.outputs} outputs, but the targets have {given.shape[1]}")
         shares = feed_shares(builder)
-        targets = builder.feed(lambda operands: operands.source.targets, given.shape, given.requires_grad)
+        targets = builder.input(lambda operands: operands.source.targets, given.shape, given.requires_grad)
         if not course.visits or readout.operator or not all(isinstance(form, Whole) for form in state.forms[:order]):
             state, readout = whole_state(state.whole(readout, order)), Through(builder, readout.outputs)
         mean, *cov = state.whole(Through(builder, state.width), min(order, state.order))
@@ -243,12 +243,12 @@ class SquaredError:
         return LossSlots(terms, variance_checks(course, shares) if is_checked else (), place, targets)
 
 
-def variance_checks(course: Course, shares: Slot) -> list[VarianceCheck]:
+def variance_checks(course: Course, shares: Value) -> list[VarianceCheck]:
     builder, checks = course.builder, []
     for block, _, _, entering_cov, after in course.visits:
         builder.block = block.position
         if entering_cov:
-            checks.append(_check(builder, f"before {block.vertex.name}", entering_cov))
+            checks.append(variance_check(builder, f"before {block.vertex.name}", entering_cov))
         if cov := _whole_cov(after):
-            checks.append(_check(builder, f"after {block.vertex.name}", cov, *[shares] * course.is_pooled))
+            checks.append(variance_check(builder, f"after {block.vertex.name}", cov, *[shares] * course.is_pooled))
     return checks

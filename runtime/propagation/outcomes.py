@@ -12,11 +12,10 @@ from torch import Tensor
 from cumulantnet._base.errors import ValidityError
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.base.modes import is_functorch_active, without_autocast
+from cumulantnet.runtime.propagation.costs import plan_of
 from cumulantnet.runtime.propagation.evaluation import Evaluation
 from cumulantnet.runtime.propagation.objectives import CumulantSlots, LayerSlots, LossSlots, OutputSlots
-from cumulantnet.runtime.propagation.program.costs import plan_of
-from cumulantnet.runtime.propagation.program.program import Slot
-from cumulantnet.runtime.propagation.program.running import Values, run
+from cumulantnet.runtime.propagation.program import Env, Value
 from cumulantnet.runtime.propagation.truncation import Exact
 from cumulantnet.runtime.propagation.validity import (
     cause,
@@ -88,7 +87,7 @@ def valid_layers(run: Evaluation[LayerSlots]) -> list[Layer]:
     return [*layers, Layer("output", output, output)]
 
 
-def _values(run: Evaluation[Any]) -> Values:
+def _values(run: Evaluation[Any]) -> Env:
     if run.objective.checked:
         require_orders(run.lowered.schedule, run.operands.source.cumulants)
     return run.run()
@@ -129,7 +128,7 @@ def _is_finite(tensor: Tensor) -> bool:
     return math.isfinite(tensor.sum()) or bool(tensor.isfinite().all())
 
 
-def cumulants_of(evaluation: Evaluation[Any], values: Values, slots: CumulantSlots) -> Cumulants:
+def cumulants_of(evaluation: Evaluation[Any], values: Env, slots: CumulantSlots) -> Cumulants:
     batch = evaluation.operands.source.cumulants.batch_shape
     forms: list[Lazy] = [_with_batch(values[slot.index], batch) for slot in slots.now]
     for slot in slots.later:
@@ -148,10 +147,10 @@ def _with_batch(tensor: Tensor, batch: torch.Size) -> Tensor:
     return tensor.reshape(*batch, *tensor.shape[1:])
 
 
-def _on_request(evaluation: Evaluation[Any], values: Values, slot: Slot, what: str) -> Lazy:
+def _on_request(evaluation: Evaluation[Any], values: Env, slot: Value, what: str) -> Lazy:
     program, backend, source = evaluation.lowered.later[slot], evaluation.backend, evaluation.operands.source
-    parameters = {feed.slot for feed in evaluation.lowered.program.feeds if feed.is_parameter}
-    borrowed: Values = [None] * program.slot_count
+    parameters = {each.value for each in evaluation.lowered.program.inputs if each.is_parameter}
+    borrowed: Env = [None] * program.size
     for part in program.borrowed:  # a weight is copied, since the model may be trained on before the cumulant is read
         borrowed[part.index] = values[part.index].clone() if part in parameters else values[part.index]
     tracking = torch.is_grad_enabled()
@@ -162,7 +161,7 @@ def _on_request(evaluation: Evaluation[Any], values: Values, slot: Slot, what: s
         if source.like.is_cpu:
             require_memory(plan_of(program, backend).peak_bytes, what, "Read only the lower orders.")
         with torch.set_grad_enabled(tracking):
-            found = run(program, backend, borrowed.copy(), source)[slot.index]
+            found = program.run(backend, borrowed.copy(), source)[slot.index]
             return _with_batch(found, source.cumulants.batch_shape)
 
     return later

@@ -9,11 +9,11 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.checks import whole_number
 from cumulantnet.runtime.base.modes import without_autocast
 from cumulantnet.runtime.propagation.checked import checked_layers, checked_loss, checked_output
+from cumulantnet.runtime.propagation.costs import Plan
 from cumulantnet.runtime.propagation.cross_entropy import loss_objective
 from cumulantnet.runtime.propagation.evaluation import Evaluation
 from cumulantnet.runtime.propagation.objectives import EveryLayer, Objective, Output
 from cumulantnet.runtime.propagation.outcomes import Layer, valid_layers, valid_loss, valid_output
-from cumulantnet.runtime.propagation.program.costs import Plan
 from cumulantnet.runtime.propagation.schedule import Mask
 from cumulantnet.runtime.propagation.truncation import TruncationLike
 from cumulantnet.runtime.statistics.cumulants import Cumulants

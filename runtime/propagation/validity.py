@@ -21,17 +21,10 @@ def tolerance(dtype: torch.dtype) -> float:
     return float(torch.finfo(dtype).eps ** 0.5)
 
 
-def margin(cov: Tensor, shares: Tensor | None = None) -> Tensor:
-    """Negative if some variance clearly is. With `shares`, the groups are averaged first."""
-    variances = cov.detach().diagonal(dim1=-2, dim2=-1)
-    variances = variances if shares is None else shares.detach() @ variances
-    return variances.min() + tolerance(cov.dtype) * variances.abs().max()
-
-
 def without_negative_rounding(cov: Tensor, is_safe: bool) -> Tensor:
     """A variance that cancels may end just below zero. If the schedule is safe, it can be there for no other reason."""
     variances = cov.detach().diagonal(dim1=-2, dim2=-1)
-    if float(variances.min()) < 0 and (is_safe or margin(cov) >= 0):
+    if (least := float(variances.min())) < 0 and (is_safe or -least <= tolerance(cov.dtype) * variances.max()):
         return cov - torch.diag_embed(variances.clamp(max=0))
     return cov
 

@@ -5,7 +5,6 @@ import ctypes
 import math
 import sys
 import threading
-import warnings
 import weakref
 
 import numpy as np
@@ -284,7 +283,10 @@ def test_a_kept_loss_keeps_no_arrays_after_its_backward():
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_results_have_the_models_dtype(backend):
     model, x = network([3, 20, 20, 2]), gaussian(3, (2,))
-    expected, found = list(cn.propagate(model, x, 3, backend)), list(cn.propagate(model.float(), x, 3, backend))
+    expected, found = (
+        list(cn.propagate(model.to(dtype), x, 3, backend, allow_invalid=True))
+        for dtype in (torch.float64, torch.float32)
+    )
     assert {tensor.dtype for tensor in found} == {torch.float32}
     assert_close([tensor.double() for tensor in found], expected, 1e-4)
 
@@ -324,8 +326,11 @@ def test_each_of_torchs_threads_takes_one_share():
 def test_masked_diagrams_add_up():
     model, x = nn.Sequential(QUADRATIC), gaussian(3)
     whole = cn.propagate(model, x)
-    assert_close([whole.mean - cn.propagate(model, x, mask=["rr"]).mean], [0.5 * x.cov.diagonal()])
-    parts = [whole.cov - cn.propagate(model, x, mask={0: [d.id]}).cov for d in cn.derive(2, input_order=2).diagrams]
+    assert_close([whole.mean - cn.propagate(model, x, mask=["rr"], allow_invalid=True).mean], [0.5 * x.cov.diagonal()])
+    parts = [
+        whole.cov - cn.propagate(model, x, mask={0: [d.id]}, allow_invalid=True).cov
+        for d in cn.derive(2, input_order=2).diagrams
+    ]
     assert_close([sum(parts)], [whole.cov])
 
 
@@ -348,28 +353,45 @@ def skewed():
     return cn.Cumulants([[0.0]], [[[1.0]]], [[[[-4.0]]]])
 
 
-def test_an_indefinite_result_warns_and_can_be_projected():
+def test_an_indefinite_result_is_refused_and_can_be_projected():
     model = nn.Sequential(QUADRATIC)
-    with pytest.warns(cn.CumulantNetWarning, match=r"negative.*project=True"):
-        assert cn.propagate(model, skewed()).cov.item() == pytest.approx(-2.5)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert cn.propagate(model, skewed(), project=True).cov.item() == 0
+    with pytest.raises(cn.ValidityError, match=r"negative.*project=True"):
+        cn.propagate(model, skewed(), 2)
+    assert cn.propagate(model, skewed(), 2, allow_invalid=True).cov.item() == pytest.approx(-2.5)
+    assert cn.propagate(model, skewed(), 2, project=True).cov.item() == 0
 
 
 def test_half_precision_is_checked_and_projected_too():
     model = nn.Sequential(nn.Linear(1, 1, bias=False), QUADRATIC)
     nn.init.ones_(model[0].weight)
-    assert cn.propagate(model.bfloat16(), skewed(), project=True).cov.item() == 0
+    assert cn.propagate(model.bfloat16(), skewed(), 2, project=True).cov.item() == 0
 
 
-def test_a_warning_points_at_the_callers_line():
-    model = nn.Sequential(QUADRATIC)
-    with pytest.warns(cn.CumulantNetWarning) as caught:
-        cn.propagate(model, skewed())
-        cn.propagate_layers(model, skewed())
-        cn.loss(model, cn.Statistics(skewed(), [1], [9]))
-    assert [warning.filename for warning in caught] == [__file__] * 3
+def test_every_call_refuses_a_negative_variance():
+    model, stats = nn.Sequential(QUADRATIC), cn.Statistics(skewed(), [1], [9])
+    for call, x in ((cn.propagate_layers, skewed()), (cn.loss, stats)):
+        with pytest.raises(cn.ValidityError, match="allow_invalid=True"):
+            call(model, x, 2)
+    assert cn.propagate_layers(model, skewed(), 2, allow_invalid=True)[-1].after.cov < 0
+    assert cn.loss(model, stats, 2, allow_invalid=True) > 0
+
+
+@pytest.mark.parametrize("truncation", [None, 2, 3])
+def test_an_overflow_is_refused(truncation):
+    model, x = cn.mlp([2, 3, 1], seed=0), cn.noisy(torch.zeros(1, 2), 1e15)
+    with pytest.raises(cn.ValidityError, match="overflow"):
+        cn.propagate(model, x, truncation, "torch")
+    with pytest.raises(cn.ValidityError, match="overflow"):
+        cn.loss(model, cn.Statistics(x, [1], [0]), truncation, "torch")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_rounding_leaves_no_variance_below_zero(seed):
+    direction = torch.randn(8, generator=torch.Generator().manual_seed(seed))
+    model = nn.Linear(8, 7)
+    model.weight.data = torch.linalg.svd(direction[None]).Vh[1:]
+    out = cn.propagate(model, cn.Cumulants(torch.zeros(8), torch.outer(direction, direction)), 2, "torch")
+    assert out.cov.diagonal().min() >= 0 and out.cov.abs().max() < 1e-5
 
 
 def test_the_projection_has_the_right_gradient():
@@ -383,8 +405,8 @@ def test_the_projection_has_the_right_gradient():
 def test_a_negative_loss_is_refused_unless_allowed():
     model, stats = nn.Sequential(QUADRATIC), cn.Statistics(skewed(), [1], [0.5])
     with pytest.raises(cn.ValidityError, match=r"layer 0.*Safe alternatives"):
-        cn.loss(model, stats)
-    assert cn.loss(model, stats, allow_invalid=True).item() == pytest.approx(-2.5)
+        cn.loss(model, stats, 2)
+    assert cn.loss(model, stats, 2, allow_invalid=True).item() == pytest.approx(-2.5)
 
 
 @pytest.mark.parametrize(
