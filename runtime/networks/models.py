@@ -75,7 +75,7 @@ def mlp(
         activation = named_activation(activation)
     if not isinstance(activation, nn.Module):
         raise CumulantNetError(
-            f"the activation must be a name, or a module such as nn.ReLU() or Elementwise(function), not {activation!r}"
+            f"the activation must be a module such as nn.ReLU() or Elementwise(function), or a name, not {activation!r}"
         )
     if min(finite_number(weight_std, "weight_std"), finite_number(bias_std, "bias_std")) < 0:
         raise CumulantNetError("weight_std and bias_std must not be negative")
