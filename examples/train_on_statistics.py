@@ -1,13 +1,18 @@
 """Train a classifier of digits on their cumulants alone, first on two orders and then on four."""
 
-import cumulantnet as cn
-from cumulantnet import tasks
+import torch
 
-digits = tasks.digits()
-stats = cn.estimate(*digits.train, order=4, rank=20)
+import cumulantnet as cn
+
+digits = cn.tasks.digits()
+estimate = cn.estimate(*digits.train, order=4, rank=20)
 
 for order in (2, 4):
-    model = cn.mlp([64, 50, 10], seed=0)
-    history = cn.fit(model, stats.truncated(order), steps=600, lr=1e-2)
-    accuracy = tasks.accuracy(model, *digits.test)
-    print(f"order {order}: predicted loss {history.loss[-1]:.3f}, test accuracy {accuracy:.1%}")
+    model, stats = cn.mlp([64, 50, 10], seed=0), estimate.truncated(order)
+    loss, optimiser = cn.compile(model, stats), torch.optim.Adam(model.parameters(), lr=1e-2)
+    for _ in range(600):
+        optimiser.zero_grad()
+        loss(stats).backward()
+        optimiser.step()
+    accuracy = cn.tasks.accuracy(model, *digits.test)
+    print(f"order {order}: predicted loss {loss(stats).item():.3f}, test accuracy {accuracy:.1%}")

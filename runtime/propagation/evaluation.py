@@ -19,6 +19,7 @@ from cumulantnet.runtime.propagation.lowering import Lowered, lowered
 from cumulantnet.runtime.propagation.objectives import Objective, Results
 from cumulantnet.runtime.propagation.operands import Operands, checked_like, tensors_of_map
 from cumulantnet.runtime.propagation.program import Env
+from cumulantnet.runtime.propagation.replay import Replay
 from cumulantnet.runtime.propagation.regression import carrying_targets, of_differences, target_variance
 from cumulantnet.runtime.propagation.schedule import Mask
 from cumulantnet.runtime.propagation.source import InputSource
@@ -80,7 +81,7 @@ class Evaluation(Generic[Results]):
     def _take(self, given: Cumulants | Statistics, network: Sequence[Any]) -> None:
         self.given, self._targets, self.target_variance = given, 0, 0.0
         if isinstance(given, Statistics) and given.joint:
-            self._targets, self.target_variance, given = given._outputs, target_variance(given), of_differences(given)
+            self._targets, self.target_variance, given = given.outputs, target_variance(given), of_differences(given)
         self._bind(network, InputSource(given, self.like))
         self.backend = self._chosen_backend()
 
@@ -125,11 +126,14 @@ class Evaluation(Generic[Results]):
     def plan(self) -> Plan:
         return plan_of(self.lowered.program, self.backend)
 
+    def capture(self) -> Replay | None:
+        """It costs about eight runs, so it is for Programs that are kept."""
+        is_kept = self.operands.signature is not None and (self.mask is None or self._repeats > 1)
+        return self.lowered.replay if self.backend is NUMBA and is_kept else None
+
     def run(self) -> Env:
         program, results, source = self.lowered.program, self.lowered.results, self.operands.source
-        # A capture costs about eight runs, so it is for Programs that are kept.
-        is_kept = self.operands.signature is not None and (self.mask is None or self._repeats > 1)
-        if self.backend is NUMBA and is_kept and (replay := self.lowered.replay):
+        if replay := self.capture():
             replay.run(env := program.bind(self.operands), source)
         else:
             self.require_memory()
@@ -160,7 +164,7 @@ def _holds_the_parameters(network: Sequence[Any], model: nn.Module, shape: tuple
 
 def shape_of_samples(model: nn.Module, cumulants: Cumulants, input_shape: Sequence[int] | None) -> Sequence[int] | None:
     """`input_shape` if it is given, else the shape that the input remembers, unless the model knows its own."""
-    remembered = cumulants._sample_shape
+    remembered = cumulants.sample_shape
     if input_shape is not None or remembered is None:
         return input_shape
     known = sample_shape(model, cumulants.width, None)
