@@ -1,8 +1,7 @@
-"""The work that the speed benchmark times. Only public names are used, so that it runs on the release too."""
+"""The work that the speed benchmark times."""
 
 import functools
 import os
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,7 +15,6 @@ from benchmarks.random_networks import random_network, standard_input
 
 _NOISE = 0.1
 _FEW_STEPS = 30
-_WARMING_RUNS, _WARMING_SECONDS = 16, 1.0
 
 
 class Call(NamedTuple):
@@ -27,10 +25,13 @@ class Call(NamedTuple):
     truncation: Any = 2
     steps: int = 0
     lr: float = 1e-3
+    compiled: nn.Module | None = None  # gives the loss in place of `loss`
 
     def __call__(self) -> list[Tensor]:
         if self.steps:
             return self.training(lambda *arguments: cn.fit(*arguments, self.truncation, "numba").loss)
+        if self.compiled:
+            return self.with_gradient(self.compiled(self.given))
         if isinstance(self.given, cn.Statistics):
             return self.with_gradient(cn.loss(self.model, self.given, self.truncation, "numba"))
         out = cn.propagate(self.model, self.given, self.truncation, "numba")
@@ -53,12 +54,7 @@ class Call(NamedTuple):
         return self._replace(steps=min(self.steps, _FEW_STEPS))
 
     def warm(self) -> None:
-        """A small call is recorded only once it repeats, and that may compile too."""
         self.short()
-        end = time.process_time() + _WARMING_SECONDS
-        for _ in range(_WARMING_RUNS):
-            if time.process_time() < end:
-                self.short()
 
     @property
     def operations(self) -> int:
@@ -74,6 +70,11 @@ def xor(depth: int, activation: nn.Module) -> Call:
     return Call(cn.mlp([2, *[10] * depth, 1], activation, seed=0), cn.tasks.xor().components, steps=2000)
 
 
+def xor_step() -> Call:
+    call = xor(2, nn.ReLU())
+    return call._replace(steps=0, compiled=cn.compile(call.model, call.given, 2))
+
+
 def mnist_gaussian() -> Call:
     return Call(cn.mlp([784, 100, 10], seed=0), cn.estimate(*_mnist()))
 
@@ -86,9 +87,7 @@ def mnist_mixtures() -> Call:
 def noisy_images() -> Call:
     model = cn.mlp([784, 256, 256, 10], nn.ReLU(), seed=0).requires_grad_(False)
     x = torch.tensor(_mnist()[0][:100], dtype=torch.float32)
-    if hasattr(cn, "noisy"):
-        return Call(model, cn.noisy(x, _NOISE))
-    return Call(model, cn.Cumulants(x, _NOISE**2 * torch.eye(784).expand(len(x), -1, -1)))
+    return Call(model, cn.noisy(x, _NOISE))
 
 
 def dense_third_order() -> Call:
@@ -116,6 +115,7 @@ CALLS: dict[str, Callable[[], Call]] = {
     "XOR, 2000 steps, depth 4": lambda: xor(4, cn.Quadratic(0.5)),
     "XOR, 2000 steps, tanh": lambda: xor(2, nn.Tanh()),
     "XOR, 2000 steps, ReLU": lambda: xor(2, nn.ReLU()),
+    "XOR, one step of a loop": xor_step,
     "MNIST, Gaussian, 784-100-10": mnist_gaussian,
     "MNIST, 100 noisy images": noisy_images,
     "MNIST, mixtures, 1200 steps": mnist_mixtures,

@@ -9,9 +9,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.against_release import HERE, ONE_THREAD, checkout
-from benchmarks.timing import Target
-
+ROOT = Path(__file__).parents[1]
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 FIRST_RESULT = """
 import time, torch
 start = time.process_time()
@@ -26,42 +25,35 @@ cn.propagate(cn.mlp([4] * 4, seed=0), cn.Cumulants(torch.zeros(4), torch.eye(4))
 """
 
 
-def run(arguments: list[str], cache: str, folder: Path = HERE) -> tuple[float, str]:
+def run(arguments: list[str], cache: str) -> tuple[float, str]:
     """The time, and what was printed."""
-    places = {"CUMULANTNET_CACHE": cache, "NUMBA_CACHE_DIR": cache, "PYTHONPATH": str(folder)}
+    places = {"CUMULANTNET_CACHE": cache, "NUMBA_CACHE_DIR": cache, "PYTHONPATH": str(ROOT)}
     command, start = [sys.executable, "-P", *arguments], os.times()
     printed = subprocess.run(command, env=os.environ | ONE_THREAD | places, check=True, capture_output=True, text=True)
     end = os.times()
     return end.children_user + end.children_system - start.children_user - start.children_system, printed.stdout
 
 
-def cold(arguments: list[str], folder: Path = HERE) -> tuple[float, str]:
+def cold(arguments: list[str]) -> tuple[float, str]:
     with tempfile.TemporaryDirectory() as cache:
-        return run(arguments, cache, folder)
+        return run(arguments, cache)
 
 
-def first_result(release: Path | None) -> Iterator[str]:
-    """Importing torch is no work of ours, and the user has done it to make a model; the target leaves it out."""
-    times = []
-    for folder in filter(None, (HERE, release)):
-        for package in ("cumulantnet", "codegen", "diagrams", "generated", "runtime"):
-            compileall.compile_dir(folder / package, quiet=1)  # as an installation does
-        whole, printed = cold(["-c", FIRST_RESULT], folder)
-        times.append((float(printed), whole))
-    (own, whole), *others = times
-    yield f"{own:.2f} s after importing torch, {whole:.1f} s with it"
-    for their_own, their_whole in others:
-        ratios = f"{their_own / own:.1f}x our time, {their_own:.1f} s; with the import {their_whole / whole:.1f}x"
-        yield f"    the release  {ratios}{Target(8).verdict(their_own / own)}"
+def first_result() -> Iterator[str]:
+    """Importing torch is timed apart, since the user has done it to make a model."""
+    for package in ("cumulantnet", "codegen", "diagrams", "generated", "runtime"):
+        compileall.compile_dir(ROOT / package, quiet=1)  # as an installation does
+    whole, printed = cold(["-c", FIRST_RESULT])
+    yield f"{float(printed):.2f} s after importing torch, {whole:.1f} s with it"
 
 
-def fifth_order(_: Path | None) -> Iterator[str]:
+def fifth_order() -> Iterator[str]:
     yield ", ".join(
         f"{cold(['-c', FIFTH_ORDER.format(backend=name)])[0]:.1f} s on {name}" for name in ("auto", "numba")
     )
 
 
-def commands(_: Path | None) -> Iterator[str]:
+def commands() -> Iterator[str]:
     train = ["-m", "cumulantnet", "train", "xor"]
     warm = {
         "train xor": train,
@@ -84,12 +76,11 @@ ROWS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--release", type=checkout, help="another checkout, to set beside the first result")
     parser.add_argument("--only", default="", help="run the rows whose name holds this text")
     arguments = parser.parse_args()
     for name, row in ROWS.items():
         if arguments.only in name:
-            print(f"{name}:", "\n".join(row(arguments.release)), flush=True)
+            print(f"{name}:", "\n".join(row()), flush=True)
 
 
 if __name__ == "__main__":

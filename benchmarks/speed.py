@@ -1,12 +1,10 @@
-"""Our calls beside the release, eager PyTorch, the peer mlp_kprop and sampling: `python -m benchmarks.speed`."""
+"""Our calls beside eager PyTorch, the peer mlp_kprop and sampling: `python -m benchmarks.speed`."""
 
 import argparse
-import contextlib
 import copy
 import functools
 import os
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,31 +14,14 @@ from torch import Tensor, nn
 
 import cumulantnet as cn
 from benchmarks import baseline, random_networks
-from benchmarks.against_release import Release, checkout
 from benchmarks.calls import CALLS, Call
-from benchmarks.timing import Target, in_turns, interleaved, peak_bytes, processor, turn
+from benchmarks.timing import in_turns, interleaved, peak_bytes, processor, turn
 from cumulantnet._support.numba_executor import Executor
 from cumulantnet._support.numba_products import multiply
 
-RELEASE, EAGER, PEER, DRAWS, SAMPLING, FORWARD = "the release", "eager", "mlp_kprop", "draws", "sampling", "forward"
-_AS_FAST = Target(1 / 1.1)
-# The rivals of each call, and its target against each on one thread. The release is a rival of every call.
-TARGETS: dict[str, dict[str, Target | None]] = {
-    "XOR, 2000 steps, depth 1": {RELEASE: _AS_FAST, EAGER: Target(100)},
-    "XOR, 2000 steps, depth 4": {RELEASE: _AS_FAST, EAGER: Target(50)},
-    "XOR, 2000 steps, tanh": {RELEASE: Target(10), DRAWS: None},
-    "XOR, 2000 steps, ReLU": {RELEASE: Target(10), DRAWS: None},
-    "MNIST, Gaussian, 784-100-10": {RELEASE: Target(1.5), EAGER: Target(3.5)},
-    "MNIST, 100 noisy images": {FORWARD: Target(150, is_limit=True), SAMPLING: None},
-    "MNIST, mixtures, 1200 steps": {RELEASE: Target(3), DRAWS: None},
-    "Order 3 dense, 4 x 64": {RELEASE: _AS_FAST, EAGER: Target(15)},
-    "ReLU, order 3 wide, width 16": {RELEASE: Target(3), PEER: Target(10), SAMPLING: None},
-    "ReLU, order 3 wide, width 64": {RELEASE: _AS_FAST, PEER: Target(5), SAMPLING: None},
-    "ReLU, order 3 wide, width 256": {RELEASE: _AS_FAST, PEER: Target(2), SAMPLING: Target(17)},
-}
 _BATCH = 1024
-# From our time and a rival's, the figure that a target is set for and a text that starts with it.
-Judge = Callable[[float, float], tuple[float, str]]
+# From our time and a rival's, the text of their comparison.
+Judge = Callable[[float, float], str]
 
 
 class Rival(NamedTuple):
@@ -49,15 +30,18 @@ class Rival(NamedTuple):
 
 
 def _ratio(*remarks: str) -> Judge:
-    def judge(ours: float, theirs: float) -> tuple[float, str]:
-        return theirs / ours, ", ".join([f"{theirs / ours:.2f}x our time", f"{1e3 * theirs:,.1f} ms", *remarks])
+    return lambda ours, theirs: ", ".join([f"{theirs / ours:.2f}x our time", f"{1e3 * theirs:,.1f} ms", *remarks])
 
-    return judge
+
+def uncompiled(call: Call) -> Rival:
+    """`propagate` or `loss` in each pass, in place of `compile`."""
+    return Rival(call._replace(compiled=None), _ratio())
 
 
 def eager(call: Call) -> Rival:
     layers = [(linear.weight, linear.bias) for linear in call.model[::2]]
-    *cumulants, weights, targets = (x.float() for x in (*call.given.cumulants, call.given.weights, call.given.targets))
+    stats = copy.deepcopy(call.given)  # a covariance that has been handed out is hashed at each of our calls
+    *cumulants, weights, targets = (x.float() for x in (*stats.cumulants, stats.weights, stats.targets))
     propagate = baseline.second_order if call.truncation == 2 else baseline.third_order
 
     def work() -> list[Tensor]:
@@ -74,7 +58,7 @@ def draws(call: Call) -> Rival:
     """As many steps, on batches drawn from the statistics."""
 
     def fit(model: nn.Sequential, *arguments: Any) -> Any:
-        return cn.fit(model, *arguments, method=DRAWS).loss
+        return cn.fit(model, *arguments, method="draws").loss
 
     return Rival(lambda: call.training(fit), _ratio())
 
@@ -83,7 +67,7 @@ def _errors(call: Call, found: Any) -> tuple[float, float]:
     return random_networks.errors(found, random_networks.reference("relu", call.given.width, 0))
 
 
-def peer(call: Call) -> Rival:
+def mlp_kprop(call: Call) -> Rival:
     work = random_networks.peer(call.model, "relu")
     (mean, cov), (peer_mean, peer_cov) = _errors(call, call()), _errors(call, work())
     assert max(mean / peer_mean, cov / peer_cov) < 2, "our error is far above the peer's"
@@ -96,12 +80,11 @@ def sampling(call: Call) -> Rival:
     single, inputs = copy.deepcopy(call.model).float(), call.given.batch_shape.numel()
     error = _errors(call, call())[0] if inputs == 1 else None
 
-    def judge(ours: float, batch: float) -> tuple[float, str]:
+    def judge(ours: float, batch: float) -> str:
         count = _BATCH * ours / batch / inputs
         if error is None:
-            return count, f"{count:,.0f} samples an input in our time"
-        closer = count**-0.5 / error
-        return closer, f"{closer:.1f}x our error of the mean, from {count:,.0f} samples in our time"
+            return f"{count:,.0f} samples an input in our time"
+        return f"{count**-0.5 / error:.1f}x our error of the mean, from {count:,.0f} samples in our time"
 
     return Rival(lambda: single(torch.randn(_BATCH, call.given.width)).sum(0), judge)
 
@@ -110,16 +93,26 @@ def forward(call: Call) -> Rival:
     """The network alone, on samples that are drawn already."""
     samples = torch.randn(_BATCH, call.given.width)
 
-    def judge(ours: float, batch: float) -> tuple[float, str]:
+    def judge(ours: float, batch: float) -> str:
         count = _BATCH * ours / batch / call.given.batch_shape.numel()
-        return count, f"{count:,.0f} passes an input in our time"
+        return f"{count:,.0f} passes an input in our time"
 
     return Rival(lambda: call.model(samples), judge)
 
 
-RIVALS = {EAGER: eager, DRAWS: draws, SAMPLING: sampling, FORWARD: forward}
-if random_networks.HAS_PEER:
-    RIVALS[PEER] = peer
+_PEER = [mlp_kprop] if random_networks.HAS_PEER else []
+RIVALS: dict[str, list[Callable[[Call], Rival]]] = {
+    "XOR, 2000 steps, depth 1": [eager],
+    "XOR, 2000 steps, depth 4": [eager],
+    "XOR, 2000 steps, tanh": [draws],
+    "XOR, 2000 steps, ReLU": [draws],
+    "XOR, one step of a loop": [uncompiled],
+    "MNIST, Gaussian, 784-100-10": [eager],
+    "MNIST, 100 noisy images": [forward, sampling],
+    "MNIST, mixtures, 1200 steps": [draws],
+    "Order 3 dense, 4 x 64": [eager],
+    **{f"ReLU, order 3 wide, width {width}": [*_PEER, sampling] for width in (16, 64, 256)},
+}
 
 
 def clock_for(threads: int) -> Callable[[], float]:
@@ -140,34 +133,26 @@ def product_rate(dtype: torch.dtype, threads: int) -> float:
     return max(rates)
 
 
-def report(name: str, release: Release | None, threads: int, seconds: float) -> Iterator[str]:
-    call, targets = CALLS[name](), TARGETS[name]
+def report(name: str, threads: int, seconds: float) -> Iterator[str]:
+    call = CALLS[name]()
     call.warm()
     rate = product_rate(call.model[0].weight.dtype, threads)
-    rivals = {rival: RIVALS[rival](call) for rival in targets if rival in RIVALS}
+    rivals = {make.__name__: make(call) for make in RIVALS[name]}
     works = [call, *(rival.work for rival in rivals.values())]
-    turns = [functools.partial(turn, work, clock_for(threads)) for work in works]
-    judges = {rival: rivals[rival].judge for rival in rivals}
-    if release:
-        turns.append(release.prepared(name))
-        judges[RELEASE] = _ratio()
-    ours, *others = in_turns(turns, seconds)
+    ours, *others = in_turns([functools.partial(turn, work, clock_for(threads)) for work in works], seconds)
     memory, share = peak_bytes(call.short) / 1e6, call.operations / ours / rate
     yield f"{name}: {1e3 * ours:,.2f} ms, {memory:.0f} MB, {share:.1%} of the product rate"
-    for (rival, judge), theirs in zip(judges.items(), others, strict=True):
-        (figure, text), target = judge(ours, theirs), targets.get(rival)
-        yield f"    {rival:12} {text}{target.verdict(figure) if target and threads == 1 else ''}"
+    for (label, rival), theirs in zip(rivals.items(), others, strict=True):
+        yield f"    {label:12} {rival.judge(ours, theirs)}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", default=os.environ.get("CUMULANTNET_MNIST"))
-    parser.add_argument("--release", type=checkout, help="another checkout, which is timed on one thread")
     parser.add_argument("--threads", type=int, nargs="+", default=[1])
     parser.add_argument("--seconds", type=float, default=3, help="how long to time each side of a case")
     parser.add_argument("--only", default="", help="run the cases whose name holds this text")
     arguments = parser.parse_args()
-    warnings.simplefilter("ignore", cn.CumulantNetWarning)
     names = [name for name in CALLS if arguments.only in name and (arguments.data_dir or "MNIST" not in name)]
     print(f"{processor()}, torch {torch.__version__}")
     print("The first run samples references for some minutes, and keeps them in the cache folder.")
@@ -181,10 +166,9 @@ def main() -> None:
         print(f"\n{threads} threads" if threads > 1 else "\n1 thread, in CPU time")
         torch.set_num_threads(threads)
         os.environ["OMP_NUM_THREADS"] = str(threads)  # our kernels obey the lower of the two
-        other = Release(arguments.release) if arguments.release and threads == 1 else contextlib.nullcontext()
-        with threadpool_limits(threads), other as release:
+        with threadpool_limits(threads):
             for name in names:
-                print(*report(name, release, threads, arguments.seconds), sep="\n", flush=True)
+                print(*report(name, threads, arguments.seconds), sep="\n", flush=True)
 
 
 if __name__ == "__main__":
