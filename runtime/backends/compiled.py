@@ -52,7 +52,7 @@ class TorchExecutor(Executor):
 
 
 class _BorrowingExecutor(TorchExecutor):
-    """Leaves large products to torch. They are no launches, so a machine that records its loops must not."""
+    """Leaves large products to torch. They are no launches, so an executor that records its loops must not."""
 
     def borrow_product(self, c: Any, a: Any, b: Any, adding: bool, symmetric: bool) -> bool:
         if not (torch_products.is_large(a, b, symmetric) and torch_products.is_faster()):
@@ -72,8 +72,8 @@ class _CompiledStage(torch.autograd.Function):
     def forward(ctx: Any, function: StageFunction, twin: StageFunction, *inputs: Tensor) -> tuple[Tensor, ...]:
         arrays = list(map(as_array, inputs))
         ctx.watched = [array for array, wanted in zip(arrays, ctx.needs_input_grad[2:], strict=True) if wanted]
-        ctx.machine, ctx.twin = executor_for(arrays[0].dtype, ctx.watched), twin
-        ctx.outputs = function(ctx.machine, *arrays)
+        ctx.executor, ctx.twin = executor_for(arrays[0].dtype, ctx.watched), twin
+        ctx.outputs = function(ctx.executor, *arrays)
         ctx.save_for_backward(*inputs)
         return tuple(map(torch.from_numpy, ctx.outputs))
 
@@ -86,9 +86,9 @@ class _CompiledStage(torch.autograd.Function):
             # A stage may add to the cotangent of an output that it also reads, so several outputs get copies.
             arrays = [_copy(as_array(d)) if len(cotangents) > 1 else as_array(d) for d in cotangents]
             seeded = list(zip(ctx.outputs, arrays, strict=True))
-            found = map(torch.from_numpy, ctx.machine.pull_back(seeded, ctx.watched))
+            found = map(torch.from_numpy, ctx.executor.pull_back(seeded, ctx.watched))
         if is_last_backward():  # or a list of losses would keep the arrays of every step
-            ctx.machine = ctx.outputs = ctx.watched = None
+            ctx.executor = ctx.outputs = ctx.watched = None
         return None, None, *(next(found) if flag else None for flag in wanted)
 
 

@@ -1,4 +1,4 @@
-"""A machine that notes its launches instead of running them, and the loop that replays them."""
+"""An executor that notes its launches instead of running them, and the loop that replays them."""
 
 import ctypes
 import functools

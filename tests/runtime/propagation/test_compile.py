@@ -59,7 +59,7 @@ def test_values_and_gradients_follow_the_weights_and_the_input(make, backend):
 
 
 def test_a_linear_model_has_the_closed_form():
-    model, x = stack(None, (2, 3)), gaussians()
+    model, x = stack(nn.ReLU(), (2, 3)), gaussians()
     layer = cn.compile(model, x)
     weight, bias = model.parameters()
     for _ in range(2):
@@ -117,7 +117,8 @@ def test_torch_func_reaches_the_weights():
     layer, x = cn.compile(stack(cn.Quadratic(0.2)), gaussians(), 2), gaussians()
     weights = {name: weight.detach() for name, weight in layer.named_parameters()}
     found = torch.func.grad(lambda weights: torch.func.functional_call(layer, weights, (x,)).cov.sum())(weights)
-    assert_close(list(found.values()), list(torch.autograd.grad(layer(x).cov.sum(), list(layer.parameters()))))
+    expected = torch.autograd.grad(layer(x).cov.sum(), list(layer.parameters()), materialize_grads=True)
+    assert_close(list(found.values()), list(expected))
 
 
 @pytest.mark.parametrize("kind", ["classes", "cross_entropy", "regression"])

@@ -272,12 +272,12 @@ def test_autocast_and_inference_mode_change_nothing(backend):
 
 
 def test_a_kept_loss_keeps_no_arrays_after_its_backward():
-    value = cn.loss(network([2, 3, 1]), cn.tasks.xor().components, backend="numba")
-    machines = [weakref.ref(stage.machine) for stage, _ in value.grad_fn.next_functions]
+    value = cn.loss(network([2, 700, 1]), cn.tasks.xor().components, backend="numba")  # too large to capture
+    executors = [weakref.ref(stage.executor) for stage, _ in value.grad_fn.next_functions]
     value.backward(retain_graph=True)
-    assert all(machine() for machine in machines)
+    assert all(executor() for executor in executors)
     value.backward()
-    assert not any(machine() for machine in machines)
+    assert not any(executor() for executor in executors)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -297,7 +297,7 @@ def test_threads_do_not_change_the_result(activation, forked, monkeypatch):
     from cumulantnet._support import numba_executor
     from cumulantnet.runtime.backends import compiled, torch_threads
 
-    machine = compiled.TorchExecutor
+    executor = compiled.TorchExecutor
     if forked:
         monkeypatch.setattr(torch_threads, "_IMPORTING_PROCESS", -1)
         monkeypatch.delattr(torch_threads, "share")
@@ -306,7 +306,7 @@ def test_threads_do_not_change_the_result(activation, forked, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     for batch in ((), (4,)):
         for least_work in (10**18, 1):
-            monkeypatch.setattr(machine, "least_shared_work", least_work)
+            monkeypatch.setattr(executor, "least_shared_work", least_work)
             out = list(cn.propagate(model, gaussian(5, batch), 3, "numba"))
             results.append([*out, *torch.autograd.grad(probe(out), list(model.parameters()))])
         assert_close(*results[-2:])
