@@ -15,7 +15,7 @@ from cumulantnet.runtime.backends.backends import Backend
 from cumulantnet.runtime.backends.kernels import linear_kernel
 from cumulantnet.runtime.backends.matrix_products import Multiply, multiplier
 from cumulantnet.runtime.propagation.compression.chain import Chain
-from cumulantnet.runtime.propagation.compression.families import FactorFamily, Held, merged, newborn
+from cumulantnet.runtime.propagation.compression.families import FactorFamily, Held, inherited, merged, newborn
 from cumulantnet.runtime.propagation.compression.legs import Full, Leg, Short, divisor
 from cumulantnet.runtime.propagation.compression.pruning import Pruner
 from cumulantnet.runtime.propagation.compression.remainder import remainder_for, repeated_slice, trace
@@ -53,6 +53,12 @@ class Store:
     families: Sequence[Held]
     basis: Tensor  # (groups, rank, width)
     remainder: Tensor  # (groups, width)
+
+    @classmethod
+    def of(cls, factors: Sequence[Tensor], like: Tensor) -> "Store":
+        """From factors that are not compressed. `like` is (1, width)."""
+        families = [inherited(*factors[start : start + 4]) for start in range(0, len(factors), 4)]
+        return cls(families, like.new_zeros(1, 0, like.shape[1]), torch.zeros_like(like))
 
     @property
     def rank(self) -> int:

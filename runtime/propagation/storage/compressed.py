@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from cumulantnet._support.interface import Cost, Shape, Slice, StageCost
 from cumulantnet.runtime.backends.backends import Backend
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.propagation.compression.chain import Chain
-from cumulantnet.runtime.propagation.compression.families import inherited
 from cumulantnet.runtime.propagation.compression.store import Activated, Store
 from cumulantnet.runtime.propagation.program.program import Slot
 from cumulantnet.runtime.propagation.storage.factored import FactoredThird
@@ -70,16 +70,24 @@ class _Carry:
         return StageCost([store, found], [forward, passes], [backward])
 
     def run(self, backend: Backend, values: Sequence[Any]) -> Sequence[Any]:
+        """Each group has a store of its own, since what is pruned depends on its numbers."""
         weight, cov, *others = values
-        made, entered = Activated(*others[: len(Activated._fields)]), others[len(Activated._fields) :]
+        made, entered = others[: len(Activated._fields)], others[len(Activated._fields) :]
+        activated = [Activated(*parts) for parts in _by_group(made)]
         if len(entered) == 1:
-            (store,) = entered
+            (stores,) = entered
         else:
-            families = [inherited(*entered[start : start + 4]) for start in range(0, len(entered), 4)]
-            store = Store(families, made.cov[:, :0], torch.zeros_like(made.gain))
+            older = _by_group(entered) if entered else [()] * len(cov)
+            stores = [Store.of(factors, own.gain) for factors, own in zip(older, activated, strict=True)]
         if weight.is_cpu:  # the plan could only guess the sizes
-            (m, n), groups = weight.shape, len(cov)
-            needed = _working_entries(groups, m, n, store.entries // (3 * groups * n)) * weight.element_size()
+            m, n = weight.shape
+            needed = sum(_working_entries(1, m, n, store.entries // (3 * n)) for store in stores) * weight.itemsize
             require_memory(needed, "carrying factors that do not shrink", "Raise compression, or use fewer groups.")
-        store = store.carried(backend, made, weight, self.chain)
-        return store, (store.whole if self.is_whole else store.repeated)(backend, cov)
+        stores = [store.carried(backend, own, weight, self.chain) for store, own in zip(stores, activated, strict=True)]
+        read = Store.whole if self.is_whole else Store.repeated
+        found = [read(store, backend, own) for store, (own,) in zip(stores, _by_group([cov]), strict=True)]
+        return stores, torch.cat(found) if found[1:] else found[0]
+
+
+def _by_group(tensors: Sequence[Tensor]) -> list[tuple[Tensor, ...]]:
+    return list(zip(*(tensor.split(1) if len(tensor) > 1 else [tensor] for tensor in tensors), strict=True))
