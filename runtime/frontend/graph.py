@@ -5,7 +5,7 @@ A node knows its inputs, so the output stands for the whole graph, and what it d
 
 import itertools
 import math
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -112,14 +112,14 @@ def with_inputs(node: Node, inputs: Sequence[Node]) -> Node:
     return replace(node, inputs=tuple(inputs), serial=next(_SERIALS))
 
 
-def ancestry(nodes: Iterable[Node], ends: Container[Node] = ()) -> list[Node]:
-    """These nodes and all that they read, inputs first. The walk does not go past `ends`."""
+def ancestry(nodes: Iterable[Node], is_end: Callable[[Node], bool] = lambda node: False) -> list[Node]:
+    """These nodes and all that they read, inputs first. The walk does not go past an end."""
     found, waiting = set(), list(nodes)
     while waiting:
         node = waiting.pop()
         if node not in found:
             found.add(node)
-            if node not in ends:
+            if not is_end(node):
                 waiting += node.inputs
     return sorted(found, key=lambda node: node.serial)
 

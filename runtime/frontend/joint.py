@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cumulantnet.runtime.base.parts import cat_rows
 from cumulantnet.runtime.frontend.noise import Noise
-from cumulantnet.runtime.frontend.operations import Activation, Operation
+from cumulantnet.runtime.frontend.operations import Activation, Operation, powers_of
 from cumulantnet.runtime.networks.activations import ActivationFunction
 
 RowFunction = Literal["softmax", "log_softmax", "layer_norm", "rms_norm"]
@@ -113,7 +113,7 @@ class Gate(JointVertex):
 
     @property
     def degree(self) -> int | None:
-        return None if self.function.coefficients is None else len(self.function.coefficients)
+        return None if (powers := powers_of(self.function)) is None else max(powers, default=0) + 1
 
     @property
     def parts(self) -> tuple[Activation, Product]:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
 
 from cumulantnet._base.errors import CumulantNetError
 
@@ -15,6 +16,11 @@ def keeps_forward(layer: nn.Module, kind: type[nn.Module]) -> bool:
 
 def has_hooks(layer: nn.Module) -> bool:
     return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
+
+
+def has_global_hooks() -> bool:
+    forward = torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks
+    return bool(forward or torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks)
 
 
 def layer_name(path: str, layer: nn.Module) -> str:

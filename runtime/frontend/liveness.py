@@ -56,7 +56,7 @@ def layout_of(nodes: Sequence[Node]) -> GraphLayout:
         known, border = front.reach(state, stage)
         entries = {node: np.flatnonzero(last_reads[node] > stage) for node in known}
         kept = sorted(_smallest_cut(known, border, entries), key=front.positions.__getitem__)
-        front.settled.update(ancestry(kept, ends=front.settled))
+        front.settled.update(ancestry(kept, front.settled.__contains__))
         stages.append(
             GraphStage(front.positions[vertex], tuple((front.positions[node], entries[node]) for node in kept))
         )

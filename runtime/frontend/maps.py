@@ -13,6 +13,14 @@ Image = tuple[int, int, int]  # channels, height, width
 _SMALL_MATRIX = 2**16  # entries
 
 
+def widest_float(like: Tensor) -> torch.dtype:
+    """float64, unless the tensor's device lacks it, as Apple's does."""
+    try:
+        return like.new_empty(0, dtype=torch.float64).dtype
+    except TypeError:
+        return torch.float32
+
+
 def is_small(inputs: int, outputs: int) -> bool:
     """Whether a map's matrix is quick to form, and one product with it beats a chain of parts."""
     return inputs * max(inputs, outputs) <= _SMALL_MATRIX

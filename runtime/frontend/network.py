@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from numbers import Integral
 
+import torch
 from torch import nn
 
 from cumulantnet._base.errors import CumulantNetError
@@ -14,6 +15,7 @@ from cumulantnet.runtime.frontend.liveness import GraphLayout, layout_of, outlin
 from cumulantnet.runtime.frontend.lowering import lower
 from cumulantnet.runtime.frontend.maps import Affine
 from cumulantnet.runtime.frontend.operations import Activation, Operation
+from cumulantnet.runtime.frontend.parallel import join_parallel
 from cumulantnet.runtime.frontend.stacks import read_stack
 from cumulantnet.runtime.frontend.tracing.checking import check
 from cumulantnet.runtime.frontend.tracing.recorder import record
@@ -35,13 +37,18 @@ def read_network(model: nn.Module, width: int, input_shape: Sequence[int] | None
 class Reader:
     """`read_network` for a model of which only the parameters' values change: it is recorded at the first call."""
 
-    def __init__(self, model: nn.Module, width: int, input_shape: Sequence[int] | None = None) -> None:
+    def __init__(
+        self, model: nn.Module, width: int, input_shape: Sequence[int] | None = None, tracks_input: bool = False
+    ) -> None:
+        """With `tracks_input`, a gradient by the input's cumulants is wanted."""
         self._model, self._width, self._shape = model, width, sample_shape(model, width, input_shape)
+        self._tracks_input, self._has_checked_gradients = tracks_input, False
         self._recording: _Recording | None = None
 
     @without_autocast
     def __call__(self) -> list[Operation]:
-        if self._recording is not None and not self._recording.tape.reads_constants:
+        is_checked = self._has_checked_gradients or not torch.is_grad_enabled()
+        if self._recording is not None and not self._recording.tape.reads_constants and is_checked:
             return self._recording.operations()
         if (operations := read_stack(self._model, self._shape, self._width)) is not None:
             return operations
@@ -50,14 +57,15 @@ class Reader:
             operations = recording.operations()
             if recording.tape.has_draws:
                 steady = _Recording(record(self._model, self._shape, fixes_draws=True))
-                check(self._model, steady.tape, steady.operations())
+                check(self._model, steady.tape, steady.operations(), self._tracks_input)
             else:
-                check(self._model, recording.tape, operations)
+                check(self._model, recording.tape, operations, self._tracks_input)
         if stand_ins:
             given = recording.tape.given
             given |= {slot: stand_ins[id(tensor)][1] for slot, tensor in given.items() if id(tensor) in stand_ins}
             return recording.operations()
-        self._recording = recording
+        is_plain = not recording.tape.has_own_gradients and not self._tracks_input
+        self._recording, self._has_checked_gradients = recording, is_plain or torch.is_grad_enabled()
         return operations
 
 
@@ -68,7 +76,7 @@ class _Recording:
         self._layout = GraphLayout((), ())
 
     def operations(self) -> list[Operation]:
-        nodes = ancestry([fuse(replay(self.tape).node, self.tape.like)])
+        nodes = ancestry([join_parallel(fuse(replay(self.tape).node, self.tape.like))])
         if (outline := outline_of(nodes)) != self._outline:
             self._outline, self._layout = outline, layout_of(nodes)
         return lower(nodes, self._layout, math.prod(self.tape.shape), self.tape.like)

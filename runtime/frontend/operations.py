@@ -28,6 +28,19 @@ class VertexOperation(Protocol):
 Operation = LinearMap | VertexOperation
 
 
+def segments_of(function: ActivationFunction, units: int = 0) -> tuple[tuple[ActivationFunction, int], ...]:
+    """The functions that stand side by side, with their units. A single one has all the `units`."""
+    return function.segments or ((function, units),)
+
+
+def powers_of(function: ActivationFunction) -> frozenset[int] | None:
+    """The powers of z that occur, or None unless every function is a polynomial."""
+    polynomials = [each.coefficients for each, _ in segments_of(function)]
+    if None in polynomials:
+        return None
+    return frozenset(power for coefficients in polynomials for power, value in enumerate(coefficients or ()) if value)
+
+
 @dataclass(slots=True, eq=False)
 class Activation:
     """`function` on each unit but the last `kept`, which carry the values that are read later."""

@@ -7,10 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules import module as torch_module
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.frontend.layers import folded_batch_norm, has_hooks, layer_name, require_features
+from cumulantnet.runtime.frontend.layers import (
+    folded_batch_norm,
+    has_global_hooks,
+    has_hooks,
+    layer_name,
+    require_features,
+)
 from cumulantnet.runtime.frontend.maps import Affine, is_small
 from cumulantnet.runtime.frontend.operations import Activation, Operation
 from cumulantnet.runtime.networks.activations import MODULE_FUNCTIONS
@@ -32,7 +37,7 @@ _DROPOUTS = {nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout}
 
 def read_stack(model: nn.Module, shape: Shape, width: int) -> list[Operation] | None:
     """None for any other model, and for most that cannot run: recording reads those, or says what is wrong."""
-    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+    if has_global_hooks():
         return None
     operations: list[Operation] = []
     pending = Affine(None, None, "input")

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any, Generic, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.backends.backends import NUMBA, TORCH, Backend, check_backend
@@ -19,8 +19,8 @@ from cumulantnet.runtime.propagation.lowering import Lowered, lowered
 from cumulantnet.runtime.propagation.objectives import Objective, Results
 from cumulantnet.runtime.propagation.operands import Operands, checked_like, tensors_of_map
 from cumulantnet.runtime.propagation.program import Env
-from cumulantnet.runtime.propagation.replay import Replay
 from cumulantnet.runtime.propagation.regression import carrying_targets, of_differences, target_variance
+from cumulantnet.runtime.propagation.replay import Replay
 from cumulantnet.runtime.propagation.schedule import Mask
 from cumulantnet.runtime.propagation.source import InputSource
 from cumulantnet.runtime.propagation.truncation import TruncationLike, as_rule
@@ -52,7 +52,8 @@ class Evaluation(Generic[Results]):
         self._backend_name, self._repeats = backend, repeats
         cumulants = given.cumulants if isinstance(given, Statistics) else given
         self.shape = sample_shape(model, cumulants.width, shape_of_samples(model, cumulants, input_shape))
-        self._read: Callable[[], Sequence[Any]] = Reader(model, cumulants.width, self.shape)
+        is_tracked = any(isinstance(x, Tensor) and x.requires_grad for x in cumulants.storage.sources)
+        self._read: Callable[[], Sequence[Any]] = Reader(model, cumulants.width, self.shape, is_tracked)
         self._programs: dict[Hashable, Lowered[Results]] = {}
         network = self._read()
         self.like = checked_like(network[::2], cumulants.mean)

@@ -16,6 +16,7 @@ from cumulantnet._base.spec import Couplings, Fourth, KernelSpec, Third, general
 from cumulantnet.runtime.backends.kernels import check_mask
 from cumulantnet.runtime.frontend.joint import AddedNoise, Gate, JointVertex
 from cumulantnet.runtime.frontend.network import Activation, own_shape, read_network
+from cumulantnet.runtime.frontend.operations import powers_of, segments_of
 from cumulantnet.runtime.propagation.compression.chain import Chain
 from cumulantnet.runtime.propagation.truncation import Exact, Rule, TruncationLike, as_rule
 from cumulantnet.runtime.statistics.cumulants import Cumulants
@@ -109,14 +110,13 @@ def activation_kernels(
 
 
 def _family(activation: Activation, rule: Rule) -> Family:
-    coefficients = activation.function.coefficients
-    if coefficients is None or rule.wide:
+    powers = powers_of(activation.function)
+    if powers is None or rule.wide:
         return GENERAL
-    if activation.function.alpha is not None:
+    if all(function.alpha is not None for function, _ in segments_of(activation.function)):
         return QUADRATIC
-    require_at_most(len(coefficients) - 1, _HIGHEST_DEGREE, "the degree of a Polynomial", "wrap it in cn.Elementwise")
-    powers = {power for power, value in enumerate(coefficients) if value}
-    return _polynomial_family(frozenset(powers | {1} if activation.kept else powers or {0}))
+    require_at_most(max(powers, default=0), _HIGHEST_DEGREE, "the degree of a Polynomial", "wrap it in cn.Elementwise")
+    return _polynomial_family(powers | {1} if activation.kept else powers or frozenset({0}))
 
 
 _polynomial_family = lru_cache(maxsize=64)(polynomial_family)
@@ -152,7 +152,7 @@ def _blocks(vertices: Sequence[Any], held: int, rule: Rule, last_order: int) -> 
             spec = general_spec(max(held, 2), order, rule.budget, third, fourth)
         elif isinstance(vertex, Activation):
             alpha_order = rule.alpha_order if max(held, order) > 2 else None
-            couplings = Couplings.PER_UNIT if vertex.kept else Couplings.SHARED
+            couplings = Couplings.PER_UNIT if vertex.kept or vertex.function.segments else Couplings.SHARED
             spec = KernelSpec(_family(vertex, rule), held, order, alpha_order, couplings=couplings)
         parts = _blocks(vertex.parts, held, rule, order) if isinstance(vertex, Gate) and max(held, order) > 2 else ()
         blocks.append(Block(position, vertex, held, order, spec, tuple(parts)))
@@ -204,8 +204,8 @@ def required_orders(
     width = prod(input_shape) if input_shape else inputs or (first.in_features if first else 1)
     degree = 1
     for vertex in read_network(model, width, input_shape)[1::2]:
-        if isinstance(vertex, Activation) and vertex.function.coefficients is not None:
-            degree *= max(len(vertex.function.coefficients) - 1, int(vertex.kept > 0))
+        if isinstance(vertex, Activation) and (powers := powers_of(vertex.function)) is not None:
+            degree *= max([*powers, int(vertex.kept > 0)])
         elif isinstance(vertex, JointVertex) and vertex.degree is not None:
             degree *= vertex.degree
         else:

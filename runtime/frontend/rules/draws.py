@@ -9,6 +9,7 @@ from torch import Tensor
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.frontend.graph import Node, Value, VertexNode, through, zeros
 from cumulantnet.runtime.frontend.joint import AddedNoise
+from cumulantnet.runtime.frontend.maps import widest_float
 from cumulantnet.runtime.frontend.noise import Law, Noise
 from cumulantnet.runtime.frontend.rules.products import multiplied
 from cumulantnet.runtime.frontend.rules.table import AtenCall, rule
@@ -17,7 +18,7 @@ from cumulantnet.runtime.frontend.rules.table import AtenCall, rule
 def _draw(call: AtenCall, law: Law, chance: Any = None, origin: Node | None = None) -> Value:
     if isinstance(chance, Value):
         raise CumulantNetError("the chance of its draw depends on the input")
-    ones = torch.ones(call.shape, dtype=torch.float64, device=call.results[0].device)
+    ones = call.results[0].new_ones(call.shape, dtype=widest_float(call.results[0]))
     chances = None if chance is None else (ones * _fixed(chance)).flatten()
     noise = Noise(law, torch.zeros_like(ones).flatten(), ones.flatten(), chances)
     return through(AddedNoise(noise, name=call.name), [Value(origin or zeros(ones.numel()), call.shape)], call.shape)
@@ -72,5 +73,5 @@ def _threshold(call: AtenCall, x: Any, level: Any) -> Any:
         return NotImplemented
     if node.vertex.noise.law != "uniform" or node.size != math.prod(call.shape):
         return NotImplemented
-    below = torch.as_tensor(level, dtype=torch.float64).clamp(0, 1)
+    below = (torch.zeros_like(node.vertex.noise.scale[0]) + level).clamp(0, 1)
     return _draw(call, "bernoulli", below if call.kind[0] == "l" else 1 - below, node.inputs[0])

@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.named_activations import NAMED_ACTIVATIONS, PLAIN_ACTIVATIONS
 from cumulantnet.runtime.base.modes import is_transformed
-from cumulantnet.runtime.frontend.graph import Constant, MappedNode, Node, Sum, Value, VertexNode, through
+from cumulantnet.runtime.frontend.graph import Constant, MappedNode, Node, Sum, Value, VertexNode
 from cumulantnet.runtime.frontend.maps import Rearrangement
 from cumulantnet.runtime.frontend.operations import Activation
 from cumulantnet.runtime.frontend.rules.expressions import (
@@ -18,15 +19,12 @@ from cumulantnet.runtime.frontend.rules.expressions import (
     applied,
     as_activation,
 )
-from cumulantnet.runtime.frontend.rules.maxima import maximum, minimum
+from cumulantnet.runtime.frontend.rules.maxima import activated, maximum, minimum
 from cumulantnet.runtime.frontend.rules.table import AtenCall, rule
 from cumulantnet.runtime.networks.activations import MODULE_FUNCTIONS, ActivationFunction, named_function
 
 _MOST_PARTS = 64  # of one expression
-
-
-def activated(x: Value, function: ActivationFunction, name: str) -> Value:
-    return through(Activation(function, 0, name), [x], x.shape)
+_WITHOUT_MODULE = {name for name in PLAIN_ACTIVATIONS if not NAMED_ACTIVATIONS[name].module}
 
 
 def _number(item: Any) -> Any:
@@ -97,11 +95,15 @@ def _named(call: AtenCall, x: Value, name: str, *parameters: float) -> Value:
     """One of torch's layers stays a vertex of its own, unless it continues a function that was put together."""
     function, found = named_function(name, *parameters), _common_base({x.node})
     steps = [_pointwise(node) for node in found[1]] if found else []
-    if any(step and isinstance(step[0], ActivationFunction) and step[0].expression for step in steps):
+    if any(step and isinstance(step[0], ActivationFunction) and _is_written_out(step[0]) for step in steps):
         result: Value = _composed(call, function, x)
         if result is not NotImplemented:
             return result
     return activated(x, function, call.name)
+
+
+def _is_written_out(function: ActivationFunction) -> bool:
+    return bool(function.expression) or function.name in _WITHOUT_MODULE
 
 
 @rule("activation")
@@ -110,8 +112,10 @@ def _own_module(call: AtenCall, x: Value, module: nn.Module) -> Value:
     return activated(x, describe(module), call.name)
 
 
-@rule("relu", "silu", "tanh", "sigmoid")
-def _plain(call: AtenCall, x: Value) -> Value:
+@rule(*PLAIN_ACTIVATIONS)
+def _plain(call: AtenCall, x: Value) -> Any:
+    if call.kind in _WITHOUT_MODULE:
+        return _composed(call, named_function(call.kind), x)
     return _named(call, x, call.kind)
 
 
@@ -202,12 +206,12 @@ def _both_or_either(call: AtenCall, left: Any, right: Any) -> Any:
     return _composed(call, "logical_and" if call.kind.endswith("and") else "logical_or", left, right)
 
 
-@rule("where")
+@rule("where", first=True)
 def _choice(call: AtenCall, mask: Any, chosen: Any, other: Any) -> Any:
     return _composed(call, "where", mask, chosen, other) if isinstance(mask, Value) else NotImplemented
 
 
-@rule("masked_fill")
+@rule("masked_fill", first=True)
 def _masked(call: AtenCall, x: Any, mask: Any, filling: Any) -> Any:
     return _choice(call, mask, filling, x)
 

@@ -15,8 +15,8 @@ from cumulantnet.runtime.networks.activations import ActivationFunction, named_f
 COMPARISONS = ("gt", "ge", "lt", "le")
 # For each ATen operation that may be a part, from its other arguments, where it is not smooth in its first one.
 KINKS: dict[str, Callable[..., Sequence[float | None]]] = {
-    **dict.fromkeys(("exp", "expm1", "exp2", "sin", "cos", "sinh", "cosh", "atan", "asinh"), lambda: ()),
-    **dict.fromkeys(("erf", "erfc", "mish", "log_sigmoid", "log", "log1p", "log2", "log10"), lambda: ()),
+    **dict.fromkeys(("exp", "expm1", "exp2", "cos", "sinh", "cosh", "atan", "asinh"), lambda: ()),
+    **dict.fromkeys(("erfc", "mish", "log_sigmoid", "log", "log1p", "log2", "log10"), lambda: ()),
     **dict.fromkeys(("sign", "sgn"), lambda: (0.0,)),
     **dict.fromkeys(("hardswish", "hardsigmoid"), lambda: (-3.0, 3.0)),
     **dict.fromkeys(("hardshrink", "softshrink"), lambda size=0.5: (-size, size)),

@@ -10,7 +10,7 @@ from torch import Tensor
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.frontend.graph import Value, constant
 from cumulantnet.runtime.frontend.layers import folded_batch_norm
-from cumulantnet.runtime.frontend.maps import Convolution
+from cumulantnet.runtime.frontend.maps import Convolution, widest_float
 from cumulantnet.runtime.frontend.rules.table import AtenCall, any_value, rule
 
 Operand = Value | Tensor | float
@@ -54,7 +54,9 @@ def _scaled(call: AtenCall, left: Any, right: Any) -> Any:
 def _divided(call: AtenCall, left: Value, right: Operand, rounding_mode: str | None = None) -> Any:
     if isinstance(right, Value) or rounding_mode:
         return NotImplemented
-    return left * (right.double().reciprocal() if isinstance(right, Tensor) else 1 / right if right else math.inf)
+    if isinstance(right, Tensor):
+        return left * right.to(widest_float(right)).reciprocal()
+    return left * (1 / right if right else math.inf)
 
 
 @rule("neg")

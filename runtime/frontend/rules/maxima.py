@@ -9,21 +9,45 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cumulantnet.runtime.frontend.graph import Index, Value, VertexNode, joined, through
+from cumulantnet.runtime.frontend.graph import Index, Value, VertexNode, constant, joined, through
 from cumulantnet.runtime.frontend.maps import Convolution
 from cumulantnet.runtime.frontend.operations import Activation
+from cumulantnet.runtime.frontend.rules.masks import filled, is_infinite, offsets
 from cumulantnet.runtime.frontend.rules.table import AtenCall, rule
 from cumulantnet.runtime.networks.activations import ActivationFunction, named_function
 
 _RELU = named_function("relu")
 
 
+def activated(x: Value, function: ActivationFunction, name: str) -> Value:
+    if (found := offsets(x)) is None or not (masked := is_infinite(found)).any():
+        return through(Activation(function, 0, name), [x], x.shape)
+    limits = function(torch.from_numpy(found[masked]))
+    return filled(activated(x[~masked], function, name) if not masked.all() else x[~masked], masked, constant(limits))
+
+
 def maximum(a: Any, b: Any, name: str) -> Value:
     """Of a Value and a Value or a constant."""
     a, b = (a, b) if isinstance(a, Value) else (b, a)
-    difference = a - b
-    larger: Value = through(Activation(_RELU, 0, name), [difference], difference.shape) + b
-    return larger
+    other, shape = b if isinstance(b, Value) else constant(b), np.broadcast_shapes(a.shape, getattr(b, "shape", ()))
+    if offsets(a) is None and offsets(other) is None:
+        larger: Value = through(Activation(_RELU, 0, name), [a - b], shape) + b
+        return larger
+    both = joined([a.expand(shape), other.expand(shape)]).reshape([2, -1])
+    return _masked_maximum(both, name).reshape(shape)
+
+
+def _masked_maximum(both: Value, name: str) -> Value:
+    """The sum starts from the higher of each pair, or a mask would swallow the digits of the other."""
+    found = offsets(both)
+    assert found is not None
+    low, high = np.take_along_axis(both.positions, found.argsort(0, kind="stable"), 0)
+    is_settled, is_constant = is_infinite(found).any(0), is_infinite(top := found.max(0))
+    base = filled(both.take(high[~is_constant]), is_constant, constant(torch.from_numpy(top[is_constant])))
+    if is_settled.all():
+        return base
+    gains = activated(both.take(low[~is_settled]) - both.take(high[~is_settled]), _RELU, name)
+    return base + filled(gains, is_settled, constant(0.0, [int(is_settled.sum())]))
 
 
 def minimum(a: Any, b: Any, name: str) -> Value:
@@ -53,11 +77,6 @@ def _tournament(x: Value, windows: Index, name: str) -> Value:
     return candidates[0]
 
 
-def _rises(function: ActivationFunction) -> bool:
-    is_known = function.name in ("relu", "leaky_relu", "tanh", "sigmoid", "softplus", "elu")
-    return is_known and min(function.parameters, default=0) >= 0
-
-
 def _before_rising(pool: Callable[..., Value]) -> Callable[..., Value]:
     """A maximum commutes with a rising activation. Before it, the units are nearer to Gaussian, and after, fewer."""
 
@@ -65,10 +84,10 @@ def _before_rising(pool: Callable[..., Value]) -> Callable[..., Value]:
     def reordered(call: AtenCall, x: Value, *settings: Any) -> Value:
         node = x.node
         vertex = node.vertex if isinstance(node, VertexNode) else None
-        if not isinstance(vertex, Activation) or not _rises(vertex.function) or vertex.kept:
+        if not isinstance(vertex, Activation) or not vertex.function.rises or vertex.kept:
             return pool(call, x, False, *settings)
         pooled = pool(call, Value(node.inputs[0], x.shape), vertex.function == _RELU, *settings)
-        return through(vertex, [pooled], pooled.shape)
+        return activated(pooled, vertex.function, vertex.name)
 
     return reordered
 
@@ -89,7 +108,8 @@ def _max_pool(
     settings = [np.broadcast_to(sizes, axes).tolist() for sizes in (kernel, stride or kernel, padding, dilation)]
     sides = list(zip(x.shape[-axes:], call.shape[-axes:], *settings, strict=True))
     fits = all((n + 2 * pad - gap * (k - 1) - 1) // step + 1 == m for n, m, k, step, pad, gap in sides)
-    if axes == 2 and fits and (is_rectified or not any(padding)):  # padded zeros cannot win before a ReLU
+    is_plain = axes == 2 and fits and offsets(x) is None
+    if is_plain and (is_rectified or not any(padding)):  # padded zeros cannot win before a ReLU
         pool = _ImagePool(x, call.name)
         for axis in (1, 0):
             pool.along(axis, *sides[axis][2:])

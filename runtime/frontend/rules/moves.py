@@ -10,6 +10,7 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.frontend.graph import Value, constant, joined
 from cumulantnet.runtime.frontend.maps import Convolution
 from cumulantnet.runtime.frontend.rules.table import AtenCall, any_value, rule
+from cumulantnet.runtime.frontend.tracing.tape import substituted
 
 # The positions of the arguments whose entries are moved. What an operation leaves empty is zero.
 _MOVED: dict[str, tuple[int, ...]] = {
@@ -54,12 +55,15 @@ def _move(call: AtenCall, *arguments: Any, **options: Any) -> Any:
         sources.append(item if isinstance(item, Value) else constant(item))
         if not isinstance(item, Value | Tensor):
             return start
-        numbers = torch.arange(start, start + sources[-1].size, dtype=torch.float64, device=call.results[0].device)
+        numbers = torch.arange(start, start + sources[-1].size, dtype=torch.float64, device="cpu")
         return numbers.reshape(sources[-1].shape)
 
-    operands = [numbered(item) if position in moved else item for position, item in enumerate(arguments)]
+    operands = [
+        numbered(item) if position in moved else substituted(item, Tensor, Tensor.cpu)
+        for position, item in enumerate(arguments)
+    ]
     result, entries = call.operation(*operands, **options), joined(sources)
-    return [entries.take(part.long().cpu().numpy()) for part in ([result] if isinstance(result, Tensor) else result)]
+    return [entries.take(part.long().numpy()) for part in ([result] if isinstance(result, Tensor) else result)]
 
 
 @rule("clone", "_to_copy", "nan_to_num")

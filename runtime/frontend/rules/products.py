@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cumulantnet.runtime.frontend.graph import GatherNode, Value, VertexNode, constant, joined, through
 from cumulantnet.runtime.frontend.joint import Power, Product, Sizes
-from cumulantnet.runtime.frontend.rules.elementwise import activated
+from cumulantnet.runtime.frontend.rules.maxima import activated
 from cumulantnet.runtime.frontend.rules.table import AtenCall, decomposition, rule
 from cumulantnet.runtime.networks.activations import named_function
 

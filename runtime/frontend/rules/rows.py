@@ -2,71 +2,31 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.frontend.graph import (
-    Concatenation,
-    Constant,
-    GatherNode,
-    MappedNode,
-    Node,
-    Sum,
-    Value,
-    ancestry,
-    through,
-    with_inputs,
-)
+from cumulantnet.runtime.frontend.graph import Value, through
 from cumulantnet.runtime.frontend.joint import RowFunction, Rows
-from cumulantnet.runtime.frontend.maps import Rearrangement
+from cumulantnet.runtime.frontend.rules.masks import offsets, zeroed
 from cumulantnet.runtime.frontend.rules.products import multiplied, power
 from cumulantnet.runtime.frontend.rules.table import AtenCall, decomposition, rule
-
-Flags = NDArray[np.bool_]
 
 
 @rule("_softmax", "_safe_softmax", "_log_softmax")
 def _softmax(call: AtenCall, x: Value, dim: int, *casting: Any, **options: Any) -> Value:
-    node, masked = _without_mask(x.node)
+    masked = np.zeros(x.shape, bool) if (found := offsets(x)) is None else np.isneginf(found)
     rows = np.moveaxis(x.positions, dim, -1)
-    flags = torch.from_numpy(masked[rows]).reshape(-1, rows.shape[-1]) if masked.any() else None
+    flags = torch.from_numpy(masked.ravel()[rows]).reshape(-1, rows.shape[-1]) if masked.any() else None
     kind: RowFunction = "log_softmax" if call.kind == "_log_softmax" else "softmax"
     if flags is not None and kind == "log_softmax":
         raise CumulantNetError("its masked entries are -inf, which has no cumulants")
     vertex = Rows(kind, x.size // rows.shape[-1], rows.shape[-1], masked=flags, name=call.name)
-    result = through(vertex, [Value(node, x.shape).take(rows)], rows.shape)
+    result = through(vertex, [(x if flags is None else zeroed(x, masked)).take(rows)], rows.shape)
     return result.take(np.moveaxis(result.positions, -1, dim))
-
-
-class _NotEntrywise:
-    """The nodes that a mask of -inf cannot have come through."""
-
-    def __contains__(self, node: object) -> bool:
-        scales = isinstance(node, MappedNode) and isinstance(node.part, Rearrangement)
-        return not (scales or isinstance(node, GatherNode | Concatenation | Sum))
-
-
-def _without_mask(logits: Node) -> tuple[Node, Flags]:
-    """The node with zero for each constant -inf, so that the state stays finite; and the entries that were -inf."""
-    ends = _NotEntrywise()
-    finite: dict[Node, Node] = {}
-    masked: dict[Node, Flags] = {}
-    for node in ancestry([logits], ends):
-        finite[node], masked[node] = node, np.zeros(node.size, bool)
-        if isinstance(node, Constant) and not node.entries.is_meta and (flags := node.entries.isneginf()).any():
-            finite[node], masked[node] = replace(node, entries=node.entries.masked_fill(flags, 0)), flags.cpu().numpy()
-        elif node not in ends and any(finite[source] is not source for source in node.inputs):
-            parts = [masked[source] for source in node.inputs]
-            whole = np.concatenate(parts) if isinstance(node, Concatenation) else np.logical_or.reduce(parts)
-            masked[node] = whole[node.index] if isinstance(node, GatherNode) else whole
-            finite[node] = with_inputs(node, [finite[source] for source in node.inputs])
-    return finite[logits], masked[logits]
 
 
 @decomposition("_scaled_dot_product_flash_attention_for_cpu")

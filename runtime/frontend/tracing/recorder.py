@@ -10,7 +10,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.frontend.layers import layer_name
+from cumulantnet.runtime.frontend.layers import has_global_hooks, has_hooks, layer_name
+from cumulantnet.runtime.frontend.maps import widest_float
 from cumulantnet.runtime.frontend.rules import DECOMPOSITIONS
 from cumulantnet.runtime.frontend.tracing.memory import Contents
 from cumulantnet.runtime.frontend.tracing.sandbox import (
@@ -116,6 +117,7 @@ class _Recorder(Sandbox):
                 f"cannot propagate through {layer_name('', self.model)}: "
                 f"it must return one tensor that depends on its input"
             )
+        self.tape.has_own_gradients |= has_global_hooks() or any(map(has_hooks, self.model.modules()))
         self.tape.output = self._traced[memory_of(output)].read(output, self._is_detached(output))
         return self.tape
 
@@ -131,6 +133,7 @@ class _Recorder(Sandbox):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         options, kind = kwargs or {}, kind_of(func)
+        self.tape.has_own_gradients |= _in_autograd_function()
         if self.is_paused:
             return self.execute(func, args, options)
         operands = tensors_in((args, options))
@@ -214,7 +217,6 @@ class _Recorder(Sandbox):
             return result
 
         has_gradients = torch.is_grad_enabled() or _in_autograd_function()
-        tape.has_own_gradients |= _in_autograd_function()
         results = {}
         for tensor in written or tensors_in(result):
             memory = memory_of(tensor)
@@ -285,6 +287,7 @@ class _Functions(TorchFunctionMode):
         recorder, name = self._recorder, getattr(func, "__name__", "")
         if not recorder.is_paused and not isinstance(func, torch._ops.OpOverload):
             recorder.function = "" if name in _WHOLE_LAYERS else name.strip("_")
+            recorder.tape.has_own_gradients |= name == "register_hook"
             if name in _EXPORTS:
                 recorder.export([args[0]])
             if func is functional.batch_norm and (kwargs or {}).get("training"):
@@ -292,7 +295,7 @@ class _Functions(TorchFunctionMode):
                 raise recorder.places.here(name).refusal(reason)
             if func in (functional.rms_norm, torch.rms_norm) and args and recorder.is_traced(args[0]):
                 return recorder.single_step("rms_norm", func, args, kwargs or {})
-            if func is torch.lstm and args[0].dtype != torch.float64:  # for which oneDNN has no fused operation
+            if func is torch.lstm and args[0].dtype != widest_float(args[0]):  # oneDNN fuses all but float64
                 wider = substituted(args, Tensor, lambda item: item.double() if item.is_floating_point() else item)
                 return tuple(result.to(args[0].dtype) for result in func(*wider, **(kwargs or {})))
         return func(*args, **(kwargs or {}))

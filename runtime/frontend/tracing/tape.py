@@ -62,6 +62,13 @@ class Tape:
     reads_constants: bool = False  # into Python, so that other weights might give other steps
     has_own_gradients: bool = False  # such as those of an autograd.Function
 
+    @property
+    def stops_gradients(self) -> bool:
+        """Whether some value that depends on the input is detached."""
+        steps = [step for step in self.steps if step.place]
+        values = items_in([self.output, *((step.arguments, step.options) for step in steps)], Traced)
+        return any(value.is_detached for value in values) or not all(step.has_gradients for step in steps)
+
 
 def items_in(structure: Iterable[Any], kind: Any) -> list[Any]:
     """The items of a kind in nested lists, tuples and dicts."""

@@ -4,18 +4,25 @@ Each replaces its units by a linear function of them plus a remainder, which is 
 """
 
 import math
-import warnings
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
+from cumulantnet._base.errors import CumulantNetError
+from cumulantnet.runtime.base.modes import is_functorch_active
 from cumulantnet.runtime.frontend.joint import Power, Rows
+from cumulantnet.runtime.frontend.maps import widest_float
 from cumulantnet.runtime.gaussian.joint.work import Work
 
 _FEWEST_POINTS, _POINTS_A_UNIT = 1024, 4
-_WIDEST_SPREAD = 0.4  # a Gaussian this wide changes sign in one draw of 160
+_REACH = 2.0  # the points resolve what happens within so many standard deviations
+_NEGLIGIBLE = math.log(1e-4)  # of a class's variance, against the largest
+_MOST_RIVALS, _POINTS_A_RIVAL = 16, 256
+_ENTRIES_AT_ONCE = 2**20
 
 
 def _point_count(length: int) -> int:
@@ -37,12 +44,13 @@ def _cubature(length: int) -> Tensor:
 def through_rows(vertex: Rows, mean: Tensor, cov: Tensor) -> tuple[Tensor, Tensor]:
     """Each row is taken as Gaussian, and its averages over a fixed set of points."""
     shape, units = (vertex.rows, vertex.length), vertex.inputs
-    centre = mean[:, :units].unflatten(1, shape).double()
-    own = _row_blocks(cov, *shape).double()
+    precision = widest_float(mean)
+    centre = mean[:, :units].unflatten(1, shape).to(precision)
+    entering = _row_blocks(cov, *shape).to(precision)
     # Below this floor a variance is lost in rounding: that of the covariance, or of the function's values.
-    floor = torch.finfo(cov.dtype).eps * own.diagonal(dim1=2, dim2=3).abs().amax(2)
-    floor = floor + 1e-18 * (1 + centre.amax(2).clamp(min=0) ** 2)
-    root = _square_root(own, floor.detach())
+    floor = torch.finfo(cov.dtype).eps * entering.diagonal(dim1=2, dim2=3).abs().amax(2)
+    floor = floor + (1e-18 if precision == torch.float64 else 1e-9) * (1 + centre.amax(2).clamp(min=0) ** 2)
+    root = _square_root(entering, floor.detach())
     points = _cubature(vertex.length).to(centre)
     values = vertex.function(centre[:, None] + torch.einsum("pa,grab->gprb", points, root))
     new_mean = values.mean(1)
@@ -50,11 +58,59 @@ def through_rows(vertex: Rows, mean: Tensor, cov: Tensor) -> tuple[Tensor, Tenso
     own = torch.einsum("gpra,gprb->grab", values, values) / len(points)
     # The mean Jacobian, by Stein's lemma. Unlike an average of Jacobians, it stays bounded where a row saturates.
     explained = torch.einsum("pa,gprb->grab", points, values) / len(points)
+    if vertex.kind.endswith("softmax") and vertex.length > 1 and not mean.is_meta and not is_functorch_active():
+        new_mean, own, explained = _with_rare_winners(vertex, centre, root, points, (new_mean, own, explained))
     new_cov = _mapped(torch.linalg.solve(root, explained).mT, cov)
     if _shares_remainders(vertex):
         remainder = own - explained.mT @ explained
         new_cov[:, :units, :units] += _shared_remainder(new_mean, remainder, own, cov[:, :units, :units])
     return _with_own(new_mean, own, mean, new_cov)
+
+
+def _with_rare_winners(
+    vertex: Rows, centre: Tensor, root: Tensor, points: Tensor, averages: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """The averages anew, for the rows in which a class owes its variance to logits that the points do not reach.
+
+    A rival that trails by a gap of spread s has the chance min(1, exp(-gap)). The integrand of its square peaks 2 s
+    deviations out, or where the gap closes if that is nearer. Copies of the points move there: importance sampling.
+    """
+    masked = torch.zeros_like(centre, dtype=torch.bool) if vertex.masked is None else vertex.masked.to(centre.device)
+    highest, top = centre.masked_fill(masked, -math.inf).max(2, keepdim=True)
+    directions = root - root.take_along_dim(top[..., None], 2)
+    spreads = directions.square().sum(3).clamp(min=torch.finfo(root.dtype).tiny ** 0.5).sqrt()
+    gaps = (highest - centre).clamp(0, torch.finfo(root.dtype).max ** 0.25)
+    reach = torch.minimum(gaps / spreads, 2 * spreads)
+    sizes = (2 * (spreads * reach - gaps + spreads.clamp(max=1).log()) - reach**2 / 2).detach()
+    sizes = sizes.masked_fill(masked, -math.inf).scatter(2, top, -math.inf)
+    counts = (sizes > sizes.amax(2, keepdim=True) + _NEGLIGIBLE) & (sizes > math.log(torch.finfo(root.dtype).tiny))
+    if not (is_rare := (counts & (reach > _REACH)).any(2)).any():
+        return averages
+    rivals = sizes[is_rare].topk(min(vertex.length - 1, _MOST_RIVALS), 1).indices
+    shifts = (directions * (reach / spreads)[..., None])[is_rare].take_along_dim(rivals[..., None], 1)
+    parts = centre[is_rare], root[is_rare], masked.expand_as(centre)[is_rare], shifts
+    step = max(1, _ENTRIES_AT_ONCE // (vertex.length * (len(points) + _POINTS_A_RIVAL * rivals.shape[1])))
+    found = [_shifted_averages(vertex, points, *rows) for rows in zip(*(x.split(step) for x in parts), strict=True)]
+    return [old.index_put((is_rare,), torch.cat(new)) for old, *new in zip(averages, *found, strict=True)]
+
+
+def _shifted_averages(
+    vertex: Rows, points: Tensor, centre: Tensor, root: Tensor, masked: Tensor, shifts: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Of single rows, over the points and copies of them that are moved by `shifts` (rows, rivals, length)."""
+    rows, rivals, length = shifts.shape
+    few = points.view(2, -1, length)[:, : max(_POINTS_A_RIVAL // 2, len(points) // 2 >> (rivals - 1).bit_length())]
+    few = few.flatten(0, 1)
+    moved = torch.cat([points.expand(rows, -1, -1), (shifts[:, :, None] + few).flatten(1, 2)], 1)
+    densities = moved @ shifts.mT - shifts.square().sum(2)[:, None] / 2 + math.log(len(few) / len(points))
+    weights = (-functional.pad(densities, (1, 0)).logsumexp(2, keepdim=True)).softmax(1)
+    vertex = replace(vertex, masked=None if vertex.masked is None else masked[:, None])
+    values = vertex.function(centre[:, None] + moved @ root)
+    # The linear part is fitted and then averaged exactly, which leaves only the remainder to the weights.
+    design = functional.pad(moved, (1, 0), value=1.0)
+    fit = torch.linalg.solve((weights * design).mT @ design, (weights * design).mT @ (values - values[:, :1]))
+    remainder, explained = values - values[:, :1] - design @ fit, fit[:, 1:]
+    return values[:, 0] + fit[:, 0], explained.mT @ explained + (weights * remainder).mT @ remainder, explained
 
 
 def _shares_remainders(vertex: Rows) -> bool:
@@ -69,9 +125,8 @@ def _shared_remainder(p: Tensor, remainder: Tensor, own: Tensor, cov: Tensor) ->
     centring = torch.eye(p.shape[2], dtype=p.dtype, device=p.device) - p[:, :, None]
     jacobian, squares = p[..., None] * centring, _mapped(centring, cov) ** 2
     quadratic = jacobian @ _row_blocks(squares, *p.shape[1:]).to(p.dtype) @ jacobian
-    floors = (
-        torch.finfo(cov.dtype).eps * x.detach().diagonal(dim1=2, dim2=3).amax(2) + 1e-60 for x in (own, quadratic)
-    )
+    tiny = max(1e-60, torch.finfo(p.dtype).tiny ** 0.5)
+    floors = (torch.finfo(cov.dtype).eps * x.detach().diagonal(dim1=2, dim2=3).amax(2) + tiny for x in (own, quadratic))
     wanted, found = map(_square_root, (remainder, quadratic), floors)
     return _mapped(wanted @ torch.linalg.solve(found, jacobian), squares)
 
@@ -126,7 +181,7 @@ def through_power(vertex: Power, mean: Tensor, cov: Tensor) -> tuple[Tensor, Ten
     centre, p = mean[:, : vertex.units], vertex.exponent
     relative = cov.diagonal(dim1=1, dim2=2)[:, : vertex.units] / centre / centre
     if not centre.is_meta:
-        _require_one_sign(vertex, centre, relative)
+        _require_one_sign(vertex, centre)
     relative = relative.clamp(min=0)
     log_variance = relative.log1p()
     new_mean = centre**p * (p * (p - 1) / 2 * log_variance).exp()
@@ -141,14 +196,7 @@ def power_work(vertex: Power) -> Work:
     return Work(entries, 0, entries, entries)
 
 
-def _require_one_sign(vertex: Power, mean: Tensor, relative_variance: Tensor) -> None:
+def _require_one_sign(vertex: Power, mean: Tensor) -> None:
     subject = f"{vertex.name} takes the power {vertex.exponent:g} of a value"
     if (mean == 0 if float(vertex.exponent).is_integer() else mean <= 0).any():
         raise CumulantNetError(f"{subject} that must stay away from zero, but its mean is {float(mean.min()):.3g}")
-    if (relative_variance > _WIDEST_SPREAD**2).any():
-        warnings.warn(
-            f"{subject} whose standard deviation is above {_WIDEST_SPREAD:g} of its mean. It is taken as log-normal, "
-            f"which may be far off: check with cn.compare",
-            CumulantNetWarning,
-            stacklevel=2,
-        )

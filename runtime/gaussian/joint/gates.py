@@ -1,21 +1,25 @@
 """The mean and covariance of a phi(b), exact where a and b are jointly Gaussian."""
 
 import math
-import warnings
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cumulantnet._base.contractions import GateTerm
-from cumulantnet._base.errors import CumulantNetWarning
+from cumulantnet._base.errors import AccuracyError
 from cumulantnet._support.torch_series import series
 from cumulantnet.runtime.backends.kernels import gate_kernel
 from cumulantnet.runtime.frontend.joint import Gate
+from cumulantnet.runtime.frontend.operations import segments_of
 from cumulantnet.runtime.gaussian.joint.work import Work
 from cumulantnet.runtime.gaussian.vertices import Vertices, gaussian_vertices
 
 _TERM_LIMITS = (32, 128, 512)  # tried in turn
-_TOLERANCE, _WORTH_A_WARNING = 1e-7, 1e-3
+_TOLERANCE = 1e-7  # of the variance, for what a series leaves out
+_CLOSE = 0.982  # the longest series leaves 1e-4 of what it lacks at a correlation of 1
+_ACCURACY = 1e-3  # of a variance, for the quadrature of close pairs
+_PAIRS_AT_ONCE = 128
 _USUAL_TERMS = 16  # of a series; its length follows from the correlations, which a plan does not know
 _MOST_DERIVATIVES = 2  # each of the two legs of colour a can end on the same b
 
@@ -24,6 +28,8 @@ def through_gate(vertex: Gate, mean: Tensor, cov: Tensor) -> tuple[Tensor, Tenso
     gate = _Gate(vertex, mean, cov)
     outer = gate.total(1, 0)
     inner = gate.total(1, 1).diagonal_scatter(gate.variance(), dim1=1, dim2=2)
+    if gate.terms == _TERM_LIMITS[-1]:
+        inner = _with_close_pairs(vertex, mean, cov, inner, (gate.lengths == gate.terms)[:, None, None] * gate.rho)
     passed = cov[:, vertex.inputs :, vertex.inputs :]
     new_cov = torch.cat([torch.cat([inner, outer], 2), torch.cat([outer.mT, passed], 2)], 1)
     return torch.cat([gate.total(1)[..., 0], mean[:, vertex.inputs :]], 1), new_cov
@@ -35,42 +41,88 @@ def gate_work(vertex: Gate) -> Work:
     return Work(4 * terms + 4 * 3 * _USUAL_TERMS * pairs, 0, 10 * pairs + 2 * width**2, 3 * terms)
 
 
-def _averages(vertex: Gate, mean: Tensor, cov: Tensor) -> tuple[Vertices, Tensor, int]:
-    """The vertices of phi, the correlations of different units, and how many terms their series need."""
-    for most in _TERM_LIMITS if mean.is_cpu else _TERM_LIMITS[1:2]:
-        found = gaussian_vertices(
-            vertex.function,
-            mean,
-            cov,
-            powers=2,
-            legs=_MOST_DERIVATIVES,
-            series_powers=1,
-            terms=most + _MOST_DERIVATIVES,
-        )
-        rho = cov * found.inverse_std[:, :, None] * found.inverse_std[:, None, :]
-        rho = rho.diagonal_scatter(torch.zeros_like(mean), dim1=1, dim2=2)
-        if not mean.is_cpu:  # choosing would need a copy to the host
-            return found, rho, most
-        tails = _tails(found.hermite[0].detach(), rho.detach())
-        if (terms := int((tails > _TOLERANCE).sum()) + 1) <= most * 3 // 4:
-            return found, rho, max(terms, _MOST_DERIVATIVES)
-    if tails[most // 2] > _WORTH_A_WARNING:
-        warnings.warn(
-            f"the series of {vertex.name} was cut at {most} terms, so a covariance may be off by about "
-            f"{float(tails[most // 2]):.0e} of the variances: some gates are almost perfectly correlated, and sharp",
-            CumulantNetWarning,
-            stacklevel=2,
-        )
-    return found, rho, most
+def _averages(vertex: Gate, mean: Tensor, cov: Tensor) -> tuple[Vertices, Tensor, Tensor]:
+    """The vertices of phi, the correlations of different units, and how many terms each group's series needs."""
+    b, a = slice(vertex.units), slice(vertex.units, vertex.inputs)
+    lengths = torch.full(mean.shape[:1], _TERM_LIMITS[-1], device=mean.device)
+    for most in _TERM_LIMITS:
+        counts = {"powers": 2, "legs": _MOST_DERIVATIVES, "series_powers": 1, "terms": most + _MOST_DERIVATIVES}
+        found = gaussian_vertices(vertex.function, mean[:, b], cov[:, b, b], **counts)
+        rho = cov[:, b, b] * found.inverse_std[:, :, None] * found.inverse_std[:, None, :]
+        rho = rho.diagonal_scatter(torch.zeros_like(found.shift), dim1=1, dim2=2)
+        with torch.no_grad():
+            tails = _tails(found.hermite[0], rho, mean[:, a], cov[:, a, a].diagonal(dim1=1, dim2=2))
+        needed = ((tails > _TOLERANCE).sum(1) + 1).clamp(min=_MOST_DERIVATIVES)
+        lengths = needed.where((needed <= most * 3 // 4) & (lengths == _TERM_LIMITS[-1]), lengths)
+        if mean.is_meta or lengths.max() < _TERM_LIMITS[-1]:
+            break
+    return found, rho, lengths
 
 
-def _tails(hermite: Tensor, rho: Tensor) -> Tensor:
-    """What the slowest series, that of phi' with phi', has left after each term, relative to the gates' variance."""
-    lines = torch.arange(1, hermite.shape[1] + 1, dtype=hermite.dtype)[:, None]
-    weighted = lines * hermite**2
+def _tails(hermite: Tensor, rho: Tensor, mean_a: Tensor, variance_a: Tensor) -> Tensor:
+    """What a group's series have left after each term, relative to its first terms. That of phi' is the slowest."""
+    lines = torch.arange(1, hermite.shape[1] + 1, dtype=hermite.dtype, device=hermite.device)[:, None]
+    weighted = (mean_a[:, None] ** 2 + lines * variance_a[:, None].abs()) * hermite**2
     sizes = weighted * rho.abs().amax(2).clamp(max=1)[:, None] ** lines
     tails = sizes.sum(2).flip(1).cumsum(1).flip(1)[:, 1:]
-    return (tails / weighted.sum((1, 2))[:, None].clamp(min=torch.finfo(hermite.dtype).tiny)).amax(0)
+    return tails / weighted[:, : _TERM_LIMITS[0]].sum((1, 2))[:, None].clamp(min=torch.finfo(hermite.dtype).tiny)
+
+
+def _with_close_pairs(vertex: Gate, mean: Tensor, cov: Tensor, inner: Tensor, rho: Tensor) -> Tensor:
+    """Between sharp gates that are near-collinear no series converges, so their covariance is integrated directly.
+
+    Gradients hold the correction fixed.
+    """
+    close = (rho.abs() > _CLOSE).tril(-1).nonzero().cpu()
+    if not len(close):
+        return inner
+    mean, cov, summed = (x.detach().cpu().double() for x in (mean, cov, inner))
+    correction = torch.zeros_like(summed)
+    for pairs in close.split(_PAIRS_AT_ONCE):
+        group, units = pairs[:, :1], pairs[:, 1:]
+        legs = torch.cat([units, units + vertex.units], 1)
+        found = _pair_covariances(
+            vertex, units, mean[group, legs], cov[group[..., None], legs[..., None], legs[:, None]]
+        )
+        variances, largest = summed[group, units, units], summed.diagonal(dim1=1, dim2=2).amax(1)[group]
+        if ((found.diagonal(dim1=1, dim2=2) - variances).abs() > _ACCURACY * (variances + 1e-3 * largest)).any():
+            raise AccuracyError(
+                f"{vertex.name} has gates that are almost perfectly correlated, and too rough to integrate. "
+                f"Declare the kinks of their function, or use predict"
+            )
+        correction[*pairs.T] = found[:, 0, 1] - summed[*pairs.T]
+    return inner + (correction + correction.mT).to(inner)
+
+
+def _pair_covariances(vertex: Gate, units: Tensor, mean: Tensor, cov: Tensor) -> Tensor:
+    """(pairs, 2, 2), from the moments of (b_r, b_s, a_r, a_s). u runs along the ridge of both b, and v across."""
+    std = cov.diagonal(dim1=1, dim2=2)[:, :2].sqrt()
+    rho = cov[:, 0, 1] / std.prod(1)
+    scales = torch.stack([torch.ones_like(rho), rho.sign()], 1) / std
+    widths = torch.stack([2 + 2 * rho.abs(), (2 - 2 * rho.abs()).clamp(min=1e-12)], 1).sqrt()
+    slopes = (cov[:, :, :2] * scales[:, None]) @ cov.new_tensor([[1, 1], [1, -1]]) / widths[:, None]
+    v, across = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(12))
+    centres, along = mean[..., None] + slopes[..., 1:] * v, slopes[..., :1, None]  # (pairs, 4, v)
+
+    segments = segments_of(vertex.function, vertex.units)
+    kinks = {kink for function, _ in segments for kink in function.kinks}
+    breaks = cov.new_tensor(sorted(kinks | ({0, -1, 1, -4, 4, -16, 16} if std.max() > 1 else set())))
+    ends = [*((breaks - centres[:, :2, :, None]) / along[:, :2]).unbind(1)]
+    ends.append(torch.linspace(-9, 9, 7, dtype=cov.dtype).expand(len(cov), len(v), -1))
+    edges = torch.cat(ends, 2).clamp(-9, 9).sort(2).values[..., None]
+    nodes, weights = map(torch.from_numpy, np.polynomial.legendre.leggauss(12))
+    u = (edges[:, :, :-1] + edges.diff(dim=2) * (nodes + 1) / 2).flatten(2)
+    weights = ((edges.diff(dim=2) * weights).flatten(2) * (-u * u / 2).exp() * across[:, None]).flatten(1)[:, None]
+    weights = weights / weights.sum(2, keepdim=True)
+
+    b, a = (centres[..., None] + along * u[:, None]).flatten(2).split(2, 1)
+    phi, start = torch.empty_like(b), 0
+    for function, count in segments:
+        own, start = (start <= units) & (units < start + count), start + count
+        phi[own] = function(b[own])
+    y = a * phi - (weights * a * phi).sum(2, keepdim=True)
+    rest = cov[:, 2:, 2:] - slopes[:, 2:] @ slopes[:, 2:].mT  # of a, given both b
+    return (weights * y) @ y.mT + rest * ((weights * phi) @ phi.mT)
 
 
 class _Gate:
@@ -83,8 +135,8 @@ class _Gate:
             "a": slice(vertex.units, vertex.inputs),
             "z": slice(vertex.inputs, None),
         }
-        b = self.units["b"]
-        self.found, self.rho, self.terms = _averages(vertex, mean[:, b], cov[:, b, b])
+        self.found, self.rho, self.lengths = _averages(vertex, mean, cov)
+        self.terms = _TERM_LIMITS[0] if mean.is_meta else int(self.lengths.max())
         # The averages are of f = phi - shift and of its square.
         self.values = [self.found.values[0, 0] + self.found.shift, *self.found.values[0, 1:]]
         self.edges: dict[tuple[int, ...], Tensor] = {}
@@ -121,7 +173,8 @@ class _Gate:
         terms = self.terms
         roots = self.mean.new_tensor([math.sqrt(math.perm(j + derivatives, derivatives)) for j in range(1, terms + 1)])
         later = self.found.hermite[0, :, derivatives : derivatives + terms]
-        return later * roots[:, None] * self.found.inverse_std[:, None] ** derivatives
+        roots = roots * (torch.arange(terms, device=roots.device) < self.lengths[:, None])
+        return later * roots[..., None] * self.found.inverse_std[:, None] ** derivatives
 
     def variance(self) -> Tensor:
         """Of a shift + a f, as the series is slow on one unit. The parts are small wherever their sum is."""

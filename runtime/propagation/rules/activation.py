@@ -1,10 +1,11 @@
 """An elementwise activation: slices of z, then couplings or vertices, then the kernel's `activate`."""
 
-import torch
-from torch import Tensor
-
+from cumulantnet._base.family import QUADRATIC
 from cumulantnet._base.spec import Fourth
 from cumulantnet.runtime.backends.kernels import activation_kernel
+from cumulantnet.runtime.backends.ops import AddCorrection, Divide
+from cumulantnet.runtime.frontend.operations import segments_of
+from cumulantnet.runtime.networks.activations import named_function
 from cumulantnet.runtime.propagation.program.builder import Builder
 from cumulantnet.runtime.propagation.program.program import Slot
 from cumulantnet.runtime.propagation.rules.dressing import DressedVertices
@@ -17,6 +18,7 @@ from cumulantnet.runtime.propagation.storage.state import Form, State, Through
 from cumulantnet.runtime.propagation.storage.whole import Whole
 
 _SUMMED_EDGE = "g:rs"
+_IDENTITY = named_function("polynomial", 0, 1)
 
 
 def pass_activation(block: Block, state: State, through: Through) -> Passed:
@@ -31,7 +33,7 @@ def pass_activation(block: Block, state: State, through: Through) -> Passed:
         constants = _couplings(builder, block, through.outputs)
     outputs = list(builder.stage(kernel.activate, *slices, *constants))
     if kernel.vertices and spec.order > 1 and _SUMMED_EDGE not in spec.mask:
-        outputs[1] = builder.compute("close pairs", _corrected, outputs[1], correction, shape=correction.shape)
+        outputs[1] = builder.apply(AddCorrection(), outputs[1], correction)
     chain = block.chain
     is_deep = chain is not None and chain.is_deep(through.outputs)
     if is_deep and spec.order > 1 and not spec.mask:
@@ -39,7 +41,7 @@ def pass_activation(block: Block, state: State, through: Through) -> Passed:
     higher: list[Form] = []
     if spec.fourth is Fourth.TRACE:
         *outputs, trace, pairings = outputs
-        higher = [TracedFourth(builder.compute("level", _level, trace, pairings, shape=trace.shape), is_deep)]
+        higher = [TracedFourth(builder.apply(Divide(), trace, pairings), is_deep)]
     if spec.factored:
         mean, cov, gain, spoke, repeated, hub = outputs
         third = FactoredThird(mapped.factors, gain, spoke, repeated, hub)
@@ -50,24 +52,13 @@ def pass_activation(block: Block, state: State, through: Through) -> Passed:
     return Passed(State(forms, state.groups, through.outputs), mapped.slices.get("rs"))
 
 
-def _corrected(cov: Tensor, correction: Tensor | None) -> Tensor:
-    return cov if correction is None else cov + correction
-
-
-def _level(trace: Tensor, pairings: Tensor) -> Tensor:
-    return trace / pairings.clamp(min=torch.finfo(trace.dtype).tiny ** 0.75)
-
-
 def _couplings(builder: Builder, block: Block, width: int) -> list[Slot]:
     """The couplings of a polynomial. Units that pass unchanged have those of the identity."""
     assert block.spec is not None and block.spec.family is not None
-    function, kept = block.vertex.function, block.vertex.kept
-    if function.alpha is not None:
-        couplings = [(function.alpha, 0.0)]
-    else:
-        coefficients = (*function.coefficients, 0.0)
-        couplings = [(coefficients[power], float(power == 1)) for power in block.spec.family.powers]
-    if not kept:
-        return [builder.full((), value) for value, _ in couplings]
-    parts = [(builder.full((width - kept,), on), builder.full((kept,), off)) for on, off in couplings]
-    return [builder.compute("constant", lambda *both: torch.cat(both), *both, shape=(width,)) for both in parts]
+    family, kept = block.spec.family, block.vertex.kept
+    segments = [*segments_of(block.vertex.function, width - kept), *[(_IDENTITY, kept)] * bool(kept)]
+    powers = [2] if family == QUADRATIC else family.powers
+    polynomials = [(dict(enumerate(function.coefficients or ())), units) for function, units in segments]
+    if len(polynomials) == 1:
+        return [builder.full((), polynomials[0][0].get(power, 0.0)) for power in powers]
+    return [builder.vector([c.get(power, 0.0) for c, units in polynomials for _ in range(units)]) for power in powers]

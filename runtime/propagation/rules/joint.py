@@ -1,13 +1,12 @@
 """Vertices that join several units, or a unit and noise. Each is one torch function of whole cumulants."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from torch import Tensor
 
-from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
+from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._support.interface import Shape
 from cumulantnet.runtime.frontend.joint import AddedNoise, Gate, Power, Product, Rows
 from cumulantnet.runtime.frontend.noise import Noise
@@ -101,9 +100,6 @@ def _gaussian(block: Block, state: State, through: Through) -> list[Slot]:
     name = block.vertex.name
     if block.order > 2:
         raise CumulantNetError(f"{name} is closed at order 2, and gives no order {block.order}: use truncation=2")
-    if block.held > 2:
-        message = f"{name} is closed at order 2, so the higher cumulants that reach it are left out"
-        warnings.warn(message, CumulantNetWarning, stacklevel=2)
     return state.whole(through, 2)
 
 

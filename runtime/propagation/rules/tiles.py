@@ -4,6 +4,7 @@ Order 2 after an activation ties two units only through their own covariance. So
 neighbours, is a small dense problem: a tile. All tiles go through the ordinary kernel as one batch of groups.
 """
 
+import itertools
 import math
 from dataclasses import replace
 from functools import partial
@@ -13,6 +14,8 @@ from torch import Tensor
 
 from cumulantnet._support.interface import Shape
 from cumulantnet.runtime.backends.kernels import linear_kernel
+from cumulantnet.runtime.frontend.operations import segments_of
+from cumulantnet.runtime.networks.activations import side_by_side
 from cumulantnet.runtime.propagation.program.builder import Builder
 from cumulantnet.runtime.propagation.program.program import Slot
 from cumulantnet.runtime.propagation.rules.activation import pass_activation
@@ -39,7 +42,8 @@ def pass_any_activation(block: Block, state: State, through: Through) -> Passed:
         local = form.as_image(through.builder)
         positions = local.band.shape[3] * local.band.shape[4]
         is_cheaper = _TILE_OVERHEAD * (positions + 4 * _pair_count(local.band.shape)) < positions**2
-        if not rest and is_cheaper and block.vertex.kept % positions == 0:
+        sizes = [block.vertex.kept, *(units for _, units in block.vertex.function.segments)]
+        if not rest and is_cheaper and not any(size % positions for size in sizes):
             mean = state.forms[0].slice(through, linear_kernel().slices[0], Mapped())
             return Passed(_in_tiles(through.builder, block, mean, local, isinstance(form, Diagonal)))
     return pass_activation(block, state, through)
@@ -50,12 +54,15 @@ def _in_tiles(builder: Builder, block: Block, mean: Slot, local: Local, is_diago
     band = for_all_groups(builder, local.band, groups)
     channels, height, width = bands.image_shape(band.shape)
     kept = block.vertex.kept // (height * width)
+    segments = [(f, n // (height * width)) for f, n in segments_of(block.vertex.function, units - block.vertex.kept)]
+    runs = [*(count for _, count in segments), *[kept] * bool(kept)]
 
     def activated(name: str, cut: partial[tuple[Tensor, Tensor]], count: int, positions: int) -> list[Slot]:
         size, identity = positions * channels, Through(builder, positions * channels)
         shapes = [(groups * count, size), (groups * count, size, size)]
         tiles = builder.compute_many(name, cut, mean, band, shapes=shapes, scratch=math.prod(shapes[1]))
-        vertex = replace(block.vertex, kept=positions * kept)
+        function = side_by_side((function, positions * count) for function, count in segments)
+        vertex = replace(block.vertex, function=function, kept=positions * kept)
         passed = pass_activation(replace(block, vertex=vertex), whole_state(tiles), identity)
         return passed.state.whole(identity, block.order)
 
@@ -65,9 +72,9 @@ def _in_tiles(builder: Builder, block: Block, mean: Slot, local: Local, is_diago
         return whole_state([means])
     for batch in _batches(band.shape):
         count = sum(_area(own) for _, own, _ in batch)
-        pairs = activated("cut pairs", partial(_pairs, batch, kept), count, 2)[1]
+        pairs = activated("cut pairs", partial(_pairs, batch, runs), count, 2)[1]
         covs.append(
-            builder.compute("across", partial(_across, kept), pairs, shape=(groups * count, channels, channels))
+            builder.compute("across", partial(_across, runs), pairs, shape=(groups * count, channels, channels))
         )
     joined = builder.compute("join tiles", partial(_joined, band.shape), *covs, shape=band.shape)
     form: Sparse = Local(joined, groups)
@@ -104,11 +111,11 @@ def _joined_means(band: Shape, means: Tensor) -> Tensor:
     return means.reshape(band[0], -1, band[5]).mT.flatten(1)
 
 
-def _pairs(neighbours: list[Neighbour], kept: int, mean: Tensor, band: Tensor) -> tuple[Tensor, Tensor]:
-    """A tile's units are the activated channels of a position and of its neighbour, then the kept ones of both."""
-    channels, centre = band.shape[5], band[(ALL, *bands.radii(band.shape))]
+def _pairs(neighbours: list[Neighbour], runs: list[int], mean: Tensor, band: Tensor) -> tuple[Tensor, Tensor]:
+    """A tile's units are each run of channels with one function: of a position, and then of its neighbour."""
+    centre = band[(ALL, *bands.radii(band.shape))]
     mean = bands.channels_last(mean, bands.image_shape(band.shape))
-    kinds = [slice(channels - kept), slice(channels - kept, channels)][: 1 + bool(kept)]
+    kinds = [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(runs, initial=0))]
     means, covs = [], []
     for place, own, other in neighbours:
         across = band[(ALL, *place, *own)]
@@ -124,11 +131,10 @@ def _pairs(neighbours: list[Neighbour], kept: int, mean: Tensor, band: Tensor) -
     return torch.cat(means), torch.cat(covs)
 
 
-def _across(kept: int, pairs: Tensor) -> Tensor:
+def _across(runs: list[int], pairs: Tensor) -> Tensor:
     """The covariance of each neighbour with its position."""
-    active = pairs.shape[1] // 2 - kept
-    rows = torch.cat([pairs[:, active : 2 * active], pairs[:, 2 * active + kept :]], 1)
-    return torch.cat([rows[..., :active], rows[..., 2 * active : 2 * active + kept]], 2)
+    sizes = [run for run in runs for _ in range(2)]
+    return torch.cat(torch.cat(pairs.split(sizes, 1)[1::2], 1).split(sizes, 2)[::2], 2)
 
 
 def _joined(shape: Shape, centre: Tensor, *across: Tensor) -> Tensor:

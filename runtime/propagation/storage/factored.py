@@ -3,7 +3,6 @@
 `codegen/factors.py` describes both.
 """
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from cumulantnet._support.interface import Slice
 from cumulantnet.runtime.backends.kernels import linear_kernel
+from cumulantnet.runtime.backends.ops import Add
 from cumulantnet.runtime.propagation.program.builder import Builder
 from cumulantnet.runtime.propagation.program.program import Slot
 from cumulantnet.runtime.propagation.storage.depth import implied_fourth
@@ -68,7 +68,7 @@ class TracedFourth:
 
 
 def _sum(builder: Builder, a: Slot, b: Slot) -> Slot:
-    return builder.compute("add", Tensor.add, a, b, shape=a.shape, operations=math.prod(a.shape))
+    return builder.apply(Add(), a, b)
 
 
 def factors_of(through: Through, third: Slot) -> Factors:

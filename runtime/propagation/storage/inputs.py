@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cumulantnet._support.interface import Shape, Slice
 from cumulantnet.runtime.backends.kernels import linear_kernel
+from cumulantnet.runtime.backends.ops import Add
 from cumulantnet.runtime.base.modes import as_operand
 from cumulantnet.runtime.propagation.program.builder import Builder
 from cumulantnet.runtime.propagation.program.program import Recipe, Slot
@@ -57,7 +58,7 @@ class InSubspace(State):
                     noise if wanted.indices == "rs" else diagonal(builder, noise),
                     mapped.slices[wanted.indices],
                 )
-                mapped.slices[wanted.indices] = builder.compute("add", Tensor.add, own, noise, shape=own.shape)
+                mapped.slices[wanted.indices] = builder.apply(Add(), own, noise)
         return mapped
 
 
@@ -88,8 +89,8 @@ def input_state(builder: Builder, pooled: Collection[int] = (), sparse: bool = T
         return feed(name, shape, fetch)
 
     mean = stored(1)
-    if (noise := source.cumulants._noise) is not None:
-        variance = part("variance", (len(noise), width), lambda now: now.cumulants._variance())
+    if (noise := source.cumulants.noise_std) is not None:
+        variance = part("variance", (len(noise), width), lambda now: now.cumulants.noise_std.square())
         return State((Whole(mean, mean), Diagonal(variance, groups)), groups, width)
     forms: list[Form] = [Whole(mean, mean)]
     for order in range(2, source.held.order + 1):

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol, runtime_checkable
 
-import torch
-
 from cumulantnet._support.interface import Shape, Slice
 from cumulantnet.runtime.backends.kernels import linear_kernel
+from cumulantnet.runtime.backends.ops import Expand, TakeDiagonal
 from cumulantnet.runtime.frontend.maps import Affine, LinearMap, Operator
 from cumulantnet.runtime.propagation.program.builder import Builder
 from cumulantnet.runtime.propagation.program.program import Slot
@@ -55,8 +54,7 @@ class Through:
                 tracked=operator.bias.requires_grad,
             )
         if self.is_shift:
-            dtype, device = builder.dtype, builder.device
-            return builder.compute("identity", lambda: torch.eye(shape[0], dtype=dtype, device=device), shape=shape)
+            return builder.identity(self.inputs)
         return builder.parameter(lambda operands: operands.maps[position].weight)
 
     @cached_property
@@ -90,15 +88,13 @@ def slice_shape(groups: int, width: int, wanted: Slice) -> Shape:
 
 
 def diagonal(builder: Builder, matrices: Slot) -> Slot:
-    return builder.compute("diagonal", lambda x: x.diagonal(dim1=1, dim2=2), matrices, shape=matrices.shape[:2])
+    return builder.apply(TakeDiagonal(), matrices)
 
 
 def for_all_groups(builder: Builder, shared: Slot, groups: int) -> Slot:
     if shared.shape[0] == groups:
         return shared
-    return builder.compute(
-        "expand", lambda x: x.expand(groups, *x.shape[1:]), shared, shape=(groups, *shared.shape[1:])
-    )
+    return builder.apply(Expand(groups), shared)
 
 
 @dataclass(frozen=True)

@@ -106,9 +106,67 @@ def test_a_detached_branch_has_the_gradient_that_samples_give():
     torch.testing.assert_close(ours, real)
 
 
-def test_a_backward_that_is_no_derivative_warns():
-    with pytest.warns(cn.CumulantNetWarning, match="gradients of its own"):
-        read_network(custom(lambda self, x: Reversal.apply(self.a(x))), 4)
+class ReversedView(Reversal):
+    forward = staticmethod(lambda ctx, x: x.view_as(x))
+
+
+class Clipping(Reversal):
+    backward = staticmethod(lambda ctx, by_output: by_output.clamp(-100, 100))
+
+
+def hooked(self, x):
+    hidden = self.a(x)
+    if hidden.requires_grad:
+        hidden.register_hook(torch.neg)
+    return self.b(hidden)
+
+
+def with_backward_hook(self, x):
+    with self.b.register_full_backward_hook(lambda module, by_input, by_output: (2 * by_input[0],)):
+        return self.b(self.a(x))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        *(lambda self, x, kind=kind: kind.apply(self.a(x)) for kind in (Reversal, ReversedView, Clipping)),
+        lambda self, x: self.b(x) + 1e-9 * Reversal.apply(self.a(x)),
+        lambda self, x: x * Reversal.apply(self.a.bias),
+        hooked,
+        with_backward_hook,
+    ],
+)
+def test_a_backward_that_is_no_derivative_is_refused(forward):
+    model, x = custom(forward), cn.noisy(torch.ones(1, 4).double(), 1.0)
+    with pytest.raises(cn.CumulantNetError, match="not the derivative of its forward"):
+        cn.propagate(model, x, 2, "torch")
+    reader = Reader(model, 4)
+    with torch.no_grad():
+        torch.testing.assert_close(cn.propagate(model, x, 2, "torch").mean, model(x.mean))
+        reader()
+    with pytest.raises(cn.CumulantNetError, match="not the derivative"):
+        reader()
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [frozen_first, lambda self, x: self.a(x) + x.data, lambda self, x: self.a(Reversal.apply(x))],
+)
+def test_a_gradient_by_an_input_that_the_model_stops_is_refused(forward):
+    model, mean = custom(forward), torch.ones(1, 4).double()
+    assert cn.propagate(model, cn.noisy(mean, 1.0), 2, "torch").mean.requires_grad
+    with pytest.raises(cn.CumulantNetError, match="gradient by the input"):
+        cn.propagate(model, cn.noisy(mean.requires_grad_(), 1.0), 2, "torch")
+
+
+@pytest.mark.parametrize("activation", [torch.tanh, torch.relu])
+def test_a_detached_hidden_layer_has_the_gradient_that_samples_give(activation):
+    model = custom(lambda self, x: self.b(h := activation(self.a(x.expand(-1, 4)))) - 2 * h.detach())
+    points = torch.linspace(-8, 8, 20_001, dtype=torch.float64)[:, None]
+    sampled = model(points).T.cov(aweights=(-points[:, 0].square() / 2).exp(), correction=0)
+    out = cn.propagate(model, cn.noisy(torch.zeros(1, 1).double(), 1.0), 2, "torch")
+    ours, real = (torch.autograd.grad(cov.sum(), model.a.weight) for cov in (out.cov, sampled))
+    torch.testing.assert_close(ours, real, rtol=5e-3, atol=5e-3)
 
 
 def test_a_subclass_that_overrides_call():
@@ -200,7 +258,7 @@ def test_only_the_fewest_entries_pass_a_vertex():
             state = torch.tanh(row + state)
         return state
 
-    assert kept(wide, (4,)) == [4, 8]
+    assert kept(wide, (4,)) == [4]
     assert kept(lambda self, x: x.tanh() + x.sum(1, keepdim=True), (4,)) == [1]
     assert kept(steps, (4, 4)) == [12, 8, 4, 0]
 
@@ -221,7 +279,7 @@ def test_torch_func_reaches_the_parameters():
     ours = torch.func.grad(lambda given: torch.func.functional_call(whole, given, ()))(dict(whole.named_parameters()))
     torch.testing.assert_close(ours["model.a.weight"], torch.autograd.grad(whole(), model.a.weight)[0])
     means = torch.stack([x.mean, 2 * x.mean])
-    mean_of = lambda mean: cn.propagate(model, cn.Cumulants._trusted([mean, x.cov])).mean  # noqa: E731
+    mean_of = lambda mean: cn.propagate(model, cn.Cumulants.from_packed([mean, x.cov])).mean  # noqa: E731
     torch.testing.assert_close(
         torch.func.jacrev(mean_of)(means[1]), torch.autograd.functional.jacobian(mean_of, means[1])
     )

@@ -197,6 +197,31 @@ def test_the_maximum_of_two_gaussians_is_exact():
     assert (out.mean.item(), out.cov.item()) == pytest.approx((math.pi**-0.5, 1 - 1 / math.pi))
 
 
+HIDDEN = torch.tensor([False, True, True, False, True])
+MASKED = {
+    "filled": lambda x, low: x.masked_fill(HIDDEN, low).amax(-1),
+    "added": lambda x, low: (x + torch.zeros(5).masked_fill(HIDDEN, low)).max(-1).values,
+    "minimum": lambda x, low: x.masked_fill(HIDDEN, -low).amin(-1),
+    "padded": lambda x, low: F.max_pool2d(F.pad(x, (0, 1, 0, 1), value=low), 2),
+    "whole lines": lambda x, low: F.max_pool2d(x.masked_fill(HIDDEN[:, None], low), 3, 2),
+    "rectified": lambda x, low: F.max_pool2d(x.masked_fill(HIDDEN, low).relu(), 2, 1),
+    "of two": lambda x, low: torch.maximum(x, x.flip(-1).masked_fill(HIDDEN, low)),
+    "bound": lambda x, low: x.clamp(min=torch.zeros(5).masked_fill(HIDDEN, low)),
+    "activations": lambda x, low: x.masked_fill(HIDDEN, low).sigmoid() + x.masked_fill(~HIDDEN, low).exp(),
+}
+
+
+@pytest.mark.parametrize("low", [-math.inf, torch.finfo(torch.float32).min, -1e9])
+@pytest.mark.parametrize("name", MASKED)
+def test_a_mask_that_is_discarded_leaves_no_trace(name, low):
+    model = custom(lambda self, x: MASKED[name](x, low)).float()
+    x = torch.randn(1, 1, 5, 5, generator=torch.Generator().manual_seed(0))
+    out = cn.propagate(model, cn.noisy(x, 1e-4), 2, "torch")
+    slopes = torch.autograd.functional.jacobian(model, x).reshape(-1, 25)
+    torch.testing.assert_close(out.mean, model(x).flatten(1))
+    torch.testing.assert_close(out.cov[0] * 1e8, slopes @ slopes.T, rtol=1e-3, atol=1e-3)
+
+
 def test_an_image_network_is_read_as_convolutions():
     layers = nn.ZeroPad2d(1), nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.AvgPool2d(2)
     operations = read_network(nn.Sequential(*layers).eval(), 3 * 256**2, (3, 256, 256))

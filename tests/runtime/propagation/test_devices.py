@@ -6,6 +6,7 @@ import pytest
 import torch
 from finite_oracle import assert_close
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import cumulantnet as cn
 from cumulantnet.runtime.propagation.evaluation import Evaluation
@@ -34,6 +35,24 @@ def test_a_step_reads_no_value(activation, truncation):
     model, stats = problem(activation)
     result, verdicts = stepper(model.to("meta"), stats, truncation).step(None, update=True)
     assert result.value.is_meta and verdicts.is_meta
+
+
+class WithoutFloat64(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        made = function(*args, **(kwargs or {}))
+        if getattr(made, "is_meta", False) and made.dtype is torch.float64:
+            raise TypeError("this device has no float64")
+        return made
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.LogSoftmax(1), nn.RMSNorm(4), nn.Dropout(), nn.GLU(), nn.ConstantPad1d(1, 2.0), nn.MaxPool1d(2)]
+)
+def test_a_device_without_float64(layer):
+    model = nn.Sequential(nn.Linear(3, 4), layer).to("meta")
+    with WithoutFloat64():
+        out = cn.propagate(model, cn.noisy(torch.ones(1, 3), 0.1), 2)
+    assert out.cov.is_meta and out.cov.dtype is torch.float32
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

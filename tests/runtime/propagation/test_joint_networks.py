@@ -281,7 +281,7 @@ def test_models_of_sequences_against_sampling(name):
 
 def test_a_gate_that_is_read_twice_stays_one_vertex():
     model = seeded(lambda: Model(lambda x, a: (t := a(x).sigmoid()) * x + (1 - t) * x, nn.Linear(3, 3)))
-    assert [type(vertex).__name__ for vertex in read_network(model, 3)[1::2]] == ["Activation", "Product", "Product"]
+    assert [type(vertex).__name__ for vertex in read_network(model, 3)[1::2]] == ["Activation", "Product"]
 
 
 def test_padding_in_a_stack_of_encoders_hides_its_token():
@@ -355,17 +355,34 @@ def test_a_closure_says_that_it_has_no_higher_order(truncation):
         cn.propagate(nn.Sequential(nn.LayerNorm(3)), cn.noisy(torch.ones(1, 3), 1.0), truncation)
 
 
-def test_a_closure_says_that_it_reads_no_higher_order():
-    with pytest.warns(cn.CumulantNetWarning, match="left out"):
-        cn.propagate(nn.Softmax(1), cn.Cumulants(*cumulants_of(*random_distribution(0, 3), 3)))
+def test_a_closure_reads_no_higher_order():
+    cumulants = cumulants_of(*random_distribution(0, 3), 3)
+    found, expected = (cn.propagate(nn.Softmax(1), cn.Cumulants(*cumulants[:order]), 2) for order in (3, 2))
+    assert_close([found.mean, found.cov], [expected.mean, expected.cov])
 
 
-def test_a_divisor_near_zero_is_reported():
-    model = Model(lambda x: x[:, :1] / x[:, 1:])
-    with pytest.warns(cn.CumulantNetWarning, match="log-normal"):
-        cn.propagate(model, cn.noisy(torch.ones(1, 2), 0.6))
+def test_a_divisor_near_zero_is_refused():
     with pytest.raises(cn.CumulantNetError, match="away from zero"):
-        cn.propagate(model, cn.noisy(torch.zeros(1, 2), 0.6))
+        cn.propagate(Model(lambda x: x[:, :1] / x[:, 1:]), cn.noisy(torch.zeros(1, 2), 0.6))
+
+
+@pytest.mark.parametrize("layer", [nn.Softmax(1), nn.LogSoftmax(1)])
+@pytest.mark.parametrize(
+    ("logits", "std"), [([0, -9, -12], 1.5), ([-60, 0, -70], 9.0), ([0, -25, -24], 2.0), ([0, -0.1, -1.2], 0.01)]
+)
+def test_a_confident_softmax_sees_its_rare_winners(layer, logits, std):
+    logits, axis = torch.tensor([logits]).double().requires_grad_(), torch.linspace(-9, 9, 301).double()
+    points = torch.cartesian_prod(axis, axis)
+    plane = torch.tensor([[1, -1, 0], [1, 1, -2]]).double()  # a softmax sees only differences
+    outputs = layer(logits + std * points @ functional.normalize(plane))
+    mean, cov = cumulants_of(outputs - outputs[len(points) // 2].detach(), (-points.square().sum(1) / 2).softmax(0), 2)
+    out, top = cn.propagate(layer, cn.noisy(logits, std), 2, "torch"), int(logits.argmax())
+    torch.testing.assert_close(
+        out.cov[0].diagonal(), cov.diagonal(), rtol=0.1, atol=1e-4 * float(cov[top, top].detach())
+    )
+    assert (out.mean[0] - outputs[len(points) // 2] - mean).norm() < 0.01 * cov.trace().sqrt()
+    ours, real = (torch.autograd.grad(side[top, top], logits)[0] for side in (out.cov[0], cov))
+    assert (ours - real).norm() < 0.2 * real.norm()
 
 
 @pytest.mark.parametrize(
