@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from cumulantnet.runtime.networks.activations import Elementwise, Polynomial, Quadratic, relu_polynomial
     from cumulantnet.runtime.networks.models import mlp
     from cumulantnet.runtime.prediction.prediction import predict
+    from cumulantnet.runtime.propagation.compilation import compile
     from cumulantnet.runtime.propagation.propagation import loss, plan, propagate, propagate_layers
     from cumulantnet.runtime.propagation.schedule import required_orders
     from cumulantnet.runtime.propagation.truncation import Truncation
@@ -47,6 +48,7 @@ __all__ = [
     "Truncation",
     "ValidityError",
     "compare",
+    "compile",
     "decompose",
     "derive",
     "estimate",
@@ -89,6 +91,7 @@ _HOMES = {
     "runtime.io.model_files": ["load_model", "save_model"],
     "runtime.networks.models": ["mlp"],
     "runtime.prediction.prediction": ["predict"],
+    "runtime.propagation.compilation": ["compile"],
     "runtime.propagation.propagation": ["loss", "plan", "propagate", "propagate_layers"],
     "runtime.propagation.schedule": ["required_orders"],
     "runtime.statistics.statistics": ["Statistics"],

@@ -31,6 +31,7 @@ _CANDIDATES = (
 )
 _MOST_COST = 100  # times that of order 2
 _FREE_OPERATIONS = 1e9  # a small network spends its time in Python, whatever its plan
+_CALLS, _ROWS_A_CALL = 16, 64
 _WAYS_ON = "Use cn.predict, which samples to a stated error, or name a truncation, which is not checked."
 
 
@@ -68,7 +69,7 @@ def checked_loss(run: Evaluation[LossSlots], objective: str) -> tuple[Run, Tenso
         return run, valid_loss(run)
     _require_checkable(run, stats.cumulants)
     gaussian = stats.truncated(2)
-    forward, inputs = sampled_model(run.model, run.shape, gaussian.cumulants, 0)
+    forward, inputs = _sampled(run, gaussian.cumulants)
     width, targets = stats.cumulants.width, stats.targets.detach().to(inputs.mean)
 
     def losses(rows: Tensor, groups: Tensor) -> Tensor:
@@ -105,7 +106,7 @@ def _checked_cumulants(
         return run, [each.replace(error=each.mean.new_zeros(each.batch_shape)) for each in results(run).values()]
     _require_checkable(run, given)
     gaussian = given.truncated(2)
-    forward, inputs = sampled_model(run.model, run.shape, gaussian, 0)
+    forward, inputs = _sampled(run, gaussian)
 
     def judge(found: dict[str, Cumulants]) -> Verdict:
         claims = [_claim(name, each) for name, each in found.items()]
@@ -124,6 +125,18 @@ def _checked_cumulants(
             _require_small_change("the covariance of the output", change, COV_LIMIT)
     pairs = zip(found.values(), verdict.errors, strict=True)
     return run, [each.replace(error=error.to(each.mean).reshape(each.batch_shape)) for each, error in pairs]
+
+
+@torch.no_grad()
+def _sampled(run: Run, gaussian: Cumulants) -> tuple[Forward, Inputs]:
+    """Weights that `forward` draws are shared by a batch. That shows in how the calls differ on one repeated row."""
+    forward, inputs = sampled_model(run.model, run.shape, gaussian, seed=0)
+    if forward.is_random:
+        row = inputs[:1].rows(inputs.mean.new_ones(1, 1, inputs.dimensions))
+        outputs = forward(row.expand(1, _CALLS, _ROWS_A_CALL, -1))[0]
+        between, within = outputs.mean(1).var(0).sum(), outputs.var(1).mean(0).sum() / _ROWS_A_CALL
+        forward.draws_once_a_call = bool(between > 3 * within)
+    return forward, inputs
 
 
 def _claim(name: str, result: Cumulants) -> Claim:

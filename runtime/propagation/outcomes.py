@@ -149,10 +149,10 @@ def _with_batch(tensor: Tensor, batch: torch.Size) -> Tensor:
 
 def _on_request(evaluation: Evaluation[Any], values: Env, slot: Value, what: str) -> Lazy:
     program, backend, source = evaluation.lowered.later[slot], evaluation.backend, evaluation.operands.source
-    parameters = {each.value for each in evaluation.lowered.program.inputs if each.is_parameter}
+    inputs = {each.value for each in evaluation.lowered.program.inputs}
     borrowed: Env = [None] * program.size
-    for part in program.borrowed:  # a weight is copied, since the model may be trained on before the cumulant is read
-        borrowed[part.index] = values[part.index].clone() if part in parameters else values[part.index]
+    for part in program.borrowed:  # the model or the input may be changed before the cumulant is read
+        borrowed[part.index] = values[part.index].clone() if part in inputs else values[part.index]
     tracking = torch.is_grad_enabled()
 
     @functools.cache
@@ -161,7 +161,7 @@ def _on_request(evaluation: Evaluation[Any], values: Env, slot: Value, what: str
         if source.like.is_cpu:
             require_memory(plan_of(program, backend).peak_bytes, what, "Read only the lower orders.")
         with torch.set_grad_enabled(tracking):
-            found = program.run(backend, borrowed.copy(), source)[slot.index]
+            found = program.run(backend, borrowed.copy())[slot.index]
             return _with_batch(found, source.cumulants.batch_shape)
 
     return later

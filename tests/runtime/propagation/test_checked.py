@@ -89,6 +89,23 @@ def test_the_check_repeats_and_leaves_the_random_state_alone():
     assert torch.equal(state, torch.get_rng_state()) and torch.equal(first.error, second.error)
 
 
+class Bayesian(nn.Linear):
+    def forward(self, x):
+        return nn.functional.linear(x, self.weight + 0.1 * torch.randn_like(self.weight), self.bias)
+
+
+def test_weights_that_a_batch_shares_are_drawn_anew_for_each_row():
+    torch.manual_seed(0)
+    model, centre = (
+        nn.Sequential(Bayesian(3, 24), nn.Tanh(), Bayesian(24, 24), nn.Tanh(), Bayesian(24, 1)),
+        torch.ones(1, 3),
+    )
+    out = cn.propagate(model, cn.noisy(centre, 0.1), backend="torch")
+    with torch.no_grad():
+        samples = torch.cat([model(centre + 0.1 * torch.randn(1, 3)) for _ in range(3000)])
+    assert out.error < 0.1 and 0.7 < out.cov / samples.var() < 1.3
+
+
 @pytest.mark.parametrize("width", [2, 300])
 def test_an_event_too_rare_for_the_pilot_is_not_missed(width):
     threshold = 4.5
