@@ -1,6 +1,5 @@
 """The driver: model -> operands -> Program -> backend, and then its cost or its values."""
 
-import copy
 import math
 from collections.abc import Callable, Hashable, Sequence
 from types import SimpleNamespace
@@ -52,32 +51,47 @@ class Evaluation(Generic[Results]):
         self._backend_name, self._repeats = backend, repeats
         cumulants = given.cumulants if isinstance(given, Statistics) else given
         self.shape = sample_shape(model, cumulants.width, shape_of_samples(model, cumulants, input_shape))
-        is_tracked = any(isinstance(x, Tensor) and x.requires_grad for x in cumulants.storage.sources)
-        self._read: Callable[[], Sequence[Any]] = Reader(model, cumulants.width, self.shape, is_tracked)
         self._programs: dict[Hashable, Lowered[Results]] = {}
-        network = self._read()
+        # A traced model is judged by whether its input needs a gradient.
+        self._readers: dict[bool, Callable[[], Sequence[Any]]] = {}
+        self._lasting: Sequence[Any] | None = None
+        network = self._network(cumulants)
         self.like = checked_like(network[::2], cumulants.mean)
         if repeats > 1 and _holds_the_parameters(network, model, self.shape):
-            self._read = lambda: network
+            self._lasting = network
         self._take(given, network)
 
     def on(self, given: Cumulants | Statistics) -> Self:
         """For an input of the same width, and the model's weights as they are now."""
-        other = copy.copy(self)
-        other._take(given, self._read())
+        other = self._copy()
+        other._take(given, self._network(given.cumulants if isinstance(given, Statistics) else given))
         return other
 
     def with_truncation(self, truncation: TruncationLike) -> Self:
         """The model is not read again."""
-        other = copy.copy(self)
+        other = self._copy()
         other.rule, other._programs = as_rule(truncation), {}
-        other.lowered = other._lowered()
+        other._lower()
         other.backend = other._chosen_backend()
         return other
 
     def refresh(self) -> None:
         """Take the model's weights as they are now. What was prepared from the input stays."""
-        self._bind(self._read(), self.operands.source)
+        source = self.operands.source
+        self._bind(self._network(source.cumulants), source)
+
+    def _copy(self) -> Self:
+        other = object.__new__(type(self))  # `copy.copy` would take a twentieth of a small call
+        vars(other).update(vars(self))
+        return other
+
+    def _network(self, cumulants: Cumulants) -> Sequence[Any]:
+        if self._lasting:
+            return self._lasting
+        is_tracked = any(isinstance(x, Tensor) and x.requires_grad for x in cumulants.storage.sources)
+        if is_tracked not in self._readers:
+            self._readers[is_tracked] = Reader(self.model, math.prod(self.shape), self.shape, is_tracked)
+        return self._readers[is_tracked]()
 
     def _take(self, given: Cumulants | Statistics, network: Sequence[Any]) -> None:
         self.given, self._targets, self.target_variance = given, 0, 0.0
@@ -90,17 +104,20 @@ class Evaluation(Generic[Results]):
         if self._targets:
             network = carrying_targets(network, math.prod(self.shape), self._targets, self.like)
         self.operands = Operands(network[::2], network[1::2], source)
-        self.lowered = self._lowered()
+        self._lower()
 
-    def _lowered(self) -> Lowered[Results]:
-        """What repeats keeps its own Programs, and so their captures."""
-        signature = self.operands.signature if self._repeats > 1 else None
-        found = self._programs.get(signature)
-        if found is None:
-            found = lowered(self.operands, self.rule, self.mask, self.objective)
-            if signature is not None:
-                self._programs[signature] = found
-        return found
+    def _lower(self) -> None:
+        """A loop keeps its own Programs, and so their captures."""
+        key: Hashable = None
+        if self._lasting:
+            key = self.operands.source.signature, torch.is_grad_enabled()
+        elif self._repeats > 1:
+            key = self.operands.signature
+        found = self._programs.get(key)
+        self.lowered = found or lowered(self.operands, self.rule, self.mask, self.objective)
+        self._is_kept = bool(found) or (self.operands.signature is not None and (self.mask is None or key is not None))
+        if self._is_kept and not found and key:
+            self._programs[key] = self.lowered
 
     def _chosen_backend(self) -> Backend:
         """It follows from this call alone, and not from what is compiled already: the backends round differently."""
@@ -129,8 +146,7 @@ class Evaluation(Generic[Results]):
 
     def capture(self) -> Replay | None:
         """It costs about eight runs, so it is for Programs that are kept."""
-        is_kept = self.operands.signature is not None and (self.mask is None or self._repeats > 1)
-        return self.lowered.replay if self.backend is NUMBA and is_kept else None
+        return self.lowered.replay if self.backend is NUMBA and self._is_kept else None
 
     def run(self) -> Env:
         program, results, source = self.lowered.program, self.lowered.results, self.operands.source

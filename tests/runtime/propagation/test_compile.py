@@ -175,3 +175,14 @@ def test_impossible_results_raise():
     model[2].weight.data[0, 0] = torch.nan
     with pytest.raises(cn.CumulantNetError, match="NaN"):
         layer(x)
+
+
+def test_a_detached_input_is_refused_once_it_needs_a_gradient():
+    class Detaching(nn.Sequential):
+        def forward(self, x):
+            return x + super().forward(x.detach())
+
+    x = gaussians()
+    layer = cn.compile(Detaching(*stack(nn.ReLU(), (2, 4, 2))), x, 2, "torch")
+    with pytest.raises(cn.CumulantNetError, match="detach"):
+        layer(cn.Cumulants(x.mean.requires_grad_(), x.cov))
