@@ -1,7 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= 2
-RELEASE ?= out/release-5fb2171
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
@@ -23,22 +22,16 @@ test: $(READY)
 lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
-bench: $(READY) $(RELEASE)
-	$(ONE_THREAD) $(BIN)/python -m benchmarks.speed --release $(RELEASE) --only "$(ONLY)"
-	$(ONE_THREAD) $(BIN)/python -m benchmarks.depth --release $(RELEASE) --only "$(ONLY)"
-	$(ONE_THREAD) $(BIN)/python -m benchmarks.cold_start --release $(RELEASE) --only "$(ONLY)"
+bench: $(READY)
+	$(ONE_THREAD) $(BIN)/python -m benchmarks.speed --only "$(ONLY)"
+	$(ONE_THREAD) $(BIN)/python -m benchmarks.depth --only "$(ONLY)"
+	$(ONE_THREAD) $(BIN)/python -m benchmarks.cold_start --only "$(ONLY)"
 
 kernels: $(READY)
 	$(BIN)/python -m cumulantnet.codegen.shipped
-
-out/release-%:
-	mkdir -p $@.part
-	git archive --output $@.tar $*
-	tar -xf $@.tar -C $@.part
-	rm $@.tar
-	mv $@.part $@
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or newer is needed: make PYTHON=...")'

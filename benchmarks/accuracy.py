@@ -50,7 +50,10 @@ def mnist_row(data_dir: str) -> None:
     stats = cn.estimate(samples)
     with torch.no_grad():
         outputs = torch.cat([model(cn.sample(stats, 20_000, seed=seed)[0].float()) for seed in range(25)]).double()
-        found = {name: cn.propagate(model.double(), stats.cumulants, rule) for name, rule in RULES.items()}
+        found = {
+            name: cn.propagate(model.double(), stats.cumulants, rule, allow_invalid=True)
+            for name, rule in RULES.items()
+        }
     true = outputs.mean(0), outputs.T.cov()
     print_row("MNIST, trained", {name: [errors((out.mean[0], out.cov[0]), true)] for name, out in found.items()})
 

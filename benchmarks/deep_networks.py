@@ -6,6 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from cumulantnet._base.files import cache_folder, replacing
+
 CHUNK = 204_800  # samples
 
 
@@ -36,8 +38,6 @@ def _sampled_mean(model: nn.Sequential, seed: int) -> Tensor:
 
 def reference_halves(width: int, depth: int, seed: int, chunks: int) -> Tensor:
     """Two independent estimates, each from half of the chunks. Each chunk is kept in the cache folder."""
-    from cumulantnet._base.files import cache_folder, replacing  # the release, which lacks it, imports this module
-
     model, means = deep_network(width, depth, seed), []
     for chunk in range(chunks):
         path = cache_folder() / "references" / f"deep-{width}-{depth}-{seed}-{chunk}.safetensors"

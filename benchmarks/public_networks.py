@@ -24,7 +24,7 @@ _BATCH, _SAMPLING_SEEDS = 250, 5
 
 def ours(case: Case) -> Method:
     def run() -> Moments:
-        out = cn.propagate(case.model, case.noisy, backend="numba")
+        out = cn.propagate(case.model, case.noisy, 2, "numba")
         return out.mean[0], out.cov[0]
 
     return run

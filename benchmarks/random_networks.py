@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 import cumulantnet as cn
+from cumulantnet._base.files import cache_folder, replacing
 
 ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "gelu": nn.GELU}
 HAS_PEER = importlib.util.find_spec("mlp_kprop") is not None
@@ -38,8 +39,6 @@ def standard_input(width: int) -> cn.Cumulants:
 
 def reference(activation: str, width: int, seed: int) -> Moments:
     """The output's mean and covariance from float32 samples summed in float64. Kept in the cache folder."""
-    from cumulantnet._base.files import cache_folder, replacing  # the release, which lacks it, imports this module
-
     count, chunk = REFERENCE_SAMPLES[width], 2000
     path = cache_folder() / "references" / f"{activation}-{width}-{seed}-{count}.safetensors"
     model = random_network(activation, width, seed)
@@ -69,7 +68,7 @@ def ours(model: nn.Sequential, truncation: Any) -> Callable[[], Moments]:
     x = standard_input(model[0].in_features)
 
     def run() -> Moments:
-        out = cn.propagate(model, x, truncation, "numba")
+        out = cn.propagate(model, x, truncation, "numba", allow_invalid=True)
         return out.mean, out.cov
 
     return run

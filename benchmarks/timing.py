@@ -1,4 +1,4 @@
-"""Interleaved timing, peak memory, targets, and the name of the processor."""
+"""Interleaved timing, peak memory, and the name of the processor."""
 
 import contextlib
 import ctypes
@@ -7,20 +7,10 @@ import platform
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+
+from cumulantnet.runtime.backends import buffers
 
 _SECONDS_A_TURN, _LONG_RUN = 0.1, 1.0
-
-
-class Target(NamedTuple):
-    """The least that a figure may be, or with `is_limit` the most."""
-
-    bound: float
-    is_limit: bool = False
-
-    def verdict(self, figure: float) -> str:
-        is_met = figure <= self.bound if self.is_limit else figure >= self.bound
-        return f" (at {'most' if self.is_limit else 'least'} {self.bound:.3g}: {'met' if is_met else 'MISSED'})"
 
 
 def processor() -> str:
@@ -78,8 +68,6 @@ def _status(field: str) -> int:
 
 def peak_bytes(work: Callable[[], object]) -> float:
     """How far the resident memory rises during `work`. It needs Linux and glibc, and is NaN elsewhere."""
-    from cumulantnet.runtime.backends import buffers  # the release, which lacks it, imports this module
-
     gc.collect()
     buffers.release()
     try:
