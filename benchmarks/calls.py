@@ -15,6 +15,7 @@ from benchmarks.random_networks import random_network, standard_input
 
 _NOISE = 0.1
 _FEW_STEPS = 30
+_DIAGRAMS: dict[str, Any] = {"method": "diagrams", "check": False}
 
 
 class Call(NamedTuple):
@@ -29,12 +30,12 @@ class Call(NamedTuple):
 
     def __call__(self) -> list[Tensor]:
         if self.steps:
-            return self.training(lambda *arguments: cn.fit(*arguments, self.truncation, "numba").loss)
+            return self.training(lambda *arguments: cn.fit(*arguments, self.truncation, "numba", **_DIAGRAMS).loss)
         if self.compiled:
             return self.with_gradient(self.compiled(self.given))
         if isinstance(self.given, cn.Statistics):
             return self.with_gradient(cn.loss(self.model, self.given, self.truncation, "numba"))
-        out = cn.propagate(self.model, self.given, self.truncation, "numba")
+        out = cn.propagate(self.model, self.given, self.truncation, "numba", allow_invalid=True)
         return [out.mean, out.cov]
 
     def training(self, fit: Callable[[nn.Sequential, Any, int, float], Any]) -> list[Tensor]:

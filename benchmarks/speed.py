@@ -58,7 +58,7 @@ def draws(call: Call) -> Rival:
     """As many steps, on batches drawn from the statistics."""
 
     def fit(model: nn.Sequential, *arguments: Any) -> Any:
-        return cn.fit(model, *arguments, method="draws").loss
+        return cn.fit(model, *arguments, method="draws", check=False).loss
 
     return Rival(lambda: call.training(fit), _ratio())
 
