@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.backends.backends import NUMBA, TORCH, Backend, check_backend
 from cumulantnet.runtime.base.memory import format_bytes, require_memory
+from cumulantnet.runtime.base.parts import require_same_axes
 from cumulantnet.runtime.frontend.network import Reader, sample_shape
 from cumulantnet.runtime.frontend.stacks import read_stack
 from cumulantnet.runtime.propagation.costs import Plan, plan_of
@@ -182,11 +183,11 @@ def _holds_the_parameters(network: Sequence[Any], model: nn.Module, shape: tuple
 def shape_of_samples(model: nn.Module, cumulants: Cumulants, input_shape: Sequence[int] | None) -> Sequence[int] | None:
     """`input_shape` if it is given, else the shape that the input remembers, unless the model knows its own."""
     remembered = cumulants.sample_shape
-    if input_shape is not None or remembered is None:
+    if remembered is None or input_shape is not None:
+        require_same_axes(remembered, input_shape)
         return input_shape
     known = sample_shape(model, cumulants.width, None)
     if len(known) == 1 and getattr(model, "input_shape", None) is None:
         return remembered
-    if len(long := [n for n in known if n > 1]) > 1 and long != [n for n in remembered if n > 1]:
-        raise CumulantNetError(f"the model takes samples of shape {known}, but the inputs have the shape {remembered}")
+    require_same_axes(remembered, known)
     return known
