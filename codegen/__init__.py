@@ -1,1 +1,1 @@
-"""The compiler: terms become a listing, and a listing becomes torch or numba source."""
+"""The compiler: terms become the IR, and a IR becomes torch or numba source."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.spec import KernelSpec
 from cumulantnet.codegen.affine import Repeats, is_full, slice_array
-from cumulantnet.codegen.listing import (
+from cumulantnet.codegen.ir import (
     GROUPS,
     UNITS,
     Access,
@@ -17,7 +17,7 @@ from cumulantnet.codegen.listing import (
     Gather,
     Instruction,
     Nest,
-    StageListing,
+    StageIR,
     Summand,
     assign,
     cumulant_axes,
@@ -113,7 +113,7 @@ class Definitions(ABC):
 
     def activate(
         self, summary: str, always: Iterable[Repeats], constants: Iterable[Array], outputs: Sequence[Array]
-    ) -> tuple[StageListing, tuple[Repeats, ...]]:
+    ) -> tuple[StageIR, tuple[Repeats, ...]]:
         """The finished stage, and the slices that it takes before its `constants`."""
         instructions = needed(with_diagonals(without_copies(needed(self.instructions, outputs), outputs)), outputs)
         slices, copies = self._demand(instructions, always)

@@ -1,4 +1,4 @@
-"""Stages for the affine map z = W x + b, one for each slice of a cumulant that is demanded."""
+"""The stages of the affine map z = W x + b: one for each slice of a cumulant, and those of the loss (Eq. 55)."""
 
 import string
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from dataclasses import replace
 from fractions import Fraction
 from functools import cache
 
-from cumulantnet.codegen.listing import (
+from cumulantnet.codegen.ir import (
     GROUPS,
     INPUTS,
     UNITS,
@@ -17,7 +17,7 @@ from cumulantnet.codegen.listing import (
     Instruction,
     ModeProduct,
     Nest,
-    StageListing,
+    StageIR,
     Symmetrise,
     Tabulate,
     assign,
@@ -45,7 +45,7 @@ def slice_array(repeats: Repeats) -> Array:
 
 
 @cache
-def slice_stages(repeats: Repeats) -> Sequence[StageListing]:
+def slice_stages(repeats: Repeats) -> Sequence[StageIR]:
     order = sum(repeats)
     if order == 1:
         return [_mean()]
@@ -54,7 +54,7 @@ def slice_stages(repeats: Repeats) -> Sequence[StageListing]:
     return [_chain(repeats) if order == 2 else _packed_map(order)]
 
 
-def _mean() -> StageListing:
+def _mean() -> StageIR:
     x, z = Array("x", cumulant_axes(INPUTS, 1)), slice_array((1,))
     shift = assign((("g", GROUPS), ("r", UNITS)), z.at("g r", "mu_r"), product(BIAS.at("r")))
     instructions: list[Instruction] = [shift, Contract(z.at("g r"), x.at("g i"), WEIGHT.at("r i"), adding=True)]
@@ -65,7 +65,7 @@ def _arranged(repeats: Repeats) -> Array:
     return Array("x", (GROUPS, *(Axis(INPUTS.size, count) for count in repeats)))
 
 
-def _arrangement(repeats: Repeats) -> StageListing:
+def _arrangement(repeats: Repeats) -> StageIR:
     """Its own stage, so that constant statistics are arranged once and not at every step of training."""
     order, names = sum(repeats), iter(string.ascii_letters)
     words = ["".join(next(names) for _ in range(count)) for count in repeats]
@@ -89,7 +89,7 @@ def _lift(count: int) -> tuple[Array, list[Instruction]]:
     ]
 
 
-def _chain(repeats: Repeats) -> StageListing:
+def _chain(repeats: Repeats) -> StageIR:
     """Map one axis after another. The longest comes first, since mapping it shrinks the tensor most."""
     lifts = {count: _lift(count) for count in repeats}
     lifting = [instruction for _, instructions in lifts.values() for instruction in instructions]
@@ -160,7 +160,7 @@ def _packed_instructions(
     return [*instructions, last, ModeProduct(target, WEIGHT, source, order - 1, 1, transposed)], last
 
 
-def _packed_map(order: int) -> StageListing:
+def _packed_map(order: int) -> StageIR:
     x, z, word = Array("x", cumulant_axes(INPUTS, order)), slice_array((1,) * order), INDICES[:order]
     instructions, last = _packed_instructions(x, z, order, transposed=False)
 
@@ -188,3 +188,39 @@ def _packed_map(order: int) -> StageListing:
     ]
     summary = f"The whole cumulant of order {order} of z = W x + b (Eq. 6), packed."
     return stage(f"slice_{word}", summary, [WEIGHT, x], [z], instructions, adjoint, separate=True)
+
+
+def readout_stages() -> list[StageIR]:
+    """The loss needs only the mean and the trace of the output's covariance."""
+    mean, cov = Array("mean", cumulant_axes(INPUTS, 1)), Array("cov", cumulant_axes(INPUTS, 2))
+    shares, targets = Array("shares", (GROUPS,), True), Array("targets", (GROUPS, UNITS), True)
+    error, gram = Array("error", (GROUPS, UNITS)), Array("gram", (INPUTS, INPUTS))
+    distance, variance = Array("distance", ()), Array("variance", ())
+    outputs = (("g", GROUPS), ("r", UNITS))
+    of_mean: list[Instruction] = [
+        assign(outputs, error.at("g r"), product(BIAS.at("r")), product(targets.at("g r"), weight=-1)),
+        Contract(error.at("g r"), mean.at("g i"), WEIGHT.at("r i"), adding=True),
+        assign(outputs, distance.at(), product(shares.at("g"), error.at("g r"), error.at("g r")), adding=True),
+    ]
+    # W^T W is shared by all groups, and W S W^T is never formed.
+    spread = product(shares.at("g"), gram.at("i j"), cov.at("g i j"))
+    of_cov: list[Instruction] = [
+        Contract(gram.at("i j"), WEIGHT.at("r i"), WEIGHT.at("r j")),
+        assign((("g", GROUPS), ("i", INPUTS), ("j", INPUTS)), variance.at(), spread, adding=True),
+    ]
+    return [
+        stage(
+            "mean_loss",
+            "The groups' average of |W mean + b - target|^2.",
+            [WEIGHT, mean, BIAS, shares, targets],
+            [distance],
+            of_mean,
+        ),
+        stage(
+            "variance_loss",
+            "The groups' average of tr(W cov W^T).",
+            [WEIGHT, cov, shares],
+            [variance],
+            of_cov,
+        ),
+    ]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 
 from cumulantnet._support.interface import COMPRESSED_TERMS, LEGS
 from cumulantnet.codegen.affine import WEIGHT, slice_array
-from cumulantnet.codegen.listing import (
+from cumulantnet.codegen.ir import (
     GROUPS,
     INPUTS,
     UNITS,
@@ -19,17 +19,17 @@ from cumulantnet.codegen.listing import (
     Contract,
     Gather,
     Instruction,
-    StageListing,
+    StageIR,
     Summand,
     assign,
     product,
 )
 from cumulantnet.codegen.passes import stage
 from cumulantnet.diagrams.powers import pairings
-from cumulantnet.diagrams.stars import placements
+from cumulantnet.diagrams.selection import placements
 
 
-def factor_stages() -> list[StageListing]:
+def factor_stages() -> list[StageIR]:
     return [_open(), _carry(), _pair(), _trace()]
 
 
@@ -64,7 +64,7 @@ def _slice(rank: Axis) -> tuple[list[Array], Array, list[Instruction]]:
     return [*mapped.values(), z], cp_weight, instructions
 
 
-def _open() -> StageListing:
+def _open() -> StageIR:
     outputs, cp_weight, slicing = _slice(INPUTS)
     cp_factor, repeated = (Array(name, (GROUPS, INPUTS, INPUTS)) for name in ("cp_factor", "repeated"))
     instructions: list[Instruction] = [
@@ -76,7 +76,7 @@ def _open() -> StageListing:
     return stage("open_factors", summary, [WEIGHT, cp_factor, repeated, cp_weight], outputs, instructions + slicing)
 
 
-def _carry() -> StageListing:
+def _carry() -> StageIR:
     rank = Axis("rank")
     outputs, cp_weight, slicing = _slice(rank)
     factors = [Array(name, (GROUPS, INPUTS, rank)) for name in LEGS]
@@ -91,7 +91,7 @@ def _carry() -> StageListing:
     return stage("carry_factors", summary, [WEIGHT, gain, *factors, cp_weight], outputs, instructions + slicing)
 
 
-def _pair() -> StageListing:
+def _pair() -> StageIR:
     rank = Axis("rank")
     legs = {name: Array(name, (GROUPS, rank, UNITS)) for name in LEGS}
     weights = Array("weights", (Axis("terms"), GROUPS, rank))
@@ -107,7 +107,7 @@ def _pair() -> StageListing:
     return stage("pair_factors", summary, [*legs.values(), weights], outputs, instructions)
 
 
-def _trace() -> StageListing:
+def _trace() -> StageIR:
     """The scale mixture of Gaussians is the simplest law with a given trace, and it respects each unit's scale."""
     level, cov, variance = Array("level", (GROUPS,)), slice_array((1, 1)), slice_array((2,))
     lines = {"rr": variance.at("g r", "S_rr"), "ss": variance.at("g s", "S_ss"), "rs": cov.at("g r s", "S_rs")}

@@ -1,4 +1,4 @@
-"""The listing of any activation: diagrams on distinct units, and cumulants of powers where indices coincide."""
+"""The IR of any activation: diagrams on distinct units, and cumulants of powers where indices coincide."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,26 +9,25 @@ from cumulantnet._base.family import GENERAL
 from cumulantnet._base.spec import Fourth, KernelSpec
 from cumulantnet.codegen.activation import Definitions, entry, nest, on_units, output_name, require_few_terms
 from cumulantnet.codegen.affine import Repeats
-from cumulantnet.codegen.listing import (
+from cumulantnet.codegen.ir import (
     GROUPS,
     UNITS,
     Access,
     Array,
     Axis,
     Gather,
-    Listing,
+    KernelIR,
     Series,
     Summand,
     Tabulate,
     assign,
     product,
 )
-from cumulantnet.diagrams.diagram import INDICES, Diagram, Term
+from cumulantnet.diagrams.diagram import INDICES, Diagram
 from cumulantnet.diagrams.formulas import Factor, Vertex
 from cumulantnet.diagrams.powers import from_powers, pairings
 from cumulantnet.diagrams.reduction import Atom, ReducedTerm, SummedEdge, summands
-from cumulantnet.diagrams.selection import MaskablePart, power_diagrams
-from cumulantnet.diagrams.stars import centre, placements
+from cumulantnet.diagrams.selection import MaskablePart, centre, placements, power_diagrams
 
 # The result does not depend on the shift of phi or on the scale of z, so no derivative is taken by them.
 SHIFT, INVERSE_STD = (Array(name, (GROUPS, UNITS), constant=True) for name in ("shift", "inverse_std"))
@@ -173,7 +172,7 @@ class _General(Definitions):
             terms += [product(where.at("r s"), right, weight=share), product(where.at("r s"), wrong, weight=-share)]
         return [gain, cp_factor, self.define("repeated", 2, terms), cp_weight]
 
-    def part(self, term: Term, indices: str, note: str) -> list[Summand]:
+    def part(self, term: Diagram, indices: str, note: str) -> list[Summand]:
         """The factors of a term that have the index r, and none but these."""
         (whole,) = summands(term, GENERAL)
         own = [a for a in whole.atoms if isinstance(a, Factor) and "r" in a.indices and set(a.indices) <= set(indices)]
@@ -187,9 +186,9 @@ def _outputs(builder: _General) -> Iterator[Array]:
         yield from builder.traces()
 
 
-def general_listing(spec: KernelSpec) -> Listing:
+def general_ir(spec: KernelSpec) -> KernelIR:
     builder = _General(spec)
     outputs = list(_outputs(builder))
     summary = "The cumulants of phi(z). `powers21` is the cumulant of phi^2 and phi, and `repeats21` is G[r, r, s]."
     activate, slices = builder.activate(summary, [(1,), (1, 1)], [SHIFT, VERTICES, HERMITE, INVERSE_STD], outputs)
-    return Listing(spec, (activate,), slices, vertices=builder.counts)
+    return KernelIR(spec, (activate,), slices, vertices=builder.counts)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from cumulantnet.codegen.listing import (
+from cumulantnet.codegen.ir import (
     Access,
     Array,
     Assign,
@@ -13,7 +13,7 @@ from cumulantnet.codegen.listing import (
     Instruction,
     Loop,
     Series,
-    StageListing,
+    StageIR,
     Summand,
     Tabulate,
     reads,
@@ -30,7 +30,7 @@ def stage(
     adjoint: Sequence[Instruction] | None = None,
     *,
     separate: bool = False,
-) -> StageListing:
+) -> StageIR:
     """Finish a stage. With `separate`, the derivative by each input can be had without the others."""
     instructions = needed(instructions, outputs)
     backward = reverse(instructions) if adjoint is None else adjoint
@@ -44,7 +44,7 @@ def stage(
         ]
     else:
         guarded = [((), instruction) for instruction in fuse(needed(backward, [a.cotangent for a in variables]))]
-    return StageListing(name, summary, tuple(inputs), tuple(outputs), tuple(fuse(instructions)), tuple(guarded))
+    return StageIR(name, summary, tuple(inputs), tuple(outputs), tuple(fuse(instructions)), tuple(guarded))
 
 
 def needed(instructions: Sequence[Instruction], results: Iterable[Array]) -> list[Instruction]:

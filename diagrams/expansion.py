@@ -1,11 +1,12 @@
-"""`derive`: one output cumulant of an activation, as a sum of diagrams."""
+"""`derive`: one output cumulant of an activation or of a whole network, as a sum of diagrams."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 import numpy as np
 import sympy
@@ -15,25 +16,46 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.family import Family
 from cumulantnet._base.progress import progress, tracked
 from cumulantnet._base.spec import Budget, KernelSpec
-from cumulantnet.diagrams.diagram import INDICES, Diagram, Term
+from cumulantnet.diagrams import numerics, vertex_values
+from cumulantnet.diagrams.composition import (
+    LAYER_LETTERS,
+    MOST_DEPTH,
+    FirstMean,
+    Layers,
+    network_diagrams,
+    network_formula,
+    product_count,
+)
+from cumulantnet.diagrams.diagram import INDICES, Diagram
+from cumulantnet.diagrams.diagram_sum import DiagramSum, Note, cut_notes, input_note
+from cumulantnet.diagrams.draw.drawable import Drawable, drawings_as_svg
 from cumulantnet.diagrams.draw.sketch import Entry
-from cumulantnet.diagrams.enumeration import MAX_ORDER, bare_diagrams, dressed_diagrams, general_diagrams
-from cumulantnet.diagrams.formulas import Factor, Formula, Vertex, formula, polynomial_text
-from cumulantnet.diagrams.product_formulas import PRODUCT, product_entry, product_formula
-from cumulantnet.diagrams.products import ProductDiagram, ProductTerm, product_diagrams
+from cumulantnet.diagrams.enumeration import (
+    MAX_ORDER,
+    bare_diagrams,
+    dressed_diagrams,
+    general_diagrams,
+    product_diagrams,
+)
+from cumulantnet.diagrams.formulas import (
+    PRODUCT_FAMILY,
+    Factor,
+    Formula,
+    Vertex,
+    formula,
+    polynomial_latex,
+    polynomial_text,
+)
 from cumulantnet.diagrams.reduction import derivative_of
 from cumulantnet.diagrams.selection import polynomial_diagrams
-from cumulantnet.diagrams.sketches import entry, shown
-from cumulantnet.diagrams.sums import numerics, vertex_values
-from cumulantnet.diagrams.sums.composition import Layers
-from cumulantnet.diagrams.sums.diagram_sum import DiagramSum, Note, cut_notes, input_note
-from cumulantnet.diagrams.sums.diagram_sum import Terms as Terms  # released pickles name it here
-from cumulantnet.diagrams.sums.network import MOST_DEPTH, NetworkExpansion
-from cumulantnet.diagrams.sums.vertex_values import Array
+from cumulantnet.diagrams.sketches import entry, network_entry
 from cumulantnet.diagrams.symbols import Expr, index, symbol, vertex_of
+from cumulantnet.diagrams.vertex_values import Array
 
 _MAX_BUDGET = 12
 _MAX_DIAGRAMS = 25_000
+_DRESSED_VERTEX = r"$v_k(r) = \langle \phi^{(k)}(z_r) \rangle$"
+_Sum = TypeVar("_Sum", "Expansion", "NetworkExpansion")
 
 
 @overload
@@ -84,8 +106,11 @@ def derive(
     input_order = None if input_order is None else _integer("input_order", input_order, 1)
     alpha_order = None if alpha_order is None else _integer("alpha_order", alpha_order, 0)
     budget = None if budget is None else _integer("budget", budget, 0, _MAX_BUDGET)
-    is_product = isinstance(activation, str) and activation.strip() == PRODUCT.name
-    family, activation = PRODUCT if is_product else _with_values(parse_activation(activation)), activation.strip()
+    is_product = isinstance(activation, str) and activation.strip() == PRODUCT_FAMILY.name
+    family, activation = (
+        PRODUCT_FAMILY if is_product else _with_values(parse_activation(activation)),
+        activation.strip(),
+    )
     if depth is not None:
         depth = _integer("depth", depth, 1, MOST_DEPTH)
         truncation = None if truncation is None else _integer("truncation", truncation, order)
@@ -99,22 +124,21 @@ def derive(
         _refuse_hopeless(order, family, input_order)
         layers = Layers(family, input_order, truncation, alpha_order, budget)
         with progress("Composing diagrams"):
-            return NetworkExpansion.of(order, activation, depth, layers)
+            composed = network_diagrams(order, depth, layers)
+        return _with_diagrams(NetworkExpansion(order, activation, depth, (), layers), composed)
     if truncation is not None:
         raise CumulantNetError("truncation is the order between layers, and needs a depth; one layer has input_order")
     if not family.is_polynomial and budget is None:
         budget = min(Budget.least(input_order or 2, order).on(order), _MAX_BUDGET)
     with progress("Listing diagrams"):
-        diagrams = shown(
-            _diagrams(order, family, input_order, alpha_order, budget, dressed), partial(_entry_of, family)
-        )
-    return Expansion(order, activation, input_order, alpha_order, budget, diagrams, family)
+        diagrams = _diagrams(order, family, input_order, alpha_order, budget, dressed)
+    return _with_diagrams(Expansion(order, activation, input_order, alpha_order, budget, (), family), diagrams)
 
 
 def _diagrams(
     order: int, family: Family, input_order: int | None, alpha_order: int | None, budget: int | None, dressed: bool
 ) -> Sequence[Diagram]:
-    if family == PRODUCT:
+    if family == PRODUCT_FAMILY:
         if dressed or (alpha_order, budget) != (None, None):
             raise CumulantNetError("a product keeps all its diagrams: it takes no alpha_order, budget or dressing")
         return product_diagrams(order, input_order)
@@ -140,7 +164,7 @@ def _diagrams(
 
 
 @dataclass(frozen=True, repr=False)
-class Expansion(DiagramSum[Diagram, Term]):
+class Expansion(DiagramSum):
     """One cumulant of an activation's output, as a sum of diagrams."""
 
     order: int
@@ -165,8 +189,8 @@ class Expansion(DiagramSum[Diagram, Term]):
     @cached_property
     def vertices(self) -> dict[Expr, Expr]:
         """Each v[legs, unit] of `expr`, written in the cumulants of its unit."""
-        dressed = [diagram for diagram in self.diagrams if diagram.form != "bare"]
-        all_legs = {index("k") if d.is_summed_edge else sympy.Integer(legs) for d in dressed for legs in d.legs}
+        dressed = [diagram for diagram in self.diagrams if diagram.rules.absorbed]
+        all_legs = {index("k") if d.has_summed_edge else sympy.Integer(legs) for d in dressed for legs in d.legs}
         return {
             self._vertex[legs, unit]: self._vertex_formula(legs, unit)
             for legs in sorted(all_legs, key=sympy.default_sort_key)
@@ -178,7 +202,7 @@ class Expansion(DiagramSum[Diagram, Term]):
         """`expr` with its vertices written out: closed forms for polynomials and ReLU, and integrals otherwise."""
         return self.expr.xreplace(self.vertices)
 
-    def term_expr(self, term: Term) -> Expr:
+    def term_expr(self, term: Diagram) -> Expr:
         """The sympy expression of one term, or of a diagram's first term."""
         value = self._formula(term).expr()
         return value if self._family.is_polynomial else value.xreplace({symbol("v"): self._vertex})
@@ -205,7 +229,7 @@ class Expansion(DiagramSum[Diagram, Term]):
         return numerics.for_each_group(cumulants, highest, of_group)
 
     def _polynomial_cumulant(self, couplings: dict[Expr, Expr], cumulants: list[Array]) -> Array:
-        units, odd = divmod(len(cumulants[0]), 2) if self._family == PRODUCT else (len(cumulants[0]), 0)
+        units, odd = divmod(len(cumulants[0]), 2) if self._family == PRODUCT_FAMILY else (len(cumulants[0]), 0)
         if odd:
             raise CumulantNetError("a product needs the cumulants of a followed by b, so an even number of units")
 
@@ -214,7 +238,7 @@ class Expansion(DiagramSum[Diagram, Term]):
                 means = (numerics.contracted(each, 1, operand, couplings) for each in self._dressing(factor.legs or 0))
                 return sum(means, np.zeros(units)), factor.indices
             found = numerics.cumulant_operand(cumulants, factor)
-            if found is None or self._family != PRODUCT:
+            if found is None or self._family != PRODUCT_FAMILY:
                 return found
             halves = tuple(slice(units) if name[0] == "a" else slice(units, None) for name in factor.indices)
             return found[0][halves], [name[-1] for name in factor.indices]
@@ -245,17 +269,17 @@ class Expansion(DiagramSum[Diagram, Term]):
             return vertex_values.vertex_formula(self._parsed, legs, unit)
         return sympy.Add(*(each.expr() for each in self._dressing(int(legs)))).xreplace({self.indices[0]: unit})
 
-    def _formula(self, term: Term) -> Formula:
-        return product_formula(term) if isinstance(term, ProductTerm) else formula(term, self._family)
+    def _formula(self, term: Diagram) -> Formula:
+        return formula(term, self._family)
 
     def _entry(self, diagram: Diagram) -> Entry:
-        return _entry_of(self._family, diagram)
+        return entry(diagram, self._family, vertex=self._vertex_definition)
 
     def _settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("order", "activation", "input_order", "alpha_order", "budget")}
 
     def _fields(self, diagram: Diagram, *, all_terms: bool) -> dict[str, Any]:
-        fields = {"form": diagram.form, "legs": diagram.legs, "cumulants": diagram.factors, "cost": diagram.cost}
+        fields = {"form": diagram.rules.form, "legs": diagram.legs, "cumulants": diagram.factors, "cost": diagram.cost}
         terms = {"terms": [term.factors for term in diagram.terms()]} if all_terms else {}
         return {**fields, "weight": str(diagram.weight), **terms}
 
@@ -276,24 +300,157 @@ class Expansion(DiagramSum[Diagram, Term]):
         if is_general and self.order > 1:
             yield Note("the units differ", f"for distinct units ${', '.join(INDICES[: self.order])}$")
         if self.input_order is not None and (is_general or self.input_order < self.order * self._family.degree):
-            yield input_note("a, b" if self._family == PRODUCT else "z", self.input_order)
+            yield input_note("a, b" if self._family == PRODUCT_FAMILY else "z", self.input_order)
         if self.is_truncated:
             yield from cut_notes(self.alpha_order, self.budget)
         if is_general:
             yield from vertex_values.vertex_notes(self._parsed)
-        elif self._family == PRODUCT:
+        elif self._family == PRODUCT_FAMILY:
             yield Note("y[r] = a[r] b[r]; the indices a_r and b_r stand for a[r] and b[r]", "for $y_r = a_r b_r$")
         else:
-            yield Note(f"y = phi(z) = {polynomial_text(self._family)}", "")
-            if any(diagram.form == "dressed" for diagram in self.diagrams):
-                yield Note("v[k,r] = E[phi^(k)(z[r])]", r"$v_k(r) = \langle \phi^{(k)}(z_r) \rangle$", is_drawn=False)
+            is_dressed = any(diagram.rules.absorbed for diagram in self.diagrams)
+            yield Note(f"y = phi(z) = {polynomial_text(self._family)}", self._phi * is_dressed, is_drawn=False)
+            if is_dressed:
+                yield Note("v[k,r] = E[phi^(k)(z[r])]", _DRESSED_VERTEX, is_drawn=False)
+
+    @cached_property
+    def _phi(self) -> str:
+        return rf"$y = \phi(z) =$ {polynomial_latex(self._family)}" if self._family.is_polynomial else r"$y = \phi(z)$"
+
+    @cached_property
+    def _vertex_definition(self) -> tuple[str, ...]:
+        """What v_k is, and the phi in it."""
+        if self._family.is_polynomial:
+            return _DRESSED_VERTEX, self._phi
+        return tuple(note.latex for note in itertools.islice(vertex_values.vertex_notes(self._parsed), 2))
 
     def _legend(self) -> tuple[str, ...]:
-        return ("legs of $a$ are dashed",) * (self._family == PRODUCT)
+        return (_circles("a, b"),) if self._family == PRODUCT_FAMILY else (self._phi, _circles("z"))
 
 
-def _entry_of(family: Family, diagram: Diagram) -> Entry:
-    return product_entry(diagram) if isinstance(diagram, ProductDiagram) else entry(diagram, family)
+@dataclass(frozen=True, repr=False)
+class NetworkExpansion(DiagramSum):
+    """That of f(x) = W3 phi(W2 phi(W1 x + b1) + b2) + b3, for a depth of 2."""
+
+    order: int
+    activation: str
+    depth: int
+    diagrams: tuple[Diagram, ...]
+    _layers: Layers
+
+    _output = "f"
+
+    @cached_property
+    def is_truncated(self) -> bool:
+        """Whether diagrams were left out that the stated input has."""
+        layers = self._layers
+        # One order more between the layers shows whether any were lost there.
+        wider = replace(layers, truncation=layers.truncation and layers.truncation + 1, alpha_order=None, budget=None)
+        try:
+            return product_count(self.order, self.depth, wider) > product_count(self.order, self.depth, layers)
+        except CumulantNetError:  # too many to list
+            return True
+
+    def evaluate(self, cumulants: Any, model: Any, /, **couplings: float) -> Array:
+        """The cumulant as an array (..., outputs, ..., outputs), given those of x. Orders not given are zero.
+
+        `model` is an `nn.Sequential` of `Linear` layers and activations, or a list of pairs (weight, bias). Only
+        its weights and biases are read: the activation is the one derived for, with numbers for its couplings.
+        """
+        values, arrays = numerics.coupling_values(self._layers.family, couplings), self._parameters(model)
+
+        def of_group(given: list[Array]) -> Array:
+            if len(given[0]) != arrays["W1"].shape[1]:
+                raise CumulantNetError(f"the model has {arrays['W1'].shape[1]} inputs, the cumulants {len(given[0])}")
+
+            def operand(factor: Factor) -> numerics.Operand:
+                if isinstance(factor, FirstMean):
+                    return arrays["b1"] + arrays["W1"] @ given[0], factor.indices
+                if factor.name in arrays:
+                    return arrays[factor.name], factor.indices
+                return numerics.cumulant_operand(given, factor)
+
+            terms = (
+                (diagram.multiplicity, numerics.contracted(self._formula(diagram), self.order, operand, values))
+                for diagram in tracked(self.diagrams, "Evaluating")
+            )
+            return numerics.summed(terms, len(arrays[f"b{self.depth + 1}"]), self.order)
+
+        return numerics.for_each_group(cumulants, max((d.input_order for d in self.diagrams), default=1), of_group)
+
+    def _parameters(self, model: Any) -> dict[str, Array]:
+        if hasattr(model, "modules"):
+            model = [(each.weight, each.bias) for each in model.modules() if hasattr(each, "in_features")]
+        if not isinstance(model, Sequence) or not all(isinstance(p, Sequence) and len(p) == 2 for p in model):
+            raise CumulantNetError("the model must be an nn.Sequential, or a list of pairs (weight, bias)")
+        if len(model) != self.depth + 1:
+            raise CumulantNetError(f"depth {self.depth} needs {self.depth + 1} linear layers, not {len(model)}")
+        arrays: dict[str, Array] = {}
+        for layer, (weight, bias) in enumerate(model, 1):
+            weight = arrays[f"W{layer}"] = numerics.as_array(weight, f"W{layer}")
+            if weight.ndim != 2 or (layer > 1 and weight.shape[1] != len(arrays[f"b{layer - 1}"])):
+                raise CumulantNetError(f"W{layer} has the shape {weight.shape}, not (its units, the units before it)")
+            bias = arrays[f"b{layer}"] = numerics.as_array([0] * len(weight) if bias is None else bias, f"b{layer}")
+            if bias.shape != weight.shape[:1]:
+                raise CumulantNetError(f"b{layer} has the shape {bias.shape}, but W{layer} has {len(weight)} rows")
+        return arrays
+
+    def _formula(self, term: Diagram) -> Formula:
+        return network_formula(term, self.depth, self._layers.family)
+
+    def _entry(self, diagram: Diagram) -> Entry:
+        return network_entry(diagram, self.depth, self._layers.family)
+
+    def _settings(self) -> dict[str, Any]:
+        cuts = {name: getattr(self._layers, name) for name in ("input_order", "truncation", "alpha_order", "budget")}
+        return {"order": self.order, "activation": self.activation, "depth": self.depth} | cuts
+
+    def _described(self) -> list[str]:
+        layers = self._layers
+        cuts = {"truncation": layers.truncation, "alpha order": layers.alpha_order, "budget": layers.budget}
+        words = [f"order {self.order}", " ".join(self.activation.split()), f"depth {self.depth}"]
+        words.append("any input" if layers.input_order is None else f"input order {layers.input_order}")
+        return words + [f"{name} {value}" for name, value in cuts.items() if value is not None]
+
+    def _fields(self, diagram: Diagram, *, all_terms: bool) -> dict[str, Any]:
+        terms = {"terms": [".".join(term.factors) for term in diagram.terms()]} if all_terms else {}
+        return {"weight": str(diagram.weight), "input_order": diagram.input_order} | terms
+
+    def _notes(self) -> Iterator[Note]:
+        layers, network, letters = self._layers, "W1@x + b1", LAYER_LETTERS[: self.depth + 1]
+        for layer in range(2, self.depth + 2):
+            network = f"W{layer}@phi({network}) + b{layer}"
+        yield Note(f"f(x) = {network}; phi(z) = {polynomial_text(layers.family)}", "")
+        numbered = ", ".join(f"{letter}1" for letter in letters)
+        yield Note(
+            f"mu, Sigma, G3, ... are the cumulants of x; numbered indices ({numbered}, ...) are summed",
+            "summed over all numbered indices",
+            is_drawn=False,
+        )
+        if layers.input_order is not None:
+            yield input_note("x", layers.input_order)
+        if self.is_truncated:
+            if layers.truncation is not None:
+                yield Note("", f"with cumulants up to order ${layers.truncation}$ between layers")
+            yield from cut_notes(layers.alpha_order, layers.budget)
+
+    def _legend(self) -> tuple[str, ...]:
+        network = rf"$f(x)$ is the output of the network with $\phi(z) =$ {polynomial_latex(self._layers.family)}"
+        return network, _circles("x"), "units are summed over"
+
+
+def _circles(variable: str) -> str:
+    return rf"$\mu$, $\Sigma$ and a circled $n$, or $G^{{(n)}}$, are the cumulants of ${variable}$"
+
+
+def _as_svg(undrawn: Drawable, diagram: Diagram) -> str:
+    return str(drawings_as_svg([undrawn._entry(diagram)])[0])
+
+
+def _with_diagrams(empty: _Sum, diagrams: Sequence[Diagram]) -> _Sum:
+    """Each of them can show itself in a notebook."""
+    as_svg = partial(_as_svg, empty)
+    return replace(empty, diagrams=tuple(replace(diagram, _as_svg=as_svg) for diagram in diagrams))
 
 
 def _integer(name: str, value: object, least: int, most: float = math.inf) -> int:

@@ -9,7 +9,7 @@ from functools import cache, lru_cache
 import sympy
 
 from cumulantnet._base.family import Family
-from cumulantnet.diagrams.diagram import INDICES, Term, symmetry_factor
+from cumulantnet.diagrams.diagram import INDICES, PLAIN, ColouredRules, Diagram, Node, legs_of, symmetry_factor
 from cumulantnet.diagrams.symbols import Expr as Expr
 from cumulantnet.diagrams.symbols import index, symbol
 
@@ -18,6 +18,8 @@ _GREEK = re.compile(
     "chi|psi|omega"
 )
 _SUMMED = "k"  # the number of lines in a summed edge
+# Without their colours, the vertices of a product and of its bypass units are those of z^2 and z.
+PRODUCT_FAMILY = Family("product", ((), ((Fraction(1), ()),), ((Fraction(1), ()),)))
 
 
 @dataclass(frozen=True)
@@ -38,17 +40,20 @@ class Factor:
 
 @dataclass(frozen=True)
 class Vertex(Factor):
-    """The vertex of the activation's `power`. Its `legs` are None at the end of a summed edge."""
+    """The vertex of phi^power. At the end of a summed edge its `legs` are None, and it may have `further` ones."""
 
     legs: int | None
     power: int
+    further: int = 0
 
     @property
     def text(self) -> str:
         return f"{self.name}[{_SUMMED if self.legs is None else self.legs},{self.indices[0]}]"
 
     def expr(self) -> Expr:
-        return symbol(self.name)[index(_SUMMED) if self.legs is None else self.legs, index(self.indices[0])]
+        return symbol(self.name)[
+            index(_SUMMED) + self.further if self.legs is None else self.legs, index(self.indices[0])
+        ]
 
 
 @dataclass(frozen=True)
@@ -58,13 +63,17 @@ class Formula:
     coefficient: Expr
     factors: tuple[tuple[Factor, int], ...]
     is_series: bool = False
+    sums: tuple[tuple[str, Expr], ...] = ()  # the indices that are summed over, each with its number of values
 
     def expr(self) -> Expr:
         powers = [factor.expr() ** power for factor, power in self.factors]
+        if self.sums:
+            limits = [(index(name), 0, size - 1) for name, size in self.sums]
+            return self.coefficient * sympy.Sum(sympy.Mul(*powers), *limits)
         if not self.is_series:
             return sympy.Mul(self.coefficient, *powers)
         lines = index(_SUMMED)
-        summand = sympy.Mul(*powers[:-1], powers[-1] ** lines) / _edge_symmetry()
+        summand = sympy.Mul(self.coefficient, *powers[:-1], powers[-1] ** lines) / _edge_symmetry()
         return sympy.Sum(summand, (lines, 1, sympy.oo))
 
     def text(self) -> str:
@@ -94,19 +103,31 @@ class Formula:
         return f"{sign} " + r"\,".join(pieces)
 
 
-def formula(term: Term, family: Family, repeats: tuple[int, ...] | None = None, *, per_unit: bool = False) -> Formula:
-    """The value of a term. Output i of a general diagram may carry the power `repeats[i]` of phi.
+def formula(term: Diagram, family: Family, powers: tuple[int, ...] | None = None, *, per_unit: bool = False) -> Formula:
+    """The value of a term of one layer. Output i may carry the power `powers[i]` of phi.
 
     With `per_unit`, a coupling has the index of its output.
     """
+    rules, is_series, is_coloured = term.rules, term.has_summed_edge, isinstance(term.rules, ColouredRules)
     factors: list[Factor] = []
-    if term.form != "bare":
-        for unit, legs, power in zip(INDICES, term.legs, repeats or (1,) * term.order, strict=False):
-            factors.append(_vertex(_SUMMED if term.is_summed_edge else legs, unit, power))
-    factors += map(cumulant, term.factors)
-    units = INDICES if per_unit else [""] * term.order
-    vertices = tuple(sorted(zip(term.legs, units, strict=False))) if term.form == "bare" else ()
-    return Formula(_coefficient(term.weight, vertices, family), tuple(Counter(factors).items()), term.is_summed_edge)
+    if rules.absorbed:
+        for unit, legs, power in zip(INDICES, term.vertices, powers or (1,) * term.order, strict=False):
+            if not (is_coloured and legs == PLAIN):  # a bypass unit has no vertex
+                derivatives = len(legs) - sum(map(legs.count, rules.monomial))
+                factors.append(_vertex(derivatives, unit, power, is_series))
+    if is_coloured:
+        by_place = sorted(term.nodes, key=lambda node: (node == rules.summed_edge, len(legs_of(node)), legs_of(node)))
+        factors += map(_coloured, by_place)
+    else:
+        factors += map(cumulant, term.factors)
+    coefficient = sympy.Rational(term.weight) if rules.absorbed else bare_coefficient(term, family, per_unit=per_unit)
+    return Formula(coefficient, tuple(Counter(factors).items()), is_series)
+
+
+def bare_coefficient(term: Diagram, family: Family, *, per_unit: bool = False) -> Expr:
+    """The weight times the coefficient c_k of each vertex."""
+    vertices = [(legs, INDICES[i] if per_unit else "") for i, legs in enumerate(term.legs)]
+    return _coefficient(term.weight, tuple(sorted(vertices)), family)
 
 
 @cache
@@ -133,6 +154,11 @@ def coupling_latex(name: str) -> str:
     return f"{stem}_{{{number}}}" if number else stem
 
 
+def coefficient_latex(coefficient: Expr, **settings: bool) -> str:
+    names = {each: coupling_latex(each.name) for each in coefficient.free_symbols}
+    return str(sympy.latex(coefficient, symbol_names=names, **settings))
+
+
 def polynomial_coefficient(family: Family, power: int, unit: str = "") -> Expr:
     """c_k, in the family's couplings, or in those of one unit."""
 
@@ -147,15 +173,36 @@ def polynomial_text(family: Family) -> str:
     return str(sympy.Add(*(polynomial_coefficient(family, k) * sympy.Symbol("z") ** k for k in family.powers)))
 
 
+def polynomial_latex(family: Family) -> str:
+    """Each term between dollar signs of its own, so that a line may break between them."""
+    terms: list[str] = []
+    for k in family.powers:
+        sign, _, pieces = _printed(polynomial_coefficient(family, k))
+        power = [] if k == 0 else ["z"] if k == 1 else [f"z^{{{k}}}"]
+        term = r"\,".join([*pieces, *power]) or "1"
+        terms += [sign, term] if terms else [sign.strip("+") + term]
+    return " ".join(f"${term}$" for term in terms or ["0"])
+
+
 def _edge_symmetry() -> Expr:
     """That of any diagram, for k covariances between two units."""
-    return symmetry_factor({(1, 1): index(_SUMMED)}, sympy.factorial)
+    return symmetry_factor({(PLAIN, PLAIN): index(_SUMMED)}, sympy.factorial)
 
 
 @cache
-def _vertex(legs: int | str, unit: str, power: int) -> Vertex:
-    name, latex = "v" + (f"_{power}" if power > 1 else ""), f"{vertex_latex(legs, power)}({unit})"
-    return Vertex(name, (unit,), latex, legs if isinstance(legs, int) else None, power)
+def _vertex(legs: int, unit: str, power: int, is_summed: bool) -> Vertex:
+    name, latex = (
+        "v" + (f"_{power}" if power > 1 else ""),
+        f"{vertex_latex(_SUMMED if is_summed else legs, power)}({unit})",
+    )
+    return Vertex(name, (unit,), latex, *((None, power, legs - 1) if is_summed else (legs, power)))
+
+
+def _coloured(node: Node) -> Factor:
+    """The index a_r is the first factor of output r, and b_r the second."""
+    indices = tuple(f"{colour}_{INDICES[output]}" for colour, output in legs_of(node))
+    name, latex = cumulant_names(len(indices))
+    return Factor(name, indices, f"{latex}_{{{' '.join(indices)}}}")
 
 
 def _raised(factor: Factor, power: int | str) -> str:
@@ -185,8 +232,7 @@ def _printed(coefficient: Expr) -> tuple[str, tuple[str, ...], tuple[str, ...]]:
         sign, couplings = "-", -couplings
     words, pieces = ([str(number)], [sympy.latex(number)]) if number != 1 else ([], [])
     if couplings != 1:
-        names = {each: coupling_latex(each.name) for each in couplings.free_symbols}
-        latex = sympy.latex(couplings, symbol_names=names)
+        latex = coefficient_latex(couplings)
         words.append(f"({couplings})" if couplings.is_Add else str(couplings))
         pieces.append(f"({latex})" if couplings.is_Add else latex)
     return sign, tuple(words), tuple(pieces)

@@ -8,7 +8,7 @@ from math import perm
 import sympy
 
 from cumulantnet._base.family import Family
-from cumulantnet.diagrams.diagram import Term
+from cumulantnet.diagrams.diagram import Diagram
 from cumulantnet.diagrams.enumeration import bare_diagrams
 from cumulantnet.diagrams.formulas import Expr, Factor, Formula, Vertex, formula, polynomial_coefficient
 
@@ -23,9 +23,10 @@ class Coupling:
 
 @dataclass(frozen=True)
 class SummedEdge:
-    """sum_k h_k(r) h_k(s) rho_rs^k, with h_k = v_k std^k / sqrt(k!) of these two powers of the activation."""
+    """sum_k h_k(r) h_k(s) rho_rs^k, with h_k = v_k std^k / sqrt(k!) of two derivatives of powers of phi."""
 
     powers: tuple[int, int]
+    derivatives: tuple[int, int]
 
 
 Atom = Factor | Coupling | SummedEdge
@@ -40,7 +41,7 @@ class ReducedTerm:
 
 
 def summands(
-    term: Term, family: Family, powers: tuple[int, ...] | None = None, *, per_unit: bool = False
+    term: Diagram, family: Family, powers: tuple[int, ...] | None = None, *, per_unit: bool = False
 ) -> list[ReducedTerm]:
     """The term's formula, with constant vertices put in and the couplings multiplied out."""
     value = formula(term, family, powers, per_unit=per_unit)
@@ -97,7 +98,7 @@ def _fraction(number: Expr) -> Fraction:
 @lru_cache(maxsize=64)
 def _summed_edge(value: Formula) -> ReducedTerm:
     """In Hermite coefficients and the correlation, each number of lines has the same weight and nothing overflows."""
-    left, right, line = (factor for factor, _ in value.factors)
+    left, right, *others, line = (factor for factor, _ in value.factors)
     assert isinstance(left, Vertex) and isinstance(right, Vertex)
     series = value.expr()
     (k,) = series.variables
@@ -107,6 +108,7 @@ def _summed_edge(value: Formula) -> ReducedTerm:
         right.expr(): h_s * root / std_s**k,
         line.expr(): rho * std_r * std_s,
         sympy.factorial(k): root**2,
-    }
+    } | {factor.expr(): sympy.S.One for factor in others}
     weight = sympy.expand(series.function.xreplace(normalised) / (h_r * h_s * rho**k))
-    return ReducedTerm(_fraction(weight), (SummedEdge((left.power, right.power)),))
+    edge = SummedEdge((left.power, right.power), (left.further, right.further))
+    return ReducedTerm(_fraction(weight), (edge, *(f for f, power in value.factors[2:-1] for _ in range(power))))

@@ -1,20 +1,22 @@
 """Which diagrams a truncation keeps."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.spec import Fourth, KernelSpec
-from cumulantnet.diagrams.diagram import Diagram, Term, letters
+from cumulantnet.diagrams.diagram import BARE, Diagram, letters
 from cumulantnet.diagrams.enumeration import (
     bare_diagrams,
     dressed_diagrams,
     general_diagrams,
     integer_partitions,
+    product_diagrams,
 )
 
 
-def within_alpha_order(diagram: Term, alpha_order: int | None) -> bool:
+def within_alpha_order(diagram: Diagram, alpha_order: int | None) -> bool:
     """The rule of Eq. 97: only terms with a higher cumulant as input or output are cut."""
     is_gaussian = diagram.order <= 2 and diagram.input_order <= 2
     return alpha_order is None or is_gaussian or diagram.alpha_order <= alpha_order
@@ -41,6 +43,27 @@ def power_diagrams(spec: KernelSpec, units: int) -> tuple[Diagram, ...]:
     """The diagrams of a general activation on this many distinct units."""
     assert spec.budget is not None
     return general_diagrams(units, spec.budget.on(units), spec.input_order)
+
+
+def noise_diagrams(order: int, input_order: int, noise_order: int, bypass: bool) -> list[Diagram]:
+    """The diagrams of y = a b where b is independent of all else, and has cumulants up to `noise_order`."""
+
+    def is_possible(legs: str) -> bool:
+        return set(legs) == {"b"} and len(legs) <= noise_order if "b" in legs else len(legs) <= input_order
+
+    return [d for d in product_diagrams(order, order, bypass) if all(is_possible("".join(node)) for node in d.nodes)]
+
+
+def centre(star: Diagram) -> int:
+    """The diagrams on three distinct units that lead in 1/width are stars. All arms reach this output."""
+    (found,) = (i for i in range(star.order) if all(node[i] for node in star.nodes))
+    return found
+
+
+def placements(indices: str) -> Counter[tuple[str, str]]:
+    """The terms of the star of covariances at these three indices, as the centre's index and those of the arms."""
+    (star,) = general_diagrams(3, 2, input_order=2)
+    return Counter((indices[i], indices[:i] + indices[i + 1 :]) for i in map(centre, star.terms()))
 
 
 @dataclass(frozen=True)
@@ -89,7 +112,7 @@ def mask_ids(spec: KernelSpec) -> list[str]:
     parts = kernel_diagrams(spec)
     if spec.fourth is Fourth.TRACE:
         parts += [part for repeats in ((2, 2), (4,)) for part in _slice_parts(spec, repeats)]
-    bare = [part.diagram for part in parts if part.diagram and part.diagram.form == "bare"]
+    bare = [part.diagram for part in parts if part.diagram and part.diagram.rules == BARE]
     return list(dict.fromkeys([*(part.id for part in parts), *(diagram.skeleton().id for diagram in bare)]))
 
 

@@ -1,88 +1,99 @@
-"""A diagram as something to draw: outputs outside, marked vertices, and cumulants as circles."""
+"""A diagram as something to draw: outputs outside, marked vertices, cumulants as circles, and what its symbols mean."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 from dataclasses import replace
-from fractions import Fraction
-from functools import partial
-from typing import Any, Protocol, TypeVar
 
 import sympy
 
 from cumulantnet._base.family import Family
-from cumulantnet.diagrams.canonical import Incidence
-from cumulantnet.diagrams.diagram import INDICES, Diagram, Shown, Term
-from cumulantnet.diagrams.draw.drawable import drawings_as_svg
+from cumulantnet.diagrams.composition import CUMULANT, IN, ends, is_mean, network_formula
+from cumulantnet.diagrams.diagram import BARE, DRESSED, GAUSSIAN, INDICES, PRODUCT, Diagram
 from cumulantnet.diagrams.draw.sketch import Entry, Line, Mark, Sketch, SketchNode, Style
-from cumulantnet.diagrams.formulas import Formula, coupling_latex, formula, vertex_latex
+from cumulantnet.diagrams.formulas import (
+    Formula,
+    coefficient_latex,
+    coupling_latex,
+    formula,
+    polynomial_coefficient,
+    vertex_latex,
+)
 
-_MARKS: dict[str, Mark] = {"bare": "dot", "dressed": "square", "general": "diamond"}
-Member = TypeVar("Member", bound=Shown)
-
-
-class Weighted(Protocol):
-    @property
-    def id(self) -> str: ...
-    @property
-    def multiplicity(self) -> int: ...
-    @property
-    def weight(self) -> Fraction: ...
+_MARKS: dict[object, Mark] = {BARE: "dot", DRESSED: "square", GAUSSIAN: "diamond", PRODUCT: "ring"}
+_LONGEST_LABEL = 7  # characters of a coefficient; a longer one gets a name
 
 
-def shown(diagrams: Iterable[Member], drawn: Callable[[Any], Entry]) -> tuple[Member, ...]:
-    """Copies that a notebook can show."""
-    as_svg = partial(_as_svg, drawn)
-    return tuple(replace(diagram, _as_svg=as_svg) for diagram in diagrams)
+def entry(diagram: Diagram, family: Family, powers: tuple[int, ...] | None = None, vertex: Sequence[str] = ()) -> Entry:
+    """The outputs carry these `powers` of the activation. `vertex` has the sentences that define v_k."""
+    rules, is_series = diagram.rules, diagram.has_summed_edge
+    nodes = [_circle(sum(counts)) for counts in diagram.cumulants]
+    lines: list[Line] = []
+    definitions = [*(vertex if rules.absorbed else ()), *[r"a band is $k$ parallel lines"] * is_series]
+    definitions += ["legs of $a$ are dashed"] * (rules == PRODUCT)
+    for i, (legs, power) in enumerate(zip(diagram.legs, powers or (1,) * diagram.order, strict=True)):
+        nodes.append(SketchNode("end", INDICES[i] * power))
+        label = vertex_latex("k" if is_series else legs, power) if rules.absorbed else _label(family, legs, definitions)
+        if label or legs != 1:
+            nodes.append(SketchNode(_MARKS[rules], label))
+            lines.append(Line(len(nodes) - 2, len(nodes) - 1))
+        style: Style = "band" if is_series else "solid"
+        for e, node in enumerate(diagram.nodes):
+            lines += [Line(len(nodes) - 1, e, "dashed" if colour == "a" else style) for colour in node[i]]
+    return _described(diagram, Sketch(tuple(nodes), tuple(lines)), formula(diagram, family, powers), definitions)
 
 
-def _as_svg(drawn: Callable[[Any], Entry], diagram: Shown) -> str:
-    return str(drawings_as_svg([drawn(diagram)])[0])
+def network_entry(diagram: Diagram, depth: int, family: Family) -> Entry:
+    """One column for each layer, from the outputs on the left to the input's cumulants on the right."""
+    nodes: list[SketchNode] = []
+    lines: list[Line] = []
+    circles: dict[int, int] = {}
+    definitions = [r"a line is a weight $W$, unless it ends on a circled bias $b$ or on $m = b^{(1)} + W^{(1)} \mu$"]
+
+    def add(node: SketchNode) -> int:
+        nodes.append(node)
+        return len(nodes) - 1
+
+    def follow(vertex: int, start: int, column: int) -> None:
+        for colour, end in ends(diagram, vertex):
+            if colour == IN:
+                stop = add(SketchNode("dot", _label(family, diagram.legs[end - diagram.order], definitions), column))
+                follow(end, stop, column + 1)
+            elif colour != CUMULANT or is_mean(diagram, end):
+                stop = add(SketchNode("circle", "m" if colour == CUMULANT else "b", column))
+            elif (stop := circles.get(end, -1)) < 0:
+                stop = circles[end] = add(replace(_circle(sum(map(len, diagram.nodes[end]))), column=column))
+            lines.append(Line(start, stop))
+
+    for output in range(diagram.order):
+        follow(output, add(SketchNode("end", INDICES[output], 0)), 1)
+    value = network_formula(diagram, depth, family)
+    return _described(diagram, Sketch(tuple(nodes), tuple(lines)), value, definitions)
 
 
-def entry(diagram: Diagram, family: Family, repeats: tuple[int, ...] | None = None) -> Entry:
-    """`repeats` gives the powers of the activation that the outputs carry."""
-    drawn = sketch(diagram, family, repeats)
-    return described(diagram, drawn, formula(diagram, family, repeats))
+def _circle(order: int) -> SketchNode:
+    return SketchNode("circle", {1: r"\mu", 2: r"\Sigma"}.get(order, str(order)))
 
 
-def described(diagram: Weighted, drawn: Sketch, value: Formula) -> Entry:
+def _label(family: Family, legs: int, definitions: list[str]) -> str:
+    """The coefficient of a bare vertex, unless it is 1. For a long one, a name that joins the `definitions`."""
+    coefficient = polynomial_coefficient(family, legs)
+    if coefficient.is_Symbol or (len(str(coefficient)) <= _LONGEST_LABEL and not coefficient.is_Add):
+        return "" if coefficient == 1 else coefficient_latex(coefficient, fold_short_frac=True)
+    name = f"c_{{{legs}}}"
+    name = rf"\hat{{c}}_{{{legs}}}" if name in map(coupling_latex, family.couplings) else name
+    definitions.append(f"${name} = {coefficient_latex(coefficient)}$")
+    return name
+
+
+def _described(diagram: Diagram, drawn: Sketch, value: Formula, definitions: Sequence[str]) -> Entry:
     sign, *pieces = value.pieces()
-    count, is_series = diagram.multiplicity, value.is_series
-    factor = pieces[:2] if is_series else [sympy.latex(sympy.Rational(diagram.weight))] * (diagram.weight != 1)
+    count, weight, is_series = diagram.multiplicity, diagram.weight, value.is_series
     return Entry(
         drawn,
         diagram.id,
         title=value.text().removeprefix("+ "),
         formula=(*[sign] * (sign == "-"), *pieces),
-        factor=tuple(factor),
-        caption=f"{diagram.id} · factor {'1/k!' if is_series else diagram.weight} · {count:,} term{'s' * (count > 1)}",
+        factor=tuple(pieces[:2] if is_series else [sympy.latex(sympy.Rational(weight))] * (weight != 1)),
+        caption=f"{diagram.id} · factor {'1/k!' if is_series else weight} · {count:,} term{'s' * (count > 1)}",
         multiplicity=count,
+        definitions=tuple(dict.fromkeys(definitions)),
     )
-
-
-def sketch(term: Term, family: Family, repeats: tuple[int, ...] | None = None, dashed: Incidence = ()) -> Sketch:
-    """`dashed` counts, as `term.cumulants` does, the legs that are of a second kind."""
-    nodes = [cumulant_node(sum(cumulant)) for cumulant in term.cumulants]
-    lines = []
-    style: Style = "band" if term.is_summed_edge else "solid"
-    for i, (legs, power) in enumerate(zip(term.legs, repeats or (1,) * term.order, strict=True)):
-        nodes.append(SketchNode("end", INDICES[i] * power))
-        if term.form != "bare" or legs != 1:
-            dressed_name = vertex_latex("k" if term.is_summed_edge else legs, power)
-            nodes.append(
-                SketchNode(_MARKS[term.form], bare_name(family, legs) if term.form == "bare" else dressed_name)
-            )
-            lines.append(Line(len(nodes) - 2, len(nodes) - 1))
-        for e, row in enumerate(term.cumulants):
-            second = dashed[e][i] if dashed else 0
-            lines += [Line(len(nodes) - 1, e, "dashed" if leg < second else style) for leg in range(row[i])]
-    return Sketch(tuple(nodes), tuple(lines))
-
-
-def cumulant_node(order: int, column: int | None = None) -> SketchNode:
-    return SketchNode("circle", {1: r"\mu", 2: r"\Sigma"}.get(order, str(order)), column)
-
-
-def bare_name(family: Family, legs: int) -> str:
-    """The coupling, where it is the whole coefficient."""
-    (factor, names), *others = family.coefficients[legs]
-    return coupling_latex(names[0]) if factor == 1 and len(names) == 1 and not others else f"c_{{{legs}}}"

@@ -1,7 +1,7 @@
 """The sympy symbols of formulas. A cumulant is symmetric in its indices, and a vertex is v[legs, unit].
 
 The two classes equal, hash and sort as sympy's own, whose names they bear for that reason. So a plain
-`IndexedBase("Sigma")[r, s]` still finds its entry, and so does `v1[r]`, the released spelling of `v[1, r]`.
+`IndexedBase("Sigma")[r, s]` still finds its entry.
 """
 
 import re
@@ -37,13 +37,6 @@ class Indexed(sympy.Indexed):  # type: ignore[misc]
         return isinstance(other, sympy.Indexed) and self._hashable_content() == other._hashable_content()
 
     __hash__ = sympy.Indexed.__hash__
-
-    def _hashable_content(self) -> Any:
-        content = super()._hashable_content()
-        base, legs = content[:2]
-        if base == symbol("v") and legs.is_Integer and len(self.indices) == 2:
-            return (symbol(f"v{legs}"), *content[2:])
-        return content
 
     def _eval_subs(self, old: Expr, new: Expr) -> Expr:
         """An entry is found with its indices in any order, and a named activation's vertex by the general one."""

@@ -1,1 +1,1 @@
-"""From a listing to the text of a module."""
+"""From the IR to the text of a module."""

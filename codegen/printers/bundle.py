@@ -8,12 +8,12 @@ from functools import cache
 from pathlib import Path
 
 from cumulantnet import _support
-from cumulantnet.codegen.printers.wrapping import COLUMNS, wrapped
+from cumulantnet.codegen.printers.printing import COLUMNS, wrapped
 
 _FOLDER = Path(_support.__file__).parent
 # Each file comes after those that it imports.
 _FILES = {
-    "torch": ("interface", "shapes", "panels", "torch_tables", "torch_series", "torch_door"),
+    "torch": ("interface", "shapes", "panels", "torch_tables", "torch_series", "torch_contractions", "torch_door"),
     "numba": (
         "shapes",
         "panels",

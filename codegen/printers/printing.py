@@ -1,16 +1,23 @@
-"""What both printers share: how terms, sizes and a module's tables are written."""
+"""What both printers share: how terms and sizes are written, and where long lines break."""
 
 import itertools
 import re
 import sys
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.codegen.affine import is_full, slice_array
-from cumulantnet.codegen.listing import UNITS, Access, Array, Axis, Listing, Loop, StageListing, Summand, reads, writes
+from cumulantnet.codegen.ir import UNITS, Access, Array, Axis, KernelIR, Loop, StageIR, Summand, reads, writes
 from cumulantnet.diagrams.diagram import letters
+
+COLUMNS = 120
+_STEP = "    "
+_STATEMENT = re.compile(r"(return |[^=(]*[-+]?= |\([^=]*\) = )(.*)")
+_TOKEN = re.compile(r'"[^"]*"|[][(){}]|, | (?=[-+*] )')
+_DEPTH = {"(": 1, "[": 1, "{": 1, ")": -1, "]": -1, "}": -1}
 
 
 def indent(lines: Iterable[str], levels: int = 1) -> list[str]:
@@ -30,7 +37,7 @@ def shape_text(axes: Iterable[Axis]) -> str:
     return tuple_text(axis.name for axis in axes)
 
 
-def _number(weight: Fraction) -> str:
+def number(weight: Fraction) -> str:
     if abs(weight) > sys.float_info.max:
         raise CumulantNetError("a term's coefficient is too large for a float: scale the activation down")
     if max(abs(weight.numerator), weight.denominator) > 2**53:  # neither backend takes a long integer
@@ -41,7 +48,7 @@ def _number(weight: Fraction) -> str:
 def _signed(term: Summand, loop: Loop, shown: Callable[[Access], str]) -> tuple[str, str]:
     names = [shown(factor) for factor in loop.ordered_factors(term)]
     size = abs(term.weight)
-    return "-" if term.weight < 0 else "+", " * ".join([*([_number(size)] if size != 1 or not names else []), *names])
+    return "-" if term.weight < 0 else "+", " * ".join([*([number(size)] if size != 1 or not names else []), *names])
 
 
 @dataclass(frozen=True)
@@ -82,7 +89,7 @@ def identifiers(lines: Iterable[str]) -> set[str]:
     return set(re.findall(r"(?<![.\w])[A-Za-z_]\w*", re.sub(r'"[^"\n]*"|#.*', "", "\n".join(lines))))
 
 
-def size_lines(stage: StageListing, body: Sequence[str]) -> list[str]:
+def size_lines(stage: StageIR, body: Sequence[str]) -> list[str]:
     """Read from the inputs the sizes that the body uses."""
     used = identifiers(body)
     instructions = [*stage.instructions, *(instruction for _, instruction in stage.adjoint)]
@@ -102,7 +109,7 @@ def size_lines(stage: StageListing, body: Sequence[str]) -> list[str]:
     return lines + [f"{axis.name} = packed_size({axis.size}, {axis.order})" for axis in packed]
 
 
-def docstring(stage: StageListing) -> list[str]:
+def docstring(stage: StageIR) -> list[str]:
     def listed(arrays: Sequence[Array]) -> str:
         return ", ".join(f"{array.name} {shape_text(array.axes)}" for array in arrays)
 
@@ -115,22 +122,78 @@ def docstring(stage: StageListing) -> list[str]:
     ]
 
 
-def activate_arguments(listing: Listing) -> tuple[list[str], list[str]]:
+def activate_arguments(ir: KernelIR) -> tuple[list[str], list[str]]:
     """What `layer` calls the slices, and the couplings or vertices after them."""
-    return names(map(slice_array, listing.slices)), names(listing.stages[0].inputs[len(listing.slices) :])
+    return names(map(slice_array, ir.slices)), names(ir.stages[0].inputs[len(ir.slices) :])
 
 
-def vertex_arguments(listing: Listing, function: str | None) -> str:
+def vertex_arguments(ir: KernelIR, function: str | None) -> str:
     """For `panel_vertices`. A general activation is the expression `function` in z, or else the first coupling."""
     activation = f"lambda z: {function}, (0.0,)" if function else "couplings[0], couplings[1] if couplings[1:] else ()"
-    return f"{activation}, z_r, z_rs, {listing.vertices}"
+    return f"{activation}, z_r, z_rs, {ir.vertices}"
 
 
-def slice_calls(listing: Listing, cumulant: Callable[[int], str], first: str = "") -> Iterator[str]:
+def slice_calls(ir: KernelIR, cumulant: Callable[[int], str], first: str = "") -> Iterator[str]:
     """The statements that give `activate` its slices. `first` precedes every list of arguments."""
-    for repeats in listing.slices:
+    for repeats in ir.slices:
         name, source = letters(repeats), cumulant(sum(repeats))
         if not is_full(repeats):
             yield f"(x_{name},) = arrange_{name}({first}{cumulant(1)}, {source})"
             source = f"x_{name}"
         yield f"(z_{name},) = slice_{name}({first}weight, {source}{', bias' if repeats == (1,) else ''})"
+
+
+def wrapped(lines: Iterable[str]) -> Iterator[str]:
+    """The same code. Each line is a whole statement, an item of a list, or part of a docstring."""
+    in_docstring = False
+    for line in lines:
+        code = line.lstrip()
+        margin = line.removesuffix(code)
+        if len(line) <= COLUMNS:
+            yield line
+        elif in_docstring or code.startswith('"""'):
+            # Sizes in parentheses stay with their array.
+            text = re.sub(r" \([^()]*\)", lambda sizes: sizes[0].replace(" ", "\0"), code)
+            parts = textwrap.wrap(text, COLUMNS - len(margin), break_long_words=False, break_on_hyphens=False)
+            yield from (margin + part.replace("\0", " ") for part in parts)
+        else:
+            code, mark, note = code.partition("  # ")
+            head, inside, tail = _opened(code)
+            yield margin + head + mark + note
+            yield from (margin + _STEP + part for part in _filled(inside, COLUMNS - len(margin + _STEP)))
+            yield margin + tail
+        in_docstring ^= line.count('"""') == 1
+
+
+def _opened(code: str) -> tuple[str, str, str]:
+    """The code up to a bracket, inside it, and from its end on. A value that is no single call gains one."""
+    statement = _STATEMENT.fullmatch(code)
+    start, value = statement.groups() if statement else ("", code)
+    brackets = [(token, depth) for token, depth in _tokens(value) if token[0] in _DEPTH]
+    opening, closing = ([token for token, depth in brackets if depth == level][:1] for level in (1, 0))
+    if statement and not (closing and closing[0].end() == len(value) and " " not in value[: opening[0].start()]):
+        return f"{start}(", value, ")"
+    first, last = opening[0].end(), closing[0].start()
+    return start + value[:first], value[first:last], value[last:]
+
+
+def _tokens(code: str) -> Iterator[tuple[re.Match[str], int]]:
+    """Each string, bracket and place for a break, with the depth after it."""
+    depth = 0
+    for token in _TOKEN.finditer(code):
+        depth += _DEPTH.get(token[0], 0)
+        yield token, depth
+
+
+def _filled(code: str, width: int) -> Iterator[str]:
+    """A line ends at the last of its least nested commas, or else before an operator."""
+    breaks = [(token.end(), depth, token[0] == " ") for token, depth in _tokens(code) if token[0] in (", ", " ")]
+    start = 0
+    while len(code) - start > width:
+        fitting = [(depth, is_operator, -end) for end, depth, is_operator in breaks if start < end <= start + width + 1]
+        if not fitting:
+            break
+        end = -min(fitting)[2]
+        yield code[start:end].rstrip()
+        start = end
+    yield code[start:]

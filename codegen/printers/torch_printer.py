@@ -1,19 +1,20 @@
-"""Prints a listing as torch: pairwise einsums and elementwise terms, which autograd differentiates to any order."""
+"""Prints the IR as torch: pairwise einsums and elementwise terms, which autograd differentiates to any order."""
 
 from collections.abc import Callable, Iterable, Iterator
 
-from cumulantnet.codegen.listing import (
+from cumulantnet.codegen.ir import (
     Access,
     Array,
     Assign,
     Contract,
+    Einsum,
     Gather,
     Instruction,
-    Listing,
+    KernelIR,
     Loop,
     ModeProduct,
     Series,
-    StageListing,
+    StageIR,
     Tabulate,
 )
 from cumulantnet.codegen.printers.printing import (
@@ -22,6 +23,7 @@ from cumulantnet.codegen.printers.printing import (
     identifiers,
     indent,
     names,
+    number,
     packed_place,
     packed_words,
     shape_text,
@@ -33,16 +35,16 @@ from cumulantnet.codegen.printers.printing import (
 )
 
 
-def definitions(stages: Iterable[StageListing]) -> list[list[str]]:
+def definitions(stages: Iterable[StageIR]) -> list[list[str]]:
     return [_stage(stage) for stage in stages]
 
 
-def entry_points(listing: Listing, summary: list[str], function: str | None) -> list[list[str]]:
-    slices, given = activate_arguments(listing)
-    body = [f"batch, x = admit(weight, bias, cumulants, {listing.spec.input_order})"]
-    body += slice_calls(listing, lambda order: f"x[{order - 1}]")
-    if listing.vertices:
-        body.append(f"{', '.join(given)} = panel_vertices({vertex_arguments(listing, function)})")
+def entry_points(ir: KernelIR, summary: list[str], function: str | None) -> list[list[str]]:
+    slices, given = activate_arguments(ir)
+    body = [f"batch, x = admit(weight, bias, cumulants, {ir.spec.input_order})"]
+    body += slice_calls(ir, lambda order: f"x[{order - 1}]")
+    if ir.vertices:
+        body.append(f"{', '.join(given)} = panel_vertices({vertex_arguments(ir, function)})")
     elif given:
         body.append(f"{tuple_text(given)} = couplings")
     body.append(f"return release(batch, activate({', '.join([*slices, *given])}))")
@@ -50,7 +52,7 @@ def entry_points(listing: Listing, summary: list[str], function: str | None) -> 
     return [[f"def layer({parameters}) -> tuple[Tensor, ...]:", *indent([*summary, *body])]]
 
 
-def _stage(stage: StageListing) -> list[str]:
+def _stage(stage: StageIR) -> list[str]:
     like = stage.inputs[0].name
     defined = set(stage.inputs)
     body = []
@@ -80,6 +82,8 @@ def _instruction(instruction: Instruction, like: str, defined: set[Array]) -> li
         case Contract(result, a, b):
             target = result.array
             value = f'torch.einsum("{a.letters},{b.letters}->{result.letters}", {a.array.name}, {b.array.name})'
+        case Einsum():
+            return list(_einsum(instruction, defined))
         case Gather(target, source) if instruction.is_transpose:
             value = f"{source.name}.mT.contiguous()"
         case Gather(target, source, width, layouts):
@@ -93,6 +97,19 @@ def _instruction(instruction: Instruction, like: str, defined: set[Array]) -> li
         case Tabulate(target, "coincidence", equal):
             value = f"coincidence({target.axes[0].name}, {bool(equal)}, {like})"
     return [_set(target, value, defined)]
+
+
+def _einsum(instruction: Einsum, defined: set[Array]) -> Iterator[str]:
+    name = instruction.target.array.name
+    for position, term in enumerate(instruction.terms):
+        value = f'contract("{instruction.equation(term)}", {", ".join(f.array.name for f in term.factors)})'
+        if term.weight != 1:
+            weight = number(term.weight)
+            value = f"{name}.add({value}, alpha={weight})" if position else f"{weight} * {value}"
+        elif position:
+            value = f"{name} + {value}"
+        yield f"{name} = {value}  # {term.note}"
+    defined.add(instruction.target.array)
 
 
 def _series(edge: Series, defined: set[Array]) -> list[str]:

@@ -82,6 +82,35 @@ class KernelSpec:
         return "_".join(words)
 
 
+@dataclass(frozen=True)
+class ProductSpec:
+    """A batch of matrix products a b, from cumulants up to `input_order` to cumulants up to `order`."""
+
+    input_order: int
+    order: int
+    bypass: bool
+    noise: int = 0  # where the entries of b are independent noise, the highest order of its cumulants
+
+    @property
+    def name(self) -> str:
+        noise = f"_noise{self.noise}" if self.noise else ""
+        return f"product_{self.input_order}_to_{self.order}{'_bypass' * self.bypass}{noise}"
+
+
+@dataclass(frozen=True)
+class GateSpec:
+    """The cumulant of one or two outputs a^powers[i] phi(b), for Gaussian a and b. The power 0 is a bypass unit."""
+
+    powers: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return "gate_" + "".join(map(str, self.powers))
+
+
+Spec = KernelSpec | ProductSpec | GateSpec
+
+
 def linear_spec(order: int) -> KernelSpec:
     return KernelSpec(None, order, order)
 

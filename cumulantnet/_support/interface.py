@@ -1,7 +1,7 @@
 """How the runtime meets a kernel. A torch module describes itself in `KERNEL`; its numba twin has the same stages."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Shape = tuple[int, ...]
 
@@ -62,7 +62,7 @@ class ActivationKernel(NamedTuple):
 
 
 class LinearKernel(NamedTuple):
-    """Whole cumulants by rising order, the loss, and the forms in which orders 3 and 4 of wide networks travel."""
+    """Whole cumulants by rising order, the loss, and the formats in which orders 3 and 4 of wide networks travel."""
 
     slices: tuple[Slice, ...]
     mean_loss: Stage
@@ -71,6 +71,29 @@ class LinearKernel(NamedTuple):
     carry_factors: Stage
     pair_factors: Stage
     trace_slices: Stage
+
+
+class Block(NamedTuple):
+    """An input of the kernel of a product or a gate.
+
+    `legs` has the colour of each leg of a cumulant: a, b, or z for a bypass unit. Of noise, and in a diagonal, all legs
+    meet one entry. For a vertex it is the number of derivatives of phi, and for a summed edge that at either end.
+    """
+
+    kind: Literal["cumulant", "diagonal", "noise", "vertex", "edge"]
+    legs: str
+
+
+class ProductKernel(NamedTuple):
+    """A cumulant of a product is the sum of the results with so many outputs, summed again over their orders.
+
+    Each of the `results` has a word of subscripts for each output. A letter that stands in two marks a diagonal.
+    """
+
+    stage: Stage
+    blocks: tuple[Block, ...]
+    results: tuple[tuple[str, ...], ...]
+    terms: int
 
 
 # Compressed factors are the sum of <arm, middle> over these pairs of legs. Each but the last has weights.

@@ -7,17 +7,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.files import checked_path, write_atomically
 from cumulantnet._base.progress import tracked
-from cumulantnet.diagrams.draw import pages
-from cumulantnet.diagrams.draw.drawing import draw
-from cumulantnet.diagrams.draw.picture import POINT, Inset, Picture
+from cumulantnet.diagrams.diagram import Diagram
+from cumulantnet.diagrams.draw.drawing import captioned, draw, equation_rows, note_rows, noted, paged, sheet_rows
+from cumulantnet.diagrams.draw.markup import Svg, as_svg, as_tikz, rows_as_tikz
+from cumulantnet.diagrams.draw.picture import FONT_SIZE, POINT, Inset, Picture
 from cumulantnet.diagrams.draw.sketch import Entry, Heading
-from cumulantnet.diagrams.draw.svg import Svg, as_svg
-from cumulantnet.diagrams.draw.tikz import as_tikz, rows_as_tikz
 
 _MOST_DRAWINGS = 5000
 _LEAST_POINTS, _MOST_POINTS = 72, 14_400  # the latter is the largest page of a PDF file
@@ -25,15 +23,9 @@ _SUFFIXES = {"svg": ".svg", "pdf": ".pdf", "tikz": ".tex"}
 _FORMATS = {suffix: name for name, suffix in _SUFFIXES.items()} | {".tikz": "tikz"}
 _OTHER_PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".eps", ".ps", ".pgf", ".tif", ".tiff", ".webp")
 TEXT_WIDTH, _PAGE_HEIGHT = 345.0, 550.0  # in points, of LaTeX's article class
+RELABELLINGS = "$[m]$: the sum of $m$ relabellings"
+_LEAST_NOTE_WIDTH = 480  # pixels
 _WIDTHS = {"svg": 650.0, "pdf": TEXT_WIDTH, "tikz": TEXT_WIDTH}
-
-
-class Named(Protocol):
-    @property
-    def id(self) -> str: ...
-
-
-Member = TypeVar("Member", bound=Named)
 
 
 @dataclass(frozen=True)
@@ -41,6 +33,7 @@ class _Look:
     format: str
     equation: bool = False
     captions: bool = True
+    notes: bool = True
     width: float | None = None
     height: float | None = None
 
@@ -60,51 +53,55 @@ def checked_points(value: object, name: str) -> float:
     return float(value)
 
 
-class Drawable(ABC, Generic[Member]):
+class Drawable(ABC):
     """Each method draws one `diagram`, given as itself or by its id, or else all of them.
 
     All go on a sheet, or with `equation` into a sum with factors and plus signs. `captions=False` leaves out
-    the formulas and ids under the drawings. `width` and `height` are in points.
+    the formulas and ids under the drawings, and `notes=False` the conditions and the definitions of the symbols.
+    `width` and `height` are in points.
     """
 
-    diagrams: tuple[Member, ...]
+    diagrams: tuple[Diagram, ...]
 
     @abstractmethod
-    def _entry(self, diagram: Member) -> Entry: ...
+    def _entry(self, diagram: Diagram) -> Entry: ...
 
     @abstractmethod
     def _heading(self) -> Heading: ...
 
     def svg(
         self,
-        diagram: Member | str | None = None,
+        diagram: Diagram | str | None = None,
         *,
         equation: bool = False,
         captions: bool = True,
+        notes: bool = True,
         width: float | None = None,
     ) -> Svg:
         """The text of an SVG file. Notebooks show it as a picture."""
-        return Svg(self._files(diagram, _Look("svg", equation, captions, width))[0].decode())
+        return Svg(self._files(diagram, _Look("svg", equation, captions, notes, width))[0].decode())
 
     def tikz(
         self,
-        diagram: Member | str | None = None,
+        diagram: Diagram | str | None = None,
         *,
         equation: bool = False,
         captions: bool = True,
+        notes: bool = True,
         width: float | None = None,
     ) -> str:
         """LaTeX that needs only the package tikz. Columns and pages may break between its rows."""
-        return self._files(diagram, _Look("tikz", equation, captions, width))[0].decode()
+        return self._files(diagram, _Look("tikz", equation, captions, notes, width))[0].decode()
 
     def render(
         self,
         folder: str | os.PathLike[str],
         format: str | None = None,
         *,
-        diagram: Member | str | None = None,
+        diagram: Diagram | str | None = None,
         equation: bool = False,
         captions: bool = True,
+        notes: bool = True,
         width: float | None = None,
         height: float | None = None,
     ) -> list[Path]:
@@ -115,7 +112,7 @@ class Drawable(ABC, Generic[Member]):
         """
         path = Path(checked_path(folder, "a folder"))
         file_format = _file_format(path, format)
-        look = _Look(file_format or format or "svg", equation, captions, width, height)
+        look = _Look(file_format or format or "svg", equation, captions, notes, width, height)
         files = {}
         if file_format:
             whole = self._files(diagram, look)
@@ -137,7 +134,7 @@ class Drawable(ABC, Generic[Member]):
         """The sheet of the first diagrams."""
         return Svg(_together(self._heading(), *self._drawn(self.diagrams[:count]), _Look("svg"))[0].decode())
 
-    def _files(self, diagram: Member | str | None, look: _Look) -> list[bytes]:
+    def _files(self, diagram: Diagram | str | None, look: _Look) -> list[bytes]:
         if diagram is None:
             return _together(self._heading(), *self._drawn(self.diagrams), look)
         if look.equation:
@@ -145,13 +142,13 @@ class Drawable(ABC, Generic[Member]):
         (entry,), (graph,) = self._drawn([self._find(diagram)])
         return [_alone(entry, graph, look)]
 
-    def _find(self, diagram: Member | str) -> Member:
+    def _find(self, diagram: Diagram | str) -> Diagram:
         for candidate in self.diagrams:
             if diagram in (candidate, candidate.id):
                 return candidate
         raise CumulantNetError(f"this expansion has no diagram {diagram!r}")
 
-    def _drawn(self, diagrams: Sequence[Member]) -> tuple[list[Entry], list[Picture]]:
+    def _drawn(self, diagrams: Sequence[Diagram]) -> tuple[list[Entry], list[Picture]]:
         if len(diagrams) > _MOST_DRAWINGS:
             raise CumulantNetError(
                 f"{len(diagrams):,} diagrams are too many to draw (the limit is {_MOST_DRAWINGS:,}); "
@@ -162,9 +159,10 @@ class Drawable(ABC, Generic[Member]):
 
 
 def drawings_as_svg(entries: Sequence[Entry], *, caption: bool = True) -> list[Svg]:
-    """Each with its formula underneath."""
+    """Each with its formula underneath. With no caption it has no notes either, for a page that has its own."""
     graphs = zip(entries, draw([entry.sketch for entry in entries]), strict=True)
-    return [as_svg(pages.captioned(entry, graph, caption=caption), entry.title) for entry, graph in graphs]
+    pictures = ((entry, captioned(entry, graph, caption=caption)) for entry, graph in graphs)
+    return [as_svg(noted(picture, entry.definitions * caption), entry.title) for entry, picture in pictures]
 
 
 def _file_format(path: Path, asked: str | None) -> str | None:
@@ -184,7 +182,8 @@ def _file_name(name: str, look: _Look) -> str:
 
 
 def _alone(entry: Entry, graph: Picture, look: _Look) -> bytes:
-    picture = pages.captioned(entry, graph, formula=look.captions, caption=look.captions)
+    picture = captioned(entry, graph, formula=look.captions, caption=look.captions)
+    picture = noted(picture, entry.definitions * look.notes)
     limits = [(look.width, picture.size.real), (look.height, picture.size.imag)]
     scale = min([1.0, *(_pixels(most) / size for most, size in limits if most)])
     picture = Picture((Inset(Picture(picture.parts, frame=picture.frame), scale=scale),))
@@ -197,17 +196,22 @@ def _together(heading: Heading, entries: list[Entry], graphs: list[Picture], loo
         width = min(max(width, 110 * math.sqrt(len(graphs))), _MOST_POINTS)
     width = _pixels(look.width or width)
     if look.equation:
-        rows = pages.equation(heading, entries, graphs, width, captions=look.captions)
+        rows = equation_rows(heading, entries, graphs, width, captions=look.captions)
     else:
         drawings = [
-            pages.captioned(entry, graph, formula=look.captions, caption=look.captions)
+            captioned(entry, graph, formula=look.captions, caption=look.captions)
             for entry, graph in tracked(list(zip(entries, graphs, strict=True)), "Typesetting formulas")
         ]
-        rows = pages.sheet(heading if look.captions else None, drawings, width)
+        rows = sheet_rows(heading if look.captions else None, drawings, width)
+    if look.notes:
+        relabellings = [RELABELLINGS] * (look.equation and any(entry.multiplicity > 1 for entry in entries))
+        definitions = (definition for entry in entries for definition in entry.definitions)
+        used = min(width, max(_LEAST_NOTE_WIDTH, *(row.box[1].real for row in rows)))
+        rows += note_rows([*heading.notes, *definitions, *relabellings], used, min(FONT_SIZE, width / 20))
     if look.format == "tikz":
         return [rows_as_tikz(rows).encode()]
     height = look.height or (_PAGE_HEIGHT if look.format == "pdf" else math.inf)
-    return _encoded(pages.paged(rows, _pixels(height)), heading.summary, look)
+    return _encoded(paged(rows, _pixels(height)), heading.summary, look)
 
 
 def _pixels(points: float) -> float:

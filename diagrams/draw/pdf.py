@@ -13,6 +13,7 @@ from matplotlib.transforms import Affine2D
 from cumulantnet._base.progress import tracked
 from cumulantnet.diagrams.draw.picture import (
     DASHES,
+    EM,
     GREY,
     POINT,
     Curve,
@@ -22,8 +23,8 @@ from cumulantnet.diagrams.draw.picture import (
     Polygon,
     Shape,
     Text,
+    lettering,
 )
-from cumulantnet.diagrams.draw.typesetting import EM, lettering
 
 _INCH = 72.27 * POINT  # pixels
 
@@ -39,7 +40,7 @@ class _Paint(NamedTuple):
 def as_pdf(pages: Sequence[Picture], title: str) -> bytes:
     """Each page is as large as its picture."""
     content = io.BytesIO()
-    with PdfPages(content, metadata={"Title": title, "CreationDate": None}) as document:
+    with PdfPages(content, metadata={"Title": title, "Creator": "cumulantnet", "CreationDate": None}) as document:
         for page in tracked(pages, "Writing pages"):
             figure = _figure(page)
             document.savefig(figure, bbox_inches=figure.bbox_inches.frozen(), facecolor="none")

@@ -57,6 +57,7 @@ class Entry:
     factor: tuple[str, ...]  # what the drawing is multiplied by; it is never negative
     caption: str
     multiplicity: int
+    definitions: tuple[str, ...]  # of the symbols and lines that it brings in; words, with $math$ among them
 
 
 @dataclass(frozen=True)
@@ -66,4 +67,4 @@ class Heading:
     left_side: str  # LaTeX, as is the relation
     relation: str
     summary: str  # plain text
-    conditions: tuple[str, ...]  # words, with $math$ among them
+    notes: tuple[str, ...]  # words, with $math$ among them

@@ -1,4 +1,4 @@
-"""Finds a kernel's module: shipped, in the user's cache, or generated now. The only door to the compiler."""
+"""Finds a kernel's module: shipped, in the user's cache, or generated now. Nothing else loads the compiler."""
 
 import contextlib
 import hashlib
@@ -13,12 +13,11 @@ from types import ModuleType
 from typing import Any
 
 from cumulantnet import generated
-from cumulantnet._base.contractions import Contraction, GateTerm
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.files import cache_folder, write_atomically
 from cumulantnet._base.progress import logging_progress, progress
-from cumulantnet._base.spec import SHARED_LINEAR, KernelSpec, linear_spec
-from cumulantnet._support.interface import ActivationKernel, LinearKernel, Stage
+from cumulantnet._base.spec import SHARED_LINEAR, GateSpec, KernelSpec, ProductSpec, Spec, linear_spec
+from cumulantnet._support.interface import ActivationKernel, LinearKernel, ProductKernel, Stage
 
 # Of the torch modules that have been met, by their names. Any of them may hold stages of the shared one.
 _specs = {f"{generated.__name__}.{SHARED_LINEAR.name}_torch": SHARED_LINEAR}
@@ -34,17 +33,10 @@ def check_mask(ids: tuple[str, ...], specs: tuple[KernelSpec, ...]) -> None:
     _compiler().check_mask(ids, specs)
 
 
-def product_kernel(order: int, input_order: int, *, passing: bool, noisy: bool) -> tuple[Contraction, ...]:
-    """It takes milliseconds to derive, as does a gate's, so neither is stored."""
-    from cumulantnet.codegen import products
-
-    return products.product_kernel(order, min(input_order, 2 * order), passing, noisy)
-
-
-def gate_kernel(*marks: int) -> tuple[GateTerm, ...]:
-    from cumulantnet.codegen import products
-
-    return products.gate_kernel(marks)
+@cache
+def product_kernel(spec: ProductSpec | GateSpec) -> ProductKernel:
+    kernel: ProductKernel = kernel_module(spec, "torch").KERNEL
+    return kernel
 
 
 @cache
@@ -68,14 +60,14 @@ def _described(spec: KernelSpec) -> Any:
 
 @cache
 def compiled_twin(stage: Stage) -> Callable[..., tuple[Any, ...]]:
-    """The same stage in numba. It takes a machine first, and then arrays."""
+    """The same stage in numba. It takes an executor first, and then arrays."""
     module = kernel_module(_specs[stage.function.__module__], "numba")
     twin: Callable[..., tuple[Any, ...]] = getattr(module, stage.function.__name__)
     return twin
 
 
 @cache
-def kernel_module(spec: KernelSpec, backend: str) -> ModuleType:
+def kernel_module(spec: Spec, backend: str) -> ModuleType:
     name = f"{spec.name}_{backend}"
     if importlib.util.find_spec(f"{generated.__name__}.{name}"):
         return importlib.import_module(f"{generated.__name__}.{name}")

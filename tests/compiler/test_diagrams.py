@@ -15,7 +15,8 @@ from sympy.utilities.iterables import multiset_partitions
 
 import cumulantnet as cn
 from cumulantnet.cli import main
-from cumulantnet.diagrams.diagram import Diagram, Term
+from cumulantnet.diagrams.diagram import Diagram, Rules
+from cumulantnet.diagrams.enumeration import general_diagrams
 from cumulantnet.diagrams.selfcheck import checks
 
 alpha, beta, z = sympy.symbols("alpha beta z")
@@ -114,7 +115,7 @@ def test_enumerator_agrees_with_set_partitions(order, text, polynomial, input_or
 )
 def test_dressed_expands_into_bare(order, text, polynomial, selectors):
     vertices = {
-        sympy.IndexedBase(f"v{legs}")[sympy.Symbol(index, integer=True)]: from_set_partitions(
+        sympy.IndexedBase("v")[legs, sympy.Symbol(index, integer=True)]: from_set_partitions(
             1, polynomial.diff(z, legs), selectors.get("input_order")
         ).xreplace({sympy.Symbol("r", integer=True): sympy.Symbol(index, integer=True)})
         for legs in range(5)
@@ -144,14 +145,45 @@ def test_budget_bounds_the_cost():
     ]
 
 
+def legs_less_one(node):
+    return len("".join(node).replace("o", "")) - 1
+
+
+@pytest.mark.parametrize("order", [1, 2, 3])
+def test_the_power_counting_is_an_argument(order):
+    """The cumulants of exp(K), where that of K of order j is (j + 1) / n^(j - 1), as series in 1 / n."""
+    small, budget = sympy.Symbol("small"), 3
+    rules = Rules("general", "k:", absorbed=1, counting=legs_less_one)
+    derived = sum(
+        d.multiplicity * d.weight * small**d.cost * math.prod(sum(legs) + 1 for legs in d.cumulants)
+        for d in general_diagrams(order, budget, rules=rules)
+    )
+    exponents = [sum((j + 1) * small ** (j - 1) * p**j / math.factorial(j) for j in range(2, 5)) for p in (1, 2, 3)]
+    m1, m2, m3 = (sum(exponent**n / math.factorial(n) for n in range(budget + 1)) for exponent in exponents)
+    difference = sympy.expand([m1, m2 - m1**2, m3 - 3 * m2 * m1 + 2 * m1**3][order - 1] - derived)
+    assert [difference.coeff(small, power) for power in range(budget + 1)] == [0] * (budget + 1)
+
+
+def test_a_vertex_may_have_several_outer_lines():
+    """Outputs r and s leave one vertex and t another. A covariance joins the two."""
+    rules = Rules("general", "k:", absorbed=1, counting=legs_less_one, links="i", outgoing="o")
+    nodes = (("i", "i", "", "o", ""), ("", "", "i", "", "o"), ("", "", "", "z", "z"))
+    diagram = Diagram(3, nodes, rules).canonical()
+    assert (diagram.cost, diagram.weight, diagram.legs, diagram.multiplicity) == (2, 1, (1, 1), 3)
+    assert [term.canonical() for term in diagram.terms()] == [diagram] * 3
+    assert nx.is_tree(diagram.graph())
+
+
 def test_ids_are_stable_and_ignore_labels():
     ids = [diagram.id for order in (1, 2) for diagram in cn.derive(order).diagrams]
     assert ids == ["r", "r.r", "rr", "rs", "r.rs", "r.s.rs", "rs.rs", "rrs", "s.rrs", "rrss"]
     gaussian = [diagram.id for diagram in cn.derive(3, input_order=2).diagrams]
     assert gaussian == ["rs.rt", "r.rs.st", "rs.rt.st", "s.t.rs.rt"]
+    assert [diagram.id for diagram in cn.derive(2, "product", 2).diagrams][:2] == ["p:br.bs.aras", "p:as.br.arbs"]
+    assert {"n:(0(11))", "n:((a1)(a))", "n:((aa)(1))"} < {diagram.id for diagram in cn.derive(1, depth=2).diagrams}
     diagrams = cn.derive(4).diagrams
     assert len({diagram.id for diagram in diagrams}) == len(diagrams)
-    assert all(Diagram.of(term).id == diagram.id for diagram in diagrams for term in diagram.terms())
+    assert all(term.canonical().id == term.id == diagram.id for diagram in diagrams for term in diagram.terms())
 
 
 def test_graphs_are_connected_and_distinct():
@@ -212,7 +244,7 @@ def test_selfcheck_fails_on_a_wrong_symmetry_factor(monkeypatch, capsys):
     def forgets_identical_vertices(term):
         return math.prod(math.factorial(legs) for row in term.cumulants for legs in row)
 
-    monkeypatch.setattr(Term, "symmetry", property(forgets_identical_vertices))
+    monkeypatch.setattr(Diagram, "symmetry", property(forgets_identical_vertices))
     failed = {check.equation for check in checks() if check.difference != 0}
     assert failed == {"Eq. 20", "Eq. 21", "Eq. 22", "Eq. 97", "Eq. 141a"}
     assert main(["selfcheck"]) == 1

@@ -9,11 +9,8 @@ import pytest
 
 import cumulantnet as cn
 from cumulantnet.cli import main
-from cumulantnet.diagrams.diagram import Diagram
 from cumulantnet.diagrams.draw.drawing import draw
 from cumulantnet.diagrams.draw.picture import Curve, Disc
-from cumulantnet.diagrams.draw.svg import as_svg
-from cumulantnet.diagrams.sketches import sketch
 
 SVG = "{http://www.w3.org/2000/svg}"
 
@@ -87,8 +84,44 @@ def test_legs_can_be_counted(arguments, named, step):
 
 
 def test_legs_of_a_second_kind_are_dashed():
-    drawn = sketch(Diagram(2, ((2, 1), (0, 1))), cn.derive(1)._family, dashed=((1, 0), (0, 1)))
-    assert as_svg(draw([drawn])[0], "").count("stroke-dasharray") == 2
+    assert cn.derive(2, "product").svg("p:bs.arbras").count("stroke-dasharray") == 2
+
+
+def labels(tikz):
+    """The formulas beside vertices, and the words of the notes."""
+    beside = re.findall(r"node\[cnmark[^{]*\{\$(.*)\$\};", tikz)
+    notes = " ".join(re.findall(r"node\[cngrey[^{]*\{\$(.*)\$\};", tikz))
+    return beside, " ".join(re.sub(r"\\mathrm\{([^{}]*)\}", r"\1", notes).replace("\\ ", " ").split())
+
+
+@pytest.mark.parametrize("depth", [None, 1])
+@pytest.mark.parametrize("equation", [False, True])
+def test_a_drawing_shows_or_defines_every_coefficient(depth, equation):
+    expansion = cn.derive(1, "2 - 3 z + (c2 - p/7) z^2 - q z^3", input_order=2, depth=depth)
+    beside, notes = labels(expansion.tikz(equation=equation, captions=False))
+    assert set(beside) == {"2", "-3", r"\hat{c}_{2}", "- q"}
+    assert r"\hat{c}_{2} = c_{2} - \frac{p}{7}" in notes and r"\phi(z) = 2 - 3\,z" in notes and "cumulants of" in notes
+    assert ("m = b^{(1)}" in notes) == bool(depth)
+
+
+def test_one_drawing_defines_its_own_symbols(tmp_path):
+    assert labels(cn.derive(1, "z + (p + q) z^2").tikz("rr", captions=False)) == (["c_{2}"], "c_{2} = p + q")
+    assert labels(cn.derive(1).tikz("rr", captions=False)) == ([r"\alpha"], "")
+    assert "dashed" in labels(cn.derive(1, "product").tikz("p:arbr"))[1]
+    dressed = cn.derive(2, "z - q z^2", dressed=True)
+    assert all(part in labels(dressed.tikz("v:rs"))[1] for part in ("v_k(r) = ", r"\phi(z) = z - q\,z^{2}"))
+    assert r"$-$ $q\,z^{2}$" in dressed.latex() and labels(dressed.tikz("v:rs", notes=False))[1] == ""
+    for notes in ([], ["--no-notes"]):
+        out = tmp_path / f"{len(notes)}.tex"
+        assert main(["render", "--order", "2", "--dressed", "--out", str(out), *notes]) == 0
+        assert bool(labels(out.read_text())[1]) != bool(notes)
+
+
+@pytest.mark.parametrize("name", ["relu", "leaky_relu", "gelu", "silu", "tanh", "sigmoid", "softplus(2, 9)", "elu"])
+def test_a_drawing_says_which_activation_its_vertices_average(name):
+    expansion = cn.derive(2, name, input_order=2)
+    for drawing in (expansion.tikz(equation=True, captions=False), expansion.tikz("g:rs")):
+        assert all(part in labels(drawing)[1] for part in ("v_k(r) = ", r"\phi(z) = ", "band is k parallel lines"))
 
 
 def pdf_pages(content):
@@ -183,7 +216,7 @@ def test_without_graphviz_the_message_names_the_fix(monkeypatch, tmp_path, capsy
 
 def test_a_file_is_not_taken_for_the_folder(tmp_path, capsys):
     (tmp_path / "notes").write_text("kept")
-    assert main(["render", "--order", "1", "--out", str(tmp_path / "notes")]) == 2
+    assert main(["render", "--order", "1", "--out", str(tmp_path / "notes"), "--force"]) == 2
     assert "name a folder" in capsys.readouterr().err
     assert (tmp_path / "notes").read_text() == "kept"
 

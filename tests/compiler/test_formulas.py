@@ -50,12 +50,12 @@ def test_cumulants_are_symmetric():
     assert pickle.loads(pickle.dumps(Sigma))[s, r] == Sigma[r, s]
 
 
-def test_plain_symbols_and_the_released_vertices_are_still_found():
-    plain, v1, v2 = map(sympy.IndexedBase, ("Sigma", "v1", "v2"))
+def test_plain_symbols_are_found():
+    plain, vertex = map(sympy.IndexedBase, ("Sigma", "v"))
     dressed = cn.derive(2, input_order=2, dressed=True).expr
     assert dressed.subs(plain[s, r], 0) == 0
-    assert dressed.xreplace({v1[r]: 2, v1[s]: 3, v2[r]: 0, plain[r, s]: 5}) == 30
-    assert cn.derive(3, "relu", input_order=2).expr.subs({v1[r]: 0, v[1, s]: 0}) == 0
+    assert dressed.xreplace({vertex[1, r]: 2, vertex[1, s]: 3, vertex[2, r]: 0, plain[r, s]: 5}) == 30
+    assert cn.derive(3, "relu", input_order=2).expr.subs({vertex[1, r]: 0, v[1, s]: 0}) == 0
 
 
 def test_a_vertex_has_one_spelling():
@@ -233,7 +233,7 @@ def test_a_network_evaluates_to_the_cumulant_of_its_outputs(order, depth, activa
 @pytest.mark.filterwarnings("ignore::cumulantnet.CumulantNetWarning")
 def test_a_network_agrees_with_propagate(depth, orders, cuts, truncation):
     model, given = network([2, *[3] * depth, 2], cn.Quadratic(0.4)), cn.Cumulants(*SIXTH[: cuts["input_order"]])
-    propagated = cn.propagate(model, given, truncation, "torch")
+    propagated = cn.propagate(model, given, truncation, "torch", allow_invalid=True)
     for order in orders:
         derived = cn.derive(order, depth=depth, **cuts).evaluate(given, model, alpha=0.4)
         np.testing.assert_allclose(derived, propagated[order].detach(), rtol=0, atol=1e-12)

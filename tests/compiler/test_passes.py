@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cumulantnet.codegen.activation import entry, nest, on_units
-from cumulantnet.codegen.listing import UNITS, Contract, Gather, Loop, accumulates, assign, product, writes
+from cumulantnet.codegen.ir import UNITS, Contract, Gather, Loop, accumulates, assign, product, writes
 from cumulantnet.codegen.passes import by_symmetry, fuse, needed, reverse, stage, without_copies
 
 a, b, c, d = (on_units(name, 1) for name in "abcd")

@@ -17,7 +17,7 @@ from cumulantnet._support.numba_executor import Executor
 from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_count, lane_sum, load, view, zero_lanes
 from cumulantnet._support.numba_tracing import RunningSum, traced
 from cumulantnet.codegen.compiler import check_mask, runtime_source
-from cumulantnet.codegen.printers.wrapping import wrapped
+from cumulantnet.codegen.printers.printing import wrapped
 from cumulantnet.codegen.shipped import SHIPPED
 
 SPECS = [

@@ -34,7 +34,6 @@ def generate(
     from cumulantnet.codegen.compiler import standalone_source
 
     parsed, taken = parse_activation(activation), input_order or truncation
-    options.check_output(out)
     if parsed.family.is_polynomial:
         if parsed.parameters and parsed.family.couplings:
             raise CumulantNetError(f"a kernel takes its couplings at each call: use --activation {parsed.name}")

@@ -34,18 +34,25 @@ def render(
     diagram: Annotated[str | None, typer.Option("--diagram", metavar="ID", help="Draw only this one.")] = None,
     equation: Annotated[bool, typer.Option("--equation", help="Draw a sum, with factors and plus signs.")] = False,
     captions: Annotated[bool, typer.Option(help="Write formulas and ids under the drawings.")] = True,
+    notes: Annotated[bool, typer.Option(help="Write the conditions, and define the symbols.")] = True,
     width: Annotated[float | None, typer.Option("--width", metavar="PT", help="The width to fit, in points.")] = None,
     height: Annotated[float | None, typer.Option("--height", metavar="PT", help="That of a page, in points.")] = None,
 ) -> None:
     """Draw the diagrams of one output cumulant. They go on a sheet or into an equation."""
     from cumulantnet.diagrams.expansion import derive
 
-    options.check_output(out / "sheet.svg" if out.is_dir() else out)
     expansion = derive(
         order, activation, input_order, alpha_order, dressed=dressed, budget=budget, depth=depth, truncation=truncation
     )
     paths = expansion.render(
-        out, output_format, diagram=diagram, equation=equation, captions=captions, width=width, height=height
+        out,
+        output_format,
+        diagram=diagram,
+        equation=equation,
+        captions=captions,
+        notes=notes,
+        width=width,
+        height=height,
     )
     count = 1 if diagram else len(expansion.diagrams)
     diagrams = f"{count:,} diagram{'s' * (count != 1)}"

@@ -11,7 +11,7 @@ def selfcheck() -> None:
     from rich.text import Text
 
     from cumulantnet._base.progress import progress
-    from cumulantnet.codegen.readback import kernel_cumulant
+    from cumulantnet.codegen.polynomial import kernel_cumulant
     from cumulantnet.diagrams.selfcheck import checks
     from cumulantnet.machines._identities import identities
 

@@ -1,15 +1,17 @@
 """The mean and covariance of a phi(b), exact where a and b are jointly Gaussian."""
 
 import math
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cumulantnet._base.contractions import GateTerm
 from cumulantnet._base.errors import AccuracyError
+from cumulantnet._base.spec import GateSpec
+from cumulantnet._support.interface import Block
 from cumulantnet._support.torch_series import series
-from cumulantnet.runtime.backends.kernels import gate_kernel
+from cumulantnet.runtime.backends.kernels import product_kernel
 from cumulantnet.runtime.frontend.joint import Gate
 from cumulantnet.runtime.frontend.operations import segments_of
 from cumulantnet.runtime.gaussian.joint.work import Work
@@ -32,12 +34,13 @@ def through_gate(vertex: Gate, mean: Tensor, cov: Tensor) -> tuple[Tensor, Tenso
         inner = _with_close_pairs(vertex, mean, cov, inner, (gate.lengths == gate.terms)[:, None, None] * gate.rho)
     passed = cov[:, vertex.inputs :, vertex.inputs :]
     new_cov = torch.cat([torch.cat([inner, outer], 2), torch.cat([outer.mT, passed], 2)], 1)
-    return torch.cat([gate.total(1)[..., 0], mean[:, vertex.inputs :]], 1), new_cov
+    return torch.cat([gate.total(1), mean[:, vertex.inputs :]], 1), new_cov
 
 
 def gate_work(vertex: Gate) -> Work:
     pairs, width = vertex.units**2, vertex.inputs + vertex.kept
-    terms = len(gate_kernel(1, 1)) * pairs + len(gate_kernel(1, 0)) * vertex.units * vertex.kept
+    terms = product_kernel(GateSpec((1, 1))).terms * pairs
+    terms += product_kernel(GateSpec((1, 0))).terms * vertex.units * vertex.kept
     return Work(4 * terms + 4 * 3 * _USUAL_TERMS * pairs, 0, 10 * pairs + 2 * width**2, 3 * terms)
 
 
@@ -126,7 +129,7 @@ def _pair_covariances(vertex: Gate, units: Tensor, mean: Tensor, cov: Tensor) ->
 
 
 class _Gate:
-    """Sums the terms of the kernel. Output 0 runs along axis 1 of a result, and output 1 along axis 2."""
+    """Gives the kernels their inputs. Output 0 runs along axis 1 of a result, and output 1 along axis 2."""
 
     def __init__(self, vertex: Gate, mean: Tensor, cov: Tensor) -> None:
         self.mean, self.cov = mean, cov
@@ -141,24 +144,20 @@ class _Gate:
         self.values = [self.found.values[0, 0] + self.found.shift, *self.found.values[0, 1:]]
         self.edges: dict[tuple[int, ...], Tensor] = {}
 
-    def total(self, *marks: int) -> Tensor:
-        return sum((self.term(term, self.vertices(term)) for term in gate_kernel(*marks)), self.mean.new_zeros(()))
+    def total(self, *powers: int, values: Tensor | None = None) -> Tensor:
+        """The cumulant of the outputs a^powers[i] phi(b). `values` are the vertices of another function than phi."""
+        kernel = product_kernel(GateSpec(powers))
+        (result,) = kernel.stage.function(*(self.block(block, values) for block in kernel.blocks))
+        return cast(Tensor, result)
 
-    def term(self, term: GateTerm, vertices: Tensor) -> Tensor:
-        return math.prod(map(self.line, term.lines), start=term.weight * vertices)
-
-    def line(self, legs: tuple[tuple[str, int], ...]) -> Tensor:
-        units, outputs = [self.units[side] for side, _ in legs], {output for _, output in legs}
-        x = self.mean[:, units[0]] if len(legs) == 1 else self.cov[:, units[0], units[1]]
-        if len(outputs) == 2:
-            return x
-        return _along(x if len(legs) == 1 else x.diagonal(dim1=1, dim2=2), *outputs)
-
-    def vertices(self, term: GateTerm) -> Tensor:
-        if term.is_series:
-            return self.edge(*term.derivatives)
-        first, *others = (_along(self.values[k], output) for output, k in enumerate(term.derivatives))
-        return math.prod(others, start=first)
+    def block(self, block: Block, values: Tensor | None = None) -> Tensor:
+        if block.kind == "vertex":
+            return (self.values if values is None else values)[int(block.legs)]
+        if block.kind == "edge":
+            return self.edge(*map(int, block.legs))
+        units = [self.units[colour] for colour in block.legs]
+        x = self.mean[:, units[0]] if len(units) == 1 else self.cov[:, units[0], units[1]]
+        return x.diagonal(dim1=1, dim2=2) if block.kind == "diagonal" else x
 
     def edge(self, left: int, right: int) -> Tensor:
         """Cov(phi^(left)(b_r), phi^(right)(b_s)) for two different units."""
@@ -178,16 +177,8 @@ class _Gate:
 
     def variance(self) -> Tensor:
         """Of a shift + a f, as the series is slow on one unit. The parts are small wherever their sum is."""
-        shift, (of_f, of_square) = self.found.shift[..., None], self.found.values[:, :, :, :, None]
-
-        def moment(marks: int, values: Tensor) -> Tensor:
-            return sum((self.term(term, values[term.derivatives[0]]) for term in gate_kernel(marks)), 0 * shift)
-
-        mean_a, variance_a = self.line((("a", 0),)), self.line((("a", 0), ("a", 0)))
-        first = moment(1, of_f)
-        with_a = moment(2, of_f) - mean_a * first
-        return (shift**2 * variance_a + 2 * shift * with_a + moment(2, of_square) - first**2)[..., 0]
-
-
-def _along(x: Tensor, output: int) -> Tensor:
-    return x[:, None, :] if output else x[:, :, None]
+        shift, (of_f, of_square) = self.found.shift, self.found.values
+        mean_a, variance_a = self.block(Block("cumulant", "a")), self.block(Block("diagonal", "aa"))
+        first = self.total(1, values=of_f)
+        with_a = self.total(2, values=of_f) - mean_a * first
+        return shift**2 * variance_a + 2 * shift * with_a + self.total(2, values=of_square) - first**2

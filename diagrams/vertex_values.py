@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from cumulantnet._base.activation_text import ParsedActivation
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.named_activations import NAMED_ACTIVATIONS, evaluated, function_source, parameters_of
-from cumulantnet.diagrams.sums.diagram_sum import Note
+from cumulantnet.diagrams.diagram_sum import Note
 from cumulantnet.diagrams.symbols import Expr, index, symbol
 
 Array = NDArray[np.float64]

@@ -4,39 +4,31 @@ import bisect
 import html
 import itertools
 import json
+import re
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar, overload
+from typing import Any, NamedTuple, overload
 
 import sympy
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.progress import tracked
-from cumulantnet.diagrams.diagram import INDICES
-from cumulantnet.diagrams.draw.drawable import TEXT_WIDTH, Drawable
+from cumulantnet.diagrams.diagram import INDICES, Diagram
+from cumulantnet.diagrams.draw.drawable import RELABELLINGS, TEXT_WIDTH, Drawable, checked_points
+from cumulantnet.diagrams.draw.picture import THIN_SPACE, tex_width, words, wrapped
 from cumulantnet.diagrams.draw.sketch import Heading
 from cumulantnet.diagrams.formulas import Formula, cumulant_names
-from cumulantnet.diagrams.sums.latex_lines import latex_lines
 from cumulantnet.diagrams.symbols import Expr, index
 
 _TERMS_WRITTEN_OUT = 100  # a longer formula shows one term a diagram unless all are asked for
 _MOST_TERMS = 1_000_000
 _NOTEBOOK_DRAWINGS = 64
-
-
-class Labellable(Protocol):
-    """A diagram. It is also its own first term."""
-
-    @property
-    def id(self) -> str: ...
-    @property
-    def multiplicity(self) -> int: ...
-    def terms(self) -> Iterator[Any]: ...
-
-
-Member = TypeVar("Member", bound=Labellable)
-Labelled = TypeVar("Labelled")
+_ENVIRONMENTS = ("aligned", "align", "align*")
+_FONT_SIZE = 10  # points
+# In ems: a sign with its spaces, the start of a row that continues a product, and an equation's number.
+_SIGN, _CONTINUATION, _NUMBER = 1.25, 2.3, 2.5
+_LETTER = 0.52  # of text, on average and with some to spare
 
 
 class Note(NamedTuple):
@@ -47,41 +39,38 @@ class Note(NamedTuple):
     is_drawn: bool = True
 
 
-_RELABELLINGS = Note(
-    "[m] stands for the sum of the m distinct relabellings of a term", "$[m]$: the sum of $m$ relabellings"
-)
+_RELABELLINGS = Note("[m] stands for the sum of the m distinct relabellings of a term", RELABELLINGS)
 
 
-class Terms(Sequence[Labelled]):
+class Terms(Sequence[Diagram]):
     """The terms of some diagrams. They are counted without being listed."""
 
-    def __init__(self, diagrams: Sequence[Labellable]) -> None:
+    def __init__(self, diagrams: Sequence[Diagram]) -> None:
         self._diagrams = diagrams
         self._starts = [0, *itertools.accumulate(diagram.multiplicity for diagram in diagrams)]
 
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def __iter__(self) -> Iterator[Labelled]:
+    def __iter__(self) -> Iterator[Diagram]:
         return itertools.chain.from_iterable(diagram.terms() for diagram in self._diagrams)
 
     @overload
-    def __getitem__(self, position: int) -> Labelled: ...
+    def __getitem__(self, position: int) -> Diagram: ...
     @overload
-    def __getitem__(self, position: slice) -> list[Labelled]: ...
-    def __getitem__(self, position: int | slice) -> Labelled | list[Labelled]:
+    def __getitem__(self, position: slice) -> list[Diagram]: ...
+    def __getitem__(self, position: int | slice) -> Diagram | list[Diagram]:
         chosen = range(len(self))[position]
         if isinstance(chosen, range):
             return [self[each] for each in chosen]
         which = bisect.bisect_right(self._starts, chosen) - 1
-        terms: Iterator[Labelled] = self._diagrams[which].terms()
-        return next(itertools.islice(terms, chosen - self._starts[which], None))
+        return next(itertools.islice(self._diagrams[which].terms(), chosen - self._starts[which], None))
 
     def __repr__(self) -> str:
         return f"<{len(self):,} terms>"
 
 
-class DiagramSum(Drawable[Member], Generic[Member, Labelled]):
+class DiagramSum(Drawable):
     """One diagram for each class of terms that differ only in the labels of their outputs.
 
     A formula of over 100 terms is short: it shows one term a diagram, and [m] for its m relabellings.
@@ -97,7 +86,7 @@ class DiagramSum(Drawable[Member], Generic[Member, Labelled]):
         """Whether diagrams were left out that the stated input has."""
 
     @abstractmethod
-    def _formula(self, term: Member | Labelled) -> Formula: ...
+    def _formula(self, term: Diagram) -> Formula: ...
 
     @abstractmethod
     def _settings(self) -> dict[str, Any]: ...
@@ -110,11 +99,11 @@ class DiagramSum(Drawable[Member], Generic[Member, Labelled]):
     def _notes(self) -> Iterator[Note]: ...
 
     @abstractmethod
-    def _fields(self, diagram: Member, *, all_terms: bool) -> dict[str, Any]:
+    def _fields(self, diagram: Diagram, *, all_terms: bool) -> dict[str, Any]:
         """What JSON says of a diagram, beside its formula."""
 
     @cached_property
-    def terms(self) -> Terms[Labelled]:
+    def terms(self) -> Terms:
         return Terms(self.diagrams)
 
     @property
@@ -128,7 +117,7 @@ class DiagramSum(Drawable[Member], Generic[Member, Labelled]):
         self._check_size()
         return sympy.Add(*map(self.term_expr, tracked(self.terms, "Writing terms")))
 
-    def term_expr(self, term: Member | Labelled) -> Expr:
+    def term_expr(self, term: Diagram) -> Expr:
         """The sympy expression of one term, or of a diagram's first term."""
         return self._formula(term).expr()
 
@@ -196,13 +185,12 @@ class DiagramSum(Drawable[Member], Generic[Member, Labelled]):
         return f'<div style="overflow-x:auto">{picture}</div>{below}'
 
     def _heading(self) -> Heading:
-        notes = [*self._notes(), *[_RELABELLINGS] * (len(self.terms) > len(self.diagrams))]
-        conditions = tuple(note.latex for note in notes if note.latex and note.is_drawn)
-        return Heading(self._left_side(), self._relation(), self._summary(), conditions + self._legend())
+        conditions = (note.latex for note in self._notes() if note.latex and note.is_drawn)
+        return Heading(self._left_side(), self._relation(), self._summary(), (*self._legend(), *conditions))
 
+    @abstractmethod
     def _legend(self) -> tuple[str, ...]:
-        """What only the drawings need to have explained."""
-        return ()
+        """What the output and the circles of a drawing are."""
 
     def _left_side(self) -> str:
         return f"{cumulant_names(self.order)[1]}_{{{self._output},{INDICES[: self.order]}}}"
@@ -214,10 +202,10 @@ class DiagramSum(Drawable[Member], Generic[Member, Labelled]):
         counts = [(len(self.diagrams), "diagram"), (len(self.terms), "term")]
         return f"{', '.join(self._described())}: " + ", ".join(f"{n:,} {noun}{'s' * (n != 1)}" for n, noun in counts)
 
-    def _notes_for(self, rows: list[tuple[Member, list[Formula], str]]) -> list[Note]:
+    def _notes_for(self, rows: list[tuple[Diagram, list[Formula], str]]) -> list[Note]:
         return [*self._notes(), *[_RELABELLINGS] * any(bracket for _, _, bracket in rows)]
 
-    def _rows(self, all_terms: bool, short: bool) -> list[tuple[Member, list[Formula], str]]:
+    def _rows(self, all_terms: bool, short: bool) -> list[tuple[Diagram, list[Formula], str]]:
         """Each diagram, the terms of it that are written, and the bracket that stands for the rest."""
         if all_terms and short:
             raise CumulantNetError("a formula is either short or has all terms; ask for one of them")
@@ -255,3 +243,55 @@ def cut_notes(alpha_order: int | None, budget: int | None) -> Iterator[Note]:
         yield Note("", f"with at most {vertices} where a higher cumulant enters or leaves")
     if budget is not None:
         yield Note("", f"with diagrams of cost up to the budget ${budget}$")
+
+
+def latex_lines(
+    left_side: str, relation: str, terms: Sequence[Sequence[str]], notes: Sequence[str], width: float, environment: str
+) -> str:
+    """Each term is its sign and then its factors. A row ends after a term, unless the term alone is too long."""
+    if environment not in _ENVIRONMENTS:
+        raise CumulantNetError(f"the environment must be aligned, align or align*, not {environment!r}")
+    whole = checked_points(width, "width") / _FONT_SIZE - _width(left_side) - _SIGN
+    room = whole - _NUMBER * (environment == "align")
+    parts = [part for sign, *factors in terms for part in _parts(sign, factors, room)] or [("0", 1.0)]
+    rows = [" ".join(latex for latex, _ in row) for row in wrapped(parts, room, lambda part: part[1])]
+    numbered = len(rows) - 1
+    rows[0] = rows[0].removeprefix("+ ")
+    for note in notes:
+        rows += [r"\text{" + " ".join(row) + "}" for row in wrapped(words(note), whole, _word_width)]
+    if environment == "align":
+        rows = [row + r" \notag" * (number != numbered) for number, row in enumerate(rows)]
+    ending = " \\\\\n  &" if environment == "aligned" else " \\displaybreak[0]\\\\\n  &"
+    return f"\\begin{{{environment}}}\n{left_side} {relation}{{}} &{ending.join(rows)}\n\\end{{{environment}}}"
+
+
+def _parts(sign: str, factors: Sequence[str], room: float) -> Iterator[tuple[str, float]]:
+    """The term with its width; or, if it is too long, one part for each of its rows."""
+    width = _SIGN + sum(map(_width, factors))
+    if width <= room:
+        yield f"{sign} " + r"\,".join(factors), width
+        return
+    room_left = room - _CONTINUATION
+    pieces = [piece for factor in factors for piece in (_summands(factor) if _width(factor) > room_left else [factor])]
+    for number, row in enumerate(wrapped(pieces, room_left, _width)):
+        start = sign if not number else r"\quad" if row[0][0] in "+-" else r"\quad\times"
+        yield f"{start} " + r"\,".join(row), room
+
+
+def _summands(latex: str) -> list[str]:
+    """A coefficient, cut before each sign that stands in no braces. Only plain parentheses may span rows."""
+    pieces: list[str] = []
+    for piece in re.split(r" (?=[+-] )", latex.replace(r"\left(", "(").replace(r"\right)", ")")):
+        is_open = pieces and pieces[-1].count("{") != pieces[-1].count("}")
+        pieces.append(f"{pieces.pop()} {piece}" if is_open else piece)
+    return pieces
+
+
+def _width(latex: str) -> float:
+    """In ems, in display style, and with the space that follows."""
+    return tex_width(latex.replace(r"\frac", r"\dfrac")) + THIN_SPACE
+
+
+def _word_width(word: str) -> float:
+    parts = word.split("$")
+    return 0.35 + sum(tex_width(part) if number % 2 else _LETTER * len(part) for number, part in enumerate(parts))

@@ -1,4 +1,4 @@
-"""A listing: straight-line instructions over named arrays. It holds every decision, and no size."""
+"""The IR: straight-line instructions over named arrays. It holds every decision that needs no size."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from cumulantnet._base.spec import KernelSpec
+from cumulantnet._support.interface import Block
 
 
 @dataclass(frozen=True)
@@ -165,6 +166,17 @@ class Contract:
 
 
 @dataclass(frozen=True)
+class Einsum:
+    """A sum of contractions of any number of arrays, with one letter an axis. Their order is left to the runtime."""
+
+    target: Access
+    terms: tuple[Summand, ...]
+
+    def equation(self, term: Summand) -> str:
+        return f"{','.join(factor.letters for factor in term.factors)}->{self.target.letters}"
+
+
+@dataclass(frozen=True)
 class Gather:
     """Copy a symmetric tensor's entries into another layout, or, `scattering`, add them back."""
 
@@ -227,7 +239,7 @@ class Tabulate:
     argument: int
 
 
-Instruction = Loop | Contract | Gather | Symmetrise | ModeProduct | Series | Tabulate
+Instruction = Loop | Contract | Einsum | Gather | Symmetrise | ModeProduct | Series | Tabulate
 
 
 def assign(nest: Nest, target: Access, *terms: Summand, adding: bool = False) -> Loop:
@@ -240,6 +252,8 @@ def reads(instruction: Instruction) -> list[Array]:
             return list(dict.fromkeys(factor.array for a in instruction.assigns for factor in a.factors))
         case Contract():
             return [instruction.left.array, instruction.right.array]
+        case Einsum():
+            return list(dict.fromkeys(factor.array for term in instruction.terms for factor in term.factors))
         case Gather() | Symmetrise():
             return [instruction.source]
         case ModeProduct():
@@ -256,7 +270,7 @@ def writes(instruction: Instruction) -> list[Array]:
     match instruction:
         case Loop():
             return list(dict.fromkeys(a.target.array for a in instruction.assigns))
-        case Contract():
+        case Contract() | Einsum():
             return [instruction.target.array]
         case Series(backward=True):
             return [array.cotangent for array in instruction.variables]
@@ -278,7 +292,7 @@ def accumulates(instruction: Instruction, array: Array) -> bool:
 
 
 @dataclass(frozen=True)
-class StageListing:
+class StageIR:
     """One function of a generated module. An adjoint instruction runs if one of the inputs beside it is wanted."""
 
     name: str
@@ -290,12 +304,22 @@ class StageListing:
 
 
 @dataclass(frozen=True)
-class Listing:
+class KernelIR:
     spec: KernelSpec
-    stages: tuple[StageListing, ...]  # without those of the slices, which are alike in all kernels
+    stages: tuple[StageIR, ...]  # without those of the slices, which are alike in all kernels
     # The slices of the pre-activation's cumulants that `activate` takes: (2, 1) is G[r, r, s].
     slices: tuple[tuple[int, ...], ...]
     # Input orders that a loss may average over the groups first, as it is linear in them.
     pooled: tuple[int, ...] = ()
     # For a general activation: how many powers, legs, and powers with a summed edge.
     vertices: tuple[int, int, int] | None = None
+
+
+@dataclass(frozen=True)
+class ProductIR:
+    """The fields are those of `_support.interface.ProductKernel`."""
+
+    stage: StageIR
+    blocks: tuple[Block, ...]
+    results: tuple[tuple[str, ...], ...]
+    terms: int

@@ -15,8 +15,8 @@ from cumulantnet._base.progress import tracked
 from cumulantnet.diagrams.diagram import INDICES, Diagram
 from cumulantnet.diagrams.formulas import Factor, Formula, Vertex, formula
 from cumulantnet.diagrams.powers import Powers, from_powers, set_partitions
-from cumulantnet.diagrams.sums.vertex_values import Array, hermite_coefficients
 from cumulantnet.diagrams.symbols import Expr
+from cumulantnet.diagrams.vertex_values import Array, hermite_coefficients
 
 # The array of a factor and the index of each of its axes; None for a cumulant that the input does not hold.
 Operand = tuple[Array, Sequence[str]] | None

@@ -1,1 +1,0 @@
-"""What `derive` returns, beyond its diagrams: how a sum of them is written, evaluated, and composed into networks."""
