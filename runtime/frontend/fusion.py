@@ -22,10 +22,10 @@ from cumulantnet.runtime.frontend.graph import (
     MappedNode,
     Node,
     Sum,
-    Value,
+    Symbolic,
     VertexNode,
     ancestry,
-    through,
+    apply_vertex,
     with_inputs,
 )
 from cumulantnet.runtime.frontend.joint import AddedNoise, Gate, JointVertex, Product, Sizes
@@ -128,8 +128,8 @@ def _with_added_noise(node: Sum, inputs: list[Node], private: list[_Entries | No
     for position, found in enumerate(private):
         others = inputs[:position] + inputs[position + 1 :]
         if found and not all(isinstance(other, Constant) for other in others) and (noise := found.noise):
-            rest = Value(others[0] if len(others) == 1 else Sum(tuple(others), node.size), (node.size,))
-            return through(AddedNoise(noise, name=found.origin.name), [rest], rest.shape).node
+            rest = Symbolic(others[0] if len(others) == 1 else Sum(tuple(others), node.size), (node.size,))
+            return apply_vertex(AddedNoise(noise, name=found.origin.name), [rest], rest.shape).node
     return None
 
 
@@ -137,15 +137,15 @@ def _with_noise(product: Product, inputs: list[Node], private: list[_Entries | N
     sizes, (left, right) = product.sizes, (found and found.noise for found in private)
     if right:
         vertex = replace(product, noise=right.rearranged(lambda x: x.reshape(sizes.b)))
-        return through(vertex, [Value(inputs[0], sizes.a)], sizes.y).node
+        return apply_vertex(vertex, [Symbolic(inputs[0], sizes.a)], sizes.y).node
     if left:  # a b is the transpose of b^T a^T
         swapped = Sizes(sizes.n, sizes.j, sizes.k, sizes.i)
         vertex = replace(product, sizes=swapped, noise=left.rearranged(lambda x: x.reshape(sizes.a).mT))
-        return _transposed(through(vertex, [_transposed(Value(inputs[1], sizes.b))], swapped.y)).node
+        return _transposed(apply_vertex(vertex, [_transposed(Symbolic(inputs[1], sizes.b))], swapped.y)).node
     return None
 
 
-def _transposed(value: Value) -> Value:
+def _transposed(value: Symbolic) -> Symbolic:
     return value.take(value.positions.swapaxes(1, 2))
 
 
@@ -159,9 +159,9 @@ def _as_gate(
         index = np.broadcast_to(found.sources.reshape(shapes[side]), sizes.y)
         if activation.function.kinks and np.bincount(index.ravel()).max() > 1:
             continue  # between two copies of one unit, the series of a kink's derivative is slow
-        b = Value(rebuilt[found.origin.inputs[0]], (found.origin.size,)).take(index)
-        a = Value(inputs[1 - side], shapes[1 - side]).expand(sizes.y)
-        gate = through(Gate(activation.function, product.outputs, name=product.name), [b, a], sizes.y)
+        b = Symbolic(rebuilt[found.origin.inputs[0]], (found.origin.size,)).take(index)
+        a = Symbolic(inputs[1 - side], shapes[1 - side]).expand(sizes.y)
+        gate = apply_vertex(Gate(activation.function, product.outputs, name=product.name), [b, a], sizes.y)
         if not all(isinstance(step, GatherNode) for step in found.steps):
             offset, scale = (x.reshape(shapes[side]) for x in found.offset_and_scale(like))
             gate = gate * scale + a * offset if any(isinstance(step, Sum) for step in found.steps) else gate * scale

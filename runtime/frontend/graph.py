@@ -125,7 +125,7 @@ def ancestry(nodes: Iterable[Node], is_end: Callable[[Node], bool] = lambda node
 
 
 @dataclass(frozen=True, eq=False)
-class Value:
+class Symbolic:
     """A tensor inside the model, on a batch of one sample: its batch axis has size 1, wherever it has moved."""
 
     node: Node
@@ -140,30 +140,30 @@ class Value:
         """Each entry's place in the flat node. Slice or transpose this, and `take` the result."""
         return np.arange(self.size).reshape(self.shape)
 
-    def reshape(self, shape: Sequence[int]) -> "Value":
-        return Value(self.node, np.empty(self.size, bool).reshape(shape).shape)
+    def reshape(self, shape: Sequence[int]) -> "Symbolic":
+        return Symbolic(self.node, np.empty(self.size, bool).reshape(shape).shape)
 
-    def take(self, positions: Index) -> "Value":
-        return Value(gather(self.node, np.array(positions).reshape(-1)), np.shape(positions))
+    def take(self, positions: Index) -> "Symbolic":
+        return Symbolic(gather(self.node, np.array(positions).reshape(-1)), np.shape(positions))
 
-    def __getitem__(self, key: Any) -> "Value":
+    def __getitem__(self, key: Any) -> "Symbolic":
         return self.take(self.positions[key])
 
-    def expand(self, shape: Sequence[int]) -> "Value":
+    def expand(self, shape: Sequence[int]) -> "Symbolic":
         if math.prod(shape) == self.size:
-            return Value(self.node, tuple(shape))
+            return Symbolic(self.node, tuple(shape))
         return self.take(np.broadcast_to(self.positions, shape))
 
-    def __add__(self, other: "Value | Tensor | float") -> "Value":
+    def __add__(self, other: "Symbolic | Tensor | float") -> "Symbolic":
         shape = np.broadcast_shapes(self.shape, getattr(other, "shape", ()))
-        if not isinstance(other, Value | Tensor) and other == 0:
+        if not isinstance(other, Symbolic | Tensor) and other == 0:
             return self
-        term = other.expand(shape) if isinstance(other, Value) else constant(other, shape)
-        return Value(Sum((self.expand(shape).node, term.node), term.size), shape)
+        term = other.expand(shape) if isinstance(other, Symbolic) else constant(other, shape)
+        return Symbolic(Sum((self.expand(shape).node, term.node), term.size), shape)
 
     __radd__ = __add__
 
-    def __mul__(self, factor: Tensor | float) -> "Value":
+    def __mul__(self, factor: Tensor | float) -> "Symbolic":
         if not isinstance(factor, Tensor) and factor == 1:
             return self
         shape = np.broadcast_shapes(self.shape, getattr(factor, "shape", ()))
@@ -174,20 +174,20 @@ class Value:
 
     __rmul__ = __mul__
 
-    def __neg__(self) -> "Value":
+    def __neg__(self) -> "Symbolic":
         return self * -1
 
-    def __sub__(self, other: "Value | Tensor | float") -> "Value":
+    def __sub__(self, other: "Symbolic | Tensor | float") -> "Symbolic":
         return self + -other
 
-    def mapped(self, part: Part, shape: Sequence[int]) -> "Value":
-        return Value(MappedNode((self.node,), part.outputs, part), tuple(shape))
+    def mapped(self, part: Part, shape: Sequence[int]) -> "Symbolic":
+        return Symbolic(MappedNode((self.node,), part.outputs, part), tuple(shape))
 
-    def linear(self, matrix: Tensor) -> "Value":
+    def linear(self, matrix: Tensor) -> "Symbolic":
         """A matrix (outputs, inputs) on the last axis."""
         return self.mapped(RowMap.of_matrix(matrix, math.prod(self.shape[:-1])), (*self.shape[:-1], len(matrix)))
 
-    def apply(self, function: Callable[[Tensor], Tensor], shape: Sequence[int], operations: int = 0) -> "Value":
+    def apply(self, function: Callable[[Tensor], Tensor], shape: Sequence[int], operations: int = 0) -> "Symbolic":
         """Any linear function from tensors (count, *self.shape) to (count, *shape)."""
         own, size = self.shape, math.prod(shape)
 
@@ -207,18 +207,18 @@ def _flat(entries: Tensor | float, shape: tuple[int, ...]) -> Tensor:
     return entries.expand(shape).reshape(-1)
 
 
-def constant(entries: Tensor | float, shape: Sequence[int] | None = None) -> Value:
+def constant(entries: Tensor | float, shape: Sequence[int] | None = None) -> Symbolic:
     shape = tuple(getattr(entries, "shape", ()) if shape is None else shape)
-    return Value(Constant((), math.prod(shape), _flat(entries, shape)), shape)
+    return Symbolic(Constant((), math.prod(shape), _flat(entries, shape)), shape)
 
 
-def joined(values: Iterable[Value]) -> Value:
+def joined(values: Iterable[Symbolic]) -> Symbolic:
     """The entries of all values, end to end."""
     node = concatenation(value.node for value in values)
-    return Value(node, (node.size,))
+    return Symbolic(node, (node.size,))
 
 
-def through(vertex: VertexOperation, operands: Sequence[Value], shape: Sequence[int]) -> Value:
+def apply_vertex(vertex: VertexOperation, operands: Sequence[Symbolic], shape: Sequence[int]) -> Symbolic:
     """The result of a vertex that reads the operands' entries end to end, and leaves those of `shape`."""
     inputs = tuple(operand.node for operand in operands)
-    return Value(VertexNode(inputs, math.prod(shape), vertex, name=vertex.name), tuple(shape))
+    return Symbolic(VertexNode(inputs, math.prod(shape), vertex, name=vertex.name), tuple(shape))

@@ -26,7 +26,7 @@ class GraphStage(NamedTuple):
     """One vertex. Nodes are named by their positions, so that a layout serves again when the weights have changed."""
 
     vertex: int
-    kept: tuple[tuple[int, Index], ...]  # a node, and those of its entries that are read later
+    bypass: tuple[tuple[int, Index], ...]  # a node, and those of its entries that are read later
 
 
 class GraphLayout(NamedTuple):
@@ -34,8 +34,8 @@ class GraphLayout(NamedTuple):
     horizons: tuple[int, ...]  # for each node, the last stage that reads it; the output is read after them all
 
 
-def outline_of(nodes: Sequence[Node]) -> list[object]:
-    """Graphs with equal outlines have the same layout."""
+def signature_of(nodes: Sequence[Node]) -> list[object]:
+    """Graphs with equal signatures have the same layout."""
     positions = {node: position for position, node in enumerate(nodes)}
     return [
         (type(node), node.size, *map(positions.get, node.inputs), isinstance(node, GatherNode) and node.index.tobytes())
@@ -55,12 +55,12 @@ def layout_of(nodes: Sequence[Node]) -> GraphLayout:
         front.settled.update([vertex, *state])
         known, border = front.reach(state, stage)
         entries = {node: np.flatnonzero(last_reads[node] > stage) for node in known}
-        kept = sorted(_smallest_cut(known, border, entries), key=front.positions.__getitem__)
-        front.settled.update(ancestry(kept, front.settled.__contains__))
+        bypass = sorted(_smallest_cut(known, border, entries), key=front.positions.__getitem__)
+        front.settled.update(ancestry(bypass, front.settled.__contains__))
         stages.append(
-            GraphStage(front.positions[vertex], tuple((front.positions[node], entries[node]) for node in kept))
+            GraphStage(front.positions[vertex], tuple((front.positions[node], entries[node]) for node in bypass))
         )
-        state = [vertex, *kept]
+        state = [vertex, *bypass]
     return GraphLayout(tuple(stages), tuple(horizons[node] for node in nodes))
 
 

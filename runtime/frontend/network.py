@@ -11,17 +11,17 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.modes import without_autocast
 from cumulantnet.runtime.frontend.fusion import fuse
 from cumulantnet.runtime.frontend.graph import ancestry
-from cumulantnet.runtime.frontend.liveness import GraphLayout, layout_of, outline_of
+from cumulantnet.runtime.frontend.liveness import GraphLayout, layout_of, signature_of
 from cumulantnet.runtime.frontend.lowering import lower
 from cumulantnet.runtime.frontend.maps import Affine
 from cumulantnet.runtime.frontend.operations import Activation, Operation
 from cumulantnet.runtime.frontend.parallel import join_parallel
 from cumulantnet.runtime.frontend.stacks import read_stack
 from cumulantnet.runtime.frontend.tracing.checking import check
-from cumulantnet.runtime.frontend.tracing.recorder import record
-from cumulantnet.runtime.frontend.tracing.replay import replay
+from cumulantnet.runtime.frontend.tracing.interpreter import build_graph
+from cumulantnet.runtime.frontend.tracing.sandbox import untransformed
 from cumulantnet.runtime.frontend.tracing.tape import Tape
-from cumulantnet.runtime.frontend.tracing.transforms import untransformed
+from cumulantnet.runtime.frontend.tracing.tracer import trace
 
 __all__ = ["Activation", "Affine", "Operation", "Reader", "own_shape", "read_network", "sample_shape"]
 
@@ -35,7 +35,7 @@ def read_network(model: nn.Module, width: int, input_shape: Sequence[int] | None
 
 
 class Reader:
-    """`read_network` for a model of which only the parameters' values change: it is recorded at the first call."""
+    """`read_network` for a model of which only the parameters' values change: it is traced at the first call."""
 
     def __init__(
         self, model: nn.Module, width: int, input_shape: Sequence[int] | None = None, tracks_input: bool = False
@@ -43,42 +43,44 @@ class Reader:
         """With `tracks_input`, a gradient by the input's cumulants is wanted."""
         self._model, self._width, self._shape = model, width, sample_shape(model, width, input_shape)
         self._tracks_input, self._has_checked_gradients = tracks_input, False
-        self._recording: _Recording | None = None
+        self._trace: _Trace | None = None
 
     @without_autocast
     def __call__(self) -> list[Operation]:
         is_checked = self._has_checked_gradients or not torch.is_grad_enabled()
-        if self._recording is not None and not self._recording.tape.reads_constants and is_checked:
-            return self._recording.operations()
+        if self._trace is not None and not self._trace.tape.reads_constants and is_checked:
+            return self._trace.operations()
         if (operations := read_stack(self._model, self._shape, self._width)) is not None:
             return operations
         with untransformed(self._model) as stand_ins:
-            recording = _Recording(record(self._model, self._shape))
-            operations = recording.operations()
-            if recording.tape.has_draws:
-                steady = _Recording(record(self._model, self._shape, fixes_draws=True))
+            traced = _Trace(trace(self._model, self._shape))
+            operations = traced.operations()
+            if traced.tape.has_draws:
+                steady = _Trace(trace(self._model, self._shape, fixes_draws=True))
                 check(self._model, steady.tape, steady.operations(), self._tracks_input)
             else:
-                check(self._model, recording.tape, operations, self._tracks_input)
+                check(self._model, traced.tape, operations, self._tracks_input)
         if stand_ins:
-            given = recording.tape.given
-            given |= {slot: stand_ins[id(tensor)][1] for slot, tensor in given.items() if id(tensor) in stand_ins}
-            return recording.operations()
-        is_plain = not recording.tape.has_own_gradients and not self._tracks_input
-        self._recording, self._has_checked_gradients = recording, is_plain or torch.is_grad_enabled()
+            given = traced.tape.given
+            given |= {
+                register: stand_ins[id(tensor)][1] for register, tensor in given.items() if id(tensor) in stand_ins
+            }
+            return traced.operations()
+        is_plain = not traced.tape.has_own_gradients and not self._tracks_input
+        self._trace, self._has_checked_gradients = traced, is_plain or torch.is_grad_enabled()
         return operations
 
 
-class _Recording:
+class _Trace:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
-        self._outline: list[object] = []
+        self._signature: list[object] = []
         self._layout = GraphLayout((), ())
 
     def operations(self) -> list[Operation]:
-        nodes = ancestry([join_parallel(fuse(replay(self.tape).node, self.tape.like))])
-        if (outline := outline_of(nodes)) != self._outline:
-            self._outline, self._layout = outline, layout_of(nodes)
+        nodes = ancestry([join_parallel(fuse(build_graph(self.tape).node, self.tape.like))])
+        if (signature := signature_of(nodes)) != self._signature:
+            self._signature, self._layout = signature, layout_of(nodes)
         return lower(nodes, self._layout, math.prod(self.tape.shape), self.tape.like)
 
 

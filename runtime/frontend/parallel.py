@@ -13,7 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from cumulantnet.runtime.frontend.graph import Node, Value, VertexNode, ancestry, constant, joined, through, with_inputs
+from cumulantnet.runtime.frontend.graph import (
+    Node,
+    Symbolic,
+    VertexNode,
+    ancestry,
+    apply_vertex,
+    constant,
+    joined,
+    with_inputs,
+)
 from cumulantnet.runtime.frontend.joint import Gate, Power, Product, Rows, Sizes
 from cumulantnet.runtime.frontend.operations import Activation
 from cumulantnet.runtime.networks.activations import ActivationFunction, named_function, side_by_side
@@ -23,15 +32,15 @@ _MOST_TERMS = 512  # of a matrix product that is written out term by term, to jo
 
 class _Branch(NamedTuple):
     vertex: Any
-    inputs: Value
+    inputs: Symbolic
 
 
 class _Elementwise(NamedTuple):
     """a * function(b). An activation has no a, and a product no function."""
 
-    a: Value | None
+    a: Symbolic | None
     function: ActivationFunction | None
-    b: Value
+    b: Symbolic
 
 
 def join_parallel(output: Node) -> Node:
@@ -58,7 +67,7 @@ def join_parallel(output: Node) -> Node:
             if len(group) == 1:
                 rebuild(group)
                 continue
-            inputs = (joined(Value(rebuilt[source], (source.size,)) for source in node.inputs) for node in group)
+            inputs = (joined(Symbolic(rebuilt[source], (source.size,)) for source in node.inputs) for node in group)
             results = _joined([_Branch(node.vertex, each) for node, each in zip(group, inputs, strict=True)])
             rebuilt.update((node, result.node) for node, result in zip(group, results, strict=True))
     rebuild([output])
@@ -82,7 +91,7 @@ def _groups(layer: Sequence[VertexNode]) -> list[list[VertexNode]]:
     return list(groups.values())
 
 
-def _joined(branches: Sequence[_Branch]) -> list[Value]:
+def _joined(branches: Sequence[_Branch]) -> list[Symbolic]:
     """The results of each branch, from one vertex."""
     vertices, inputs = [branch.vertex for branch in branches], [branch.inputs for branch in branches]
     first, others = vertices[0], vertices[1:]
@@ -98,22 +107,22 @@ def _joined(branches: Sequence[_Branch]) -> list[Value]:
         inputs = [factor for side in zip(*map(_factors, branches), strict=True) for factor in side]
     else:
         return _joined_elementwise(branches, name)
-    return _split(through(replace(vertex, name=name), inputs, [vertex.outputs]), [v.outputs for v in vertices])
+    return _split(apply_vertex(replace(vertex, name=name), inputs, [vertex.outputs]), [v.outputs for v in vertices])
 
 
-def _joined_elementwise(branches: Sequence[_Branch], name: str) -> list[Value]:
+def _joined_elementwise(branches: Sequence[_Branch], name: str) -> list[Symbolic]:
     parts = list(map(_as_elementwise, branches))
     functions = [part.function or named_function("polynomial", 0, 1) for part in parts]
     order = sorted(range(len(parts)), key=lambda position: functions.index(functions[position]))
     function_of_all = side_by_side((functions[position], parts[position].b.size) for position in order)
     size, b = sum(part.b.size for part in parts), [parts[position].b for position in order]
     if all(part.a is None for part in parts):
-        result = through(Activation(function_of_all, 0, name), b, [size])
+        result = apply_vertex(Activation(function_of_all, 0, name), b, [size])
     else:
         a = [parts[position].a or constant(1.0, parts[position].b.shape) for position in order]
         is_gate = any(part.function for part in parts)
         vertex = Gate(function_of_all, size, name=name) if is_gate else Product(Sizes(size), name=name)
-        result = through(vertex, [*b, *a], [size])
+        result = apply_vertex(vertex, [*b, *a], [size])
     results = dict(zip(order, _split(result, [each.size for each in b]), strict=True))
     return [_finished(branch, results[position]) for position, branch in enumerate(branches)]
 
@@ -128,7 +137,7 @@ def _as_elementwise(branch: _Branch) -> _Elementwise:
     return _Elementwise(None, vertex.function, inputs[: inputs.size - vertex.kept])
 
 
-def _finished(branch: _Branch, terms: Value) -> Value:
+def _finished(branch: _Branch, terms: Symbolic) -> Symbolic:
     """What the branch's own vertex gave, from its elementwise part."""
     vertex, inputs = branch
     if isinstance(vertex, Product) and vertex.sizes.k > 1:
@@ -136,11 +145,11 @@ def _finished(branch: _Branch, terms: Value) -> Value:
     return joined([terms, inputs[inputs.size - vertex.kept :]])
 
 
-def _factors(branch: _Branch) -> tuple[Value, Value]:
+def _factors(branch: _Branch) -> tuple[Symbolic, Symbolic]:
     sizes: Sizes = branch.vertex.sizes
     a, b = _split(branch.inputs, [math.prod(sizes.a), math.prod(sizes.b)])
     return a.reshape(sizes.a), b.reshape(sizes.b)
 
 
-def _split(value: Value, sizes: Sequence[int]) -> list[Value]:
+def _split(value: Symbolic, sizes: Sequence[int]) -> list[Symbolic]:
     return [value.take(positions) for positions in np.split(value.positions, np.cumsum(sizes)[:-1])]

@@ -36,7 +36,7 @@ _DROPOUTS = {nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout}
 
 
 def read_stack(model: nn.Module, shape: Shape, width: int) -> list[Operation] | None:
-    """None for any other model, and for most that cannot run: recording reads those, or says what is wrong."""
+    """None for any other model, and for most that cannot run: tracing reads those, or says what is wrong."""
     if has_global_hooks():
         return None
     operations: list[Operation] = []

@@ -8,7 +8,7 @@ from typing import Any, Generic
 from cumulantnet.runtime.backends.kernels import activation_kernel
 from cumulantnet.runtime.backends.ops import KernelStage
 from cumulantnet.runtime.frontend.network import Activation
-from cumulantnet.runtime.propagation.components.carrier import Carrier
+from cumulantnet.runtime.propagation.components import Carrier
 from cumulantnet.runtime.propagation.objectives import Course, Objective, Results, Visit
 from cumulantnet.runtime.propagation.operands import Operands
 from cumulantnet.runtime.propagation.program import Builder, Program, Value

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import groupby
 from math import inf, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -17,9 +17,34 @@ from cumulantnet.runtime.backends.kernels import check_mask
 from cumulantnet.runtime.frontend.joint import AddedNoise, Gate, JointVertex
 from cumulantnet.runtime.frontend.network import Activation, own_shape, read_network
 from cumulantnet.runtime.frontend.operations import powers_of, segments_of
-from cumulantnet.runtime.propagation.compression.chain import Chain
 from cumulantnet.runtime.propagation.truncation import Exact, Rule, TruncationLike, as_rule
 from cumulantnet.runtime.statistics.cumulants import Cumulants
+
+# Compressing takes longer than it saves below this width, and with fewer layers than _LAYERS + _UNITS / width.
+_NARROWEST, _LAYERS, _UNITS = 128, 8, 2048
+_USUAL_COMPRESSION = 1.0
+_LONG_RATIO = 1 / 20  # of depth to width
+
+
+class Chain(NamedTuple):
+    """Activations in a row that carry order 3 in factors, and the place of one among them."""
+
+    length: int
+    place: int
+    compression: float | None  # as the user gave it
+
+    def is_deep(self, width: int) -> bool:
+        return width >= _NARROWEST and (self.length - _LAYERS) * width >= _UNITS
+
+    def share(self, width: int) -> float:
+        """Of the terms' squared norm, what may be lost to save 4 width^3 operations in a layer.
+
+        Over the width, the loss keeps in step with the truncation's own error. Past _LONG_RATIO that error is mostly
+        in the old factors, so that keeping them gains little.
+        """
+        compression = _USUAL_COMPRESSION * self.is_deep(width) if self.compression is None else self.compression
+        return compression * (1 + (self.length / width / _LONG_RATIO) ** 3) / width if width >= _NARROWEST else 0.0
+
 
 Mask = Collection[str] | Mapping[int, Collection[str]] | None
 

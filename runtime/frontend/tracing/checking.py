@@ -1,4 +1,4 @@
-"""Hold the operations that were read against the model itself, on a batch that the recording has not seen."""
+"""Hold the operations that were read against the model itself, on a batch that tracing has not seen."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from cumulantnet.runtime.frontend.layers import has_hooks, layer_name
-from cumulantnet.runtime.frontend.tracing.recorder import record_batch
 from cumulantnet.runtime.frontend.tracing.sandbox import Sandbox
 from cumulantnet.runtime.frontend.tracing.tape import Place, Tape
+from cumulantnet.runtime.frontend.tracing.tracer import trace_batch
 from cumulantnet.runtime.networks.models import private_generator
 
 _SCALES = (1.0, 0.3, 3.0, 0.1, 1.0)  # of the samples; the last is made positive, for roots and logarithms
@@ -57,7 +57,7 @@ def _first_difference(model: nn.Module, tape: Tape, samples: Tensor, tolerance: 
     """The first step that gave a number on the probe which it does not give when the probe stands among others."""
     batch = torch.cat([samples[:2].reshape(-1, *tape.shape), tape.probe[:1]])
     among_others: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
-    for step in record_batch(model, tape, batch).steps:
+    for step in trace_batch(model, tape, batch).steps:
         if step.place:
             among_others[step.kind, step.place.line] += [result.flatten().cpu() for result in step.results.values()]
     for step in tape.steps:

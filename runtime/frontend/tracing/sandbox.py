@@ -1,23 +1,30 @@
-"""Runs a model so that nothing of it changes, and no random number is drawn."""
+"""Runs a model so that nothing of it changes and no random number is drawn, and says where in it something happens."""
 
 import contextlib
 import functools
+import linecache
 import operator
+import os
 import sys
 import threading
+import traceback
 import types
 import weakref
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import _functorch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.frontend.tracing.places import Places
-from cumulantnet.runtime.frontend.tracing.tape import substituted, tensors_in
+from cumulantnet.runtime.frontend.layers import layer_name, require_features
+from cumulantnet.runtime.frontend.tracing.tape import Place, substituted, tensors_in
 
 # The number that stands in for each draw.
 DRAWS = {"bernoulli": 1.0, "native_dropout": 1.0, "exponential": 0.7}
@@ -203,3 +210,83 @@ def restored(model: nn.Module) -> Iterator[None]:
                     for key, item in before.items():
                         if key not in home or home[key] is not item:
                             home[key] = item
+
+
+_CALL = nn.Module._call_impl.__code__
+_LIBRARIES = ("torch.", "cumulantnet.")
+
+
+class Places:
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._paths = {id(module): path for path, module in model.named_modules()}
+        self._uses: Counter[str] = Counter()
+
+    def here(self, function: str) -> Place:
+        """The place of a running call of a torch function."""
+        module, line = self._innermost(traceback.walk_stack(sys._getframe()))
+        name = self._name(module)
+        if not module._modules and not isinstance(module, nn.RNNBase) and not line[1]:
+            return Place(name, line[0])
+        earlier = self._uses[function + name]
+        self._uses[function + name] += 1
+        return Place(f"{function}{f'_{earlier}' if earlier else ''} in {name}", line[0])
+
+    def failure(self, error: Exception, shape: tuple[int, ...], count: int) -> CumulantNetError:
+        """The refusal of a model that raised an error on `count` samples."""
+        frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+        module, (line, _) = self._innermost(frames)
+        calls = (frame.f_locals["args"] for frame, _ in frames if frame.f_code is _CALL)
+        given = next((item for item in next(calls, ()) if isinstance(item, torch.Tensor)), None)
+        if type(module) is nn.Linear and given is not None:
+            require_features(module.weight, tuple(given.shape[1:]), self._name(module))
+        own = shape if given is None else tuple(given.shape[1:])
+        advice = ". If the model takes samples with more axes, state the shape of one as input_shape="
+        return Place(self._name(module), line).refusal(
+            f"it fails on a batch of {count} with samples of shape {own}: {str(error).rstrip('.')}"
+            f"{advice if len(shape) == 1 else ''}"
+        )
+
+    def _name(self, module: nn.Module) -> str:
+        return layer_name(self._paths[id(module)], module)
+
+    def _innermost(self, frames: Iterable[tuple[FrameType, int]]) -> tuple[nn.Module, tuple[str, bool]]:
+        """The model's innermost running module; the user's innermost line, and whether it lies inside that module."""
+        module, line, is_inside = None, "", False
+        for frame, number in frames:
+            if frame.f_globals.get("__name__") == f"{__package__}.sandbox" and frame.f_code.co_name == "run":
+                break
+            if frame.f_code is _CALL:
+                if module is None and id(frame.f_locals["self"]) in self._paths:
+                    module = frame.f_locals["self"]
+            elif not line and not frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
+                path = frame.f_code.co_filename
+                line = f"\n  {os.path.basename(path)}, line {number}: {linecache.getline(path, number).strip()}"
+                is_inside = module is None
+            if line and module is not None:
+                break
+        return self._model if module is None else module, (line.removesuffix(": "), is_inside)
+
+
+@contextlib.contextmanager
+def untransformed(model: nn.Module) -> Iterator[dict[int, tuple[Tensor, Tensor]]]:
+    """Suspend the transforms, and give the model plain tensors. Yields by id each of them, and what it stands for."""
+    stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
+    if not torch._C._are_functorch_transforms_active():
+        yield stand_ins
+        return
+    with restored(model), temporarily_clear_interpreter_stack():
+        for home in (home for module in model.modules() for home in (module._parameters, module._buffers)):
+            for name, tensor in home.items():
+                if tensor is not None and _functorch.is_functorch_wrapped_tensor(tensor):
+                    home[name] = plain = _plain(tensor)  # type: ignore[assignment]
+                    stand_ins[id(plain)] = plain, tensor
+        yield stand_ins
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """Of a batch of tensors, the first."""
+    if not _functorch.is_functorch_wrapped_tensor(tensor):
+        return tensor.detach().requires_grad_(tensor.is_floating_point())
+    inner = _plain(_functorch.get_unwrapped(tensor))
+    return inner.select(_functorch.maybe_get_bdim(tensor), 0) if _functorch.is_batchedtensor(tensor) else inner

@@ -1,29 +1,30 @@
-"""What a run of a model leaves: its operations in order, on numbered slots that are each written once."""
+"""What tracing leaves: the operations in order, on numbered registers that are each written once."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.frontend.graph import Index
 
-INPUT = 0  # the probe's slot
+INPUT = 0  # the probe's register
 _PLAIN, _NESTED = {int, float, bool, type(None)}, (list, tuple, dict)
 
 
 class Known(NamedTuple):
     """A tensor that depends neither on the input nor on a random draw."""
 
-    slot: int
+    register: int
 
 
 @dataclass(frozen=True)
 class Traced:
-    """Any other tensor: the entries `index`, or all, of some slots laid end to end."""
+    """Any other tensor: the entries `index`, or all, of some registers laid end to end."""
 
-    slots: tuple[int, ...]
+    registers: tuple[int, ...]
     index: Index | None
     shape: tuple[int, ...]
     is_detached: bool
@@ -43,7 +44,7 @@ class TapeStep:
     operation: Callable[..., Any]
     arguments: tuple[Any, ...]  # with Known and Traced for tensors
     options: dict[str, Any]
-    results: dict[int, Tensor]  # by slot
+    results: dict[int, Tensor]  # by register
     has_gradients: bool  # False under torch.no_grad()
     place: Place | None  # None for a step on Known tensors alone
 
@@ -55,8 +56,8 @@ class Tape:
     probe: Tensor  # (copies, *shape), one sample repeated
     steps: list[TapeStep] = field(default_factory=list)
     given: dict[int, Tensor] = field(default_factory=dict)  # parameters, buffers and other tensors from outside
-    written: set[int] = field(default_factory=set)  # Known slots whose memory some step changes
-    trainable: set[int] = field(default_factory=set)  # slots that pass a gradient to a given tensor
+    written: set[int] = field(default_factory=set)  # Known registers whose memory some step changes
+    trainable: set[int] = field(default_factory=set)  # registers that pass a gradient to a given tensor
     output: Traced | None = None
     has_draws: bool = False
     reads_constants: bool = False  # into Python, so that other weights might give other steps
@@ -97,3 +98,42 @@ def substituted(structure: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
 
 def tensors_in(structure: Any) -> list[Tensor]:
     return items_in(structure if type(structure) is tuple else (structure,), Tensor)
+
+
+_REGISTER = 32  # a code holds an entry's register above this bit, and its position below
+
+
+class Contents:
+    """One block of memory, at first filled by one tensor."""
+
+    def __init__(self, register: int, tensor: Tensor) -> None:
+        self._sizes = {register: tensor.numel()}
+        self._length = tensor.untyped_storage().nbytes() // tensor.element_size()
+        self._codes: Index | None = None  # None while the memory is the register, in order
+        if not self._is_all(tensor):
+            self._codes = np.full(self._length, register << _REGISTER)
+            self.write(register, tensor)
+
+    def write(self, register: int, view: Tensor) -> None:
+        if self._is_all(view):
+            self._sizes, self._codes = {}, None
+        else:
+            self._window(view)[...] = ((register << _REGISTER) + np.arange(view.numel())).reshape(view.shape)
+        self._sizes[register] = view.numel()
+
+    def read(self, view: Tensor, is_detached: bool) -> Traced:
+        if self._codes is None and self._is_all(view):
+            return Traced(tuple(self._sizes), None, tuple(view.shape), is_detached)
+        codes = self._window(view).flatten()
+        registers, owners = np.unique(codes >> _REGISTER, return_inverse=True)
+        starts = np.cumsum([0, *(self._sizes[register] for register in registers)])
+        return Traced(tuple(registers.tolist()), starts[owners] + codes % 2**_REGISTER, tuple(view.shape), is_detached)
+
+    def _is_all(self, view: Tensor) -> bool:
+        return view.numel() == self._length and view.is_contiguous()
+
+    def _window(self, view: Tensor) -> Index:
+        if self._codes is None:
+            self._codes = (next(iter(self._sizes)) << _REGISTER) + np.arange(self._length)
+        strides = [self._codes.itemsize * stride for stride in view.stride()]
+        return np.lib.stride_tricks.as_strided(self._codes[view.storage_offset() :], view.shape, strides)

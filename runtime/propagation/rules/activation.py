@@ -6,15 +6,13 @@ from cumulantnet.runtime.backends.kernels import activation_kernel
 from cumulantnet.runtime.backends.ops import AddCorrection, Divide
 from cumulantnet.runtime.frontend.operations import segments_of
 from cumulantnet.runtime.networks.activations import named_function
-from cumulantnet.runtime.propagation.program.builder import Builder
-from cumulantnet.runtime.propagation.program.program import Slot
+from cumulantnet.runtime.propagation.program import Builder, Value
 from cumulantnet.runtime.propagation.rules.dressing import DressedVertices
 from cumulantnet.runtime.propagation.rules.passage import Passed
 from cumulantnet.runtime.propagation.schedule import Block
 from cumulantnet.runtime.propagation.storage.compressed import CompressedThird
-from cumulantnet.runtime.propagation.storage.depth import without_overshoot
-from cumulantnet.runtime.propagation.storage.factored import FactoredThird, TracedFourth
-from cumulantnet.runtime.propagation.storage.state import Form, State, Through
+from cumulantnet.runtime.propagation.storage.factored import FactoredThird, TracedFourth, without_overshoot
+from cumulantnet.runtime.propagation.storage.state import State, StorageFormat, Through
 from cumulantnet.runtime.propagation.storage.whole import Whole
 
 _SUMMED_EDGE = "g:rs"
@@ -27,8 +25,8 @@ def pass_activation(block: Block, state: State, through: Through) -> Passed:
     mapped = state.mapped(through, kernel.slices, spec.factored)
     slices = [mapped.slices[wanted.indices] for wanted in kernel.slices]
     if kernel.vertices:
-        routine = DressedVertices(block.vertex.function, block.vertex.kept, kernel.vertices, builder.dtype.itemsize)
-        *constants, correction = builder.run(routine, mapped.slices["r"], mapped.slices["rs"])
+        op = DressedVertices(block.vertex.function, block.vertex.kept, kernel.vertices, builder.dtype.itemsize)
+        *constants, correction = builder.run(op, mapped.slices["r"], mapped.slices["rs"])
     else:
         constants = _couplings(builder, block, through.outputs)
     outputs = list(builder.stage(kernel.activate, *slices, *constants))
@@ -38,13 +36,13 @@ def pass_activation(block: Block, state: State, through: Through) -> Passed:
     is_deep = chain is not None and chain.is_deep(through.outputs)
     if is_deep and spec.order > 1 and not spec.mask:
         outputs[1] = without_overshoot(builder, outputs[1])
-    higher: list[Form] = []
+    higher: list[StorageFormat] = []
     if spec.fourth is Fourth.TRACE:
         *outputs, trace, pairings = outputs
         higher = [TracedFourth(builder.apply(Divide(), trace, pairings), is_deep)]
     if spec.factored:
-        mean, cov, gain, spoke, repeated, hub = outputs
-        third = FactoredThird(mapped.factors, gain, spoke, repeated, hub)
+        mean, cov, gain, cp_factor, repeated, cp_weight = outputs
+        third = FactoredThird(mapped.factors, gain, cp_factor, repeated, cp_weight)
         if chain and (mapped.store or chain.share(through.outputs)):
             third = CompressedThird(**vars(third), cov=cov, entering=mapped, chain=chain)
         outputs, higher = [mean, cov], [third, *higher]
@@ -52,7 +50,7 @@ def pass_activation(block: Block, state: State, through: Through) -> Passed:
     return Passed(State(forms, state.groups, through.outputs), mapped.slices.get("rs"))
 
 
-def _couplings(builder: Builder, block: Block, width: int) -> list[Slot]:
+def _couplings(builder: Builder, block: Block, width: int) -> list[Value]:
     """The couplings of a polynomial. Units that pass unchanged have those of the identity."""
     assert block.spec is not None and block.spec.family is not None
     family, kept = block.spec.family, block.vertex.kept

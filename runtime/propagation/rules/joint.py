@@ -12,7 +12,7 @@ from cumulantnet.runtime.frontend.joint import AddedNoise, Gate, Power, Product,
 from cumulantnet.runtime.frontend.noise import Noise
 from cumulantnet.runtime.gaussian.joint import closures, gates, products
 from cumulantnet.runtime.gaussian.joint.work import Work
-from cumulantnet.runtime.propagation.program.program import Slot
+from cumulantnet.runtime.propagation.program import Value
 from cumulantnet.runtime.propagation.rules.activation import pass_activation
 from cumulantnet.runtime.propagation.rules.passage import Passage, Passed
 from cumulantnet.runtime.propagation.schedule import Block
@@ -31,13 +31,13 @@ def _passed(
     through: Through,
     name: str,
     function: Callable[..., Sequence[Tensor]],
-    entering: Sequence[Slot],
+    entering: Sequence[Value],
     work: Work,
     noise: Noise | None = None,
 ) -> Passed:
     """`work` is that of one group."""
     groups, learns_noise = entering[0].shape[0], noise is not None and noise.requires_grad
-    is_tracked = learns_noise or any(slot.tracked for slot in entering)
+    is_tracked = learns_noise or any(value.tracked for value in entering)
     outputs = through.builder.compute_many(
         name,
         lambda *cumulants: tuple(function(*cumulants)[: block.order]),
@@ -95,7 +95,7 @@ def pass_power(block: Block, state: State, through: Through) -> Passed:
     return _passed(block, through, "power", function, entering, closures.power_work(vertex))
 
 
-def _gaussian(block: Block, state: State, through: Through) -> list[Slot]:
+def _gaussian(block: Block, state: State, through: Through) -> list[Value]:
     """The mean and covariance, which is all that a closure takes and gives."""
     name = block.vertex.name
     if block.order > 2:

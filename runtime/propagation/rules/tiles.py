@@ -16,8 +16,7 @@ from cumulantnet._support.interface import Shape
 from cumulantnet.runtime.backends.kernels import linear_kernel
 from cumulantnet.runtime.frontend.operations import segments_of
 from cumulantnet.runtime.networks.activations import side_by_side
-from cumulantnet.runtime.propagation.program.builder import Builder
-from cumulantnet.runtime.propagation.program.program import Slot
+from cumulantnet.runtime.propagation.program import Builder, Value
 from cumulantnet.runtime.propagation.rules.activation import pass_activation
 from cumulantnet.runtime.propagation.rules.passage import Passed
 from cumulantnet.runtime.propagation.schedule import Block
@@ -49,7 +48,7 @@ def pass_any_activation(block: Block, state: State, through: Through) -> Passed:
     return pass_activation(block, state, through)
 
 
-def _in_tiles(builder: Builder, block: Block, mean: Slot, local: Local, is_diagonal: bool) -> State:
+def _in_tiles(builder: Builder, block: Block, mean: Value, local: Local, is_diagonal: bool) -> State:
     groups, units = mean.shape
     band = for_all_groups(builder, local.band, groups)
     channels, height, width = bands.image_shape(band.shape)
@@ -57,7 +56,7 @@ def _in_tiles(builder: Builder, block: Block, mean: Slot, local: Local, is_diago
     segments = [(f, n // (height * width)) for f, n in segments_of(block.vertex.function, units - block.vertex.kept)]
     runs = [*(count for _, count in segments), *[kept] * bool(kept)]
 
-    def activated(name: str, cut: partial[tuple[Tensor, Tensor]], count: int, positions: int) -> list[Slot]:
+    def activated(name: str, cut: partial[tuple[Tensor, Tensor]], count: int, positions: int) -> list[Value]:
         size, identity = positions * channels, Through(builder, positions * channels)
         shapes = [(groups * count, size), (groups * count, size, size)]
         tiles = builder.compute_many(name, cut, mean, band, shapes=shapes, scratch=math.prod(shapes[1]))

@@ -1,21 +1,211 @@
-"""Order 3 of a deep network: the factors of earlier layers are compressed, and only a run knows their sizes."""
+"""Order 3 of a deep network: the CP factors of earlier layers, cut down to what later layers can still see of them.
+
+A chain of layers stretches few directions and shrinks the others. A basis is sent through the same chain and made
+orthonormal at each layer, which sorts its rows by how much they were stretched. So old legs need only the first rows.
+
+Dropped terms are small, but their traces, the sums over r of G[r, r, s], add up, and the next activation reads the
+trace above all. A closure makes up for it: the remainder e, which stands for e x covariance in the three places of e.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cumulantnet._support.interface import Cost, Shape, Slice, StageCost
 from cumulantnet.runtime.backends.backends import Backend
+from cumulantnet.runtime.backends.kernels import linear_kernel
+from cumulantnet.runtime.backends.matrix_products import Multiply, multiplier
 from cumulantnet.runtime.base.memory import require_memory
-from cumulantnet.runtime.propagation.compression.chain import Chain
-from cumulantnet.runtime.propagation.compression.store import Activated, Store
-from cumulantnet.runtime.propagation.program.program import Slot
-from cumulantnet.runtime.propagation.storage.factored import FactoredThird
+from cumulantnet.runtime.propagation.program import Value
+from cumulantnet.runtime.propagation.schedule import Chain
+from cumulantnet.runtime.propagation.storage.cp_factors import (
+    TERMS,
+    FactorFamily,
+    Full,
+    Held,
+    Leg,
+    Pruner,
+    Short,
+    divisor,
+    inherited,
+    merged,
+    newborn,
+)
+from cumulantnet.runtime.propagation.storage.factored import FactoredThird, packed_third
 from cumulantnet.runtime.propagation.storage.state import Mapped, Through, diagonal
 from cumulantnet.runtime.statistics.packing import packed_size
+
+_BASIS_SHARE = 0.4  # of the width. A leg of higher rank saves less than the longer basis would cost.
+_JITTER = 1000  # roundings. Units that are always off make the rows of the basis dependent.
+_LEAST_REACH = 1e-4
+
+
+class Activated(NamedTuple):
+    """What an activation gave, and the variances and the G[r, r, s] that entered it."""
+
+    gain: Tensor
+    cp_factor: Tensor
+    repeated: Tensor
+    cp_weight: Tensor
+    cov: Tensor
+    variance: Tensor
+    third: Tensor
+
+    def trace(self, metric: Tensor) -> Tensor:
+        """The sum over r of its G[r, r, s], for values that are scaled by `metric`."""
+        squares, gain = metric.square()[:, None], self.gain[:, None]
+        older = torch.bmm(squares * gain.square(), self.third) * gain
+        own = torch.bmm(squares, self.repeated.addcmul(self.cp_factor.square(), self.cp_weight[:, None]))
+        on_one_unit = self.repeated.diagonal(dim1=1, dim2=2)[:, None]
+        return (older + own).addcmul(squares, on_one_unit, value=2) * metric[:, None]
+
+
+@dataclass(frozen=True)
+class Store:
+    """The third cumulant of z."""
+
+    families: Sequence[Held]
+    basis: Tensor  # (groups, rank, width)
+    remainder: Tensor  # (groups, width)
+
+    @classmethod
+    def of(cls, factors: Sequence[Tensor], like: Tensor) -> "Store":
+        """From factors that are not compressed. `like` is (1, width)."""
+        families = [inherited(*factors[start : start + 4]) for start in range(0, len(factors), 4)]
+        return cls(families, like.new_zeros(1, 0, like.shape[1]), torch.zeros_like(like))
+
+    @property
+    def rank(self) -> int:
+        """The rows of the basis that are in use."""
+        return max((leg.rank for each in self.families for leg in each.legs if isinstance(leg, Short)), default=0)
+
+    @property
+    def entries(self) -> int:
+        return sum(leg.values.numel() for family in self.families for leg in family.legs)
+
+    def carried(self, backend: Backend, made: Activated, weight: Tensor, chain: Chain) -> "Store":
+        """The third cumulant of weight @ phi(z). It is pruned in between, where `_metric` scales the values."""
+        multiply, metric = multiplier(backend), _metric(weight, made.variance)
+        gain = made.gain * metric
+        basis, triangle = self._orthonormal(gain, multiply)
+        families: list[FactorFamily[Leg]] = [
+            FactorFamily([leg.advanced(gain, triangle, multiply) for leg in each.legs], each.weights)
+            for each in self.families
+        ]
+        families.append(newborn(made.cp_factor, made.repeated, made.cp_weight, made.gain * made.variance, metric))
+        missing = made.trace(metric)
+        if (share := chain.share(weight.shape[1])) and not weight.is_meta:
+            # Older families change slowly, so every second layer looks at them.
+            families = Pruner(basis, multiply).pruned(families, share, spared=chain.place % 2 * len(self.families))
+        for family in families:
+            missing = missing - trace(family, basis, multiply)
+        remainder = remainder_for(missing, made.cov, metric)
+        onward = weight.mT.contiguous() / metric[..., None]
+        mapped = [FactorFamily([leg.mapped(onward, multiply) for leg in each.legs], each.weights) for each in families]
+        return Store(merged(mapped, len(weight)), multiply(basis, onward), remainder @ weight.mT)
+
+    def _orthonormal(self, gain: Tensor, multiply: Multiply) -> tuple[Tensor, Tensor]:
+        """The basis after the activation, and the triangle that turns it back into the old one times `gain`."""
+        groups, width = gain.shape
+        rank = max(int(_BASIS_SHARE * width), self.rank, 1)
+        rows = self.basis[:, :rank] * gain[:, None]
+        if rows.shape[1] < rank:
+            axes = torch.eye(rank, width, dtype=gain.dtype, device=gain.device)[rows.shape[1] :]
+            rows = torch.cat([rows, axes.expand(groups, -1, -1)], 1)
+        gram = multiply(rows, rows.mT)
+        squares = divisor(gram.diagonal(dim1=1, dim2=2)) * (1 + _JITTER * torch.finfo(gain.dtype).eps)
+        gram = gram.diagonal_scatter(squares, dim1=1, dim2=2)
+        triangle = torch.linalg.cholesky_ex(gram).L
+        return torch.linalg.solve_triangular(triangle, rows, upper=False), triangle
+
+    def _in_full(self, family: Held, multiply: Multiply) -> list[Tensor]:
+        return [
+            leg.values if isinstance(leg, Full) else multiply(leg.values, self.basis[:, : leg.rank])
+            for leg in family.legs
+        ]
+
+    def repeated(self, backend: Backend, cov: Tensor) -> Tensor:
+        """G[r, r, s], given the covariance of z."""
+        multiply, basis = multiplier(backend), self.basis[:, : self.rank]
+        total, in_basis = repeated_slice(self.remainder, cov), torch.zeros_like(basis)
+        for family in self.families:
+            partners = backend.call(linear_kernel().pair_factors, [*self._in_full(family, multiply), family.weights])
+            for leg, partner in zip(family.legs, partners, strict=True):
+                if isinstance(leg, Short):
+                    in_basis[:, : leg.rank] += multiply(leg.values.mT, partner)
+                else:
+                    total = multiply(partner.mT, leg.values, total)
+        return multiply(in_basis.mT, basis, total)
+
+    def whole(self, backend: Backend, cov: Tensor) -> Tensor:
+        """Every entry, packed."""
+        factors = []
+        for family in self.families:
+            unit, cp_factor, rest = self._in_full(family, multiplier(backend))
+            cp_weight, along_factor, along_unit = family.weights
+            rest = rest + along_factor[..., None] * cp_factor + along_unit[..., None] * unit
+            factors += [unit.mT, cp_factor.mT, rest.mT, cp_weight]
+        return packed_third(cov[..., None] * self.remainder[:, None, None], *factors)
+
+
+def _metric(weight: Tensor, variance: Tensor) -> Tensor:
+    """How far each unit reaches into the next layer. The division keeps squared lengths within the range of floats."""
+    reach = weight.square().sum(0)
+    reach = reach / divisor(reach.detach().mean()) + _LEAST_REACH
+    return reach.sqrt() * divisor(variance.detach().abs().mean(1, keepdim=True)).rsqrt()
+
+
+_STEPS = 12  # each at least halves the error of the vector
+
+
+def trace(family: FactorFamily[Leg], basis: Tensor, multiply: Multiply) -> Tensor:
+    """Of shape (groups, 1, width). The rows of `basis` are orthonormal."""
+    legs, ranks = family.legs, [leg.rank if isinstance(leg, Short) else None for leg in family.legs]
+
+    @cache
+    def coordinates(place: int) -> Tensor:
+        return legs[place].coordinates(basis[:, : max(filter(None, ranks))], multiply)
+
+    @cache
+    def overlap(a: int, b: int) -> Tensor:
+        if a == b:
+            return legs[a].squares
+        if rank := min(filter(None, (ranks[a], ranks[b])), default=0):
+            return (coordinates(a)[..., :rank] * coordinates(b)[..., :rank]).sum(2)
+        one, other = legs[a], legs[b]
+        assert not isinstance(one, Short) and isinstance(other, Full)
+        return one.along(other.values)
+
+    shares = [torch.zeros_like(family.weights[0])] * len(legs)
+    for weight, (arm, middle) in zip([*family.weights, torch.ones_like(shares[0])], TERMS, strict=True):
+        shares[middle] = shares[middle].addcmul(weight, overlap(arm, arm))
+        shares[arm] = shares[arm].addcmul(weight, overlap(*sorted((arm, middle))), value=2)
+    first, *others = (leg.summed(share, basis) for leg, share in zip(legs, shares, strict=True))
+    return sum(others, first)
+
+
+def remainder_for(missing: Tensor, cov: Tensor, metric: Tensor) -> Tensor:
+    """The vector with this trace, which is one of values that are scaled by `metric`."""
+    squares = metric.square()[..., None]
+    total = divisor((squares * cov.diagonal(dim1=1, dim2=2).abs()[..., None]).sum(1, keepdim=True))
+    # The trace of e x cov is (total + 2 cov) e, and the eigenvalues of that lie between 1 and 3 totals.
+    step = cov * (-squares / total)
+    step.diagonal(dim1=1, dim2=2).add_(0.5)
+    first: Tensor = missing / (2 * total * metric[:, None])
+    vector = first
+    for _ in range(_STEPS - 1):
+        vector = torch.baddbmm(first, vector, step)
+    return vector[:, 0]
+
+
+def repeated_slice(remainder: Tensor, cov: Tensor) -> Tensor:
+    """Its part of G[r, r, s]."""
+    return (cov.diagonal(dim1=1, dim2=2)[..., None] * remainder[:, None]).addcmul(remainder[..., None], cov, value=2)
+
 
 # For a plan, measured: how the size follows the share, how often an entry is copied, and the other operations on it.
 _SIZE, _SIZE_EXPONENT, _LEAST_SHARE = 0.55, -0.3, 1e-12
@@ -26,18 +216,26 @@ _COPIES, _NEWBORN_COPIES, _PASSES = 16, 8, 100
 class CompressedThird(FactoredThird):
     """What entered the activation is in a store, or at the first layer that compresses in `older`."""
 
-    cov: Slot
+    cov: Value
     entering: Mapped
     chain: Chain
 
-    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Slot:
+    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Value:
         builder, store, slices = through.builder, self.entering.store, self.entering.slices
         third = slices.get("rrs") or builder.full(self.cov.shape, 0.0)
-        made = (self.gain, self.spoke, self.repeated, self.hub, self.cov, diagonal(builder, slices["rs"]), third)
-        entered = [store] if store else [slot for family in self.older for slot in family]
-        routine = _Carry(self.chain, is_whole=wanted.indices == "rst")
-        mapped.store, found = builder.run(routine, through.weight, mapped.slices["rs"], *made, *entered)
-        if not routine.is_whole:
+        made = (
+            self.gain,
+            self.cp_factor,
+            self.repeated,
+            self.cp_weight,
+            self.cov,
+            diagonal(builder, slices["rs"]),
+            third,
+        )
+        entered = [store] if store else [value for family in self.older for value in family]
+        op = _Carry(self.chain, is_whole=wanted.indices == "rst")
+        mapped.store, found = builder.run(op, through.weight, mapped.slices["rs"], *made, *entered)
+        if not op.is_whole:
             mapped.spare["rrs"] = found
         return diagonal(builder, found) if wanted.indices == "rrr" else found
 

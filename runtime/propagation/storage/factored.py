@@ -1,6 +1,6 @@
-"""The higher orders of wide networks: order 3 as sums of outer products, and order 4 by its trace.
+"""The higher orders of wide networks: order 3 as CP factors, and order 4 by its trace.
 
-`codegen/factors.py` describes both.
+`codegen/factors.py` describes both. Two closures serve deep chains, where the skewness has grown large.
 """
 
 from collections.abc import Iterable
@@ -13,9 +13,7 @@ from torch import Tensor
 from cumulantnet._support.interface import Slice
 from cumulantnet.runtime.backends.kernels import linear_kernel
 from cumulantnet.runtime.backends.ops import Add
-from cumulantnet.runtime.propagation.program.builder import Builder
-from cumulantnet.runtime.propagation.program.program import Slot
-from cumulantnet.runtime.propagation.storage.depth import implied_fourth
+from cumulantnet.runtime.propagation.program import Builder, Value
 from cumulantnet.runtime.propagation.storage.state import Factors, Mapped, Through, diagonal
 from cumulantnet.runtime.statistics.packing import pack, packed_size, unpack
 
@@ -25,15 +23,15 @@ class FactoredThird:
     """After an activation: the factors that entered it, to be scaled by `gain`, and those that it made."""
 
     older: tuple[Factors, ...]
-    gain: Slot
-    spoke: Slot
-    repeated: Slot
-    hub: Slot
+    gain: Value
+    cp_factor: Value
+    repeated: Value
+    cp_weight: Value
 
-    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Slot:
+    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Value:
         builder, kernel, weight = through.builder, linear_kernel(), through.weight
-        *opened, total = builder.stage(kernel.open_factors, weight, self.spoke, self.repeated, self.hub)
-        factors = [(*opened, self.hub)]
+        *opened, total = builder.stage(kernel.open_factors, weight, self.cp_factor, self.repeated, self.cp_weight)
+        factors = [(*opened, self.cp_weight)]
         for older in self.older:
             *carried, part = builder.stage(kernel.carry_factors, weight, self.gain, *older)
             factors.append((*carried, older[3]))
@@ -51,15 +49,15 @@ class TracedFourth:
     With `follows_skew`, the part that order 3 implies is told apart from the rest.
     """
 
-    level: Slot
+    level: Value
     follows_skew: bool = False
 
-    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Slot:
+    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Value:
         if "rrss" not in mapped.spare:
             mapped.spare.update(zip(("rrss", "rrrs"), self._slices(through.builder, mapped), strict=True))
         return mapped.spare.get(wanted.indices) or diagonal(through.builder, mapped.spare["rrss"])
 
-    def _slices(self, builder: Builder, mapped: Mapped) -> Iterable[Slot]:
+    def _slices(self, builder: Builder, mapped: Mapped) -> Iterable[Value]:
         stage, cov = linear_kernel().trace_slices, mapped.slices["rs"]
         if not self.follows_skew or "rrs" not in mapped.spare:
             return builder.stage(stage, cov, self.level)
@@ -67,11 +65,11 @@ class TracedFourth:
         return map(partial(_sum, builder), implied, builder.stage(stage, cov, level))
 
 
-def _sum(builder: Builder, a: Slot, b: Slot) -> Slot:
+def _sum(builder: Builder, a: Value, b: Value) -> Value:
     return builder.apply(Add(), a, b)
 
 
-def factors_of(through: Through, third: Slot) -> Factors:
+def factors_of(through: Through, third: Value) -> Factors:
     """The factors of a packed third cumulant after a linear map: one for each pair of inputs."""
     groups, n, m = third.shape[0], through.inputs, through.outputs
     rank = packed_size(n, 2)
@@ -96,12 +94,12 @@ def _factors_of(weight: Tensor, third: Tensor) -> tuple[Tensor, ...]:
     return unit, torch.zeros_like(unit), weight @ rest.mT, third.new_zeros(len(third), len(i))
 
 
-def _multiplied_out(builder: Builder, factors: tuple[Factors, ...]) -> Slot:
+def _multiplied_out(builder: Builder, factors: tuple[Factors, ...]) -> Value:
     groups, width, _ = factors[0][0].shape
     return builder.compute(
         "multiply out",
         partial(packed_third, None),
-        *(slot for family in factors for slot in family),
+        *(value for family in factors for value in family),
         shape=(groups, packed_size(width, 3)),
         products=4 * groups * width**3 * sum(family[0].shape[2] for family in factors),
         scratch=(4 * groups + 2) * width**3,
@@ -112,7 +110,59 @@ def packed_third(once: Tensor | None, *factors: Tensor) -> Tensor:
     """The sum of the families, and of `once` with its last index in each of the three places."""
     once = factors[0].new_zeros(()) if once is None else once
     for start in range(0, len(factors), 4):
-        unit, spoke, rest, hub = factors[start : start + 4]
-        pairs, singles = torch.cat([spoke, unit], 2), torch.cat([unit * hub[:, None], rest], 2)
+        unit, cp_factor, rest, cp_weight = factors[start : start + 4]
+        pairs, singles = torch.cat([cp_factor, unit], 2), torch.cat([unit * cp_weight[:, None], rest], 2)
         once = once + torch.stack([(pairs * pairs[:, r, None]) @ singles.mT for r in range(unit.shape[1])], 1)
     return pack(once + once.transpose(2, 3) + once.transpose(1, 3), 3)
+
+
+_LEAST_VARIANCE = 1e-3  # of the layer's mean. The skewness of a unit with less is not trusted.
+_NEGLIGIBLE_VARIANCE = 0.05  # of the layer's mean, about the error of a variance at such depths
+
+
+def implied_fourth(builder: Builder, cov: Value, third: Value, level: Value) -> tuple[Value, ...]:
+    """The G[r, r, s, s] and G[r, r, r, s] that G[r, r, s] implies, and the level that is left for the rest."""
+    entries, shapes = cov.shape[0] * cov.shape[1] ** 2, [cov.shape, cov.shape, level.shape]
+    return builder.compute_many(
+        "implied order 4",
+        _implied_fourth,
+        cov,
+        third,
+        level,
+        shapes=shapes,
+        operations=16 * entries,
+        scratch=6 * entries,
+    )
+
+
+def _implied_fourth(cov: Tensor, third: Tensor, level: Tensor) -> tuple[Tensor, ...]:
+    """A Gaussian that is slightly bent, x + a x^2, has the cumulants 6 a and 48 a^2 = 4/3 (6 a)^2.
+
+    So each of the three ways to pair four indices gives 4/9 of two third cumulants, joined by an inverse variance.
+    """
+    variance, tiny = cov.diagonal(dim1=1, dim2=2).abs(), torch.finfo(cov.dtype).tiny
+    inverse = 1 / (variance + _LEAST_VARIANCE * variance.mean(1, keepdim=True) + tiny**0.25)
+    own = 4 / 9 * inverse * third.diagonal(dim1=1, dim2=2)
+    half = third * own[:, None].addcmul(third, 8 / 9 * inverse[..., None])
+    # Paths through r and through s count twice what the two units share.
+    squares = cov.square()
+    rrss = (half + half.mT) / (squares * inverse[..., None]).mul_(inverse[:, None]).add_(1)
+    pairings = variance.sum(1).square() + 2 * squares.sum((1, 2))
+    # It is a part of the trace that is known, and so no more than that.
+    implied = rrss.sum((1, 2)) / pairings.clamp(min=tiny**0.75)
+    share = (level / implied.clamp(min=torch.finfo(cov.dtype).eps)).clamp(0, 1)
+    return rrss * share[:, None, None], (3 * share[:, None] * own)[..., None] * third, level - share * implied
+
+
+def without_overshoot(builder: Builder, cov: Value) -> Value:
+    entries = cov.shape[0] * cov.shape[1] ** 2
+    return builder.compute("still units", _without_overshoot, cov, shape=cov.shape, operations=2 * entries)
+
+
+def _without_overshoot(cov: Tensor) -> Tensor:
+    """Far in a tail the series can take a variance of almost nothing below zero. Such a unit counts as constant."""
+    variance = cov.detach().diagonal(dim1=1, dim2=2)
+    varies = (variance >= 0) | (variance < -_NEGLIGIBLE_VARIANCE * variance.mean(1, keepdim=True))
+    if cov.is_cpu and varies.all():
+        return cov
+    return (cov * varies.to(cov.dtype)[..., None]).mul_(varies.to(cov.dtype)[:, None])

@@ -1,23 +1,31 @@
-"""The forms in which the user's cumulants enter."""
+"""The storage formats in which the user's cumulants enter."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from cumulantnet._support.interface import Shape, Slice
+from cumulantnet._support.interface import Shape, Slice, Stage, StageCost
+from cumulantnet.runtime.backends.backends import NUMBA, Backend
 from cumulantnet.runtime.backends.kernels import linear_kernel
 from cumulantnet.runtime.backends.ops import Add
 from cumulantnet.runtime.base.modes import as_operand
-from cumulantnet.runtime.propagation.program.builder import Builder
-from cumulantnet.runtime.propagation.program.program import Recipe, Slot
+from cumulantnet.runtime.propagation.program import Builder, CacheKey, Value
 from cumulantnet.runtime.propagation.source import InputSource
 from cumulantnet.runtime.propagation.storage.local import Diagonal
-from cumulantnet.runtime.propagation.storage.state import Form, Mapped, State, Through, diagonal, for_all_groups
-from cumulantnet.runtime.propagation.storage.supports import with_supports
+from cumulantnet.runtime.propagation.storage.state import (
+    Mapped,
+    State,
+    StorageFormat,
+    Through,
+    diagonal,
+    for_all_groups,
+)
 from cumulantnet.runtime.propagation.storage.whole import Whole
 from cumulantnet.runtime.statistics.cumulants import Subspace
 from cumulantnet.runtime.statistics.packing import packed_size
@@ -30,7 +38,7 @@ class Pooled:
     average: Whole
     groups: int
 
-    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Slot:
+    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Value:
         return for_all_groups(through.builder, self.average.slice(through, wanted, mapped), self.groups)
 
 
@@ -38,9 +46,9 @@ class Pooled:
 class InSubspace(State):
     """x = centre + basis s + a Gaussian residual. The forms are those of s."""
 
-    centre: Slot
-    basis: Slot
-    residual: Form
+    centre: Value
+    basis: Value
+    residual: StorageFormat
 
     def mapped(self, through: Through, demand: Sequence[Slice], factored: bool = False) -> Mapped:
         builder, (n, rank), m = through.builder, self.basis.shape, through.outputs
@@ -62,11 +70,11 @@ class InSubspace(State):
         return mapped
 
 
-def feed_shares(builder: Builder) -> Slot:
+def feed_shares(builder: Builder) -> Value:
     source: InputSource = builder.operands.source
     tracked = source.shares.requires_grad
-    recipe = None if tracked else Recipe("shares", is_pooled=True)
-    return builder.feed(lambda operands: operands.source.shares, (source.groups,), tracked, recipe)
+    key = None if tracked else CacheKey("shares", is_pooled=True)
+    return builder.input(lambda operands: operands.source.shares, (source.groups,), tracked, key)
 
 
 def input_state(builder: Builder, pooled: Collection[int] = (), sparse: bool = True) -> State:
@@ -74,25 +82,25 @@ def input_state(builder: Builder, pooled: Collection[int] = (), sparse: bool = T
     source: InputSource = builder.operands.source
     groups, width = source.groups, source.held.width
 
-    def feed(name: object, shape: Shape, fetch: Callable[[Any], Tensor]) -> Slot:
-        return builder.feed(fetch, shape, not source.is_constant, Recipe(name) if source.is_constant else None)
+    def given(name: object, shape: Shape, fetch: Callable[[Any], Tensor]) -> Value:
+        return builder.input(fetch, shape, not source.is_constant, CacheKey(name) if source.is_constant else None)
 
-    def stored(order: int) -> Slot:
+    def stored(order: int) -> Value:
         shape = (groups, packed_size(width, order)) if order > 2 else (groups, *[width] * order)
-        return feed(order, shape, lambda operands: operands.source.stored(order))
+        return given(order, shape, lambda operands: operands.source.stored(order))
 
-    def part(name: str, shape: Shape, take: Callable[[InputSource], Tensor]) -> Slot:
+    def part(name: str, shape: Shape, take: Callable[[InputSource], Tensor]) -> Value:
         def fetch(operands: Any) -> Tensor:
             now: InputSource = operands.source
-            return now.kept(Recipe(name), lambda: as_operand(take(now), now.like))
+            return now.kept(CacheKey(name), lambda: as_operand(take(now), now.like))
 
-        return feed(name, shape, fetch)
+        return given(name, shape, fetch)
 
     mean = stored(1)
     if (noise := source.cumulants.noise_std) is not None:
         variance = part("variance", (len(noise), width), lambda now: now.cumulants.noise_std.square())
         return State((Whole(mean, mean), Diagonal(variance, groups)), groups, width)
-    forms: list[Form] = [Whole(mean, mean)]
+    forms: list[StorageFormat] = [Whole(mean, mean)]
     for order in range(2, source.held.order + 1):
         form = Whole(stored(order), mean)
         if order in pooled and groups > 1:
@@ -126,3 +134,88 @@ def _pooled(builder: Builder, form: Whole) -> Pooled:
     )
     first = builder.compute("first group", lambda x: x[:1].detach(), form.mean, shape=(1, width), keep=True)
     return Pooled(Whole(average, first), groups)
+
+
+# Below this many inputs, or above this share of the work, the calls for each group cost more than they save.
+_LEAST_WIDTH, _MOST_WORK = 256, 0.8
+
+
+@dataclass(frozen=True)
+class Supports:
+    """For each group, the inputs that vary and their covariance (1, k, k)."""
+
+    parts: tuple[tuple[Tensor, Tensor], ...]
+
+    @classmethod
+    def of(cls, cov: Tensor) -> "Supports | None":
+        varying = [(matrix != 0).any(0).nonzero()[:, 0] for matrix in cov]
+        if sum(len(index) ** 2 for index in varying) > _MOST_WORK * cov.numel():
+            return None
+        indices = [index if len(index) else index.new_zeros(1) for index in varying]
+        return cls(tuple((i, matrix[i[:, None], i][None]) for i, matrix in zip(indices, cov, strict=True)))
+
+    def mapped(self, stage: Stage, weight: Tensor) -> tuple[Tensor, ...]:
+        from cumulantnet.runtime.backends.compiled import call_compiled  # loads numba
+
+        def in_torch(weight: Tensor) -> tuple[Tensor]:
+            return (torch.cat([stage.function(weight[:, i], cov)[0] for i, cov in self.parts]),)
+
+        return call_compiled(self._compiled, in_torch, [weight])
+
+    def _compiled(self, run: Any, weight: Any) -> tuple[Any]:
+        """As W^T's rows, inputs are picked in runs, and the large factor S stands left, where it is not repacked."""
+        from cumulantnet._support.numba_products import multiply
+        from cumulantnet._support.numba_transposes import transpose
+
+        by_input, m = np.ascontiguousarray(weight.T), len(weight)
+        out, halves = run.empty(len(self.parts), m, m), []
+        for group, (index, cov) in enumerate(self.parts):
+            rows, half = by_input[index.numpy()][None], run.empty(1, len(index), m)
+            multiply(run, half, cov.numpy(), rows)
+            multiply(run, out[group, None], rows.mT, half, symmetric=True)
+            halves += [half] * run.wants(weight)
+
+        def adjoint(run: Any) -> None:
+            seeds, d_by_input = run.empty(*out.shape), run.zeros(*by_input.shape)
+            transpose(run, seeds, run.cotangent(out), summed=True)
+            for (index, _), half, seed in zip(self.parts, halves, seeds, strict=True):
+                d_rows = d_by_input[index.numpy()]
+                multiply(run, d_rows[None], half, seed[None], adding=True)
+                d_by_input[index.numpy()] = d_rows
+            run.cotangent(weight)[...] += d_by_input.T
+
+        run.remember(adjoint, [weight], [out])
+        return (out,)
+
+
+@dataclass(frozen=True)
+class _MapOnSupports:
+    """`slice_rs`, with the supports as a third input. A plan does not know them, and counts the whole product."""
+
+    stage: Stage
+    name = "slice_rs"
+
+    def cost(self, *shapes: Shape) -> StageCost:
+        return self.stage.cost(*shapes[:2])
+
+    def run(self, backend: Backend, values: Sequence[Any]) -> Sequence[Any]:
+        weight, cov, supports = values
+        found = supports() if backend is NUMBA else None
+        return found.mapped(self.stage, weight) if found else backend.call(self.stage, (weight, cov))
+
+
+@dataclass(frozen=True)
+class _Supported:
+    whole: Whole
+
+    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Value:
+        if wanted.indices != "rs" or through.is_shift or through.operator:
+            return self.whole.slice(through, wanted, mapped)
+        builder, cov = through.builder, self.whole.cumulant
+        supports = builder.compute("supports", lambda x: cache(partial(Supports.of, x)), cov, shape=(), keep=True)
+        return builder.run(_MapOnSupports(wanted.map), through.weight, cov, supports)[0]
+
+
+def with_supports(cov: Whole) -> StorageFormat:
+    """The form of an input's covariance."""
+    return _Supported(cov) if cov.cumulant.key and cov.cumulant.shape[1] >= _LEAST_WIDTH else cov

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from cumulantnet._support.interface import Shape, Slice
 from cumulantnet.runtime.frontend.maps import Convolution, Image, Part, Rearrangement, RowMap
-from cumulantnet.runtime.propagation.program.builder import Builder
-from cumulantnet.runtime.propagation.program.program import Slot
+from cumulantnet.runtime.propagation.program import Builder, Value
 from cumulantnet.runtime.propagation.storage import bands
 from cumulantnet.runtime.propagation.storage.state import Mapped, Through, diagonal, for_all_groups
 
@@ -22,10 +21,10 @@ _ROW_ENTRIES = 2**22
 
 @dataclass(frozen=True)
 class Diagonal:
-    variance: Slot  # (groups, width), or (1, width) where all groups share it
+    variance: Value  # (groups, width), or (1, width) where all groups share it
     groups: int
 
-    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Slot:
+    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Value:
         if through.operator or through.is_shift:
             return _slice(self, through, wanted)
         builder, weight, (count, n), m = through.builder, through.weight, self.variance.shape, through.outputs
@@ -66,14 +65,14 @@ class Diagonal:
 
 @dataclass(frozen=True)
 class Local:
-    band: Slot  # as `bands` describes; one band may serve all groups
+    band: Value  # as `bands` describes; one band may serve all groups
     groups: int
 
     @property
     def units(self) -> int:
         return math.prod(bands.image_shape(self.band.shape))
 
-    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Slot:
+    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Value:
         if through.operator or through.is_shift:
             return _slice(self, through, wanted)
         builder, shape, m = through.builder, self.band.shape, through.outputs
@@ -134,7 +133,7 @@ def carried(form: Sparse, through: Through) -> tuple[Sparse, Sequence[Part]]:
     return form, ()
 
 
-def _slice(form: Sparse, through: Through, wanted: Slice) -> Slot:
+def _slice(form: Sparse, through: Through, wanted: Slice) -> Value:
     builder, m = through.builder, through.outputs
     form, rest = carried(form, through)
     local = form.as_image(builder)

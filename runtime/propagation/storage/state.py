@@ -11,12 +11,11 @@ from cumulantnet._support.interface import Shape, Slice
 from cumulantnet.runtime.backends.kernels import linear_kernel
 from cumulantnet.runtime.backends.ops import Expand, TakeDiagonal
 from cumulantnet.runtime.frontend.maps import Affine, LinearMap, Operator
-from cumulantnet.runtime.propagation.program.builder import Builder
-from cumulantnet.runtime.propagation.program.program import Slot
+from cumulantnet.runtime.propagation.program import Builder, Value
 from cumulantnet.runtime.statistics.packing import packed_size
 
-# (unit, spoke, rest, hub): three of shape (groups, width, rank) and one (groups, rank).
-Factors = tuple[Slot, ...]
+# CP factors (unit, cp_factor, rest, cp_weight): three of shape (groups, width, rank) and one (groups, rank).
+Factors = tuple[Value, ...]
 
 
 class Through:
@@ -35,14 +34,14 @@ class Through:
         )
 
     @classmethod
-    def of(cls, builder: Builder, weight: Slot, bias: Slot) -> Through:
+    def of(cls, builder: Builder, weight: Value, bias: Value) -> Through:
         through = cls(builder, weight.shape[1])
         through.weight, through.bias, through.outputs = weight, bias, weight.shape[0]
         through.is_shift = through.is_identity = False
         return through
 
     @cached_property
-    def weight(self) -> Slot:
+    def weight(self) -> Value:
         builder, position, shape = self.builder, self._position, (self.outputs, self.inputs)
         if operator := self.operator:
             return builder.compute(
@@ -58,7 +57,7 @@ class Through:
         return builder.parameter(lambda operands: operands.maps[position].weight)
 
     @cached_property
-    def bias(self) -> Slot:
+    def bias(self) -> Value:
         position = self._position
         if self._has_bias:
             return self.builder.parameter(lambda operands: operands.maps[position].bias)
@@ -69,16 +68,16 @@ class Through:
 class Mapped:
     """The slices of z = W x + b so far, by their indices, and the factors of its third cumulant where it has them."""
 
-    slices: dict[str, Slot] = field(default_factory=dict)
+    slices: dict[str, Value] = field(default_factory=dict)
     factors: tuple[Factors, ...] = ()
-    store: Slot | None = None  # holds the factors where they are compressed
-    spare: dict[str, Slot] = field(default_factory=dict)  # slices that a stage gave along with another
+    store: Value | None = None  # holds the factors where they are compressed
+    spare: dict[str, Value] = field(default_factory=dict)  # slices that a stage gave along with another
 
 
-class Form(Protocol):
+class StorageFormat(Protocol):
     """How the cumulant of one order is held."""
 
-    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Slot:
+    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Value:
         """Lower orders come first, and are in `mapped`."""
 
 
@@ -87,11 +86,11 @@ def slice_shape(groups: int, width: int, wanted: Slice) -> Shape:
     return (groups, packed_size(width, wanted.order)) if is_packed else (groups, *[width] * len(set(wanted.indices)))
 
 
-def diagonal(builder: Builder, matrices: Slot) -> Slot:
+def diagonal(builder: Builder, matrices: Value) -> Value:
     return builder.apply(TakeDiagonal(), matrices)
 
 
-def for_all_groups(builder: Builder, shared: Slot, groups: int) -> Slot:
+def for_all_groups(builder: Builder, shared: Value, groups: int) -> Value:
     if shared.shape[0] == groups:
         return shared
     return builder.apply(Expand(groups), shared)
@@ -101,7 +100,7 @@ def for_all_groups(builder: Builder, shared: Slot, groups: int) -> Slot:
 class State:
     """The joint cumulants of `width` values in each of `groups` groups: one form an order, from the mean up."""
 
-    forms: tuple[Form, ...]
+    forms: tuple[StorageFormat, ...]
     groups: int
     width: int
 
@@ -124,7 +123,7 @@ class State:
             mapped.factors = (third.factors(through),)
         return mapped
 
-    def whole(self, through: Through, order: int) -> list[Slot]:
+    def whole(self, through: Through, order: int) -> list[Value]:
         """Every cumulant up to `order` after the map: dense, and packed from order 3 on."""
         return list(self.mapped(through, linear_kernel(order).slices[:order]).slices.values())
 

@@ -8,17 +8,17 @@ from torch import Tensor
 
 from cumulantnet._support.interface import Slice
 from cumulantnet.runtime.frontend.maps import Operator
-from cumulantnet.runtime.propagation.program.program import Slot
+from cumulantnet.runtime.propagation.program import Value
 from cumulantnet.runtime.propagation.storage.factored import factors_of
 from cumulantnet.runtime.propagation.storage.state import Factors, Mapped, State, Through, diagonal
 
 
 @dataclass(frozen=True)
 class Whole:
-    cumulant: Slot
-    mean: Slot  # of as many groups; a stage that arranges the cumulant reads its sizes from it
+    cumulant: Value
+    mean: Value  # of as many groups; a stage that arranges the cumulant reads its sizes from it
 
-    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Slot:
+    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Value:
         builder, x = through.builder, self.cumulant
         if wanted.arrange is None and (through.is_identity or (through.is_shift and wanted.order > 1)):
             return x
@@ -28,7 +28,7 @@ class Whole:
             (x,) = builder.stage(wanted.arrange, self.mean, x, keep=True)
         return builder.stage(wanted.map, through.weight, x, *([through.bias] if wanted.order == 1 else []))[0]
 
-    def _without_matrix(self, through: Through, wanted: Slice) -> Slot:
+    def _without_matrix(self, through: Through, wanted: Slice) -> Value:
         builder, operator, x = through.builder, through.operator, self.cumulant
         groups, n, m = x.shape[0], through.inputs, through.outputs
         if operator is None:
@@ -61,6 +61,6 @@ def mapped_covariance(operator: Operator, cov: Tensor) -> Tensor:
     return operator.linear(half.mT.reshape(groups * m, n)).reshape(groups, m, m)
 
 
-def whole_state(cumulants: Sequence[Slot]) -> State:
+def whole_state(cumulants: Sequence[Value]) -> State:
     groups, width = cumulants[0].shape
     return State(tuple(Whole(cumulant, cumulants[0]) for cumulant in cumulants), groups, width)

@@ -8,9 +8,7 @@ import torch
 from torch import nn
 
 import cumulantnet as cn
-from cumulantnet.runtime.propagation.components.merging import merge
-from cumulantnet.runtime.propagation.components.mixture import Mixture
-from cumulantnet.runtime.propagation.components.splitting import FIRST, split
+from cumulantnet.runtime.propagation.components import FIRST, Mixture, merge, split
 
 F64 = torch.float64
 PLANE = cn.Cumulants(torch.zeros(2, dtype=F64), torch.eye(2, dtype=F64))

@@ -14,10 +14,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import cumulantnet as cn
 from cumulantnet.runtime.backends import matrix_products
 from cumulantnet.runtime.backends.backends import NUMBA
-from cumulantnet.runtime.propagation import lowering
-from cumulantnet.runtime.propagation.compression import chain
-from cumulantnet.runtime.propagation.compression.remainder import remainder_for
-from cumulantnet.runtime.propagation.storage.depth import _implied_fourth, _without_overshoot
+from cumulantnet.runtime.propagation import lowering, schedule
+from cumulantnet.runtime.propagation.storage.compressed import remainder_for
+from cumulantnet.runtime.propagation.storage.factored import _implied_fourth, _without_overshoot
 
 pytestmark = pytest.mark.filterwarnings("ignore::cumulantnet.CumulantNetWarning")
 WIDTH = 128
@@ -73,7 +72,7 @@ def deep():
 
 @pytest.fixture
 def every_network_is_deep(monkeypatch):
-    monkeypatch.setattr(chain, "_UNITS", -math.inf)
+    monkeypatch.setattr(schedule, "_UNITS", -math.inf)
     monkeypatch.setattr(lowering, "_remembered", {})
 
 

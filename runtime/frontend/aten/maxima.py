@@ -9,35 +9,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cumulantnet.runtime.frontend.graph import Index, Value, VertexNode, constant, joined, through
+from cumulantnet.runtime.frontend.aten.masks import activated, filled, is_infinite, offsets
+from cumulantnet.runtime.frontend.aten.table import AtenCall, rule
+from cumulantnet.runtime.frontend.graph import Index, Symbolic, VertexNode, apply_vertex, constant, joined
 from cumulantnet.runtime.frontend.maps import Convolution
 from cumulantnet.runtime.frontend.operations import Activation
-from cumulantnet.runtime.frontend.rules.masks import filled, is_infinite, offsets
-from cumulantnet.runtime.frontend.rules.table import AtenCall, rule
-from cumulantnet.runtime.networks.activations import ActivationFunction, named_function
+from cumulantnet.runtime.networks.activations import named_function
 
 _RELU = named_function("relu")
 
 
-def activated(x: Value, function: ActivationFunction, name: str) -> Value:
-    if (found := offsets(x)) is None or not (masked := is_infinite(found)).any():
-        return through(Activation(function, 0, name), [x], x.shape)
-    limits = function(torch.from_numpy(found[masked]))
-    return filled(activated(x[~masked], function, name) if not masked.all() else x[~masked], masked, constant(limits))
-
-
-def maximum(a: Any, b: Any, name: str) -> Value:
-    """Of a Value and a Value or a constant."""
-    a, b = (a, b) if isinstance(a, Value) else (b, a)
-    other, shape = b if isinstance(b, Value) else constant(b), np.broadcast_shapes(a.shape, getattr(b, "shape", ()))
+def maximum(a: Any, b: Any, name: str) -> Symbolic:
+    """Of a Symbolic and a Symbolic or a constant."""
+    a, b = (a, b) if isinstance(a, Symbolic) else (b, a)
+    other, shape = b if isinstance(b, Symbolic) else constant(b), np.broadcast_shapes(a.shape, getattr(b, "shape", ()))
     if offsets(a) is None and offsets(other) is None:
-        larger: Value = through(Activation(_RELU, 0, name), [a - b], shape) + b
+        larger: Symbolic = apply_vertex(Activation(_RELU, 0, name), [a - b], shape) + b
         return larger
     both = joined([a.expand(shape), other.expand(shape)]).reshape([2, -1])
     return _masked_maximum(both, name).reshape(shape)
 
 
-def _masked_maximum(both: Value, name: str) -> Value:
+def _masked_maximum(both: Symbolic, name: str) -> Symbolic:
     """The sum starts from the higher of each pair, or a mask would swallow the digits of the other."""
     found = offsets(both)
     assert found is not None
@@ -50,24 +43,24 @@ def _masked_maximum(both: Value, name: str) -> Value:
     return base + filled(gains, is_settled, constant(0.0, [int(is_settled.sum())]))
 
 
-def minimum(a: Any, b: Any, name: str) -> Value:
+def minimum(a: Any, b: Any, name: str) -> Symbolic:
     return -maximum(-a, -b, name)
 
 
 @rule("maximum", "fmax", "minimum", "fmin")
-def _of_two(call: AtenCall, a: Any, b: Any) -> Value:
+def _of_two(call: AtenCall, a: Any, b: Any) -> Symbolic:
     return (maximum if "max" in call.kind else minimum)(a, b, call.name)
 
 
 @rule("amax", "max", "amin", "min")
-def _along_axes(call: AtenCall, x: Value, dim: int | Sequence[int] = (), keepdim: bool = False) -> Value:
+def _along_axes(call: AtenCall, x: Symbolic, dim: int | Sequence[int] = (), keepdim: bool = False) -> Symbolic:
     axes = [dim] if isinstance(dim, int) else list(dim) or list(range(len(x.shape)))
     windows = np.moveaxis(x.positions, axes, range(len(axes))).reshape(-1, math.prod(call.shape))
     result = _tournament(x, windows, call.name) if "max" in call.kind else -_tournament(-x, windows, call.name)
     return result.reshape(call.shape)
 
 
-def _tournament(x: Value, windows: Index, name: str) -> Value:
+def _tournament(x: Symbolic, windows: Index, name: str) -> Symbolic:
     """The maximum over the first axis of some positions."""
     candidates, level = x.take(windows), 0
     while (pairs := candidates.shape[0] // 2) > 0:
@@ -77,16 +70,16 @@ def _tournament(x: Value, windows: Index, name: str) -> Value:
     return candidates[0]
 
 
-def _before_rising(pool: Callable[..., Value]) -> Callable[..., Value]:
+def _before_rising(pool: Callable[..., Symbolic]) -> Callable[..., Symbolic]:
     """A maximum commutes with a rising activation. Before it, the units are nearer to Gaussian, and after, fewer."""
 
     @functools.wraps(pool)
-    def reordered(call: AtenCall, x: Value, *settings: Any) -> Value:
+    def reordered(call: AtenCall, x: Symbolic, *settings: Any) -> Symbolic:
         node = x.node
         vertex = node.vertex if isinstance(node, VertexNode) else None
         if not isinstance(vertex, Activation) or not vertex.function.rises or vertex.kept:
             return pool(call, x, False, *settings)
-        pooled = pool(call, Value(node.inputs[0], x.shape), vertex.function == _RELU, *settings)
+        pooled = pool(call, Symbolic(node.inputs[0], x.shape), vertex.function == _RELU, *settings)
         return activated(pooled, vertex.function, vertex.name)
 
     return reordered
@@ -96,14 +89,14 @@ def _before_rising(pool: Callable[..., Value]) -> Callable[..., Value]:
 @_before_rising
 def _max_pool(
     call: AtenCall,
-    x: Value,
+    x: Symbolic,
     is_rectified: bool,
     kernel: Sequence[int],
     stride: Sequence[int] = (),
     padding: Sequence[int] = (0,),
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
-) -> Value:
+) -> Symbolic:
     axes = 2 if "2d" in call.kind else 3
     settings = [np.broadcast_to(sizes, axes).tolist() for sizes in (kernel, stride or kernel, padding, dilation)]
     sides = list(zip(x.shape[-axes:], call.shape[-axes:], *settings, strict=True))
@@ -124,7 +117,7 @@ def _max_pool(
 
 @rule("adaptive_max_pool2d", "adaptive_max_pool3d")
 @_before_rising
-def _adaptive_max_pool(call: AtenCall, x: Value, is_rectified: bool, sizes: Sequence[int]) -> Value:
+def _adaptive_max_pool(call: AtenCall, x: Symbolic, is_rectified: bool, sizes: Sequence[int]) -> Symbolic:
     windows = []
     for size, count in zip(x.shape[-len(sizes) :], sizes, strict=True):
         starts, ends = np.arange(count) * size // count, -(-np.arange(1, count + 1) * size // count)
@@ -132,7 +125,7 @@ def _adaptive_max_pool(call: AtenCall, x: Value, is_rectified: bool, sizes: Sequ
     return _by_windows(call, x, windows)
 
 
-def _by_windows(call: AtenCall, x: Value, windows: list[Index]) -> Value:
+def _by_windows(call: AtenCall, x: Symbolic, windows: list[Index]) -> Symbolic:
     """Pool the last axes in turn. For each, `windows` holds (taps, outputs) places; short windows repeat one."""
     for axis, places in enumerate(windows, len(x.shape) - len(windows)):
         name = f"{call.name}, axis {axis}"
@@ -146,7 +139,7 @@ class _ImagePool:
     The image holds blocks of channels, and each candidate for the maximum is a sum of blocks.
     """
 
-    def __init__(self, x: Value, name: str) -> None:
+    def __init__(self, x: Symbolic, name: str) -> None:
         height, width = x.shape[-2:]
         self._channels, self._name, self._level = x.size // (height * width), name, 0
         self._image = x.reshape([self._channels, height, width])
@@ -159,7 +152,7 @@ class _ImagePool:
         if (taps, stride, padding) != (1, 1, 0):
             self._pool(axis, taps, stride, padding, dilation)
 
-    def result(self, shape: Sequence[int]) -> Value:
+    def result(self, shape: Sequence[int]) -> Symbolic:
         return self._convolved(self._winner[None, :, None, None]).reshape(shape)
 
     def _pool(self, axis: int, taps: int, stride: int, padding: int, dilation: int) -> None:
@@ -176,13 +169,15 @@ class _ImagePool:
             blocks = torch.cat([candidates[:pairs] - candidates[pairs : 2 * pairs], candidates[pairs:]])
             image, self._level = self._convolved(blocks, *geometry), self._level + 1
             passed = image.size // len(blocks) * (len(blocks) - pairs)
-            self._image = through(Activation(_RELU, passed, f"{self._name}, level {self._level}"), [image], image.shape)
+            self._image = apply_vertex(
+                Activation(_RELU, passed, f"{self._name}, level {self._level}"), [image], image.shape
+            )
             sums = _eye(len(blocks))[pairs:]
             sums[:pairs, :pairs] = _eye(pairs)
             candidates, geometry = sums[:, :, None, None], ()
         self._winner = candidates.flatten()
 
-    def _convolved(self, blocks: Tensor, *geometry: Any) -> Value:
+    def _convolved(self, blocks: Tensor, *geometry: Any) -> Symbolic:
         weight = torch.kron(blocks.contiguous(), _eye(self._channels)[:, :, None, None])
         channels, height, width = self._image.shape
         convolution = Convolution(weight, (channels, height, width), *geometry)

@@ -10,10 +10,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet.runtime.frontend.aten import DECOMPOSITIONS
 from cumulantnet.runtime.frontend.layers import has_global_hooks, has_hooks, layer_name
 from cumulantnet.runtime.frontend.maps import widest_float
-from cumulantnet.runtime.frontend.rules import DECOMPOSITIONS
-from cumulantnet.runtime.frontend.tracing.memory import Contents
 from cumulantnet.runtime.frontend.tracing.sandbox import (
     DRAWS,
     TRAINING_MODE,
@@ -28,6 +27,7 @@ from cumulantnet.runtime.frontend.tracing.sandbox import (
 )
 from cumulantnet.runtime.frontend.tracing.tape import (
     INPUT,
+    Contents,
     Known,
     Tape,
     TapeStep,
@@ -58,7 +58,7 @@ _CONTROL_FLOW = (
 )
 
 
-def record(model: nn.Module, shape: tuple[int, ...], fixes_draws: bool = False) -> Tape:
+def trace(model: nn.Module, shape: tuple[int, ...], fixes_draws: bool = False) -> Tape:
     """The tape of a batch of one, so that the batch axis may go anywhere. With `fixes_draws`, draws are constants."""
     tensors = list(itertools.chain(model.parameters(), model.buffers()))
     if any(map(nn.parameter.is_lazy, tensors)):
@@ -71,9 +71,9 @@ def record(model: nn.Module, shape: tuple[int, ...], fixes_draws: bool = False) 
     for copies, dtype in itertools.product((1, 2), dtypes):
         with torch.inference_mode(False), torch.set_grad_enabled(not any(map(Tensor.is_inference, tensors))):
             sample = torch.randn(1, *shape, generator=private_generator(0), device="cpu").to(like.device, dtype)
-            recorder = _Recorder(model, Tape(shape, like, torch.cat([sample] * copies)), fixes_draws)
+            tracer = _Tracer(model, Tape(shape, like, torch.cat([sample] * copies)), fixes_draws)
             try:
-                return recorder.record()
+                return tracer.trace()
             except CumulantNetError as error:
                 if error.__cause__ is None:
                     raise
@@ -81,18 +81,18 @@ def record(model: nn.Module, shape: tuple[int, ...], fixes_draws: bool = False) 
     raise failures[-1]
 
 
-def record_batch(model: nn.Module, tape: Tape, samples: Tensor) -> Tape:
+def trace_batch(model: nn.Module, tape: Tape, samples: Tensor) -> Tape:
     """The steps on different samples, only to be set beside those of `tape`."""
     with torch.inference_mode(False), torch.no_grad():
-        return _Recorder(model, Tape(tape.shape, tape.like, samples), fixes_draws=True).record()
+        return _Tracer(model, Tape(tape.shape, tape.like, samples), fixes_draws=True).trace()
 
 
-class _Recorder(Sandbox):
+class _Tracer(Sandbox):
     def __init__(self, model: nn.Module, tape: Tape, fixes_draws: bool) -> None:
         super().__init__(model)
         self.tape, self.function, self.is_paused = tape, "", False
         self._fixes_draws = fixes_draws
-        self._slots = itertools.count(INPUT + 1)
+        self._registers = itertools.count(INPUT + 1)
         self._traced: dict[int, Contents] = {}  # by memory
         self._known: dict[int, tuple[int, Tensor]] = {}  # by id, with the tensor so that the id stays its own
         self._sharers: dict[int, list[tuple[int, Tensor]]] = {}  # by memory, the Known tensors in it
@@ -101,7 +101,7 @@ class _Recorder(Sandbox):
         self._varying: set[int] = set()  # the memory of what was computed from trainable tensors, even if detached
         self._refusal: CumulantNetError | None = None
 
-    def record(self) -> Tape:
+    def trace(self) -> Tape:
         probe = self.tape.probe.clone().requires_grad_().clone()  # what lacks a gradient later was detached
         self._traced[memory_of(probe)] = Contents(INPUT, probe)
         before, listener.run = listener.run, self._activate
@@ -139,13 +139,13 @@ class _Recorder(Sandbox):
         operands = tensors_in((args, options))
         is_traced = any(map(self.is_traced, operands))
         if is_composite(func):  # torch has decomposed these, except in inference mode and inside a decomposition
-            return self._recorded(lambda: decomposed(func, args, options), operands)
+            return self._traced_instead(lambda: decomposed(func, args, options), operands)
         self.tape.has_draws |= kind in DRAWS
         if kind in DRAWS and self._fixes_draws:
-            return self._recorded(lambda: fixed_draw(func, args, options), operands)
+            return self._traced_instead(lambda: fixed_draw(func, args, options), operands)
         if is_traced and kind in DECOMPOSITIONS:
             result = self.execute(func, args, options)
-            self._recorded(lambda: self._fill(result, DECOMPOSITIONS[kind](*args, **options)), operands)
+            self._traced_instead(lambda: self._fill(result, DECOMPOSITIONS[kind](*args, **options)), operands)
             return result
         if is_traced and (func.is_view or kind in _UNMARKED_VIEWS or torch.Tag.inplace_view in func.tags):
             views = self.execute(func, args, options)
@@ -171,7 +171,7 @@ class _Recorder(Sandbox):
     def single_step(
         self, kind: str, function: Callable[..., Tensor], args: tuple[Any, ...], options: dict[str, Any]
     ) -> Tensor:
-        """Record a function of `args[0]` whole, and none of the operations inside it."""
+        """Trace a function of `args[0]` whole, and none of the operations inside it."""
         self.is_paused = True
         try:
 
@@ -184,8 +184,8 @@ class _Recorder(Sandbox):
         finally:
             self.is_paused = False
 
-    def _recorded(self, function: Callable[[], Any], operands: list[Tensor]) -> Any:
-        """Record a function's operations in place of the running one. Autograd does not see them."""
+    def _traced_instead(self, function: Callable[[], Any], operands: list[Tensor]) -> Any:
+        """Trace a function's operations in place of the running one. Autograd does not see them."""
         before = self._detached
         if before is None:
             self._detached = {memory_of(tensor) for tensor in operands if self._is_detached(tensor)}
@@ -221,21 +221,21 @@ class _Recorder(Sandbox):
         for tensor in written or tensors_in(result):
             memory = memory_of(tensor)
             if written and memory not in self._traced:
-                tape.written.update(slot for slot, _ in self._sharers[memory])
+                tape.written.update(register for register, _ in self._sharers[memory])
                 self._written.add(memory)
             if not is_traced:
                 results[self._know(tensor)] = tensor
                 self._varying.update([memory] * any(map(self._varies, operands)))
                 continue
-            slot = next(self._slots)
-            results[slot] = tensor
+            register = next(self._registers)
+            results[register] = tensor
             if written:
                 tape.has_own_gradients |= tensor.requires_grad and not has_gradients
                 if memory not in self._traced:
                     self._traced[memory] = Contents(*max(self._sharers[memory], key=lambda known: known[1].numel()))
-                self._traced[memory].write(slot, tensor)
+                self._traced[memory].write(register, tensor)
             else:
-                self._traced[memory] = Contents(slot, tensor)
+                self._traced[memory] = Contents(register, tensor)
         sources = items_in((arguments, settings), (Known, Traced))
         passes_gradient = has_gradients and kind != "detach" and kind not in DRAWS.keys() - {"native_dropout"}
         if (passes_gradient or written) and any(map(self._is_trainable, sources)):
@@ -248,27 +248,27 @@ class _Recorder(Sandbox):
         if self.is_traced(tensor):
             return self._traced[memory_of(tensor)].read(tensor, self._is_detached(tensor))
         if id(tensor) not in self._known:
-            slot = self._know(tensor)
-            self.tape.given[slot] = tensor
+            register = self._know(tensor)
+            self.tape.given[register] = tensor
             if tensor.requires_grad:
-                self.tape.trainable.add(slot)
+                self.tape.trainable.add(register)
         return Known(self._known[id(tensor)][0])
 
     def _know(self, tensor: Tensor) -> int:
-        slot = next(self._slots)
-        self._known[id(tensor)] = slot, tensor
-        self._sharers.setdefault(memory_of(tensor), []).append((slot, tensor))
+        register = next(self._registers)
+        self._known[id(tensor)] = register, tensor
+        self._sharers.setdefault(memory_of(tensor), []).append((register, tensor))
         if memory_of(tensor) in self._written:
-            self.tape.written.add(slot)
-        return slot
+            self.tape.written.add(register)
+        return register
 
     def _varies(self, tensor: Tensor) -> bool:
         return tensor.requires_grad or memory_of(tensor) in self._varying
 
     def _is_trainable(self, operand: Known | Traced) -> bool:
         if isinstance(operand, Known):
-            return operand.slot in self.tape.trainable
-        return not operand.is_detached and not self.tape.trainable.isdisjoint(operand.slots)
+            return operand.register in self.tape.trainable
+        return not operand.is_detached and not self.tape.trainable.isdisjoint(operand.registers)
 
     def _is_detached(self, tensor: Tensor) -> bool:
         if self._detached is not None:
@@ -279,22 +279,22 @@ class _Recorder(Sandbox):
 class _Functions(TorchFunctionMode):
     """Sees calls as the user wrote them. Its mere presence also turns off the fused paths of torch's transformers."""
 
-    def __init__(self, recorder: _Recorder) -> None:
+    def __init__(self, tracer: _Tracer) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        recorder, name = self._recorder, getattr(func, "__name__", "")
-        if not recorder.is_paused and not isinstance(func, torch._ops.OpOverload):
-            recorder.function = "" if name in _WHOLE_LAYERS else name.strip("_")
-            recorder.tape.has_own_gradients |= name == "register_hook"
+        tracer, name = self._tracer, getattr(func, "__name__", "")
+        if not tracer.is_paused and not isinstance(func, torch._ops.OpOverload):
+            tracer.function = "" if name in _WHOLE_LAYERS else name.strip("_")
+            tracer.tape.has_own_gradients |= name == "register_hook"
             if name in _EXPORTS:
-                recorder.export([args[0]])
+                tracer.export([args[0]])
             if func is functional.batch_norm and (kwargs or {}).get("training"):
                 reason = _NO_STATISTICS if args[1] is None else TRAINING_MODE
-                raise recorder.places.here(name).refusal(reason)
-            if func in (functional.rms_norm, torch.rms_norm) and args and recorder.is_traced(args[0]):
-                return recorder.single_step("rms_norm", func, args, kwargs or {})
+                raise tracer.places.here(name).refusal(reason)
+            if func in (functional.rms_norm, torch.rms_norm) and args and tracer.is_traced(args[0]):
+                return tracer.single_step("rms_norm", func, args, kwargs or {})
             if func is torch.lstm and args[0].dtype != widest_float(args[0]):  # oneDNN fuses all but float64
                 wider = substituted(args, Tensor, lambda item: item.double() if item.is_floating_point() else item)
                 return tuple(result.to(args[0].dtype) for result in func(*wider, **(kwargs or {})))

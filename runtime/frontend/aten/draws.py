@@ -7,21 +7,23 @@ import torch
 from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.frontend.graph import Node, Value, VertexNode, through, zeros
+from cumulantnet.runtime.frontend.aten.products import multiplied
+from cumulantnet.runtime.frontend.aten.table import AtenCall, rule
+from cumulantnet.runtime.frontend.graph import Node, Symbolic, VertexNode, apply_vertex, zeros
 from cumulantnet.runtime.frontend.joint import AddedNoise
 from cumulantnet.runtime.frontend.maps import widest_float
 from cumulantnet.runtime.frontend.noise import Law, Noise
-from cumulantnet.runtime.frontend.rules.products import multiplied
-from cumulantnet.runtime.frontend.rules.table import AtenCall, rule
 
 
-def _draw(call: AtenCall, law: Law, chance: Any = None, origin: Node | None = None) -> Value:
-    if isinstance(chance, Value):
+def _draw(call: AtenCall, law: Law, chance: Any = None, origin: Node | None = None) -> Symbolic:
+    if isinstance(chance, Symbolic):
         raise CumulantNetError("the chance of its draw depends on the input")
     ones = call.results[0].new_ones(call.shape, dtype=widest_float(call.results[0]))
     chances = None if chance is None else (ones * _fixed(chance)).flatten()
     noise = Noise(law, torch.zeros_like(ones).flatten(), ones.flatten(), chances)
-    return through(AddedNoise(noise, name=call.name), [Value(origin or zeros(ones.numel()), call.shape)], call.shape)
+    return apply_vertex(
+        AddedNoise(noise, name=call.name), [Symbolic(origin or zeros(ones.numel()), call.shape)], call.shape
+    )
 
 
 def _fixed(setting: Any) -> Any:
@@ -37,7 +39,7 @@ def _settings(call: AtenCall, arguments: tuple[Any, ...], options: dict[str, Any
 
 
 @rule("randn", "randn_like", "rand", "rand_like")
-def _standard(call: AtenCall, *shape: Any, **options: Any) -> Value:
+def _standard(call: AtenCall, *shape: Any, **options: Any) -> Symbolic:
     return _draw(call, "normal" if call.kind.startswith("randn") else "uniform")
 
 
@@ -48,12 +50,12 @@ def _normal(call: AtenCall, *arguments: Any, **options: Any) -> Any:
 
 
 @rule("uniform")
-def _uniform(call: AtenCall, old: Any, low: float = 0, high: float = 1, **options: Any) -> Value:
+def _uniform(call: AtenCall, old: Any, low: float = 0, high: float = 1, **options: Any) -> Symbolic:
     return _draw(call, "uniform") * (high - low) + low
 
 
 @rule("bernoulli")
-def _bernoulli(call: AtenCall, *arguments: Any, **options: Any) -> Value:
+def _bernoulli(call: AtenCall, *arguments: Any, **options: Any) -> Symbolic:
     given = _settings(call, arguments, options)
     return _draw(call, "bernoulli", given.get("p", given["self"]))
 
@@ -69,7 +71,7 @@ def _dropout(call: AtenCall, x: Any, p: float, train: bool | None) -> Any:
 def _threshold(call: AtenCall, x: Any, level: Any) -> Any:
     """torch.rand(...) > p. The mask shares the zeros of the uniform draw, by which `fusion` sees if both are read."""
     node = getattr(x, "node", None)
-    if not (isinstance(node, VertexNode) and isinstance(node.vertex, AddedNoise)) or isinstance(level, Value):
+    if not (isinstance(node, VertexNode) and isinstance(node.vertex, AddedNoise)) or isinstance(level, Symbolic):
         return NotImplemented
     if node.vertex.noise.law != "uniform" or node.size != math.prod(call.shape):
         return NotImplemented

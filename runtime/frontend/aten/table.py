@@ -1,9 +1,11 @@
 """The table of rules.
 
 A rule takes an AtenCall and then the ATen operation's arguments. Those that depend on the input or on a random draw are
-Values, the others real tensors. It returns a Value, or a tuple where None stands for a result that must not be read.
+Symbolic, the others real tensors. It returns a Symbolic, or a tuple where None is a result that must not be read.
 It may return NotImplemented, to leave the call to the next rule, or raise a CumulantNetError with its reason.
 Views and writes in place need no rules: "add" serves `add_` too.
+
+An operation that other torch operations can express is easier as a decomposition: a plain function of tensors.
 """
 
 from collections.abc import Callable
@@ -12,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from cumulantnet.runtime.frontend.graph import Value
+from cumulantnet.runtime.frontend.graph import Symbolic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -50,7 +52,7 @@ def rule(*kinds: str, first: bool = False) -> Callable[[Function], Function]:
 
 
 def decomposition(*kinds: str) -> Callable[[Function], Function]:
-    """Enter a plain torch function that is recorded in place of these operations, and gives their leading results."""
+    """Enter a plain torch function that is traced in place of these operations, and gives their leading results."""
 
     def enter(function: Function) -> Function:
         DECOMPOSITIONS.update(dict.fromkeys(kinds, function))
@@ -59,5 +61,7 @@ def decomposition(*kinds: str) -> Callable[[Function], Function]:
     return enter
 
 
-def any_value(*operands: Any) -> bool:
-    return any(any_value(*item) if isinstance(item, list | tuple) else isinstance(item, Value) for item in operands)
+def any_symbolic(*operands: Any) -> bool:
+    return any(
+        any_symbolic(*item) if isinstance(item, list | tuple) else isinstance(item, Symbolic) for item in operands
+    )

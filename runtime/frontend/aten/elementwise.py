@@ -8,10 +8,7 @@ from torch import Tensor, nn
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.named_activations import NAMED_ACTIVATIONS, PLAIN_ACTIVATIONS
 from cumulantnet.runtime.base.modes import is_transformed
-from cumulantnet.runtime.frontend.graph import Constant, MappedNode, Node, Sum, Value, VertexNode
-from cumulantnet.runtime.frontend.maps import Rearrangement
-from cumulantnet.runtime.frontend.operations import Activation
-from cumulantnet.runtime.frontend.rules.expressions import (
+from cumulantnet.runtime.frontend.aten.expressions import (
     COMPARISONS,
     KINKS,
     VARIABLE,
@@ -19,8 +16,12 @@ from cumulantnet.runtime.frontend.rules.expressions import (
     applied,
     as_activation,
 )
-from cumulantnet.runtime.frontend.rules.maxima import activated, maximum, minimum
-from cumulantnet.runtime.frontend.rules.table import AtenCall, rule
+from cumulantnet.runtime.frontend.aten.masks import activated
+from cumulantnet.runtime.frontend.aten.maxima import maximum, minimum
+from cumulantnet.runtime.frontend.aten.table import AtenCall, rule
+from cumulantnet.runtime.frontend.graph import Constant, MappedNode, Node, Sum, Symbolic, VertexNode
+from cumulantnet.runtime.frontend.maps import Rearrangement
+from cumulantnet.runtime.frontend.operations import Activation
 from cumulantnet.runtime.networks.activations import MODULE_FUNCTIONS, ActivationFunction, named_function
 
 _MOST_PARTS = 64  # of one expression
@@ -73,7 +74,7 @@ def _expression(operation: str | ActivationFunction, operands: list[Any]) -> Exp
 
 def _composed(call: AtenCall, operation: str | ActivationFunction, *arguments: Any) -> Any:
     """One activation for an operation whose operands are numbers and functions of one value, or NotImplemented."""
-    operands = [item.expand(call.shape).node if isinstance(item, Value) else _number(item) for item in arguments]
+    operands = [item.expand(call.shape).node if isinstance(item, Symbolic) else _number(item) for item in arguments]
     nodes = {item for item in operands if isinstance(item, Node)}
     if any(isinstance(item, Tensor) for item in operands) or not (found := _common_base(nodes)):
         return NotImplemented
@@ -87,16 +88,16 @@ def _composed(call: AtenCall, operation: str | ActivationFunction, *arguments: A
                 break
         else:
             if function := as_activation(known[None]):
-                return activated(Value(base, call.shape), function, call.name)
+                return activated(Symbolic(base, call.shape), function, call.name)
     return NotImplemented
 
 
-def _named(call: AtenCall, x: Value, name: str, *parameters: float) -> Value:
+def _named(call: AtenCall, x: Symbolic, name: str, *parameters: float) -> Symbolic:
     """One of torch's layers stays a vertex of its own, unless it continues a function that was put together."""
     function, found = named_function(name, *parameters), _common_base({x.node})
     steps = [_pointwise(node) for node in found[1]] if found else []
     if any(step and isinstance(step[0], ActivationFunction) and _is_written_out(step[0]) for step in steps):
-        result: Value = _composed(call, function, x)
+        result: Symbolic = _composed(call, function, x)
         if result is not NotImplemented:
             return result
     return activated(x, function, call.name)
@@ -107,31 +108,33 @@ def _is_written_out(function: ActivationFunction) -> bool:
 
 
 @rule("activation")
-def _own_module(call: AtenCall, x: Value, module: nn.Module) -> Value:
+def _own_module(call: AtenCall, x: Symbolic, module: nn.Module) -> Symbolic:
     describe = next(MODULE_FUNCTIONS[kind] for kind in type(module).__mro__ if kind in MODULE_FUNCTIONS)
     return activated(x, describe(module), call.name)
 
 
 @rule(*PLAIN_ACTIVATIONS)
-def _plain(call: AtenCall, x: Value) -> Any:
+def _plain(call: AtenCall, x: Symbolic) -> Any:
     if call.kind in _WITHOUT_MODULE:
         return _composed(call, named_function(call.kind), x)
     return _named(call, x, call.kind)
 
 
 @rule("leaky_relu", "abs")
-def _leaky_relu(call: AtenCall, x: Value, slope: float = 0.01) -> Value:
+def _leaky_relu(call: AtenCall, x: Symbolic, slope: float = 0.01) -> Symbolic:
     return _named(call, x, "leaky_relu", -1 if call.kind == "abs" else slope)
 
 
 @rule("rrelu_with_noise")
-def _mean_slope(call: AtenCall, x: Value, noise: Any, lower: float = 1 / 8, upper: float = 1 / 3, *rest: Any) -> Value:
+def _mean_slope(
+    call: AtenCall, x: Symbolic, noise: Any, lower: float = 1 / 8, upper: float = 1 / 3, *rest: Any
+) -> Symbolic:
     return _leaky_relu(call, x, (lower + upper) / 2)
 
 
 @rule("_prelu_kernel")
-def _learnt_slope(call: AtenCall, x: Value, slope: Any) -> Any:
-    if isinstance(slope, Value):
+def _learnt_slope(call: AtenCall, x: Symbolic, slope: Any) -> Any:
+    if isinstance(slope, Symbolic):
         return NotImplemented
     if isinstance(number := _number(slope), float):
         return _leaky_relu(call, x, number)
@@ -139,38 +142,38 @@ def _learnt_slope(call: AtenCall, x: Value, slope: Any) -> Any:
 
 
 @rule("gelu")
-def _gelu(call: AtenCall, x: Value, approximate: str = "none") -> Value:
+def _gelu(call: AtenCall, x: Symbolic, approximate: str = "none") -> Symbolic:
     return _named(call, x, "gelu_tanh" if approximate == "tanh" else "gelu")
 
 
 @rule("softplus")
-def _softplus(call: AtenCall, x: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
+def _softplus(call: AtenCall, x: Symbolic, beta: float = 1.0, threshold: float = 20.0) -> Symbolic:
     return _named(call, x, "softplus", beta, threshold)
 
 
 @rule("logaddexp")
-def _soft_maximum(call: AtenCall, a: Any, b: Any) -> Value:
-    a, b = (a, b) if isinstance(a, Value) else (b, a)
-    result: Value = _softplus(call, a - b, 1.0, 40.0) + b
+def _soft_maximum(call: AtenCall, a: Any, b: Any) -> Symbolic:
+    a, b = (a, b) if isinstance(a, Symbolic) else (b, a)
+    result: Symbolic = _softplus(call, a - b, 1.0, 40.0) + b
     return result
 
 
 @rule("elu")
-def _elu(call: AtenCall, x: Value, alpha: float = 1.0, scale: float = 1, input_scale: float = 1) -> Value:
+def _elu(call: AtenCall, x: Symbolic, alpha: float = 1.0, scale: float = 1, input_scale: float = 1) -> Symbolic:
     return _named(call, x * input_scale, "elu", alpha * input_scale) * (scale / input_scale)
 
 
 @rule("celu")
-def _celu(call: AtenCall, x: Value, alpha: float = 1.0) -> Any:
+def _celu(call: AtenCall, x: Symbolic, alpha: float = 1.0) -> Any:
     return _elu(call, x, alpha, 1, 1 / alpha) if alpha > 0 else NotImplemented
 
 
 @rule("clamp", "clamp_min", "clamp_max", "hardtanh")
-def _clamp(call: AtenCall, x: Any, *bounds: Any) -> Value:
+def _clamp(call: AtenCall, x: Any, *bounds: Any) -> Symbolic:
     defaults = (-1, 1) if call.kind == "hardtanh" else (None, None)
     low, high = (None, *bounds) if call.kind == "clamp_max" else (*bounds, *defaults[len(bounds) :])
-    if low is not None and high is not None and not isinstance(low, Value) and not isinstance(high, Value):
-        result: Value = _composed(call, "clamp", x, low, high)
+    if low is not None and high is not None and not isinstance(low, Symbolic) and not isinstance(high, Symbolic):
+        result: Symbolic = _composed(call, "clamp", x, low, high)
         if result is not NotImplemented:
             return result
     result = maximum(x, low, call.name) if _is_bound(low) else x
@@ -182,8 +185,8 @@ def _is_bound(bound: Any) -> bool:
 
 
 @rule(*KINKS.keys() - {"clamp", *COMPARISONS}, "log_sigmoid_forward")
-def _function(call: AtenCall, x: Value, *settings: Any) -> Value:
-    result: Value = _composed(call, call.kind.removesuffix("_forward"), x, *settings)
+def _function(call: AtenCall, x: Symbolic, *settings: Any) -> Symbolic:
+    result: Symbolic = _composed(call, call.kind.removesuffix("_forward"), x, *settings)
     if result is NotImplemented:
         raise CumulantNetError(f"{call.kind} is not finite for all real numbers, so it has no average over a Gaussian")
     return result
@@ -191,13 +194,13 @@ def _function(call: AtenCall, x: Value, *settings: Any) -> Value:
 
 @rule(*COMPARISONS)
 def _step(call: AtenCall, left: Any, right: Any) -> Any:
-    if isinstance(left, Value) and isinstance(_number(right), int | float):
+    if isinstance(left, Symbolic) and isinstance(_number(right), int | float):
         return _composed(call, call.kind, left, right)
-    return _composed(call, call.kind, left - right if isinstance(left, Value) else -right + left, 0)
+    return _composed(call, call.kind, left - right if isinstance(left, Symbolic) else -right + left, 0)
 
 
 @rule("logical_not", "bitwise_not")
-def _otherwise(call: AtenCall, mask: Value) -> Any:
+def _otherwise(call: AtenCall, mask: Symbolic) -> Any:
     return _composed(call, "where", mask, 0, 1)
 
 
@@ -208,7 +211,7 @@ def _both_or_either(call: AtenCall, left: Any, right: Any) -> Any:
 
 @rule("where", first=True)
 def _choice(call: AtenCall, mask: Any, chosen: Any, other: Any) -> Any:
-    return _composed(call, "where", mask, chosen, other) if isinstance(mask, Value) else NotImplemented
+    return _composed(call, "where", mask, chosen, other) if isinstance(mask, Symbolic) else NotImplemented
 
 
 @rule("masked_fill", first=True)
@@ -218,7 +221,7 @@ def _masked(call: AtenCall, x: Any, mask: Any, filling: Any) -> Any:
 
 @rule("mul", "div", first=True)
 def _product_of_functions(call: AtenCall, left: Any, right: Any, rounding_mode: str | None = None) -> Any:
-    is_linear = not isinstance(right, Value) or (call.kind == "mul" and not isinstance(left, Value))
+    is_linear = not isinstance(right, Symbolic) or (call.kind == "mul" and not isinstance(left, Symbolic))
     return NotImplemented if is_linear or rounding_mode else _composed(call, call.kind, left, right)
 
 

@@ -8,28 +8,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cumulantnet.runtime.frontend.graph import GatherNode, Value, VertexNode, constant, joined, through
+from cumulantnet.runtime.frontend.aten.masks import activated
+from cumulantnet.runtime.frontend.aten.table import AtenCall, decomposition, rule
+from cumulantnet.runtime.frontend.graph import GatherNode, Symbolic, VertexNode, apply_vertex, constant, joined
 from cumulantnet.runtime.frontend.joint import Power, Product, Sizes
-from cumulantnet.runtime.frontend.rules.maxima import activated
-from cumulantnet.runtime.frontend.rules.table import AtenCall, decomposition, rule
 from cumulantnet.runtime.networks.activations import named_function
 
 
 def _both(a: Any, b: Any) -> bool:
-    return isinstance(a, Value) and isinstance(b, Value)
+    return isinstance(a, Symbolic) and isinstance(b, Symbolic)
 
 
-def matrix_product(a: Value, b: Value, name: str) -> Value:
+def matrix_product(a: Symbolic, b: Symbolic, name: str) -> Symbolic:
     """(n, i, k) and (n, k, j) -> (n, i, j)."""
     n, i, k = a.shape
     sizes = Sizes(n, i, k, b.shape[2])
-    return through(Product(sizes, name=name), [a, b], sizes.y)
+    return apply_vertex(Product(sizes, name=name), [a, b], sizes.y)
 
 
-def multiplied(a: Any, b: Any, name: str) -> Value:
-    """With broadcasting. At least one is a Value, and neither is ever expanded."""
+def multiplied(a: Any, b: Any, name: str) -> Symbolic:
+    """With broadcasting. At least one is a Symbolic, and neither is ever expanded."""
     if not _both(a, b):
-        product: Value = a * b if isinstance(a, Value) else b * a
+        product: Symbolic = a * b if isinstance(a, Symbolic) else b * a
         return product
     shape = np.broadcast_shapes(a.shape, b.shape)
     a, b = (x.reshape((1,) * (len(shape) - len(x.shape)) + x.shape) for x in (a, b))
@@ -44,8 +44,8 @@ def multiplied(a: Any, b: Any, name: str) -> Value:
     return product.take(product.positions.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes)))
 
 
-def power(x: Value, exponent: float, name: str) -> Value:
-    return through(Power(exponent, x.size, name=name), [x], x.shape)
+def power(x: Symbolic, exponent: float, name: str) -> Symbolic:
+    return apply_vertex(Power(exponent, x.size, name=name), [x], x.shape)
 
 
 @rule("mul")
@@ -55,7 +55,7 @@ def _product(call: AtenCall, a: Any, b: Any) -> Any:
 
 @rule("div")
 def _quotient(call: AtenCall, a: Any, b: Any, rounding_mode: str | None = None) -> Any:
-    if rounding_mode or not isinstance(b, Value):
+    if rounding_mode or not isinstance(b, Symbolic):
         return NotImplemented
     return multiplied(a, power(b, -1, f"the divisor of {call.name}"), call.name)
 
@@ -86,9 +86,9 @@ def _matrices_and_term(call: AtenCall, term: Any, a: Any, b: Any, *, beta: float
 
 @rule("lerp")
 def _interpolated(call: AtenCall, start: Any, end: Any, weight: Any) -> Any:
-    if not isinstance(weight, Value):
+    if not isinstance(weight, Symbolic):
         return NotImplemented
-    difference = -start + end if isinstance(start, Value) else end - start
+    difference = -start + end if isinstance(start, Symbolic) else end - start
     return multiplied(difference, weight, call.name) + start
 
 
@@ -100,7 +100,7 @@ def _chosen_by_value(call: AtenCall, *operands: Any) -> Any:
 
 @rule("sum", "mean", first=True)
 def _summed_outer_product(
-    call: AtenCall, x: Value, dim: Sequence[int] | None = None, *rest: Any, **options: Any
+    call: AtenCall, x: Symbolic, dim: Sequence[int] | None = None, *rest: Any, **options: Any
 ) -> Any:
     """(q[:, None] * k).sum(-1) is a matrix product, and needs no unit for each of its terms."""
     node, index = (x.node.inputs[0], x.node.index) if isinstance(x.node, GatherNode) else (x.node, np.arange(x.size))
@@ -114,13 +114,15 @@ def _summed_outer_product(
     if (i != i[:, :1]).any() or (j != j[:, :1]).any():
         return NotImplemented
     summed, batch = np.unique(n, axis=0, return_inverse=True)
-    a, b = Value(node.inputs[0], (sizes.n, sizes.i)), Value(node.inputs[1], (sizes.n, sizes.j))
+    a, b = Symbolic(node.inputs[0], (sizes.n, sizes.i)), Symbolic(node.inputs[1], (sizes.n, sizes.j))
     product = matrix_product(a.take(a.positions[summed].swapaxes(1, 2)), b[summed], node.name)
     return product[batch.ravel(), i[:, 0], j[:, 0]].reshape(call.shape) * (1 / n.shape[1] if call.kind == "mean" else 1)
 
 
 @rule("prod")
-def _product_along(call: AtenCall, x: Value, dim: int | None = None, keepdim: bool = False, dtype: Any = None) -> Value:
+def _product_along(
+    call: AtenCall, x: Symbolic, dim: int | None = None, keepdim: bool = False, dtype: Any = None
+) -> Symbolic:
     factors = x.reshape([-1, 1]) if dim is None else x.take(np.moveaxis(x.positions, dim, 0))
     while (pairs := factors.shape[0] // 2) > 0:
         products = multiplied(factors[:pairs], factors[pairs : 2 * pairs], call.name)

@@ -3,6 +3,7 @@
 import weakref
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import nn
 
@@ -13,12 +14,15 @@ from cumulantnet.runtime.frontend.graph import (
     MappedNode,
     Node,
     Sum,
-    Value,
+    Symbolic,
     ancestry,
+    apply_vertex,
     constant,
     joined,
 )
 from cumulantnet.runtime.frontend.maps import Rearrangement
+from cumulantnet.runtime.frontend.operations import Activation
+from cumulantnet.runtime.networks.activations import ActivationFunction
 
 Offsets = NDArray[np.float64]
 
@@ -27,7 +31,7 @@ _INFINITE = 1e18  # the square of a larger one overflows float32
 _found: weakref.WeakKeyDictionary[Node, Offsets | None] = weakref.WeakKeyDictionary()
 
 
-def offsets(x: Value) -> Offsets | None:
+def offsets(x: Symbolic) -> Offsets | None:
     """The large constant in each entry, or zero. None if no entry has one."""
     for node in ancestry([x.node], lambda node: node in _found or not _is_entrywise(node)):
         if node not in _found:
@@ -41,15 +45,23 @@ def is_infinite(found: Offsets) -> NDArray[np.bool_]:
     return np.abs(found) > _INFINITE
 
 
-def filled(x: Value, places: NDArray[np.bool_], filling: Value) -> Value:
+def filled(x: Symbolic, places: NDArray[np.bool_], filling: Symbolic) -> Symbolic:
     """Of the shape of `places`: the entries of `filling` where it is true, and those of x elsewhere, both in order."""
     positions = np.empty(places.shape, np.int64)
     positions[~places], positions[places] = np.arange(x.size), x.size + np.arange(filling.size)
     return joined([x, filling]).take(positions)
 
 
-def zeroed(x: Value, places: NDArray[np.bool_]) -> Value:
+def zeroed(x: Symbolic, places: NDArray[np.bool_]) -> Symbolic:
     return filled(x[~places], places, constant(0.0, [int(places.sum())]))
+
+
+def activated(x: Symbolic, function: ActivationFunction, name: str) -> Symbolic:
+    """An activation, whose limits stand for the entries that are infinite."""
+    if (found := offsets(x)) is None or not (masked := is_infinite(found)).any():
+        return apply_vertex(Activation(function, 0, name), [x], x.shape)
+    limits = function(torch.from_numpy(found[masked]))
+    return filled(activated(x[~masked], function, name) if not masked.all() else x[~masked], masked, constant(limits))
 
 
 def _is_entrywise(node: Node) -> bool:
