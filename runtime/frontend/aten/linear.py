@@ -13,7 +13,6 @@ from cumulantnet.runtime.frontend.aten.table import AtenCall, any_symbolic, rule
 from cumulantnet.runtime.frontend.graph import Symbolic, constant, joined
 from cumulantnet.runtime.frontend.layers import folded_batch_norm
 from cumulantnet.runtime.frontend.maps import Convolution, widest_float
-from cumulantnet.runtime.frontend.tracing.tape import substituted
 
 Operand = Symbolic | Tensor | float
 
@@ -265,6 +264,10 @@ def _zero_padding(call: AtenCall, x: Symbolic, pad: Sequence[int], value: float 
     return x.mapped(Convolution(kernel, (channels, height, width), padding=margins, groups=channels), call.shape)
 
 
+def _on_cpu(item: Any) -> Any:
+    return item.cpu() if isinstance(item, Tensor) else list(map(_on_cpu, item)) if isinstance(item, list) else item
+
+
 @rule(*_MOVED)
 def _move(call: AtenCall, *arguments: Any, **options: Any) -> Any:
     moved = _MOVED[call.kind]
@@ -284,10 +287,7 @@ def _move(call: AtenCall, *arguments: Any, **options: Any) -> Any:
         numbers = torch.arange(start, start + sources[-1].size, dtype=torch.float64, device="cpu")
         return numbers.reshape(sources[-1].shape)
 
-    operands = [
-        numbered(item) if position in moved else substituted(item, Tensor, Tensor.cpu)
-        for position, item in enumerate(arguments)
-    ]
+    operands = [numbered(item) if position in moved else _on_cpu(item) for position, item in enumerate(arguments)]
     result, entries = call.operation(*operands, **options), joined(sources)
     return [entries.take(part.long().numpy()) for part in ([result] if isinstance(result, Tensor) else result)]
 

@@ -18,7 +18,6 @@ from cumulantnet.runtime.propagation import lowering, schedule
 from cumulantnet.runtime.propagation.storage.compressed import remainder_for
 from cumulantnet.runtime.propagation.storage.factored import _implied_fourth, _without_overshoot
 
-pytestmark = pytest.mark.filterwarnings("ignore::cumulantnet.CumulantNetWarning")
 WIDTH = 128
 
 
@@ -58,7 +57,7 @@ def test_a_slight_compression_changes_no_order_and_no_gradient(widths, activatio
     x = cn.Cumulants(*map(torch.stack, zip(*groups, strict=True)))
 
     def results(compression):
-        out = cn.propagate(model, x, wide(compression), backend)
+        out = cn.propagate(model, x, wide(compression), backend, allow_invalid=True)
         gradient = torch.autograd.grad(out.cov.square().sum() + out[3].square().sum(), list(model.parameters())[:-1])
         return [*(part.detach() for part in out), *gradient]
 
@@ -78,7 +77,9 @@ def every_network_is_deep(monkeypatch):
 
 def test_a_shallow_network_keeps_all_unless_it_is_told():
     model, x = network([WIDTH] * 9), standard(WIDTH)
-    usual, kept, told = (cn.propagate(model, x, wide(compression), "torch").cov for compression in (None, 0, 1))
+    usual, kept, told = (
+        cn.propagate(model, x, wide(compression), "torch", allow_invalid=True).cov for compression in (None, 0, 1)
+    )
     assert usual.equal(kept) and not told.equal(kept)
 
 
@@ -120,7 +121,9 @@ def test_rescaled_units_lose_no_more():
     model, x = network([WIDTH] * 8), standard(WIDTH)
 
     def loss():
-        return gap(*(cn.propagate(model, x, wide(compression), "torch").cov for compression in (0.3, 0)))
+        return gap(
+            *(cn.propagate(model, x, wide(compression), "torch", allow_invalid=True).cov for compression in (0.3, 0))
+        )
 
     usual = loss()
     for before, after in itertools.pairwise(model[::2]):

@@ -85,7 +85,6 @@ def test_products_and_their_gradients_are_exact_for_a_finite_distribution(name):
     assert_close(*(torch.autograd.grad(probe(side), [points, *model.parameters()]) for side in (found, expected)))
 
 
-@pytest.mark.filterwarnings("ignore::cumulantnet.CumulantNetWarning")  # both sides lack the input's orders 5 to 8
 @pytest.mark.parametrize("backend", ["torch", "numba"])
 def test_order_4_of_a_product_is_that_of_two_squares(backend):
     """a b = ((a + b)^2 - (a - b)^2) / 4, through the quadratic's kernel."""
@@ -97,8 +96,8 @@ def test_order_4_of_a_product_is_that_of_two_squares(backend):
         return (first - second) / 4
 
     x = cn.Cumulants(*cumulants_of(*random_distribution(1, 3), 4))
-    found = cn.propagate(Model(lambda x, a, b: a(x) * b(x), a, b), x, 4, backend)
-    expected = cn.propagate(Model(by_squares, a, b, cn.Quadratic(1.0)), x, 4, "torch")
+    found = cn.propagate(Model(lambda x, a, b: a(x) * b(x), a, b), x, 4, backend, allow_invalid=True)
+    expected = cn.propagate(Model(by_squares, a, b, cn.Quadratic(1.0)), x, 4, "torch", allow_invalid=True)
     assert_close(*([side[order] for order in range(1, 5)] for side in (found, expected)))
 
 

@@ -29,7 +29,10 @@ def test_each_order_lowers_the_error():
     model = cn.mlp([24] * 5, nn.ReLU(), 0, weight_std=1.4, bias_std=0.1).requires_grad_(False)
     outputs = model(torch.randn(1_000_000, 24, generator=torch.Generator().manual_seed(0))).double()
     x = cn.Cumulants(torch.zeros(24), torch.eye(24))
-    errors = [(cn.propagate(model, x, rule, "torch").cov - outputs.T.cov()).norm() for rule in (2, WIDE, 4)]
+    errors = [
+        (cn.propagate(model, x, rule, "torch", allow_invalid=True).cov - outputs.T.cov()).norm()
+        for rule in (2, WIDE, 4)
+    ]
     assert errors[0] > 2 * errors[1]
     assert errors[1] > errors[2]
 
@@ -60,7 +63,7 @@ def test_the_third_order_is_multiplied_out_only_when_read():
 @pytest.mark.parametrize("input_order", [2, 3])
 def test_an_order_that_is_read_later_is_refused_if_it_cannot_fit(input_order, monkeypatch):
     x = cn.Cumulants(*cumulants_of(*random_distribution(0, 2), input_order))
-    hidden, _ = cn.propagate_layers(cn.mlp([2, 400, 1], nn.ReLU(), 0), x, WIDE, "torch")
+    hidden, _ = cn.propagate_layers(cn.mlp([2, 400, 1], nn.ReLU(), 0), x, WIDE, "torch", allow_invalid=True)
     monkeypatch.setattr("cumulantnet.runtime.base.memory.available_memory", lambda: 10**6)
     with pytest.raises(cn.CumulantNetError, match="order 3 of 400 units needs"):
         hidden.before._packed(3)
