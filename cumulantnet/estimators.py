@@ -16,11 +16,15 @@ from cumulantnet.runtime.base.checks import whole_number
 from cumulantnet.runtime.base.parts import cat_rows
 from cumulantnet.runtime.networks.models import mlp, named_activation
 from cumulantnet.runtime.statistics.estimation.merging import merge_named
-from cumulantnet.runtime.statistics.estimation.scaling import choose_scaling, column_units
+from cumulantnet.runtime.statistics.estimation.scaling import column_units
 from cumulantnet.runtime.statistics.estimation.units import estimate_in_units
 from cumulantnet.runtime.statistics.objectives import CROSS_ENTROPY, SQUARED_ERROR
 from cumulantnet.runtime.statistics.statistics import Statistics
-from cumulantnet.runtime.training.training import fit
+from cumulantnet.runtime.training.batches import Batch
+from cumulantnet.runtime.training.draws import flags_of
+from cumulantnet.runtime.training.scaling import Spread, choose_scaling
+from cumulantnet.runtime.training.shrinkage import best_shrinkage, held_out_losses
+from cumulantnet.runtime.training.training import DIAGRAMS, fit
 
 __all__ = ["CumulantClassifier", "CumulantRegressor"]
 
@@ -45,6 +49,7 @@ class _CumulantEstimator(BaseEstimator):  # type: ignore[misc]
         schedule: str = "one_cycle",
         batch_size: int | None = None,
         spread: float | None = None,
+        shrinkage: float | None = None,
         random_state: Any = None,
     ) -> None:
         self.hidden_layer_sizes = hidden_layer_sizes
@@ -59,6 +64,7 @@ class _CumulantEstimator(BaseEstimator):  # type: ignore[misc]
         self.schedule = schedule
         self.batch_size = batch_size
         self.spread = spread
+        self.shrinkage = shrinkage
         self.random_state = random_state
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -71,6 +77,28 @@ class _CumulantEstimator(BaseEstimator):  # type: ignore[misc]
     def _learn(self, samples: NDArray[Any], labels: Any, targets: Any) -> None:
         """Add the rows to the statistics, and train anew on all of them. A refusal changes nothing."""
         seed = int(check_random_state(self.random_state).randint(2**31))
+
+        def describe(rows: Any) -> Statistics:
+            return self._with_rows(*(each if each is None else each[rows] for each in (samples, labels, targets)), seed)
+
+        stats, losses = describe(slice(None)), None
+        if self._chooses_shrinkage(stats):
+            # Held-out rows of all calls count, as long as they stand for all the classes.
+            classes, index = np.unique(labels, return_inverse=True)
+            if len(stats.class_names) == len(getattr(self, "statistics_", stats).class_names):
+                losses = getattr(self, "held_out_losses_", None)
+            if len(classes) == len(stats.class_names):
+                new = held_out_losses(describe, samples, index, self.steps, seed)
+                losses = new if losses is None else losses if new is None else losses + new
+        truth = np.unique(stats.labels).searchsorted(labels) if targets is None else targets.reshape(len(samples), -1)
+        self._train(stats, samples, truth, self.shrinkage if losses is None else best_shrinkage(losses), seed)
+        self.held_out_losses_ = losses
+
+    def _chooses_shrinkage(self, stats: Statistics) -> bool:
+        has_curves = len(stats.class_names) > 1 and np.size(self.hidden_layer_sizes) > 0  # type: ignore[arg-type]
+        return has_curves and self.shrinkage is None and self.order == 2 and self.method != DIAGRAMS and self.steps > 0
+
+    def _with_rows(self, samples: NDArray[Any], labels: Any, targets: Any, seed: int) -> Statistics:
         rank = None if self.rank is None else min(whole_number(self.rank, "rank"), samples.shape[1])
         most = _MOST_CHOSEN_COMPONENTS if self.components == "auto" else whole_number(self.components, "components")
         components = most
@@ -89,20 +117,22 @@ class _CumulantEstimator(BaseEstimator):  # type: ignore[misc]
             min_group_size=1,
             input_names=getattr(self, "feature_names_in_", None),
         )
-        if hasattr(self, "statistics_"):
-            parts = [("the earlier data", self.statistics_), ("the new data", stats)]
-            stats = merge_named(parts, None, rank, most)
-        self._train(stats, seed)
+        if not hasattr(self, "statistics_"):
+            return stats
+        return merge_named([("the earlier data", self.statistics_), ("the new data", stats)], None, rank, most)
 
-    def _train(self, stats: Statistics, seed: int) -> None:
+    def _train(self, stats: Statistics, samples: NDArray[Any], truth: Any, shrinkage: float | None, seed: int) -> None:
         activation = named_activation(self.activation) if isinstance(self.activation, str) else self.activation
         # One class needs two logits too; the second is never read.
-        outputs = stats._outputs if stats.joint else max(len(stats.class_names), 2)
+        outputs = stats.outputs if stats.joint else max(len(stats.class_names), 2)
         widths = [stats.cumulants.width, *np.atleast_1d(self.hidden_layer_sizes).tolist(), outputs]
-        model, scaling = mlp(widths, activation, seed, bias_std=0, dtype=torch.float32), choose_scaling(stats, None)
+        model = mlp(widths, activation, seed, bias_std=0, dtype=torch.float32)
+        scaling = choose_scaling(Spread.of(stats), None, flags_of(stats, samples))
+        # Only rows can check a training on higher orders.
+        check = scaling.batch(Batch(*map(torch.tensor, (samples, truth)))) if stats.cumulants.order > 2 else True
         history = fit(
             model,
-            scaling.statistics(stats) if scaling else stats,
+            scaling.statistics(stats),
             self.steps,
             self.lr,
             objective=SQUARED_ERROR if stats.joint else CROSS_ENTROPY,
@@ -111,12 +141,15 @@ class _CumulantEstimator(BaseEstimator):  # type: ignore[misc]
             schedule=self.schedule,
             batch_size=self.batch_size,
             spread=self.spread,
+            shrinkage=shrinkage,
             seed=seed,
+            scale=False,
+            check=check,
         )
-        if scaling:
-            scaling.move_into(model)
+        scaling.move_into(model.double()[0], model[-1])
         self.statistics_: Statistics = stats
-        self.model_, self.loss_curve_, self.method_ = model.double().eval(), history.loss, history.method
+        self.model_, self.loss_curve_ = model.eval(), history.loss
+        self.method_, self.shrinkage_ = history.method, history.shrinkage
 
     @torch.no_grad()
     def _outputs(self, X: Any) -> Tensor:
@@ -130,7 +163,8 @@ class CumulantClassifier(ClassifierMixin, _CumulantEstimator):  # type: ignore[m
     """A network that minimises the cross-entropy on each class's statistics.
 
     `order`, `rank` and `components` are those of `cumulantnet.estimate`, and the rest those of `cumulantnet.fit`.
-    After fitting it has `classes_`, `statistics_`, `model_`, `loss_curve_` and `method_`.
+    The default `shrinkage` is chosen on held-out rows. After fitting it has `classes_`, `statistics_`, `model_`,
+    `loss_curve_`, `method_` and `shrinkage_`.
     """
 
     def fit(self, X: Any, y: Any) -> Self:

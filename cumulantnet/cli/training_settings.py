@@ -71,8 +71,9 @@ class Settings:
 
     on: Coding | None
     objective: ObjectiveOption
-    method: Method | None
+    method: Method
     spread: float | None
+    shrinkage: float | None
     input_order: int | None
     rank: int | None
     components: int | None
@@ -101,6 +102,8 @@ class Settings:
         for option, size in sizes.items():
             if size is not None and not 0 <= size < math.inf:
                 raise CumulantNetError(f"{option} must be a number that is not negative, not {size}")
+        if self.shrinkage is not None and not 0 <= self.shrinkage <= 1:
+            raise CumulantNetError(f"--shrinkage must be a share from 0 to 1, not {self.shrinkage}")
         if self.test_share is not None and not 0 <= self.test_share < 1:
             raise CumulantNetError(f"--test-share must be at least 0 and below 1, not {self.test_share}")
         if self.truncation is not None and not re.fullmatch("exact|[1-9][0-9]{0,3}", self.truncation):
@@ -112,8 +115,9 @@ class Settings:
                 "--input-order": self.input_order,
                 "--rank": self.rank,
                 "--components": self.components,
-                "--method": self.method,
+                "--method": self.method is not Method.AUTO,
                 "--spread": self.spread,
+                "--shrinkage": self.shrinkage,
             }
             refuse_options(statistical | of_diagrams, "has no effect with --on samples")
         elif self.method is Method.DRAWS:
@@ -131,6 +135,10 @@ class Settings:
     @property
     def is_exact(self) -> bool:
         return self.truncation == "exact"
+
+    @property
+    def asks_for_diagrams(self) -> bool:
+        return self.truncation is not None or self.alpha_order is not None or self.wide or self.allow_invalid
 
     def budget(self, task: str) -> TaskDefaults:
         given = {name: value for name in TaskDefaults._fields if (value := getattr(self, name)) is not None}

@@ -48,7 +48,7 @@ class HiddenLayer:
     def gaussian_fields(self, cumulants: Cumulants) -> tuple[Floats, Floats]:
         """Means (groups, width) and covariances (groups, width, width)."""
         with torch.no_grad():
-            fields = propagate_layers(self._model, cumulants, input_shape=self._input_shape)[self._position].before
+            fields = propagate_layers(self._model, cumulants, 2, input_shape=self._input_shape)[self._position].before
             mean, cov = (self._finite(part).to("cpu", torch.float64).numpy() for part in (fields.mean, fields.cov))
         return mean.reshape(-1, fields.width), cov.reshape(-1, fields.width, fields.width)
 

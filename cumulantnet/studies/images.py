@@ -81,11 +81,12 @@ def image_run(
     pixels = kept_pixels(samples.shape[1], removed, seed) if removed else np.arange(samples.shape[1])
     targets = np.eye(labels.max() + 1, dtype=np.float32)[labels]
     model, reason = cn.mlp([len(pixels), *[width] * depth, targets.shape[1]], seed=seed), ""
+    as_published: dict[str, Any] = {"scale": False, "check": False}
     try:
         if method == "samples":
-            cn.fit_samples(model, samples[:, pixels], targets, steps=1200, batch_size=100, seed=seed)
+            cn.fit_samples(model, samples[:, pixels], targets, steps=1200, batch_size=100, seed=seed, **as_published)
         else:
-            cn.fit(model, _statistics((quick, folder), method, tuple(pixels)), steps=1200, check=False)
+            cn.fit(model, _statistics((quick, folder), method, tuple(pixels)), steps=1200, truncation=2, **as_published)
     except (cn.DivergenceError, cn.ValidityError) as error:
         reason = str(error)
     return {ACCURACY: 100 * tasks.accuracy(model, test_samples[:, pixels], test_labels), "diverged": reason}

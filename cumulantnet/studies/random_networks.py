@@ -1,7 +1,6 @@
 """Untrained networks on the Gaussian input of Eq. 29, described with more or fewer diagrams."""
 
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,8 +31,8 @@ def input_samples() -> NDArray[np.float64]:
 
 def predict(model: nn.Module, description: str) -> cn.Cumulants:
     """A negative variance in a hidden layer passes, as in the thesis. One at the output has no density."""
-    with torch.no_grad(), warnings.catch_warnings(action="ignore", category=cn.CumulantNetWarning):
-        return cn.propagate(model, gaussian_input(), DESCRIPTIONS[description])
+    with torch.no_grad():
+        return cn.propagate(model, gaussian_input(), DESCRIPTIONS[description], allow_invalid=True)
 
 
 def untrained_run(seed: int, description: str, depth: int, width: int) -> dict[str, Any]:

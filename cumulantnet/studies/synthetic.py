@@ -68,7 +68,7 @@ def train(model: nn.Module, task: str, method: str, seed: int, snapshot_every: i
     """2000 steps of Adam. A negative loss does not stop it, since the thesis studies what happens then."""
     samples, labels = training_data(task)
     if method == "samples":
-        return cn.fit_samples(model, samples, labels[:, None], seed=seed, snapshot_every=snapshot_every)
+        return cn.fit_samples(model, samples, labels[:, None], seed=seed, check=False, snapshot_every=snapshot_every)
     truncation: int | cn.Truncation = 2
     stats = TASKS[task]().components
     if method == "estimated classes":
@@ -78,7 +78,7 @@ def train(model: nn.Module, task: str, method: str, seed: int, snapshot_every: i
     elif method != "components":
         order, truncation = _CLASS_METHODS[method]
         stats = TASKS[task]().classes(order)
-    return cn.fit(model, stats, truncation=truncation, allow_invalid=True, snapshot_every=snapshot_every)
+    return cn.fit(model, stats, truncation=truncation, scale=False, allow_invalid=True, snapshot_every=snapshot_every)
 
 
 def example(task: str, method: str, depth: int, width: int = 10) -> tuple[nn.Sequential, History]:
@@ -89,7 +89,7 @@ def example(task: str, method: str, depth: int, width: int = 10) -> tuple[nn.Seq
 
 def output_density(model: nn.Module, stats: cn.Statistics) -> densities.Density:
     with torch.no_grad():
-        return densities.mixture(cn.propagate(model, stats.cumulants), stats.weights)
+        return densities.mixture(cn.propagate(model, stats.cumulants, 2, allow_invalid=True), stats.weights)
 
 
 def scores(model: nn.Module, task: str, seed: int = 0) -> dict[str, float]:

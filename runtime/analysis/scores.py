@@ -10,12 +10,15 @@ from torch import Tensor, nn
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.progress import tracked
 from cumulantnet.runtime.base.checks import finite_tensor
-from cumulantnet.runtime.base.parts import cat_rows
+from cumulantnet.runtime.base.names import column_names, matched
+from cumulantnet.runtime.base.parts import cat_rows, require_same_axes
 from cumulantnet.runtime.statistics.labels import class_targets, model_classes, predicted_classes, sorted_classes
 from cumulantnet.runtime.statistics.objectives import (
     SQUARED_ERROR,
     apparent_objective,
     cut_of,
+    evaluating,
+    names_of,
     objective_of,
     require_outputs,
     sample_losses,
@@ -54,9 +57,11 @@ def score(
             f"samples of the shape {tuple(rows.shape)} do not go with {len(positions)} labels; "
             "they need the shape (count, inputs)"
         )
-    outputs = _all_outputs(model, rows)
+    input_names, class_names, _ = names_of(model)
+    columns = matched(input_names, column_names(samples))
+    outputs = _all_outputs(model, rows[:, columns] if columns else rows)
     count = max(2, outputs.shape[1])
-    truth = torch.from_numpy(model_classes(classes, count, getattr(model, "class_names", None))[positions])
+    truth = torch.from_numpy(model_classes(classes, count, class_names)[positions])
     targets = class_targets(2)[truth] if outputs.shape[1] == 1 else nn.functional.one_hot(truth, count).double()
     objective = objective_of(model) or objective or apparent_objective(outputs, targets)
     named = predicted_classes(outputs, cut_of(objective))
@@ -75,17 +80,13 @@ def _all_outputs(model: nn.Module, rows: Tensor | NDArray[Any]) -> Tensor:
 
 def _outputs(model: nn.Module, samples: Tensor) -> Tensor:
     like = next(model.parameters(), samples)
-    modes = {module: module.training for module in model.modules()}
+    require_same_axes(samples.shape[1:], shape := getattr(model, "input_shape", None))
     try:
-        if shape := getattr(model, "input_shape", None):
-            samples = samples.reshape(len(samples), *shape)
-        with torch.no_grad():
-            outputs: Tensor = model.eval()(samples.to(like))
+        samples = samples.reshape(len(samples), *shape) if shape else samples
+        with torch.no_grad(), evaluating(model):
+            outputs: Tensor = model(samples.to(like))
     except RuntimeError as error:
         raise CumulantNetError(
             f"the model cannot take samples of the shape {tuple(samples.shape[1:])}: {error}"
         ) from error
-    finally:
-        for module, training in modes.items():
-            module.training = training
     return outputs.reshape(len(samples), -1).to("cpu", torch.float64)

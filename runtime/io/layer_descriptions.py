@@ -8,7 +8,7 @@ from torch.nn import functional
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.limits import require_at_most
 from cumulantnet.runtime.frontend.layers import has_hooks, keeps_forward, layer_name
-from cumulantnet.runtime.networks.activations import Polynomial, Quadratic
+from cumulantnet.runtime.networks.activations import NamedActivation, Polynomial, Quadratic
 
 _MOST_NESTING = 100
 
@@ -22,26 +22,23 @@ def _family(pattern: str, arguments: str) -> dict[type[nn.Module], str]:
     return {getattr(nn, pattern.format(axes)): arguments for axes in (1, 2, 3)}
 
 
-_VERSION_1: dict[type[nn.Module], str] = {
+_ARGUMENTS: dict[type[nn.Module], str] = {
     nn.Sequential: "",
     nn.Linear: "in_features out_features bias",
-    nn.Conv1d: _CONVOLUTION,
-    nn.Conv2d: _CONVOLUTION,
+    **_family("Conv{}d", _CONVOLUTION),
     nn.AvgPool1d: _POOLING,
     nn.AvgPool2d: f"{_POOLING} divisor_override",
-    nn.AdaptiveAvgPool1d: "output_size",
-    nn.AdaptiveAvgPool2d: "output_size",
-    nn.BatchNorm1d: _BATCH_NORM,
-    nn.BatchNorm2d: _BATCH_NORM,
+    **_family("AdaptiveAvgPool{}d", "output_size"),
+    **_family("BatchNorm{}d", _BATCH_NORM),
     nn.Dropout: "p inplace",
-    nn.Dropout1d: "p inplace",
-    nn.Dropout2d: "p inplace",
+    **_family("Dropout{}d", "p inplace"),
     nn.AlphaDropout: "p inplace",
     nn.Flatten: "start_dim end_dim",
     nn.Unflatten: "dim unflattened_size",
     nn.Identity: "",
     Quadratic: "alpha",
     Polynomial: "coefficients",
+    NamedActivation: "name",
     nn.ReLU: "inplace",
     nn.LeakyReLU: "negative_slope inplace",
     nn.GELU: "approximate",
@@ -50,13 +47,8 @@ _VERSION_1: dict[type[nn.Module], str] = {
     nn.Sigmoid: "",
     nn.Softplus: "beta threshold",
     nn.ELU: "alpha inplace",
-}
-_ARGUMENTS: dict[type[nn.Module], str] = {
-    **_VERSION_1,
-    nn.Conv3d: _CONVOLUTION,
     **_family("ConvTranspose{}d", f"{_CONVOLUTION} output_padding"),
     nn.AvgPool3d: f"{_POOLING} divisor_override",
-    nn.AdaptiveAvgPool3d: "output_size",
     **_family("MaxPool{}d", "kernel_size stride padding dilation return_indices ceil_mode"),
     **_family("AdaptiveMaxPool{}d", "output_size return_indices"),
     **_family("ConstantPad{}d", "padding value"),
@@ -68,12 +60,10 @@ _ARGUMENTS: dict[type[nn.Module], str] = {
     nn.PixelShuffle: "upscale_factor",
     nn.PixelUnshuffle: "downscale_factor",
     nn.ChannelShuffle: "groups",
-    nn.BatchNorm3d: _BATCH_NORM,
     **_family("InstanceNorm{}d", _BATCH_NORM),
     nn.LayerNorm: "normalized_shape eps elementwise_affine bias",
     nn.RMSNorm: "normalized_shape eps elementwise_affine",
     nn.GroupNorm: "num_groups num_channels eps affine",
-    nn.Dropout3d: "p inplace",
     **dict.fromkeys((nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.GLU), "dim"),
     **dict.fromkeys((nn.ReLU6, nn.SELU, nn.Mish, nn.Hardswish, nn.Hardsigmoid), "inplace"),
     **dict.fromkeys((nn.LogSigmoid, nn.Softsign, nn.Tanhshrink), ""),
@@ -86,12 +76,9 @@ _ARGUMENTS: dict[type[nn.Module], str] = {
     nn.TransformerEncoderLayer: _ENCODER,
     nn.TransformerEncoder: "",
 }
+# These may have a weight and no bias, though only newer releases of torch take that as an argument.
+_NORMS = (*_family("BatchNorm{}d", ""), *_family("InstanceNorm{}d", ""), nn.GroupNorm)
 _CLASSES = {kind.__name__: kind for kind in _ARGUMENTS}
-
-
-def version_for(model: nn.Module) -> int:
-    """The oldest format that holds these layers, so that older programs read what they can."""
-    return 1 if all(_kind(layer) in _VERSION_1 for layer in model.modules()) else 2
 
 
 def require_shallow(model: nn.Module) -> None:
@@ -105,7 +92,7 @@ def describe(layer: nn.Module, path: str = "") -> dict[str, Any]:
     if kind is None or not keeps_forward(layer, kind):
         raise CumulantNetError(
             f"cannot save {layer_name(path, layer)}: a model file holds no code, so it takes only the "
-            f"supported torch layers, Quadratic and Polynomial. Save the model's state_dict instead"
+            f"supported torch layers and named or polynomial activations. Save the model's state_dict instead"
         )
     parts = layer.modules() if kind is nn.TransformerEncoderLayer else [layer]
     if any(has_hooks(part) or nn.utils.parametrize.is_parametrized(part) for part in parts):
@@ -124,6 +111,8 @@ def describe(layer: nn.Module, path: str = "") -> dict[str, Any]:
         description["arguments"] = {
             key: layer.bias is not None if key == "bias" else getattr(layer, key) for key in _ARGUMENTS[kind].split()
         }
+        if kind in _NORMS:
+            description["arguments"]["bias"] = layer.bias is not None
     return description
 
 
@@ -139,6 +128,8 @@ def build(description: dict[str, Any]) -> nn.Module:
         return encoder
     arguments = {key: description["arguments"][key] for key in _ARGUMENTS[kind].split()}
     layer = kind(**{key: tuple(value) if isinstance(value, list) else value for key, value in arguments.items()})
+    if kind in _NORMS and not description["arguments"].get("bias", True):  # versions 1 and 2 do not say
+        layer.register_parameter("bias", None)
     layer.train(bool(description["training"]))
     for key, child in description["layers"] if kind is nn.Sequential else ():
         layer.add_module(key, build(child))

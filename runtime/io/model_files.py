@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.files import checked_path
 from cumulantnet.runtime.base.container import FilePath, container_kind, interpreting, read_container, write_container
+from cumulantnet.runtime.base.names import checked_names
 from cumulantnet.runtime.frontend.network import checked_shape
-from cumulantnet.runtime.io.layer_descriptions import build, describe, require_shallow, version_for
+from cumulantnet.runtime.io.layer_descriptions import build, describe, require_shallow
 from cumulantnet.runtime.io.onnx_files.loading import load_onnx
-from cumulantnet.runtime.statistics.labels import checked_names
 from cumulantnet.runtime.statistics.objectives import checked_objective
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def save_model(
@@ -34,7 +34,7 @@ def save_model(
     """Write a (nested) nn.Sequential of supported layers, atomically.
 
     The names of the classes, inputs and numeric targets, the shape of one sample, and the objective that it was
-    trained for become attributes of the loaded model. Where one is not given, a loaded model keeps its own.
+    trained for become attributes of the loaded model. Where one is not given, a loaded or trained model keeps its own.
     """
     if not isinstance(model, nn.Sequential):
         raise CumulantNetError(
@@ -68,7 +68,7 @@ def save_model(
         _assemble(header, {name: tensor.detach() for name, tensor in tensors.items()})
     except (CumulantNetError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise CumulantNetError(f"cannot save the model, since it could not be rebuilt: {error}") from error
-    write_container(path, "model", version_for(model), tensors, header)
+    write_container(path, "model", FORMAT_VERSION, tensors, header)
 
 
 def load_model(path: FilePath) -> Any:

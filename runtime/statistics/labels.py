@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
 from cumulantnet.runtime.base.class_names import look_measured, numeric_values, positions_among
+from cumulantnet.runtime.base.names import quoted
 
 # What numpy and pandas make of a missing value in an array of text.
 _MISSING_AS_TEXT = ("", "nan", "<NA>")
@@ -114,13 +115,8 @@ def model_classes(found: NDArray[Any], count: int, names: Sequence[str] | None) 
         are_indices = not is_text and np.isin(found, np.arange(count)).all()
         # Numbers may stand for classes that are named by words.
         if not are_indices and (is_text or numeric_values(names)):
-            problem = f"the model does not know the class {labels[positions.index(None)]!r}"
-            known = ", ".join(map(repr, names[:12])) + (" and more" if count > 12 else "")
-            if len(found) != count:
-                raise CumulantNetError(f"{problem}; it knows {known}")
-            warnings.warn(
-                f"{problem}, so the sorted labels stand for its classes, {known}", CumulantNetWarning, stacklevel=4
-            )
+            unknown = labels[positions.index(None)]
+            raise CumulantNetError(f"the model does not know the class {unknown!r}; it knows {quoted(names)}")
     if len(found) == count:
         return np.arange(count)
     if not is_text and np.isin(found, np.arange(count)).all():

@@ -1,6 +1,8 @@
 """The squared error and the cross-entropy of a network's outputs: on samples, and where the outputs are Gaussian."""
 
+import contextlib
 import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +32,36 @@ def objective_of(model: nn.Module) -> str | None:
     return known if isinstance(known, str) and known in OBJECTIVES else None
 
 
+def names_of(model: nn.Module) -> tuple[Any, Any, Any]:
+    """The model's input_names, class_names and target_names, each None unless it is a list of texts."""
+    found = [getattr(model, name, None) for name in ("input_names", "class_names", "target_names")]
+    inputs, classes, targets = (
+        tuple(each) if isinstance(each, list | tuple) and each and all(isinstance(x, str) for x in each) else None
+        for each in found
+    )
+    return inputs, classes, targets
+
+
+def remember(model: nn.Module, objective: str, **names: Sequence[str] | None) -> None:
+    """Note a model's task on it. An attribute that it already has stays, unless it is an earlier objective."""
+    if objective_of(model) or getattr(model, "objective", None) is None:
+        vars(model)["objective"] = objective
+    vars(model).update({key: own for key, own in names.items() if own and getattr(model, key, None) is None})
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module, kind: type[nn.Module] = nn.Module) -> Iterator[None]:
+    """Within the block, the model's layers of this kind are in evaluation mode."""
+    training = [layer for layer in model.modules() if layer.training and isinstance(layer, kind)]
+    try:
+        for layer in training:
+            layer.training = False
+        yield
+    finally:
+        for layer in training:
+            layer.training = True
+
+
 def cut_of(objective: str | None) -> float:
     """Above this value, a single output names the second of two classes."""
     return 0.0 if objective == CROSS_ENTROPY else 0.5
@@ -39,7 +71,7 @@ def require_objective_of(stats: Statistics, objective: Any) -> None:
     if checked_objective(objective) == CROSS_ENTROPY:
         if stats.joint:
             raise CumulantNetError("cross-entropy is for classes, and these are the statistics of a regression")
-        if (targets := stats._own_targets) is not None:
+        if (targets := stats.own_targets) is not None:
             require_probabilities(targets)
 
 

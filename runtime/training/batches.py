@@ -1,6 +1,6 @@
 """Batches of samples or of draws, and a model's loss on one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,23 +12,25 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.checks import finite_tensor
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.base.modes import as_operand
-from cumulantnet.runtime.frontend.network import sample_shape
-from cumulantnet.runtime.statistics.draws import Draws
-from cumulantnet.runtime.statistics.objectives import CROSS_ENTROPY, require_probabilities, sample_losses
+from cumulantnet.runtime.base.names import column_names, matched
+from cumulantnet.runtime.statistics.objectives import CROSS_ENTROPY, names_of, require_probabilities, sample_losses
 from cumulantnet.runtime.statistics.statistics import Statistics
+from cumulantnet.runtime.training.draws import Draws, Flags
 
 
 class Batch(NamedTuple):
     samples: Tensor
     targets: Tensor  # (count, outputs); or, for cross-entropy, the (count,) indices of classes
 
+    @property
+    def has_classes(self) -> bool:
+        return self.targets.ndim == 1 or bool(((self.targets == 0) | (self.targets == 1)).all())
+
+    def to(self, like: Tensor) -> "Batch":
+        return Batch(self.samples.to(like), self.targets.to(like.device if self.targets.ndim == 1 else like))
+
     def loss(self, model: nn.Module, objective: str) -> Tensor:
-        try:
-            outputs = model(self.samples).reshape(len(self.samples), -1)
-        except (RuntimeError, ValueError) as error:
-            shape = tuple(self.samples.shape[1:])
-            raise CumulantNetError(f"the model cannot take samples of shape {shape}: {error}") from error
-        targets = self.targets
+        outputs, targets = outputs_of(model, self.samples), self.targets
         if targets.ndim == 1:
             try:
                 targets = nn.functional.one_hot(targets, max(outputs.shape[1], 2)).to(outputs)
@@ -38,16 +40,31 @@ class Batch(NamedTuple):
         return sample_losses(outputs, targets, objective).sum() / len(outputs)
 
 
-def checked_batch(samples: Tensor | ArrayLike, targets: Tensor | ArrayLike, like: Tensor, objective: str) -> Batch:
-    x, t = finite_tensor(samples, "samples").detach().to(like), finite_tensor(targets, "targets").detach()
+def outputs_of(model: nn.Module, samples: Tensor) -> Tensor:
+    try:
+        outputs: Tensor = model(samples)
+        return outputs.reshape(len(samples), -1)
+    except (RuntimeError, ValueError) as error:
+        raise CumulantNetError(f"the model cannot take samples of shape {tuple(samples.shape[1:])}: {error}") from error
+
+
+def first_parameter(model: nn.Module) -> Tensor:
+    return next(parameter for parameter in model.parameters() if parameter.is_floating_point())
+
+
+def checked_batch(samples: Tensor | ArrayLike, targets: Tensor | ArrayLike, model: nn.Module, objective: str) -> Batch:
+    """In the data's own precision. The columns of data frames are put in the model's order."""
+    x, t = finite_tensor(samples, "samples").detach(), finite_tensor(targets, "targets").detach()
     if x.ndim < 2 or t.ndim not in (1, 2) or len(x) != len(t) or not x.numel():
         shapes = f"{tuple(x.shape)} and {tuple(t.shape)}"
         raise CumulantNetError(f"expected samples (count, ...) and targets (count, outputs), not {shapes}")
+    input_names, _, target_names = names_of(model)
+    x = x[:, matched(input_names, column_names(samples)) or slice(None)]
     if objective == CROSS_ENTROPY:
         if t.ndim == 1 and torch.equal(t, t.abs().round()):
-            return Batch(x, t.to(like.device, torch.long))
+            return Batch(x, t.long())
         require_probabilities(t.reshape(len(t), -1))
-    return Batch(x, t.reshape(len(t), -1).to(like))
+    return Batch(x, t.reshape(len(t), -1)[:, matched(target_names, column_names(targets), "target") or slice(None)])
 
 
 class Batches:
@@ -73,23 +90,24 @@ class Batches:
 
 
 class DrawnBatches:
-    """Fresh rows from the groups' means and covariances, in the shape that the model takes."""
+    """Fresh rows of this `shape` from the groups' means and covariances. `relabel(rows, targets)` gives new targets."""
+
+    relabel: Callable[[Tensor, Tensor], Tensor] | None = None
 
     def __init__(
         self,
-        model: nn.Module,
         stats: Statistics,
-        input_shape: Sequence[int] | None,
+        shape: Sequence[int],
+        like: Tensor,
         size: int,
         seed: int,
         spread: float = 1.0,
+        flags: Flags | None = None,
     ) -> None:
-        like = next(parameter for parameter in model.parameters() if parameter.is_floating_point())
-        require_memory(32 * size * (stats._whole.width + stats._outputs), f"a batch of {size:,}", "Lower batch_size.")
-        self._stats, self._size = stats, size
-        self._shape = sample_shape(model, stats.cumulants.width, input_shape)
-        self._draws = Draws(stats._whole, stats.weights, like, seed, spread)
-        self._classes, own = stats._class_index.to(like.device), stats._own_targets
+        require_memory(32 * size * (stats.whole.width + stats.outputs), f"a batch of {size:,}", "Lower batch_size.")
+        self._stats, self._shape, self._size = stats, shape, size
+        self._draws = Draws(stats.whole, stats.weights, like, seed, spread, flags)
+        self._classes, own = stats.class_index.to(like.device), stats.own_targets
         self._targets = None if own is None else as_operand(own.detach(), like)
 
     def __call__(self, steps: int) -> Iterator[Batch]:
@@ -99,8 +117,9 @@ class DrawnBatches:
             if self._stats.joint:
                 targets = rows[:, inputs:]
             elif self._targets is None:
-                targets = self._stats._coded(self._classes[groups], rows.dtype)
+                targets = self._stats.coded(self._classes[groups], rows.dtype)
             else:
                 targets = self._targets[groups]
             # A copy, since a first layer may work in place.
-            yield Batch(rows[:, :inputs].reshape(-1, *self._shape).clone(), targets)
+            samples = rows[:, :inputs].reshape(-1, *self._shape).clone()
+            yield Batch(samples, self.relabel(rows, targets) if self.relabel else targets)

@@ -5,9 +5,7 @@ from array import array
 from collections.abc import Callable
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from cumulantnet._base import progress as display
 from cumulantnet._base.errors import DivergenceError
@@ -23,7 +21,7 @@ _CHUNK_SECONDS = 0.05
 
 def run_steps(
     make_trainer: Callable[[], Trainer],
-    parameters: list[Tensor],
+    snapshot: Callable[[], NDArray[np.floating]],
     steps: int,
     progress: bool,
     snapshot_every: int | None,
@@ -32,10 +30,6 @@ def run_steps(
 ) -> tuple[NDArray[np.float64], NDArray[np.floating] | None]:
     """The loss before each step, and the snapshots."""
     every = steps + 1 if snapshot_every is None else whole_number(snapshot_every, "snapshot_every")
-
-    def snapshot() -> NDArray[np.floating]:
-        flat = torch.cat([parameter.detach().flatten() for parameter in parameters])
-        return flat.to("cpu", torch.promote_types(flat.dtype, torch.float32)).numpy()
 
     # One block each: small arrays kept from every chunk split the heap's free blocks, so that it grows with the steps.
     losses, snapshots = array("d"), None

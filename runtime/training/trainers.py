@@ -7,10 +7,11 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.propagation.outcomes import Loss
+from cumulantnet.runtime.training.batches import Batches, DrawnBatches
 from cumulantnet.runtime.training.descent import Descent
 
 
@@ -99,3 +100,9 @@ class TorchTrainer:
                 parameter.copy_(good)
         step, check = np.argwhere(~verdicts)[0]
         return Outcome(losses[:step], True, [None, *taken[step][0].margins][check])
+
+
+def on_batches(
+    model: nn.Module, objective: str, parameters: list[Tensor], descent: Descent, batches: Batches | DrawnBatches
+) -> Trainer:
+    return TorchTrainer(lambda batch: Loss(batch.loss(model, objective), {}), parameters, descent, batches)

@@ -8,6 +8,7 @@ from places import FIXTURES
 from sklearn.datasets import load_diabetes, load_wine
 
 import cumulantnet as cn
+from benchmarks import tables
 from cumulantnet.cli import main
 
 
@@ -66,3 +67,26 @@ def test_a_version_1_file_merges_once_its_count_is_given(run, capsys, tmp_path):
     ]:
         assert main([*line.split(), "--out", "both"]) == 2 and cause in capsys.readouterr().err
     assert run("merge old new --count old=12 --input-order 2 --out both")["samples"] == 15
+
+
+def test_a_table_with_flags_is_shrunk_by_what_held_out_rows_say(run):
+    found = {}
+    for table in (tables.credit, tables.switches):
+        samples, labels = table(np.random.default_rng(0), 1000, 0)
+        np.savez("rows.npz", samples=samples, labels=labels)
+        found[table] = run("train rows.npz --label labels --activation relu --steps 200 --lr 1e-2")
+    assert found[tables.credit]["shrinkage"] >= 0.5 and found[tables.switches]["shrinkage"] <= 0.2
+    assert found[tables.switches]["method"] == "draws" and found[tables.switches]["accuracy"] > 0.75
+
+
+@pytest.mark.parametrize(
+    ("interrupted", "said"), [("fit", "No model was saved, and net is as"), ("score", "is in net")]
+)
+def test_ctrl_c_says_what_became_of_the_model(run, monkeypatch, capsys, interrupted, said):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    cn.save_model(cn.mlp([1, 1]), "net")
+    monkeypatch.setattr(f"cumulantnet.cli.training_run.{interrupted}", interrupt)
+    assert main(["train", "xor", "--steps", "1", "--out", "net"]) == 130 and said in capsys.readouterr().err
+    assert cn.load_model("net")[0].in_features == (1 if interrupted == "fit" else 2)

@@ -1,12 +1,15 @@
 import numpy as np
 import pytest
 from sklearn.datasets import load_wine, make_moons
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 import cumulantnet as cn
+from benchmarks import tables
 from cumulantnet.estimators import CumulantClassifier, CumulantRegressor
 
 QUICK = {"hidden_layer_sizes": (16, 16), "steps": 30, "lr": 0.05, "random_state": 0}
@@ -55,3 +58,21 @@ def test_a_data_frames_names_are_kept_and_checked():
         classifier.predict(frame.iloc[:, ::-1])
     stats = cn.estimate(frame.iloc[:, 1:], targets=frame["alcohol"])
     assert (stats.input_names, stats.target_names) == (tuple(frame)[1:], ("alcohol",))
+
+
+@pytest.mark.parametrize(("table", "most"), [(tables.credit, 0.02), (tables.rings, -0.15)])
+def test_standardised_flags_from_sites_do_as_well_as_logistic_regression(table, most):
+    sites, (held, truth) = tables.sites_of(table, 400, seed=1)
+    samples, labels = map(np.concatenate, zip(*sites, strict=True))
+    scaled, classifier = StandardScaler().fit(samples).transform, CumulantClassifier(**QUICK | {"steps": 200})
+    for rows, own in sites:
+        classifier.partial_fit(scaled(rows), own)
+    logistic = LogisticRegression().fit(scaled(samples), labels)
+    ours, theirs = (log_loss(truth, each.predict_proba(scaled(held))) for each in (classifier, logistic))
+    assert ours < theirs + most
+
+
+def test_a_constant_target_is_met_exactly():
+    samples = np.random.default_rng(0).normal(size=(60, 2))
+    regressor = CumulantRegressor(**QUICK).fit(samples, np.column_stack([np.full(60, 1234.5), samples[:, 0]]))
+    np.testing.assert_allclose(regressor.predict(10 * samples)[:, 0], 1234.5, rtol=1e-12)

@@ -68,6 +68,16 @@ def test_accuracy_matches_text_labels_with_the_names_of_a_model():
     model.class_names = ("2", "10", "x")
     assert tasks.accuracy(model, np.eye(3), ["2", "10", "x"]) == 1
     assert tasks.accuracy(model, np.eye(3), ["2", "x", "x"]) == pytest.approx(2 / 3)
+    with pytest.raises(CumulantNetError, match="does not know the class 'y'"):
+        tasks.accuracy(model, np.eye(3), ["2", "10", "y"])
+
+
+def test_accuracy_never_scrambles_the_axes_of_a_sample():
+    model, images = nn.Sequential(nn.Flatten()), np.eye(12).reshape(12, 3, 2, 2)
+    model.input_shape = (3, 2, 2)
+    assert tasks.accuracy(model, images, range(12)) == tasks.accuracy(model, np.eye(12), range(12)) == 1
+    with pytest.raises(CumulantNetError, match=r"shape \(2, 2, 3\); transpose"):
+        tasks.accuracy(model, images.transpose(0, 2, 3, 1), range(12))
 
 
 def write_set(folder, pattern="{part}-{kind}-idx{axes}-ubyte.gz", test="t10k"):

@@ -30,7 +30,7 @@ def evaluate(
         fields, text = _regression(network, source, data_options)
     else:
         samples, labels, _ = samples_for(network, Source(source, data_options))
-        result = score(network, samples, labels, objective=None)
+        result = score(network, samples, labels)
         fields, kind = {"accuracy": result.accuracy, "loss": result.loss, "samples": len(labels)}, ""
         if result.objective == ObjectiveOption.CROSS_ENTROPY.keyword:
             fields["objective"], kind = result.objective, " (cross-entropy)"

@@ -37,7 +37,6 @@ def reproduce(
         options.refuse_options({"--data-dir": data_dir}, "has no use with --quick, which takes the 8 x 8 digits")
     if data_dir is not None and not data_dir.is_dir():
         raise CumulantNetError(f"--data-dir {data_dir} is not a folder")
-    options.check_output(out / "summary.md")
 
     from cumulantnet.studies.runner import run_studies
     from cumulantnet.sweeps.executors import open_executor

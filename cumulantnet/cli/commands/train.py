@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cumulantnet._base.errors import DivergenceError
+from cumulantnet._base.errors import AccuracyError, DivergenceError
 from cumulantnet.cli import options
 from cumulantnet.cli.training_settings import (
     BackendOption,
@@ -31,9 +31,8 @@ def train(
     ] = None,
     objective: Annotated[ObjectiveOption, typer.Option(help="The loss to minimise.")] = ObjectiveOption.SQUARED_ERROR,
     method: Annotated[
-        Method | None,
-        typer.Option(help="How the loss is found. Default: diagrams for the squared error of classes, else auto."),
-    ] = None,
+        Method, typer.Option(help="How the loss is found. auto takes diagrams where they are exact or alone can serve.")
+    ] = Method.AUTO,
     input_order: options.InputOrder = None,
     rank: options.Rank = None,
     components: options.Components = None,
@@ -66,8 +65,12 @@ def train(
     batch_size: Annotated[
         int | None, typer.Option(min=1, metavar="B", help="Samples: 10 by default, mnist 100. Draws: 128.")
     ] = None,
-    spread: Annotated[
-        float | None, typer.Option(metavar="X", help="With --method draws: widen every group by this factor.")
+    spread: Annotated[float | None, typer.Option(metavar="X", help="With --method draws: widen every group by this factor.")] = None,
+    shrinkage: Annotated[
+        float | None,
+        typer.Option(
+            metavar="X", help="Draws: move the labels toward a linear model's by this share. Default: chosen."
+        ),
     ] = None,
     seed: options.Seed = 0,
     backend: Annotated[BackendOption, typer.Option(help="The kernels to run.")] = BackendOption.AUTO,
@@ -88,6 +91,7 @@ def train(
         objective=objective,
         method=method,
         spread=spread,
+        shrinkage=shrinkage,
         input_order=input_order,
         rank=rank,
         components=components,
@@ -109,19 +113,24 @@ def train(
         test_share=test_share,
         scale=scale,
     )
-    if out is not None:
-        options.check_output(out, source, *data_options.files)
     from cumulantnet.cli.sources import Source
 
-    origin = Source(source, data_options)
-    from cumulantnet.cli.training_run import run
-
+    origin, saved = Source(source, data_options), list[Path]()
     try:
-        summary = run(origin, settings, out)
+        from cumulantnet.cli.training_run import run
+
+        summary = run(origin, settings, out, saved.append)
+    except KeyboardInterrupt:
+        if out is not None:
+            unsaved = f"No model was saved{f', and {out} is as it was' * out.exists()}"
+            typer.echo(f"Interrupted. {f'The trained model is in {out}' if saved else unsaved}.", err=True)
+        raise
+    # The rest of these messages is advice for Python, where the model outlives the error.
     except DivergenceError as error:
-        # The rest of that message is advice for Python, where the model outlives the error.
         finding = str(error).partition(". ")[0]
         raise DivergenceError(f"{finding}, so training stopped and no model was saved; lower --lr or --depth") from None
+    except AccuracyError as error:
+        raise AccuracyError(f"{str(error).rpartition('. ')[0]}. No model was saved") from None
     if as_json:
         options.print_json(summary)
     else:
@@ -138,6 +147,10 @@ def _print(summary: Mapping[str, Any]) -> None:
     if summary["method"]:
         loss = "cross-entropy" if summary["objective"] == ObjectiveOption.CROSS_ENTROPY.keyword else "squared error"
         typer.echo(f"  The {loss} came from {summary['method']}, {summary['reason']}.")
+    if summary["shrinkage"]:
+        typer.echo(
+            f"  Their labels were moved {summary['shrinkage']:.0%} of the way to a linear model's (--shrinkage)."
+        )
     tested = summary["test_samples"]
     where = f"{tested:,} held-out samples" if tested else "the training samples"
     lines = [

@@ -19,7 +19,8 @@ def skewed_run(seed: int, order: int) -> dict[str, Any]:
     covariances = np.tile(0.05 * np.eye(2), (4, 1, 1))
     labels = np.array([0, 0, 1, 1])
     mixture = cn.Statistics(cn.Cumulants(means, covariances), [0.05, 0.45] * 2, labels[:, None] * 1.0, labels)
-    return {_LOWEST: cn.fit(synthetic.network(seed, 2, 10), mixture.by_class(order), allow_invalid=True).loss.min()}
+    history = cn.fit(synthetic.network(seed, 2, 10), mixture.by_class(order), truncation=2, allow_invalid=True)
+    return {_LOWEST: history.loss.min()}
 
 
 def run(context: Context) -> list[Finding]:

@@ -51,7 +51,7 @@ def run(context: Context) -> list[Finding]:
         plots.sweep(runs.where(trained=trained), "samples", _VARIANCE, by="labels", ax=ax)
         ax.set(xscale="log", yscale="log", title=f"{state}; theory dotted")
         with torch.no_grad():
-            outputs = cn.propagate(_model(trained), components.cumulants, truncation=4)
+            outputs = cn.propagate(_model(trained), components.cumulants, truncation=4, allow_invalid=True)
         for labels in kinds:
             theory = [
                 densities.loss_variance(outputs, components, size, random_labels=labels == "random labels")

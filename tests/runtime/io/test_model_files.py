@@ -11,6 +11,7 @@ from torch import nn
 import cumulantnet as cn
 from cumulantnet.runtime.base.container import read_container, write_container
 from cumulantnet.runtime.frontend.network import read_network
+from cumulantnet.runtime.networks.models import named_activation
 
 VERSION_1 = FIXTURES / "model-v1.safetensors"
 
@@ -49,15 +50,29 @@ def newer_layers():
     return nn.Sequential(nn.Unflatten(1, (1, 2, 4, 4)), *volumes, nn.Flatten(1, 2), *images, *tokens, *rest)
 
 
-def test_newer_layers_come_back_and_only_they_need_format_2(path):
+def test_newer_layers_come_back(path):
     model, samples = randomised(newer_layers()), torch.linspace(-3, 3, 96, dtype=torch.float64).reshape(3, 32)
     cn.save_model(model, path)
-    assert read_container(path, "model", 2).version == 2
     for loaded in (cn.load_model(path), cn.load_model(FIXTURES / "model-v2.safetensors")):
         torch.testing.assert_close(loaded(samples), model(samples))
         assert repr(loaded) == repr(model) and not any(part.training for part in loaded.modules())
     cn.save_model(every_layer(), path)
-    assert read_container(path, "model", 2).version == 1
+    assert read_container(path, "model", 3).version == 3
+
+
+def layers_of_format_3():
+    norms = [nn.BatchNorm1d(2), nn.GroupNorm(1, 2), nn.InstanceNorm1d(2, affine=True)]
+    for norm in norms:
+        norm.bias = None
+    return randomised(nn.Sequential(*norms, nn.BatchNorm1d(2), named_activation("erf"), named_activation("sin")))
+
+
+def test_norms_without_a_bias_and_named_activations_come_back(path):
+    model, samples = layers_of_format_3(), torch.linspace(-3, 3, 24, dtype=torch.float64).reshape(3, 2, 4)
+    cn.save_model(model, path)
+    for loaded in (cn.load_model(path), cn.load_model(FIXTURES / "model-v3.safetensors")):
+        torch.testing.assert_close(loaded(samples), model(samples))
+        assert [layer.bias is None for layer in loaded[:4]] == [True, True, True, False]
 
 
 def nested(depth):
@@ -131,8 +146,8 @@ def test_what_cannot_be_saved_leaves_the_old_file(path, model, message):
     assert path.read_bytes() == b"old"
 
 
-def rewritten(path, change, version=1):
-    content = read_container(path, "model", 1)
+def rewritten(path, change, version=3):
+    content = read_container(path, "model", 3)
     change(content.header, content.tensors)
     write_container(path, "model", version, content.tensors, content.header)
 
@@ -149,7 +164,7 @@ def first_layer(header):
         (lambda path: path.write_bytes(path.read_bytes()[:-4] + b"1234"), "checksum"),
         (lambda path: torch.save(nn.Linear(1, 1), path), "not a cumulantnet model"),
         (lambda path: safetensors.torch.save_file({"w": torch.ones(1)}, path), "not a cumulantnet model"),
-        (lambda path: rewritten(path, lambda header, tensors: None, version=3), "newer"),
+        (lambda path: rewritten(path, lambda header, tensors: None, version=4), "newer"),
         (lambda path: rewritten(path, lambda header, tensors: tensors.pop("0.bias")), r"0\.bias"),
         (lambda path: rewritten(path, lambda h, t: first_layer(h).update(type="LSTM")), "unknown layer"),
         (

@@ -24,7 +24,7 @@ class Counter:
 def test_the_record_keeps_no_array_of_earlier_chunks():
     """Kept arrays pin the heap: 4000 steps on MNIST then take 1.6 GB more than they use."""
     trainer = Counter()
-    losses, snapshots = run_steps(lambda: trainer, [trainer.weight], 50, False, 3, "samples")
+    losses, snapshots = run_steps(lambda: trainer, trainer.weight.numpy().copy, 50, False, 3, "samples")
     assert losses.tolist() == list(range(50))
     assert snapshots[:, 0].tolist() == list(range(0, 50, 3))
     assert trainer.most_kept == 1

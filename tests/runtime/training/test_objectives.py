@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 import torch
 from finite_oracle import assert_close
-from sklearn.datasets import load_breast_cancer
 from torch import nn
 
 import cumulantnet as cn
-from cumulantnet.runtime.statistics.draws import Draws
+from cumulantnet.runtime.training.draws import Draws
 
 RANDOM = np.random.default_rng(0)
 SAMPLES = RANDOM.gamma(2, 0.5, size=(300, 3)) - 1
@@ -30,11 +29,11 @@ def with_gradient(value, model):
 def by_quadrature(stats, function, nodes=60):
     """The mean of function(rows, group) over Gaussian groups, by Gauss-Hermite's rule."""
     points, weights = (
-        torch.tensor(np.array(list(itertools.product(each, repeat=stats._whole.width))))
+        torch.tensor(np.array(list(itertools.product(each, repeat=stats.whole.width))))
         for each in np.polynomial.hermite_e.hermegauss(nodes)
     )
     weights = weights.prod(1) / weights.prod(1).sum()
-    rows = [mean + points @ torch.linalg.cholesky(cov).T for mean, cov in zip(*stats._whole, strict=True)]
+    rows = [mean + points @ torch.linalg.cholesky(cov).T for mean, cov in zip(*stats.whole, strict=True)]
     return sum(stats.weights[group] * weights @ function(own, group) for group, own in enumerate(rows))
 
 
@@ -140,9 +139,11 @@ class Branching(nn.Linear):
 @pytest.mark.parametrize(
     ("model", "order", "options", "expected"),
     [
-        (network([3, 4, 4, 1]), 2, {}, "diagrams"),
-        (network([3, 4, 4, 1]), 2, {"method": "auto"}, "draws"),
-        (network([3, 4, 1]), 2, {"method": "auto"}, "diagrams"),
+        (network([3, 4, 4, 1]), 2, {}, "draws"),
+        (network([3, 4, 4, 1]), 2, {"truncation": 2}, "diagrams"),
+        (network([3, 4, 4, 1]), 1, {}, "diagrams"),
+        (network([3, 4, 1]), 2, {}, "diagrams"),
+        (network([3, 4, 1]), 2, {"batch_size": 8}, "draws"),
         (network([3, 1]), 2, CROSS, "diagrams"),
         (network([3, 4, 1]), 2, CROSS, "draws"),
         (network([3, 4, 1]), 4, CROSS, "diagrams"),
@@ -187,28 +188,6 @@ def test_lbfgs_finds_the_least_squares_line():
     assert optimiser.param_groups[0]["lr"] == 1
 
 
-@pytest.mark.parametrize("witness", ["draws", "the samples"])
-def test_an_exploited_closure_warns(witness):
-    samples, labels = load_breast_cancer(return_X_y=True)
-    samples = (samples - samples.mean(0)) / samples.std(0)
-    model, check = cn.mlp([30, 20, 20, 20, 1], seed=0), witness == "draws" or (samples, labels)
-    with pytest.warns(cn.CumulantNetWarning, match=f"exploited the closure.*{witness}") as caught:
-        cn.fit(model, cn.estimate(samples, labels), 300, 1e-2, check=check)
-    assert caught[0].filename == __file__
-
-
-def test_rows_that_the_statistics_do_not_describe_warn_after_draws_too():
-    stats = cn.estimate(SAMPLES, targets=SAMPLES[:, 0])
-    with pytest.warns(cn.CumulantNetWarning, match="what the statistics leave out"):
-        cn.fit(network([3, 1]), stats, 50, 0.1, method="draws", check=(SAMPLES, -SAMPLES[:, 0]))
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("order", [2, 4])
-def test_a_closure_that_holds_is_quiet(order):
-    cn.fit(cn.mlp([2, 10, 10, 1], seed=0), cn.tasks.hills().classes(order), 2000)
-
-
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -216,6 +195,7 @@ def test_a_closure_that_holds_is_quiet(order):
         ({"method": "guess"}, "method must be"),
         ({"method": "draws", "mask": ["rr"]}, "mask has no effect"),
         ({"method": "diagrams", "spread": 2}, "spread has no effect"),
+        ({"shrinkage": 2}, "shrinkage is a share"),
         ({"spread": -1}, "spread must be"),
         ({"weight_decay": float("inf")}, "weight_decay"),
         ({"schedule": "steep"}, "schedule must be"),

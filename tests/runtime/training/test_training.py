@@ -27,7 +27,7 @@ def test_fit_follows_torchs_adam_on_the_published_equations(backend, widths):
     expected = baseline.fit(
         [(a.weight, a.bias) for a in twin[::2]], *stats.cumulants, stats.weights, stats.targets, 0.5, 40
     )
-    np.testing.assert_allclose(cn.fit(model, stats, 40, backend=backend).loss, expected, rtol=1e-10)
+    np.testing.assert_allclose(cn.fit(model, stats, 40, method="diagrams", backend=backend).loss, expected, rtol=1e-10)
     assert_close([flat(model)], [flat(twin)])
 
 
@@ -50,7 +50,7 @@ def test_frozen_and_tied_parameters():
         tied[2].weight = tied[0].weight
         start = frozen[0].weight.requires_grad_(False).clone()
         for model in (tied, frozen):
-            cn.fit(model, stats, 10, backend=backend)
+            cn.fit(model, stats, 10, method="diagrams", backend=backend)
         assert torch.equal(frozen[0].weight, start)
         results.append([flat(tied), flat(frozen)])
     assert_close(*results)
@@ -95,8 +95,8 @@ def test_loss_serves_any_optimiser():
 def test_a_diverged_run_keeps_its_last_finite_weights(backend, steps):
     stats, model = cn.tasks.xor().components, cn.mlp([2, 10, 10, 10, 1], seed=0)
     with pytest.raises(cn.DivergenceError, match="not finite at step 1"):
-        cn.fit(model, stats, steps, lr=1e4, backend=backend)
-    assert cn.loss(model, stats).isfinite()
+        cn.fit(model, stats, steps, lr=1e4, method="diagrams", backend=backend)
+    assert cn.loss(model, stats, 2).isfinite()
 
 
 def test_both_loops_stop_at_the_same_negative_variance():
