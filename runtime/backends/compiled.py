@@ -1,15 +1,142 @@
-"""Runs numba stages on tensors, inside autograd."""
+"""Runs numba stages on tensors, inside autograd: with reused arrays, torch's threads and its large products."""
 
-from collections.abc import Callable, Sequence
+import array
+import math
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
+from llvmlite import binding
 from torch import Tensor
 
-from cumulantnet._support.numba_executor import Executor
-from cumulantnet.runtime.backends import buffers, torch_products, torch_threads
+from cumulantnet._support.numba_executor import Array, Executor, Pointer, native
+from cumulantnet._support.numba_lanes import HAS_AVX512, flush_subnormals, restore_subnormals
+from cumulantnet.runtime.backends import torch_threads
 from cumulantnet.runtime.base.modes import is_batched, is_last_backward
+
+_SMALLEST, _LARGEST, _MOST_IDLE = 2**16, 2**25, 2**28
+_ALIGNMENT, _SIZE_BITS = 64, 3
+_idle: dict[int, list[memoryview]] = {}
+# An array may die on any thread, even inside `reused_array`, so it only queues its memory here.
+_returned: deque[memoryview] = deque()
+_lock = threading.Lock()
+_idle_bytes = 0
+
+
+def reused_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """A fresh large array costs a page fault every 4 kB, which is a third of a step."""
+    global _idle_bytes
+    count = math.prod(shape)
+    # Few sizes, so that arrays whose shape changes from call to call find memory too.
+    step = 2 ** max((count * dtype.itemsize).bit_length() - _SIZE_BITS, 0)
+    nbytes = -(-count * dtype.itemsize // step) * step
+    # The lock is never waited for: after a fork it may be held for ever.
+    if not _SMALLEST <= nbytes <= _LARGEST or not _lock.acquire(blocking=False):
+        return np.empty(shape, dtype)
+    try:
+        while _returned:
+            returned = _returned.popleft()
+            _idle.setdefault(len(returned), []).append(returned)
+        memory = _idle[nbytes].pop() if _idle.get(nbytes) else None
+        if memory is not None:
+            _idle_bytes -= nbytes
+        elif _idle_bytes > _MOST_IDLE // 2:
+            release_arrays()
+    finally:
+        _lock.release()
+    if memory is None:
+        raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
+        memory = raw[-raw.ctypes.data % _ALIGNMENT :][:nbytes].data
+    flat = np.frombuffer(memory, dtype, count)
+    weakref.finalize(flat, _take_back, memory).atexit = False  # every view keeps `flat` alive
+    return flat.reshape(shape)
+
+
+def _take_back(memory: memoryview) -> None:
+    global _idle_bytes
+    if _idle_bytes + len(memory) <= _MOST_IDLE:
+        _idle_bytes += len(memory)
+        _returned.append(memory)
+
+
+def release_arrays() -> None:
+    """Give all idle memory back."""
+    global _idle_bytes
+    _returned.clear()
+    _idle.clear()
+    _idle_bytes = 0
+
+
+# A library needs long sides to repay its packing, and about this many multiplications to repay the call.
+_LEAST_SIDE, _LEAST_WORK = 64, 2**22
+# Ours never repacks the left factor, which wins where so few columns reuse its rows.
+_MOST_NARROW = 128
+# A symmetric product goes in strips that end at the diagonal. Fewer strips would waste what the library gains.
+_STRIP_ROWS, _FEWEST_STRIPS = 128, 4
+
+
+@cache
+def is_torch_faster() -> bool:
+    """MKL uses AVX-512 on Intel's processors alone. A rule, since timing would let the rounding vary between runs."""
+    return not (HAS_AVX512 and binding.get_host_cpu_name().startswith("znver"))
+
+
+def is_large_product(a: Array, b: Array, symmetric: bool) -> bool:
+    (_, rows, depth), columns = a.shape, b.shape[2]
+    if symmetric and rows < _FEWEST_STRIPS * _STRIP_ROWS:
+        return False
+    if columns <= _MOST_NARROW and a.strides[2] == a.itemsize:
+        return False
+    return bool(min(rows, depth, columns) >= _LEAST_SIDE and rows * depth * columns >= _LEAST_WORK)
+
+
+def _modes_loop(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    """Flush subnormal numbers and note the modes in `sizes[first]`, or else restore what is noted there."""
+    if sizes[first] < 0:
+        sizes[first] = flush_subnormals()
+    else:
+        restore_subnormals(sizes[first])
+
+
+@contextmanager
+def _without_subnormals() -> Iterator[None]:
+    """On all of torch's threads. The covariances of nearly dead units would slow a product down five times."""
+    threads, toggle = torch.get_num_threads(), native(_modes_loop, np.dtype(float))
+    modes = array.array("q", [-1] * threads)
+    pointers = [modes.buffer_info()[0]] * 3
+
+    def toggle_all() -> None:
+        if threads > 1 and torch_threads.is_usable():
+            torch_threads.share(toggle, threads, pointers)
+        else:
+            toggle(0, 1, *pointers)
+
+    try:
+        toggle_all()
+        yield
+    finally:
+        if modes[0] >= 0:
+            toggle_all()
+
+
+@_without_subnormals()
+def _multiply_in_torch(c: Array, a: Array, b: Array, adding: bool, symmetric: bool) -> None:
+    """As `numba_products.multiply`, but a `symmetric` result is not mirrored."""
+    for i in range(max(len(a), len(b))):
+        out, left, right = (torch.from_numpy(stack[i % len(stack)]) for stack in (c, a, b))
+        if not symmetric:
+            out.addmm_(left, right, beta=int(adding or i >= len(c)))
+            continue
+        for top in range(0, len(out), _STRIP_ROWS):
+            end = top + _STRIP_ROWS
+            out[top:end, :end].addmm_(left[top:end], right[:, :end], beta=0)
+
 
 StageFunction = Callable[..., tuple[Any, ...]]
 
@@ -18,22 +145,22 @@ def call_compiled(function: StageFunction, twin: StageFunction, inputs: Sequence
     """Run a numba stage inside autograd. `twin`, the same stage in torch, serves for second and batched derivatives."""
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
         return tuple(_CompiledStage.apply(function, twin, *inputs))  # type: ignore[no-untyped-call]
-    arrays = list(map(as_array, inputs))
+    arrays = list(map(_as_array, inputs))
     return tuple(map(torch.from_numpy, function(executor_for(arrays[0].dtype, ()), *arrays)))
 
 
-def as_array(tensor: Tensor) -> np.ndarray[Any, Any]:
+def _as_array(tensor: Tensor) -> Array:
     """A contiguous view. Compiled loops check no strides."""
     array = tensor.numpy(force=True)
     if tensor.is_contiguous():
         return array
-    copy = buffers.empty(array.shape, array.dtype)
+    copy = reused_array(array.shape, array.dtype)
     torch.from_numpy(copy).copy_(tensor.detach())
     return copy
 
 
-def _copy(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    copy = buffers.empty(array.shape, array.dtype)
+def _copy(array: Array) -> Array:
+    copy = reused_array(array.shape, array.dtype)
     np.copyto(copy, array)
     return copy
 
@@ -44,22 +171,22 @@ class TorchExecutor(Executor):
     if torch_threads.is_usable():
         least_shared_work = 1_000_000  # those threads are mostly awake
 
-    def empty(self, *shape: int) -> np.ndarray[Any, Any]:
-        return buffers.empty(shape, self.dtype)
+    def empty(self, *shape: int) -> Array:
+        return reused_array(shape, self.dtype)
 
     def share(self, function: Any, threads: int, pointers: Sequence[int]) -> None:
         (torch_threads.share if torch_threads.is_usable() else super().share)(function, threads, pointers)
 
 
 class _BorrowingExecutor(TorchExecutor):
-    """Leaves large products to torch. They are no launches, so an executor that records its loops must not."""
+    """Leaves large products to torch. They are no launches, so a capture cannot hold them."""
 
     def borrow_product(self, c: Any, a: Any, b: Any, adding: bool, symmetric: bool) -> bool:
-        if not (torch_products.is_large(a, b, symmetric) and torch_products.is_faster()):
+        if not (is_large_product(a, b, symmetric) and is_torch_faster()):
             return False
         if torch.get_num_threads() > 1 and not torch_threads.is_usable():
             return False  # after a fork, torch would wait for its threads for ever
-        torch_products.multiply(c, a, b, adding, symmetric)
+        _multiply_in_torch(c, a, b, adding, symmetric)
         return True
 
 
@@ -70,7 +197,7 @@ def executor_for(dtype: np.dtype[Any], watched: Sequence[Any]) -> TorchExecutor:
 class _CompiledStage(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, function: StageFunction, twin: StageFunction, *inputs: Tensor) -> tuple[Tensor, ...]:
-        arrays = list(map(as_array, inputs))
+        arrays = list(map(_as_array, inputs))
         ctx.watched = [array for array, wanted in zip(arrays, ctx.needs_input_grad[2:], strict=True) if wanted]
         ctx.executor, ctx.twin = executor_for(arrays[0].dtype, ctx.watched), twin
         ctx.outputs = function(ctx.executor, *arrays)
@@ -84,7 +211,7 @@ class _CompiledStage(torch.autograd.Function):
             found = iter(pull_back_in_torch(ctx.twin, inputs, wanted, cotangents))
         else:
             # A stage may add to the cotangent of an output that it also reads, so several outputs get copies.
-            arrays = [_copy(as_array(d)) if len(cotangents) > 1 else as_array(d) for d in cotangents]
+            arrays = [_copy(_as_array(d)) if len(cotangents) > 1 else _as_array(d) for d in cotangents]
             seeded = list(zip(ctx.outputs, arrays, strict=True))
             found = map(torch.from_numpy, ctx.executor.pull_back(seeded, ctx.watched))
         if is_last_backward():  # or a list of losses would keep the arrays of every step

@@ -13,12 +13,16 @@ from numba import from_dtype, types
 from cumulantnet._base.jit import compiled
 from cumulantnet._support.numba_cache import c_function
 from cumulantnet._support.numba_executor import JIT_OPTIONS, Array, Executor, Pointer, addresses, native
-from cumulantnet._support.numba_lanes import intrinsic
-from cumulantnet.runtime.backends import small_products
+from cumulantnet._support.numba_lanes import VECTOR_BYTES, intrinsic, lane_count, load, store, zero_lanes
+from cumulantnet._support.numba_products import ProductSizes, on_stack, product_sizes
+from cumulantnet._support.numba_tracing import RunningSum, named, traced, vectors, when
 from cumulantnet.runtime.backends.backends import UncapturableError
 
 Loop = Callable[..., None]
 _ALIGNMENT = 64
+# Past these sizes of one product, the wide tiles of the general loop repay its planning.
+_MOST_DEPTH, _MOST_WORK = 128, 2**13
+_TILE = range(4)
 
 
 class _Length(int):
@@ -28,7 +32,7 @@ class _Length(int):
 
 
 class Varying(np.ndarray[Any, Any]):
-    """Room for stacks of matrices whose number of rows a loop chooses. Each stack is packed for that number."""
+    """Space for stacks of matrices whose number of rows a loop chooses. Each stack is packed for that number."""
 
     rows: _Length
     cotangent: "Varying"  # whoever chooses the rows clears it
@@ -87,8 +91,9 @@ class Recorder(Executor):
         self._note(_address(loop, self.dtype), sizes, arrays)
 
     def borrow_product(self, c: Array, a: Array, b: Array, adding: bool, symmetric: bool) -> bool:
-        if is_small := small_products.is_small(a, b):
-            small_products.multiply(self, c, a, b, adding)
+        (_, rows, depth), columns = a.shape, b.shape[2]
+        if is_small := bool(depth <= _MOST_DEPTH and rows * depth * columns <= _MOST_WORK):
+            self.launch(traced(_small_product_loop), product_sizes(c, a, b, adding), (c, a, b))
         return is_small
 
     def launch_allocating(
@@ -164,3 +169,35 @@ def replay(launches: Array, unusual: Array) -> bool:
         if unusual[0]:
             return False
     return True
+
+
+def _small_product_loop(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    """Without Python around it, a 10 x 10 product in the general loop would mostly be planning its blocks."""
+    c, a, b = data[0], data[1], data[2]
+    batches, rows, columns, depth, adding, _, *strides = named(ProductSizes, sizes)
+    c_batch, c_row, a_batch, a_row, a_step, b_batch, b_row, b_step = strides
+    zero, panel = zero_lanes(c, VECTOR_BYTES), on_stack(c, _MOST_DEPTH * VECTOR_BYTES)
+    width = lane_count(zero)
+    for j, live in vectors(zero, columns):
+        for batch in range(batches):
+            with when((batch == 0) + (b_batch != 0) > 0):
+                b_at = batch * b_batch + j * b_step
+                for k in range(depth):  # unused lanes are cleared, since stale ones could be subnormal, and so slow
+                    store(load(zero, b, b_at + k * b_row, live * (b_step == 1)), panel, k * width, width)
+                for k in range(depth * (b_step != 1)):
+                    for q in range(min(live, width)):
+                        panel[k * width + q] = b[b_at + k * b_row + q * b_step]
+            for i in range(0, rows, len(_TILE)):
+                # Rows past the end repeat the last one, and are not stored.
+                places = [batch * a_batch + min(i + row, rows - 1) * a_row for row in _TILE]
+                totals = [RunningSum(zero) for _ in _TILE]
+                for k in range(depth):
+                    line = load(zero, panel, k * width, width)
+                    for place, total in zip(places, totals, strict=True):
+                        total += a[place + k * a_step] * line
+                for row, total in enumerate(totals):
+                    with when(i + row < rows):
+                        at = batch * c_batch + (i + row) * c_row + j
+                        with when(adding + (c_batch == 0) * batch > 0):
+                            total += load(zero, c, at, live)
+                        store(total, c, at, live)
