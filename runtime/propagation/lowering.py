@@ -1,4 +1,4 @@
-"""From operands to a Program: one passage a block, and then what the objective asks for."""
+"""From operands to a Program: one rule a block, and then what the objective asks for."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,15 +7,20 @@ from typing import Any, Generic
 
 from cumulantnet.runtime.backends.kernels import activation_kernel
 from cumulantnet.runtime.backends.ops import KernelStage
+from cumulantnet.runtime.frontend.joint import AddedNoise, Gate, Power, Product, Rows
 from cumulantnet.runtime.frontend.network import Activation
 from cumulantnet.runtime.propagation.components import Carrier
 from cumulantnet.runtime.propagation.objectives import Course, Objective, Results, Visit
 from cumulantnet.runtime.propagation.operands import Operands
 from cumulantnet.runtime.propagation.program import Builder, Program, Value
 from cumulantnet.runtime.propagation.replay import Replay
-from cumulantnet.runtime.propagation.rules.joint import JOINT_PASSAGES
-from cumulantnet.runtime.propagation.rules.passage import Passage
-from cumulantnet.runtime.propagation.rules.tiles import pass_any_activation
+from cumulantnet.runtime.propagation.rules.activation import activation_rule
+from cumulantnet.runtime.propagation.rules.gate import gate_rule
+from cumulantnet.runtime.propagation.rules.noise import added_noise_rule
+from cumulantnet.runtime.propagation.rules.power import power_rule
+from cumulantnet.runtime.propagation.rules.product import product_rule
+from cumulantnet.runtime.propagation.rules.rows import rows_rule
+from cumulantnet.runtime.propagation.rules.rule import VertexRule
 from cumulantnet.runtime.propagation.schedule import Mask, Schedule, schedule
 from cumulantnet.runtime.propagation.storage.inputs import input_state
 from cumulantnet.runtime.propagation.storage.state import State, Through
@@ -23,7 +28,14 @@ from cumulantnet.runtime.propagation.storage.whole import Whole
 from cumulantnet.runtime.propagation.truncation import Rule
 from cumulantnet.runtime.propagation.validity import nearest_valid
 
-PASSAGES: dict[type, Passage] = {Activation: pass_any_activation, **JOINT_PASSAGES}
+RULES: dict[type, VertexRule] = {
+    Activation: activation_rule,
+    Product: product_rule,
+    Gate: gate_rule,
+    AddedNoise: added_noise_rule,
+    Rows: rows_rule,
+    Power: power_rule,
+}
 _MOST_REMEMBERED, _MOST_CAPTURED_BYTES = 128, 2**26
 
 # Rough seconds on one core. What numba saves in each run:
@@ -96,7 +108,7 @@ def lower(operands: Operands, rule: Rule, mask: Mask, objective: Objective[Resul
         builder.block = block.position
         through = Through(builder, state.width, block.position)
         before = carrier.pooled(state)
-        after, entering_cov = PASSAGES[type(block.vertex)](block, carrier.entering(block, state, through), through)
+        after, entering_cov = RULES[type(block.vertex)](block, carrier.entering(block, state, through), through)
         after = _projected(builder, after) if objective.project else after
         visits.append(Visit(block, before, through, entering_cov, carrier.pooled(after)))
         state = after

@@ -1,1 +1,1 @@
-"""How cumulants pass each kind of vertex."""
+"""How cumulants pass each kind of vertex: one file for each rule. `lowering.RULES` lists them."""

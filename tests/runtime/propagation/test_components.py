@@ -33,7 +33,8 @@ def errors(found, function):
 
 
 def mixed(model, x, components, order=2, **options):
-    return cn.propagate(model, x, cn.Truncation(order, components=components, **options), "torch")
+    truncation = cn.Truncation(order, components=components, **options)
+    return cn.propagate(model, x, truncation, "torch", allow_invalid=order > 2)
 
 
 def random_mixture(count, width=4):

@@ -9,7 +9,7 @@ from torch import nn
 
 import cumulantnet as cn
 from cumulantnet.runtime.frontend.maps import Convolution
-from cumulantnet.runtime.propagation.rules import tiles
+from cumulantnet.runtime.propagation.rules import activation
 from cumulantnet.runtime.propagation.storage import bands
 
 
@@ -92,7 +92,7 @@ MODELS = {
 
 @pytest.mark.parametrize(("name", "backend"), [*((name, "torch") for name in MODELS), ("convolutions", "numba")])
 def test_noisy_inputs_give_what_their_dense_covariance_gives(name, backend, monkeypatch):
-    monkeypatch.setattr(tiles, "_BATCH_UNITS", 5000)
+    monkeypatch.setattr(activation, "_BATCH_UNITS", 5000)
     with torch.random.fork_rng():
         torch.manual_seed(0)
         model = nn.Sequential(*MODELS[name]()).double().eval()

@@ -1,6 +1,7 @@
-"""The mean and covariance of a phi(b), exact where a and b are jointly Gaussian."""
+"""Gates a phi(b). Their mean and covariance are exact where a and b are jointly Gaussian."""
 
 import math
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -9,13 +10,21 @@ from torch import Tensor
 
 from cumulantnet._base.errors import AccuracyError
 from cumulantnet._base.spec import GateSpec
-from cumulantnet._support.interface import Block
+from cumulantnet._support.interface import Block as KernelBlock
 from cumulantnet._support.torch_series import series
 from cumulantnet.runtime.backends.kernels import product_kernel
 from cumulantnet.runtime.frontend.joint import Gate
 from cumulantnet.runtime.frontend.operations import segments_of
-from cumulantnet.runtime.gaussian.joint.work import Work
 from cumulantnet.runtime.gaussian.vertices import Vertices, gaussian_vertices
+from cumulantnet.runtime.propagation.rules.activation import dense_activation
+from cumulantnet.runtime.propagation.rules.product import product_rule
+from cumulantnet.runtime.propagation.rules.rule import (
+    RuleResult,
+    VertexCost,
+    on_whole_cumulants,
+)
+from cumulantnet.runtime.propagation.schedule import Block
+from cumulantnet.runtime.propagation.storage.state import State, Through
 
 _TERM_LIMITS = (32, 128, 512)  # tried in turn
 _TOLERANCE = 1e-7  # of the variance, for what a series leaves out
@@ -26,7 +35,17 @@ _USUAL_TERMS = 16  # of a series; its length follows from the correlations, whic
 _MOST_DERIVATIVES = 2  # each of the two legs of colour a can end on the same b
 
 
-def through_gate(vertex: Gate, mean: Tensor, cov: Tensor) -> tuple[Tensor, Tensor]:
+def gate_rule(block: Block, state: State, through: Through) -> RuleResult:
+    if block.parts:
+        activation, product = block.parts
+        activated = dense_activation(activation, state, through)
+        multiplied = product_rule(product, activated.state, Through(through.builder, through.outputs))
+        return activated._replace(state=multiplied.state)
+    function, entering = partial(gate_cumulants, block.vertex), state.whole(through, 2)
+    return on_whole_cumulants(block, through, "gate", function, entering, _cost(block.vertex))
+
+
+def gate_cumulants(vertex: Gate, mean: Tensor, cov: Tensor) -> tuple[Tensor, Tensor]:
     gate = _Gate(vertex, mean, cov)
     outer = gate.total(1, 0)
     inner = gate.total(1, 1).diagonal_scatter(gate.variance(), dim1=1, dim2=2)
@@ -37,11 +56,11 @@ def through_gate(vertex: Gate, mean: Tensor, cov: Tensor) -> tuple[Tensor, Tenso
     return torch.cat([gate.total(1), mean[:, vertex.inputs :]], 1), new_cov
 
 
-def gate_work(vertex: Gate) -> Work:
+def _cost(vertex: Gate) -> VertexCost:
     pairs, width = vertex.units**2, vertex.inputs + vertex.kept
     terms = product_kernel(GateSpec((1, 1))).terms * pairs
     terms += product_kernel(GateSpec((1, 0))).terms * vertex.units * vertex.kept
-    return Work(4 * terms + 4 * 3 * _USUAL_TERMS * pairs, 0, 10 * pairs + 2 * width**2, 3 * terms)
+    return VertexCost(4 * terms + 4 * 3 * _USUAL_TERMS * pairs, 0, 10 * pairs + 2 * width**2, 3 * terms)
 
 
 def _averages(vertex: Gate, mean: Tensor, cov: Tensor) -> tuple[Vertices, Tensor, Tensor]:
@@ -150,7 +169,7 @@ class _Gate:
         (result,) = kernel.stage.function(*(self.block(block, values) for block in kernel.blocks))
         return cast(Tensor, result)
 
-    def block(self, block: Block, values: Tensor | None = None) -> Tensor:
+    def block(self, block: KernelBlock, values: Tensor | None = None) -> Tensor:
         if block.kind == "vertex":
             return (self.values if values is None else values)[int(block.legs)]
         if block.kind == "edge":
@@ -178,7 +197,7 @@ class _Gate:
     def variance(self) -> Tensor:
         """Of a shift + a f, as the series is slow on one unit. The parts are small wherever their sum is."""
         shift, (of_f, of_square) = self.found.shift, self.found.values
-        mean_a, variance_a = self.block(Block("cumulant", "a")), self.block(Block("diagonal", "aa"))
+        mean_a, variance_a = self.block(KernelBlock("cumulant", "a")), self.block(KernelBlock("diagonal", "aa"))
         first = self.total(1, values=of_f)
         with_a = self.total(2, values=of_f) - mean_a * first
         return shift**2 * variance_a + 2 * shift * with_a + self.total(2, values=of_square) - first**2

@@ -9,10 +9,12 @@ from finite_oracle import assert_close, cumulants_of, probe, random_distribution
 
 from cumulantnet.runtime.frontend.joint import AddedNoise, Gate, Power, Product, Rows, Sizes
 from cumulantnet.runtime.frontend.noise import Noise
-from cumulantnet.runtime.gaussian.joint.closures import through_power, through_rows
-from cumulantnet.runtime.gaussian.joint.gates import through_gate
-from cumulantnet.runtime.gaussian.joint.products import through_added_noise, through_product
 from cumulantnet.runtime.networks.activations import named_function
+from cumulantnet.runtime.propagation.rules.gate import gate_cumulants
+from cumulantnet.runtime.propagation.rules.noise import added_noise_cumulants
+from cumulantnet.runtime.propagation.rules.power import power_cumulants
+from cumulantnet.runtime.propagation.rules.product import product_cumulants
+from cumulantnet.runtime.propagation.rules.rows import rows_cumulants
 from cumulantnet.runtime.statistics.packing import pack
 
 
@@ -45,7 +47,7 @@ def test_a_product_is_exact_for_a_finite_distribution(sizes, kept, order):
     vertex = Product(sizes, kept=kept)
     points, chances = random_distribution(0, vertex.inputs + kept, (2,))
     points.requires_grad_()
-    found = through_product(vertex, packed(cumulants_of(points, chances, 2 * order)), order)
+    found = product_cumulants(vertex, packed(cumulants_of(points, chances, 2 * order)), order)
     expected = packed(cumulants_of(torch.stack([vertex(group) for group in points]), chances, order))
     assert_close(found, expected)
     assert_close(*(torch.autograd.grad(probe(side), points) for side in (found, expected)))
@@ -57,7 +59,7 @@ def test_higher_orders_of_a_gaussian_product(order):
     mean, root = gaussian(1, 7, rank=3)
     points, weights = grid(3, order + 1)
     expected = cumulants_of(vertex(mean + points @ root[0].T)[None], weights[None], order)
-    assert_close(through_product(vertex, [mean, root @ root.mT], order), packed(expected), 1e-9)
+    assert_close(product_cumulants(vertex, [mean, root @ root.mT], order), packed(expected), 1e-9)
 
 
 def with_masks(points, chances, noise):
@@ -81,7 +83,7 @@ def test_a_product_with_noise_is_exact_at_order_4(sizes):
     y = (z[..., :-1].unflatten(2, sizes.a) @ b).flatten(2)
     y = torch.cat([y, z[..., -1:].expand(-1, len(b), -1)], 2).flatten(0, 1)
     given = packed(cumulants_of(points[None], chances[None], 4))
-    assert_close(through_product(vertex, given, 4), packed(cumulants_of(y[None], joint[None], 4)))
+    assert_close(product_cumulants(vertex, given, 4), packed(cumulants_of(y[None], joint[None], 4)))
 
 
 def test_added_noise_is_exact_at_order_4():
@@ -90,7 +92,7 @@ def test_added_noise_is_exact_at_order_4():
     z, b, joint = with_masks(points, chances, vertex.noise)
     y = (z + torch.nn.functional.pad(b, (0, 1))).flatten(0, 1)
     given = packed(cumulants_of(points[None], chances[None], 4))
-    assert_close(through_added_noise(vertex, given, 4), packed(cumulants_of(y[None], joint[None], 4)))
+    assert_close(added_noise_cumulants(vertex, given, 4), packed(cumulants_of(y[None], joint[None], 4)))
 
 
 def test_the_cumulants_of_uniform_noise():
@@ -104,7 +106,7 @@ def test_the_cumulants_of_uniform_noise():
 def test_a_gate_is_exact_for_gaussians(name, nodes, tolerance):
     vertex = Gate(named_function(name), 3, kept=2)
     mean, root = (x.requires_grad_() for x in gaussian(4, 8, rank=3))
-    found, expected = through_gate(vertex, mean, root @ root.mT), by_quadrature(vertex, mean, root, nodes)
+    found, expected = gate_cumulants(vertex, mean, root @ root.mT), by_quadrature(vertex, mean, root, nodes)
     assert_close(found, expected, tolerance)
     assert_close(*(torch.autograd.grad(probe(side), [mean, root]) for side in (found, expected)), 30 * tolerance)
 
@@ -112,7 +114,7 @@ def test_a_gate_is_exact_for_gaussians(name, nodes, tolerance):
 def test_a_gate_keeps_small_variances_in_float32():
     vertex = Gate(named_function("sigmoid"), 3)
     mean, root = gaussian(5, 6, std=1e-4, rank=3)
-    _, found = through_gate(vertex, mean.float(), (root @ root.mT).float())
+    _, found = gate_cumulants(vertex, mean.float(), (root @ root.mT).float())
     assert_close([1e8 * found.double()], [1e8 * by_quadrature(vertex, mean, root, 4)[1]], 1e-4)
 
 
@@ -123,7 +125,7 @@ KINDS = ["softmax", "log_softmax", "layer_norm", "rms_norm"]
 def test_one_row_against_quadrature(kind):
     vertex = Rows(kind, 1, 6, eps=1e-5, kept=2)
     mean, root = gaussian(6, 8, rank=3)
-    sides = through_rows(vertex, mean, root @ root.mT), by_quadrature(vertex, mean, root, 30)
+    sides = rows_cumulants(vertex, mean, root @ root.mT), by_quadrature(vertex, mean, root, 30)
     for found, expected in zip(*sides, strict=True):
         assert (found - expected).norm() < 0.02 * expected.norm()
 
@@ -134,7 +136,7 @@ def test_rows_with_little_noise_are_linear(kind, std):
     vertex = Rows(kind, 2, 4, eps=1e-5, kept=1)
     mean, root = gaussian(7, 9, std)
     jacobian = torch.autograd.functional.jacobian(lambda z: vertex(z[None])[0], mean[0]) @ root[0]
-    found = through_rows(vertex, mean, root @ root.mT)
+    found = rows_cumulants(vertex, mean, root @ root.mT)
     torch.testing.assert_close(found[0], vertex(mean), rtol=0, atol=1e-5)
     torch.testing.assert_close(found[1][0], jacobian @ jacobian.T, rtol=0, atol=1e-10)
 
@@ -142,14 +144,14 @@ def test_rows_with_little_noise_are_linear(kind, std):
 def test_equal_rows_of_a_softmax_share_their_remainder():
     mean, root = gaussian(11, 4, std=2.0)
     root = root.repeat(1, 2, 1)
-    _, (cov,) = through_rows(Rows("softmax", 2, 4), mean.repeat(1, 2), root @ root.mT)
+    _, (cov,) = rows_cumulants(Rows("softmax", 2, 4), mean.repeat(1, 2), root @ root.mT)
     assert_close([cov[:4, 4:]], [cov[:4, :4]], 1e-8)
 
 
 def test_a_saturated_softmax_stays_a_distribution():
     vertex = Rows("softmax", 3, 4, kept=1)
     mean, root = gaussian(8, 13, std=3000.0)
-    mean, cov = through_rows(vertex, mean, root @ root.mT)
+    mean, cov = rows_cumulants(vertex, mean, root @ root.mT)
     p, variances = mean[0, :12], cov[0].diagonal()[:12]
     assert_close([p.view(3, 4).sum(1)], [torch.ones(3).double()])
     assert (variances <= p * (1 - p) + 1e-12).all()
@@ -162,7 +164,7 @@ def test_rows_have_two_derivatives_even_where_the_covariance_is_singular(rank):
     inputs = [x.requires_grad_() for x in gaussian(9, 7, rank=rank)]
 
     def function(mean, root):
-        return probe(through_rows(vertex, mean, root @ root.mT))
+        return probe(rows_cumulants(vertex, mean, root @ root.mT))
 
     assert torch.autograd.gradcheck(function, inputs, eps=1e-4, atol=1e-4, fast_mode=True)
     assert torch.autograd.gradgradcheck(function, inputs, eps=1e-4, atol=1e-3, fast_mode=True)
@@ -174,5 +176,5 @@ def test_a_power_is_exact_for_log_normal_units(exponent):
     points, weights = grid(2, 16)
     s = (0.7 + 0.3 * points[:, 0]).exp()
     z = torch.stack([s, 2 * s, points[:, 1] - s], 1)
-    found = through_power(vertex, *cumulants_of(z[None], weights[None], 2))
+    found = power_cumulants(vertex, *cumulants_of(z[None], weights[None], 2))
     assert_close(found, cumulants_of(vertex(z)[None], weights[None], 2), 1e-8)

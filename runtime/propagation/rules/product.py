@@ -1,22 +1,31 @@
-"""Products and added noise, at every order. Cumulants have one axis of groups, and are packed from order 3 on."""
+"""Matrix products of units with units or with noise, at every order."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from cumulantnet._base.spec import ProductSpec
-from cumulantnet._support.interface import Block, ProductKernel, Shape
+from cumulantnet._support.interface import Block as KernelBlock
+from cumulantnet._support.interface import ProductKernel, Shape
 from cumulantnet.runtime.backends.kernels import product_kernel
-from cumulantnet.runtime.frontend.joint import AddedNoise, Product
-from cumulantnet.runtime.gaussian.joint.work import Work
-from cumulantnet.runtime.statistics.packing import offsets, pack, packed_size, unpack
+from cumulantnet.runtime.frontend.joint import Product
+from cumulantnet.runtime.propagation.rules.rule import RuleResult, VertexCost, on_whole_cumulants
+from cumulantnet.runtime.propagation.schedule import Block
+from cumulantnet.runtime.propagation.storage.state import State, Through
+from cumulantnet.runtime.statistics.packing import pack, unpack
 
 
-def through_product(vertex: Product, cumulants: Sequence[Tensor], order: int) -> tuple[Tensor, ...]:
+def product_rule(block: Block, state: State, through: Through) -> RuleResult:
+    def product(*cumulants: Tensor) -> Sequence[Tensor]:
+        return product_cumulants(block.vertex, cumulants, block.order)
+
+    name, cost = "product with noise" if block.vertex.noise else "product", _cost(block.vertex, block.held, block.order)
+    return on_whole_cumulants(block, through, name, product, state.whole(through, block.held), cost)
+
+
+def product_cumulants(vertex: Product, cumulants: Sequence[Tensor], order: int) -> tuple[Tensor, ...]:
     kernel, like = _kernel(vertex, len(cumulants), order), cumulants[0]
     groups, width = like.shape
     first = math.prod(vertex.sizes.a)
@@ -24,7 +33,7 @@ def through_product(vertex: Product, cumulants: Sequence[Tensor], order: int) ->
     dense = [x if n < 3 else unpack(x, width, n) for n, x in enumerate(cumulants[: 2 * order], 1)]
     noise = [x.to(like) for x in vertex.noise.cumulants(order)] if vertex.noise else []
 
-    def values(block: Block) -> Tensor:
+    def values(block: KernelBlock) -> Tensor:
         if block.kind == "noise":
             return noise[len(block.legs) - 1]
         return dense[len(block.legs) - 1][(slice(None), *(units[colour] for colour in block.legs))].reshape(
@@ -37,7 +46,7 @@ def through_product(vertex: Product, cumulants: Sequence[Tensor], order: int) ->
     return tuple(map(_symmetrised, totals))
 
 
-def product_work(vertex: Product, input_order: int, order: int) -> Work:
+def _cost(vertex: Product, input_order: int, order: int) -> VertexCost:
     kernel = _kernel(vertex, input_order, order)
     steps = kernel.stage.cost(*(_shape(vertex, block, 1) for block in kernel.blocks)).forward
     products = sum(step.operations for step in steps if step.operands)
@@ -47,7 +56,7 @@ def product_work(vertex: Product, input_order: int, order: int) -> Work:
     unpacked = 6 * (vertex.inputs + vertex.kept) ** input_order * (input_order > 2)
     dense = (vertex.outputs + vertex.kept) ** order
     entries = unpacked + (7 if order > 2 else 3) * dense + 4 * max(partials) + 4 * order * math.prod(vertex.sizes.b)
-    return Work(operations + math.comb(order + 1, 2) * dense, products, entries, sum(partials))
+    return VertexCost(operations + math.comb(order + 1, 2) * dense, products, entries, sum(partials))
 
 
 def _kernel(vertex: Product, input_order: int, order: int) -> ProductKernel:
@@ -55,7 +64,7 @@ def _kernel(vertex: Product, input_order: int, order: int) -> ProductKernel:
     return product_kernel(ProductSpec(min(input_order, order if noise else 2 * order), order, vertex.kept > 0, noise))
 
 
-def _shape(vertex: Product, block: Block, groups: int) -> Shape:
+def _shape(vertex: Product, block: KernelBlock, groups: int) -> Shape:
     """A leg of a or b has three axes, and that of a bypass unit one."""
     axes = {"a": vertex.sizes.a, "b": vertex.sizes.b, "z": (vertex.kept,)}
     return axes["b"] if block.kind == "noise" else (groups, *(size for colour in block.legs for size in axes[colour]))
@@ -79,19 +88,3 @@ def _symmetrised(total: Tensor) -> Tensor:
     for last in range(2, order + 1):
         total = sum((total.transpose(axis, last) for axis in range(1, last)), total)
     return total if order < 3 else pack(total, order)
-
-
-def through_added_noise(vertex: AddedNoise, cumulants: Sequence[Tensor], order: int) -> tuple[Tensor, ...]:
-    """Cumulants of independent values add."""
-    like, results = cumulants[0], []
-    groups, width = like.shape
-    for n, x, added in itertools.zip_longest(range(1, order + 1), cumulants[:order], vertex.noise.cumulants(order)):
-        if x is None:
-            x = like.new_zeros((groups, width, width) if n == 2 else (groups, packed_size(width, n)))
-        if added is not None:
-            # Of the packed tuples that start with r, (r, ..., r) is the last.
-            diagonal = np.arange(width) * (width + 1) if n == 2 else offsets(width, n)[1:] - 1
-            places = torch.as_tensor(diagonal[: vertex.inputs], device=like.device)
-            x = x.flatten(1).index_add(1, places, added.to(like).expand(groups, -1)).view(x.shape)
-        results.append(x)
-    return tuple(results)

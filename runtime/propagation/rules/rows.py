@@ -1,28 +1,43 @@
-"""Closures at order 2: vertices whose mean and covariance come from an assumed distribution, not from diagrams.
+"""A closure for softmax and the norms: each row is taken as Gaussian, and averaged over fixed points.
 
-Each replaces its units by a linear function of them plus a remainder, which is uncorrelated with the units that pass.
+Its outputs are a linear function of it plus a remainder, which is uncorrelated with the bypass units.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.modes import is_functorch_active
-from cumulantnet.runtime.frontend.joint import Power, Rows
+from cumulantnet.runtime.frontend.joint import Rows
 from cumulantnet.runtime.frontend.maps import widest_float
-from cumulantnet.runtime.gaussian.joint.work import Work
+from cumulantnet.runtime.propagation.rules.rule import (
+    RuleResult,
+    VertexCost,
+    gaussian_part,
+    linearised,
+    on_whole_cumulants,
+    row_blocks,
+    with_own,
+)
+from cumulantnet.runtime.propagation.schedule import Block
+from cumulantnet.runtime.propagation.storage.state import State, Through
 
 _FEWEST_POINTS, _POINTS_A_UNIT = 1024, 4
 _REACH = 2.0  # the points resolve what happens within so many standard deviations
 _NEGLIGIBLE = math.log(1e-4)  # of a class's variance, against the largest
 _MOST_RIVALS, _POINTS_A_RIVAL = 16, 256
 _ENTRIES_AT_ONCE = 2**20
+
+
+def rows_rule(block: Block, state: State, through: Through) -> RuleResult:
+    vertex, entering = block.vertex, gaussian_part(block, state, through)
+    function = partial(rows_cumulants, vertex)
+    return on_whole_cumulants(block, through, vertex.kind.replace("_", " "), function, entering, _cost(vertex))
 
 
 def _point_count(length: int) -> int:
@@ -41,12 +56,11 @@ def _cubature(length: int) -> Tensor:
         return torch.cat([half, -half])
 
 
-def through_rows(vertex: Rows, mean: Tensor, cov: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row is taken as Gaussian, and its averages over a fixed set of points."""
+def rows_cumulants(vertex: Rows, mean: Tensor, cov: Tensor) -> tuple[Tensor, Tensor]:
     shape, units = (vertex.rows, vertex.length), vertex.inputs
     precision = widest_float(mean)
     centre = mean[:, :units].unflatten(1, shape).to(precision)
-    entering = _row_blocks(cov, *shape).to(precision)
+    entering = row_blocks(cov, *shape).to(precision)
     # Below this floor a variance is lost in rounding: that of the covariance, or of the function's values.
     floor = torch.finfo(cov.dtype).eps * entering.diagonal(dim1=2, dim2=3).abs().amax(2)
     floor = floor + (1e-18 if precision == torch.float64 else 1e-9) * (1 + centre.amax(2).clamp(min=0) ** 2)
@@ -60,11 +74,11 @@ def through_rows(vertex: Rows, mean: Tensor, cov: Tensor) -> tuple[Tensor, Tenso
     explained = torch.einsum("pa,gprb->grab", points, values) / len(points)
     if vertex.kind.endswith("softmax") and vertex.length > 1 and not mean.is_meta and not is_functorch_active():
         new_mean, own, explained = _with_rare_winners(vertex, centre, root, points, (new_mean, own, explained))
-    new_cov = _mapped(torch.linalg.solve(root, explained).mT, cov)
+    new_cov = linearised(torch.linalg.solve(root, explained).mT, cov)
     if _shares_remainders(vertex):
         remainder = own - explained.mT @ explained
         new_cov[:, :units, :units] += _shared_remainder(new_mean, remainder, own, cov[:, :units, :units])
-    return _with_own(new_mean, own, mean, new_cov)
+    return with_own(new_mean, own, mean, new_cov)
 
 
 def _with_rare_winners(
@@ -123,44 +137,22 @@ def _shared_remainder(p: Tensor, remainder: Tensor, own: Tensor, cov: Tensor) ->
     Those terms are J u^2 / 2, where J is the Jacobian at p and u = z - p z. Each row's are scaled to its remainder.
     """
     centring = torch.eye(p.shape[2], dtype=p.dtype, device=p.device) - p[:, :, None]
-    jacobian, squares = p[..., None] * centring, _mapped(centring, cov) ** 2
-    quadratic = jacobian @ _row_blocks(squares, *p.shape[1:]).to(p.dtype) @ jacobian
+    jacobian, squares = p[..., None] * centring, linearised(centring, cov) ** 2
+    quadratic = jacobian @ row_blocks(squares, *p.shape[1:]).to(p.dtype) @ jacobian
     tiny = max(1e-60, torch.finfo(p.dtype).tiny ** 0.5)
     floors = (torch.finfo(cov.dtype).eps * x.detach().diagonal(dim1=2, dim2=3).amax(2) + tiny for x in (own, quadratic))
     wanted, found = map(_square_root, (remainder, quadratic), floors)
-    return _mapped(wanted @ torch.linalg.solve(found, jacobian), squares)
+    return linearised(wanted @ torch.linalg.solve(found, jacobian), squares)
 
 
-def rows_work(vertex: Rows) -> Work:
+def _cost(vertex: Rows) -> VertexCost:
     units, length, width = vertex.inputs, vertex.length, vertex.inputs + vertex.kept
     values = _point_count(length) * units  # in float64, so each counts twice
     products = 6 * values * length + 26 * units * length**2 + 4 * units * length * width
     entries = 10 * values + 24 * units * length + 4 * width**2
     if _shares_remainders(vertex):
         products, entries = products + 60 * units * length**2 + 8 * units**2 * length, entries + 5 * units**2
-    return Work(10 * values + 3 * width**2, products, entries, entries)
-
-
-def _mapped(slope: Tensor, cov: Tensor) -> Tensor:
-    """The first units through one matrix a row: `slope` is (groups, rows, length, length)."""
-    shape, units = slope.shape[1:3], math.prod(slope.shape[1:3])
-    for _ in range(2):
-        mapped = slope.to(cov.dtype) @ cov[:, :units].unflatten(1, shape)
-        cov = torch.cat([mapped.flatten(1, 2), cov[:, units:]], 1).mT
-    return (cov + cov.mT) / 2
-
-
-def _with_own(new_mean: Tensor, own: Tensor, mean: Tensor, new_cov: Tensor) -> tuple[Tensor, Tensor]:
-    """The new state, with each row's `own` covariance put in."""
-    _row_blocks(new_cov, *own.shape[1:3]).copy_(own)
-    first = new_mean.flatten(1).to(mean.dtype)
-    return torch.cat([first, mean[:, first.shape[1] :]], 1), new_cov
-
-
-def _row_blocks(cov: Tensor, rows: int, length: int) -> Tensor:
-    """(groups, rows, length, length): a view of each row's own covariance."""
-    block = cov[:, : rows * length, : rows * length].unflatten(2, (rows, length)).unflatten(1, (rows, length))
-    return torch.diagonal(block, dim1=1, dim2=3).permute(0, 3, 1, 2)
+    return VertexCost(10 * values + 3 * width**2, products, entries, entries)
 
 
 def _square_root(cov: Tensor, floor: Tensor) -> Tensor:
@@ -174,29 +166,3 @@ def _square_root(cov: Tensor, floor: Tensor) -> Tensor:
         correction = vectors @ (rotated / (roots[..., :, None] + roots[..., None, :])) @ vectors.mT
     root: Tensor = (vectors * roots[..., None, :]) @ vectors.mT + correction
     return root
-
-
-def through_power(vertex: Power, mean: Tensor, cov: Tensor) -> tuple[Tensor, Tensor]:
-    """Each unit keeps its sign, so it is taken as log-normal."""
-    centre, p = mean[:, : vertex.units], vertex.exponent
-    relative = cov.diagonal(dim1=1, dim2=2)[:, : vertex.units] / centre / centre
-    if not centre.is_meta:
-        _require_one_sign(vertex, centre)
-    relative = relative.clamp(min=0)
-    log_variance = relative.log1p()
-    new_mean = centre**p * (p * (p - 1) / 2 * log_variance).exp()
-    own = new_mean**2 * (p * p * log_variance).expm1()
-    resolved = relative.clamp(min=torch.finfo(cov.dtype).eps)
-    slope = new_mean / centre * (p * resolved.log1p()).expm1() / resolved
-    return _with_own(new_mean, own[..., None, None], mean, _mapped(slope[..., None, None], cov))
-
-
-def power_work(vertex: Power) -> Work:
-    entries = 4 * (vertex.inputs + vertex.kept) ** 2
-    return Work(entries, 0, entries, entries)
-
-
-def _require_one_sign(vertex: Power, mean: Tensor) -> None:
-    subject = f"{vertex.name} takes the power {vertex.exponent:g} of a value"
-    if (mean == 0 if float(vertex.exponent).is_integer() else mean <= 0).any():
-        raise CumulantNetError(f"{subject} that must stay away from zero, but its mean is {float(mean.min()):.3g}")

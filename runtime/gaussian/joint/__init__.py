@@ -1,1 +1,0 @@
-"""Cumulants through the vertices that join several units: whole cumulants in, whole cumulants out."""
