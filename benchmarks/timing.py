@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from cumulantnet.runtime.backends import compiled  # loads numba
+from cumulantnet.runtime.backends.executor import release_arrays
 
 _SECONDS_A_TURN, _LONG_RUN = 0.1, 1.0
 
@@ -69,7 +69,7 @@ def _status(field: str) -> int:
 def peak_bytes(work: Callable[[], object]) -> float:
     """How far the resident memory rises during `work`. It needs Linux and glibc, and is NaN elsewhere."""
     gc.collect()
-    compiled.release_arrays()
+    release_arrays()
     try:
         ctypes.CDLL("libc.so.6").malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")

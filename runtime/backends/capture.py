@@ -13,7 +13,7 @@ from torch import Tensor
 from cumulantnet._support.interface import Shape
 from cumulantnet._support.numba_executor import Array
 from cumulantnet.runtime.backends.backends import UncapturableError
-from cumulantnet.runtime.backends.compiled import pull_back_in_torch
+from cumulantnet.runtime.backends.executor import pull_back_in_torch
 from cumulantnet.runtime.backends.recorder import Recorder, Varying, replay
 from cumulantnet.runtime.base.modes import is_batched
 

@@ -19,12 +19,10 @@ from cumulantnet.runtime.frontend.maps import Operator
 from cumulantnet.runtime.frontend.network import Activation, read_network
 from cumulantnet.runtime.frontend.stacks import read_stack
 from cumulantnet.runtime.prediction.answers import Answer, total_variance
+from cumulantnet.runtime.propagation.costs import Plan, plan_of
 from cumulantnet.runtime.propagation.lowering import Lowered, lowered
 from cumulantnet.runtime.propagation.objectives import Course, CumulantSlots, Output, OutputSlots
-from cumulantnet.runtime.propagation.operands import Operands, checked_like
-from cumulantnet.runtime.propagation.program.costs import Plan, plan_of
-from cumulantnet.runtime.propagation.program.running import fed, run
-from cumulantnet.runtime.propagation.source import InputSource
+from cumulantnet.runtime.propagation.operands import InputSource, Operands, checked_like
 from cumulantnet.runtime.propagation.storage.state import Through
 from cumulantnet.runtime.propagation.truncation import Rule, Truncation
 from cumulantnet.runtime.sampling.forward import Forward
@@ -109,7 +107,7 @@ class Expansions:
             try:
                 for start in range(0, len(inputs), step):
                     operands, found = self._lowered(inputs[start : start + step], order, components)
-                    values = run(found.program, TORCH, fed(found.program, operands), operands.source)
+                    values = found.program.run(TORCH, found.program.bind(operands), operands.source)
                     parts.append([values[slot.index].cpu().double() for slot in found.results.now])
             except (CumulantNetError, CumulantNetWarning):
                 return []

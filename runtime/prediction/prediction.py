@@ -23,8 +23,8 @@ from cumulantnet.runtime.prediction.answers import Answer, rounding_error
 from cumulantnet.runtime.prediction.choosing import Search
 from cumulantnet.runtime.prediction.distribution import SampledOutputs
 from cumulantnet.runtime.prediction.expansions import Expansions, readable_network
-from cumulantnet.runtime.propagation.evaluation import require_finite_parameters, shape_of_samples
-from cumulantnet.runtime.sampling.forward import Forward, tensors_of
+from cumulantnet.runtime.propagation.evaluation import shape_of_samples
+from cumulantnet.runtime.sampling.forward import Forward, require_finite_parameters, tensors_of
 from cumulantnet.runtime.sampling.inputs import Inputs
 from cumulantnet.runtime.sampling.points import ENTRIES_AT_ONCE, REPLICATES
 from cumulantnet.runtime.statistics.cumulants import Cumulants

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from types import SimpleNamespace
 from typing import Any, Generic, Self
 
 import torch
@@ -17,14 +16,12 @@ from cumulantnet.runtime.frontend.stacks import read_stack
 from cumulantnet.runtime.propagation.costs import Plan, plan_of
 from cumulantnet.runtime.propagation.lowering import Lowered, lowered
 from cumulantnet.runtime.propagation.objectives import Objective, Results
-from cumulantnet.runtime.propagation.operands import Operands, checked_like, tensors_of_map
+from cumulantnet.runtime.propagation.operands import InputSource, Operands, checked_like, tensors_of_map
 from cumulantnet.runtime.propagation.program import Env
 from cumulantnet.runtime.propagation.regression import carrying_targets, of_differences, target_variance
 from cumulantnet.runtime.propagation.replay import Replay
 from cumulantnet.runtime.propagation.schedule import Mask
-from cumulantnet.runtime.propagation.source import InputSource
 from cumulantnet.runtime.propagation.truncation import TruncationLike, as_rule
-from cumulantnet.runtime.sampling.forward import require_finite_parameters as require_finite_parameters
 from cumulantnet.runtime.sampling.forward import tensors_of
 from cumulantnet.runtime.statistics.cumulants import Cumulants
 from cumulantnet.runtime.statistics.statistics import Statistics
@@ -136,10 +133,6 @@ class Evaluation(Generic[Results]):
             return TORCH
         pays = self._repeats >= self.lowered.break_even
         return NUMBA if pays or plan_of(self.lowered.program, TORCH).peak_bytes > _MOST_BYTES_IN_TORCH else TORCH
-
-    @property
-    def choice(self) -> Any:  # SHIM
-        return SimpleNamespace(loop_pays=lambda *_: True, note_loop=lambda *_: None)
 
     @property
     def plan(self) -> Plan:

@@ -13,7 +13,7 @@ from cumulantnet._support.numba_executor import Executor
 from cumulantnet._support.numba_products import mode_product, multiply, multiply_packed
 from cumulantnet._support.numba_tables import contribute, row_starts
 from cumulantnet._support.numba_transposes import transpose
-from cumulantnet.runtime.backends import compiled
+from cumulantnet.runtime.backends import executor as runtime_executor
 
 SIDES = [1, 3, 5, 6, 7, 16, 17, 64, 65, 129, 270]
 each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -24,9 +24,9 @@ def machine(request, monkeypatch, dtype):
     if request.param == "shared":
         return SharedExecutor(np.dtype(dtype))
     if request.param == "borrowed":
-        monkeypatch.setattr(compiled, "is_torch_faster", lambda: True)
-        monkeypatch.setattr(compiled, "is_large_product", lambda *_: True)
-        return compiled.executor_for(np.dtype(dtype), ())
+        monkeypatch.setattr(runtime_executor, "is_torch_faster", lambda: True)
+        monkeypatch.setattr(runtime_executor, "is_large_product", lambda *_: True)
+        return runtime_executor.executor_for(np.dtype(dtype), ())
     return Executor(np.dtype(dtype))
 
 

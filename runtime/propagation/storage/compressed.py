@@ -16,9 +16,8 @@ import torch
 from torch import Tensor
 
 from cumulantnet._support.interface import Cost, Shape, Slice, StageCost
-from cumulantnet.runtime.backends.backends import Backend
+from cumulantnet.runtime.backends.backends import Backend, Multiply, multiplier
 from cumulantnet.runtime.backends.kernels import linear_kernel
-from cumulantnet.runtime.backends.matrix_products import Multiply, multiplier
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.propagation.program import Value
 from cumulantnet.runtime.propagation.schedule import Chain

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from cumulantnet._support.interface import COMPRESSED_TERMS, LEGS
-from cumulantnet.runtime.backends.matrix_products import Multiply
+from cumulantnet.runtime.backends.backends import Multiply
 
 
 def divisor(squares: Tensor) -> Tensor:

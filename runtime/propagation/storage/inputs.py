@@ -15,8 +15,8 @@ from cumulantnet.runtime.backends.backends import NUMBA, Backend
 from cumulantnet.runtime.backends.kernels import linear_kernel
 from cumulantnet.runtime.backends.ops import Add
 from cumulantnet.runtime.base.modes import as_operand
+from cumulantnet.runtime.propagation.operands import InputSource
 from cumulantnet.runtime.propagation.program import Builder, CacheKey, Value
-from cumulantnet.runtime.propagation.source import InputSource
 from cumulantnet.runtime.propagation.storage.local import Diagonal
 from cumulantnet.runtime.propagation.storage.state import (
     Mapped,
@@ -155,7 +155,7 @@ class Supports:
         return cls(tuple((i, matrix[i[:, None], i][None]) for i, matrix in zip(indices, cov, strict=True)))
 
     def mapped(self, stage: Stage, weight: Tensor) -> tuple[Tensor, ...]:
-        from cumulantnet.runtime.backends.compiled import call_compiled  # loads numba
+        from cumulantnet.runtime.backends.executor import call_compiled  # loads numba
 
         def in_torch(weight: Tensor) -> tuple[Tensor]:
             return (torch.cat([stage.function(weight[:, i], cov)[0] for i, cov in self.parts]),)

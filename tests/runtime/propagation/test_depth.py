@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import cumulantnet as cn
-from cumulantnet.runtime.backends import matrix_products
+from cumulantnet.runtime.backends import backends
 from cumulantnet.runtime.backends.backends import NUMBA
 from cumulantnet.runtime.propagation import lowering, schedule
 from cumulantnet.runtime.propagation.storage.compressed import remainder_for
@@ -186,12 +186,12 @@ def test_only_a_slightly_negative_variance_becomes_zero():
 
 
 def test_our_own_product_takes_views_and_has_torch_s_gradients(monkeypatch):
-    monkeypatch.setattr(matrix_products, "_LEAST_WORK", 1)
+    monkeypatch.setattr(backends, "_LEAST_WORK", 1)
     generator = torch.Generator().manual_seed(0)
     a, b, c = (torch.randn(2, 37, 41, dtype=torch.float64, generator=generator).requires_grad_() for _ in range(3))
     found, expected = (
         (result := multiply(a[:, :30, :9].mT, b[:, :30], c[:, :9]), *torch.autograd.grad(result.sum(), (a, b, c)))
-        for multiply in (matrix_products.multiplier(NUMBA), lambda a, b, c: a @ b + c)
+        for multiply in (backends.multiplier(NUMBA), lambda a, b, c: a @ b + c)
     )
     torch.testing.assert_close(found, expected)
 

@@ -295,9 +295,9 @@ def test_results_have_the_models_dtype(backend):
 @pytest.mark.parametrize("activation", [QUADRATIC, nn.ReLU()])
 def test_threads_do_not_change_the_result(activation, forked, monkeypatch):
     from cumulantnet._support import numba_executor
-    from cumulantnet.runtime.backends import compiled, torch_threads
+    from cumulantnet.runtime.backends import torch_threads
+    from cumulantnet.runtime.backends.executor import TorchExecutor
 
-    executor = compiled.TorchExecutor
     if forked:
         monkeypatch.setattr(torch_threads, "_IMPORTING_PROCESS", -1)
         monkeypatch.delattr(torch_threads, "share")
@@ -306,7 +306,7 @@ def test_threads_do_not_change_the_result(activation, forked, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     for batch in ((), (4,)):
         for least_work in (10**18, 1):
-            monkeypatch.setattr(executor, "least_shared_work", least_work)
+            monkeypatch.setattr(TorchExecutor, "least_shared_work", least_work)
             out = list(cn.propagate(model, gaussian(5, batch), 3, "numba"))
             results.append([*out, *torch.autograd.grad(probe(out), list(model.parameters()))])
         assert_close(*results[-2:])

@@ -166,7 +166,7 @@ def _copy(array: Array) -> Array:
 
 
 class TorchExecutor(Executor):
-    """Reuses large arrays, and runs on torch's threads."""
+    """Reuses large arrays, runs on torch's threads, and leaves large products to torch."""
 
     if torch_threads.is_usable():
         least_shared_work = 1_000_000  # those threads are mostly awake
@@ -176,10 +176,6 @@ class TorchExecutor(Executor):
 
     def share(self, function: Any, threads: int, pointers: Sequence[int]) -> None:
         (torch_threads.share if torch_threads.is_usable() else super().share)(function, threads, pointers)
-
-
-class _BorrowingExecutor(TorchExecutor):
-    """Leaves large products to torch. They are no launches, so a capture cannot hold them."""
 
     def borrow_product(self, c: Any, a: Any, b: Any, adding: bool, symmetric: bool) -> bool:
         if not (is_large_product(a, b, symmetric) and is_torch_faster()):
@@ -191,7 +187,7 @@ class _BorrowingExecutor(TorchExecutor):
 
 
 def executor_for(dtype: np.dtype[Any], watched: Sequence[Any]) -> TorchExecutor:
-    return _BorrowingExecutor(dtype, watched, torch.get_num_threads())
+    return TorchExecutor(dtype, watched, torch.get_num_threads())
 
 
 class _CompiledStage(torch.autograd.Function):

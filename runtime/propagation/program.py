@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from cumulantnet._support.interface import Cost, Shape, Stage, StageCost
-from cumulantnet.runtime.backends import ops as _ops
 from cumulantnet.runtime.backends.backends import Backend
 from cumulantnet.runtime.backends.ops import KernelStage, MakeConstant, Op, TorchFunction
 
@@ -39,10 +38,6 @@ class Value:
     tracked: bool  # a gradient flows through it
     key: CacheKey | None = None
 
-    @property
-    def recipe(self) -> CacheKey | None:  # SHIM
-        return self.key
-
 
 class Call(NamedTuple):
     op: Op
@@ -69,10 +64,6 @@ class Input(NamedTuple):
     fetch: Callable[[Any], Any]
     is_parameter: bool
 
-    @property
-    def slot(self) -> Value:  # SHIM
-        return self.value
-
 
 @dataclass(frozen=True, eq=False)
 class Program:
@@ -84,14 +75,6 @@ class Program:
     size: int  # of an Env
     dtype: torch.dtype
     plans: dict[str, Any] = field(default_factory=dict)  # by backend, once they are counted
-
-    @property
-    def feeds(self) -> tuple[Input, ...]:  # SHIM
-        return self.inputs
-
-    @property
-    def slot_count(self) -> int:  # SHIM
-        return self.size
 
     def bind(self, operands: Any) -> Env:
         env: Env = [None] * self.size
@@ -157,8 +140,6 @@ class Builder:
         self._inputs.append(Input(self._value(shape, tracked, key), fetch, is_parameter=False))
         return self._inputs[-1].value
 
-    feed = input  # SHIM
-
     def parameter(self, fetch: Callable[[Any], Tensor]) -> Value:
         tensor = fetch(self.operands)
         self._inputs.append(Input(self._value(tensor.shape, tensor.requires_grad), fetch, is_parameter=True))
@@ -203,8 +184,6 @@ class Builder:
         `scratch` counts the entries of its temporaries. `sides` lists the inputs that each side of the products depends
         on: by default the first on one side, and the others opposite.
         """
-        if typed := _shim(self, name, function, inputs, shapes[0]):  # SHIM
-            return self.run(typed, *inputs)  # SHIM
         forward = [Cost("elementwise", operations, sum(map(math.prod, shapes)) + scratch)]
         if products:
             sides = sides or (tuple(range(len(inputs))[:1]), tuple(range(1, len(inputs))))
@@ -233,15 +212,3 @@ class Builder:
         """Every call so far. An objective adds calls to earlier blocks, and these move there to free memory early."""
         calls = sorted(self._calls, key=lambda call: call.block)
         return Program(tuple(self._inputs), tuple(calls), (), self._size, self.dtype)
-
-
-def _shim(builder: Builder, name: str, function: Any, inputs: Any, shape: Shape) -> Any:
-    """Until every rule names its op."""
-    if name == "identity":
-        return MakeConstant(function, shape)
-    if name == "expand":
-        return _ops.Expand(shape[0])
-    if name == "check" and function.__name__ == "margin":
-        return _ops.VarianceMargin(torch.finfo(builder.dtype).eps ** 0.5)
-    kind = {"add": _ops.Add, "close pairs": _ops.AddCorrection, "level": _ops.Divide, "diagonal": _ops.TakeDiagonal}
-    return kind[name]() if name in kind and kind[name]().shape(*(x.shape for x in inputs)) == tuple(shape) else None

@@ -1,1 +1,0 @@
-from cumulantnet.runtime.propagation.program import Builder as Builder

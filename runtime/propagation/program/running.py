@@ -1,3 +1,0 @@
-from cumulantnet.runtime.propagation.program import Env, Program
-
-Values, fed, run = Env, Program.bind, Program.run
