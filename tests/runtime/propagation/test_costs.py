@@ -42,20 +42,17 @@ FORMS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::cumulantnet.CumulantNetWarning")
 @pytest.mark.parametrize("gradient", [False, True])
 @pytest.mark.parametrize("depth", [1, 3])
 @pytest.mark.parametrize("form", FORMS)
 def test_the_products_of_a_plan_are_those_that_torch_counts(form, depth, gradient):
     activation, truncation, make = FORMS[form]
     stats = make()
+    x = stats.cumulants
     model = cn.mlp([stats.cumulants.width, *[stats.cumulants.width + 2] * depth, 3], activation, 0)
     runs = [
         (stats, lambda: cn.loss(model, stats, truncation, "torch", allow_invalid=True)),
-        (
-            stats.cumulants,
-            lambda: sum(f.sum() for f in at_once(cn.propagate(model, stats.cumulants, truncation, "torch"))),
-        ),
+        (x, lambda: sum(map(torch.sum, at_once(cn.propagate(model, x, truncation, "torch", allow_invalid=True))))),
     ]
     for given, run in runs:
         planned, counted = planned_and_counted(model, given, truncation, run, gradient)
@@ -89,7 +86,7 @@ def planned_and_counted(model, given, truncation, run, gradient):
 
 
 def at_once(cumulants):
-    return [form for form in cumulants._forms if isinstance(form, torch.Tensor)]
+    return [form for form in cumulants.storage.sources if isinstance(form, torch.Tensor)]
 
 
 def test_a_plan_takes_a_mask():
@@ -98,11 +95,11 @@ def test_a_plan_takes_a_mask():
 
 
 def test_reused_memory_never_belongs_to_a_living_result():
-    model, x = cn.mlp([3, 200, 200]).requires_grad_(False), statistics(3, 2).cumulants
-    row = cn.propagate(model, x).cov[1, 5]
+    model, x = cn.mlp([3, 300, 300]).requires_grad_(False), statistics(3, 2).cumulants
+    row = cn.propagate(model, x, 2, "numba").cov[1, 5]
     before = row.clone()
     model[0].weight *= 2
-    assert not torch.equal(cn.propagate(model, x).cov[1, 5], before)
+    assert not torch.equal(cn.propagate(model, x, 2, "numba").cov[1, 5], before)
     assert torch.equal(row, before)
 
 
