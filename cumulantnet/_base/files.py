@@ -36,17 +36,19 @@ def checked_path(path: object, of: str = "a file") -> str:
 
 
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+def replacing(path: str | os.PathLike[str], private: bool = False) -> Iterator[Path]:
     """Yield a scratch file that becomes `path` once the block ends well, so no reader sees half a file.
 
-    An old file hands on its permissions. A pipe, a device or a name like /dev/stdout is written to, and stays.
+    An old file hands on its permissions, unless the new one is `private`: for its owner alone.
+    A pipe, a device or a name like /dev/stdout is written to, and stays.
     """
     name = checked_path(path)
     try:
         old = status_of(name)
         descriptor = _descriptor_named(name) if old else None
         is_stream = old is not None and (descriptor is not None or not stat.S_ISREG(old.st_mode))
-        with _streamed(name, descriptor) if is_stream else _renamed(Path(os.path.realpath(name)), old) as scratch:
+        target = Path(os.path.realpath(name))
+        with _streamed(name, descriptor) if is_stream else _renamed(target, old, private) as scratch:
             yield scratch
     except (FileExistsError, NotADirectoryError) as error:
         raise CumulantNetError(f"cannot write {name}: a file stands where a folder is needed") from error
@@ -71,14 +73,14 @@ def status_of(path: str | os.PathLike[str]) -> os.stat_result | None:
 
 
 @contextlib.contextmanager
-def _renamed(target: Path, old: os.stat_result | None) -> Iterator[Path]:
+def _renamed(target: Path, old: os.stat_result | None, private: bool) -> Iterator[Path]:
     scratch = target.parent / f".{uuid.uuid4().hex}.part"
     with _removed_afterwards(scratch):
         target.parent.mkdir(parents=True, exist_ok=True)
-        if old:
+        if old or private:
             scratch.touch(0o600)  # what was private is not open to others for a moment
         yield scratch
-        if old:
+        if old and not private:
             _hand_on(old, scratch)
         scratch.replace(target)
 
