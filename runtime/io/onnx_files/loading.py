@@ -1,7 +1,10 @@
 """Read an ONNX file. The `onnx` package parses and checks it, and nothing in it is run as code."""
 
+import contextlib
+import itertools
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +15,6 @@ from torch import Tensor, nn
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.container import FilePath, container_kind
 from cumulantnet.runtime.base.memory import require_memory
-from cumulantnet.runtime.frontend.tracing.sandbox import Sandbox
 from cumulantnet.runtime.io.onnx_files.model import OnnxModel, OnnxNode
 from cumulantnet.runtime.io.onnx_files.operators import OPERATORS
 from cumulantnet.runtime.networks.models import private_generator
@@ -22,15 +24,17 @@ _STANDARD = ("", "ai.onnx")
 # The operators whose constant operands are weights, and how many of their operands may be.
 _WEIGHTED = dict.fromkeys(("Gemm", "MatMul", "Einsum", "Add", "Mul", "PRelu", "Conv", "ConvTranspose"), 3)
 _WEIGHTED |= {name: 3 for name in OPERATORS if name.endswith("Normalization")} | {"RNN": 4, "GRU": 4, "LSTM": 4}
+_NOISE_OFF = {"RandomNormal": {"scale": 0}, "RandomNormalLike": {"scale": 0}, "Dropout": {"is_off": 1}}
+_USUAL_SIZES, _MOST_TRIALS = (8, 28, 32, 64, 224), 200
 
 
 def load_onnx(path: FilePath) -> OnnxModel:
     name = os.fspath(path)
     file = _parsed(name)
     try:
-        model = _model(file)
-        if model.input_shape is not None:
-            _try_out(model, model.input_shape)
+        model, sizes = _model(file)
+        with torch.no_grad(), torch.random.fork_rng([]), _without_noise(model):
+            _settle_first_axis(model, sizes)
     except CumulantNetError as error:
         raise CumulantNetError(f"cannot load {name}: {error}") from error
     return model
@@ -83,7 +87,8 @@ def _needed(file: Any) -> list[Any]:
     return nodes[::-1]
 
 
-def _model(file: Any) -> OnnxModel:
+def _model(file: Any) -> tuple[OnnxModel, list[int]]:
+    """With the sizes of its input, which are 0 where the file leaves them open."""
     graph = file.graph
     opset = max((entry.version for entry in file.opset_import if entry.domain in _STANDARD), default=0)
     if opset < _OLDEST_OPSET:
@@ -99,20 +104,32 @@ def _model(file: Any) -> OnnxModel:
         if node.op_type == "Constant":
             arrays[node.output[0]] = np.asarray(next(iter(attributes.values()), None))
         else:
-            nodes.append(_node(node, attributes, opset))
+            nodes.append(_node(node, attributes, opset, arrays))
+    nodes = _with_safe_softmax(nodes, arrays, graph.output[0].name)
     weights = {name for node in nodes for name in node.inputs[: _WEIGHTED.get(node.operator, 0)]} & stored
     kind, ends = inputs[0].type.tensor_type, (inputs[0].name, graph.output[0].name)
     dtype = _dtype(kind.elem_type)
     read = {ends[1], *(name for node in nodes for name in node.inputs)}
     tensors = {name: _tensor(array, dtype, name in weights) for name, array in arrays.items() if name in read}
-    sizes = [axis.dim_value for axis in kind.shape.dim]  # 0 where it is left open
+    if any(axis.HasField("dim_value") and not axis.dim_value for axis in kind.shape.dim):
+        raise CumulantNetError("its input has an axis of length 0")
+    sizes = [max(axis.dim_value, 0) for axis in kind.shape.dim]
     shape = tuple(sizes[len(sizes) != 1 :])
     input_shape = shape if shape and min(shape) > 0 else None
-    return OnnxModel(nodes, tensors, ends, input_shape, None if len(sizes) == 1 else max([*sizes[:1], 1])).eval()
+    batch = None if len(sizes) == 1 else 1
+    return OnnxModel(nodes, tensors, ends, input_shape, batch).eval(), sizes
 
 
-def _node(node: Any, attributes: dict[str, Any], opset: int) -> OnnxNode:
+def _node(node: Any, attributes: dict[str, Any], opset: int, arrays: dict[str, Any]) -> OnnxNode:
     """What an operator meant in earlier opsets is made explicit here."""
+    from onnx import TensorProto, helper
+
+    if node.op_type == "CastLike" and node.input[1] in arrays:
+        attributes["to"] = helper.np_dtype_to_tensor_dtype(arrays[node.input[1]].dtype)
+    if "to" in attributes:
+        known = TensorProto.DataType.items()
+        kind = next((name for name, code in known if code == attributes["to"]), str(attributes["to"]))
+        return OnnxNode("Cast", {"to": kind}, node.input[:1], node.output)
     operator = "Upsample" if node.op_type == "Resize" and opset < 11 else node.op_type
     if operator in ("Softmax", "LogSoftmax") and opset < 13:
         attributes = {"axis": 1, "flattens": True} | attributes
@@ -121,6 +138,21 @@ def _node(node: Any, attributes: dict[str, Any], opset: int) -> OnnxNode:
     elif operator == "ConstantOfShape" and "value" in attributes:
         attributes["value"] = attributes["value"].flat[0].item()
     return OnnxNode(operator, attributes, node.input, node.output)
+
+
+def _with_safe_softmax(nodes: list[OnnxNode], arrays: dict[str, Any], output: str) -> list[OnnxNode]:
+    """torch exports masked attention as Where(IsNaN(p), 0, p), which zeroes the rows that are masked throughout."""
+    makers = {node.outputs[0]: node for node in nodes}
+    for position, node in enumerate(nodes):
+        if node.operator != "Where":
+            continue
+        test, softmax = makers.get(node.inputs[0]), makers.get(node.inputs[2])
+        is_zero = np.array_equal(np.ravel(arrays.get(node.inputs[1], 1)), [0])
+        is_guarded = is_zero and test and (test.operator, test.inputs) == ("IsNaN", node.inputs[2:])
+        if is_guarded and softmax and softmax.operator == "Softmax":
+            nodes[position] = OnnxNode("Softmax", softmax.attributes | {"safe": True}, softmax.inputs, node.outputs)
+    read = {output, *(name for node in nodes for name in node.inputs)}
+    return [node for node in nodes if not read.isdisjoint(node.outputs)]
 
 
 def _array(tensor: Any) -> Any:
@@ -156,28 +188,89 @@ def _tensor(array: Any, dtype: torch.dtype, is_weight: bool) -> Tensor:
     if array.dtype.kind in "OSUc":
         raise CumulantNetError("it holds a constant that is not made of real numbers")
     if array.dtype.kind in "iub":
-        return torch.from_numpy(array.astype(bool if array.dtype.kind == "b" else np.int64))
+        return torch.from_numpy(array.copy())
     tensor = torch.from_numpy(array.astype(np.float64)).to(dtype)
     return nn.Parameter(tensor) if is_weight and tensor.ndim else tensor
 
 
-def _try_out(model: OnnxModel, shape: tuple[int, ...]) -> None:
-    """Run one sample, so that a node which cannot run is named now. A fixed batch is dropped where nothing needs it."""
-    require_memory(8 * math.prod(shape) * (model.batch or 1), f"an input of shape {shape}")
-    like = next((tensor for tensor in model.state_dict().values() if tensor.is_floating_point()), torch.empty(0))
-    sample = torch.rand(1, *shape, generator=private_generator(0), device="cpu").to(like)
+@contextlib.contextmanager
+def _without_noise(model: OnnxModel) -> Iterator[None]:
+    noisy = {node: node.attributes for node in model.nodes if node.operator in _NOISE_OFF}
+    for node, attributes in noisy.items():
+        node.attributes = attributes | _NOISE_OFF[node.operator]
+    yield
+    for node, attributes in noisy.items():
+        node.attributes = attributes
 
-    def run() -> Any:
+
+def _settle_first_axis(model: OnnxModel, sizes: list[int]) -> None:
+    """Run the graph, so that a node which cannot run is named now, and see whether its first axis is a batch."""
+    if not sizes:
+        raise CumulantNetError("its input is a single number, with no axis for a batch")
+    shape = _running_shape(model, sizes)
+    if len(sizes) == 1 or sizes[0] == 1:
+        return
+    trials = [_noise(model, (sizes[0] or 3, *shape[1:]), is_signed) for is_signed in (False, True)]
+    try:
+        wholes = [model.values(trial)[model.ends[1]] for trial in trials]
+    except CumulantNetError:
+        return  # an open batch that only runs with one sample
+    pairs = list(zip(trials, wholes, strict=True))
+    for model.batch in dict.fromkeys((1, shape[0])):  # a fixed batch is dropped where nothing needs it
+        if all(_runs_row_by_row(model, trial, whole, exactly=all(sizes)) for trial, whole in pairs):
+            return
+    if not all(sizes):
+        raise CumulantNetError(
+            f"its first axis is no batch: {_mixing(model, trials[0])}. Export it with the batch first, or fixed sizes"
+        )
+    model.batch, model.input_shape = None, shape
+
+
+def _running_shape(model: OnnxModel, sizes: list[int]) -> tuple[int, ...]:
+    """An input's shape that the graph runs on. Open sizes are tried from usual ones and those of the weights."""
+    stored = (size for weight in model.parameters() for size in weight.shape)
+    usual = list(dict.fromkeys([*_USUAL_SIZES, *stored]))[: 3 * len(_USUAL_SIZES)]
+    choices = [[size] if size else usual if axis or len(sizes) == 1 else [1] for axis, size in enumerate(sizes)]
+    shapes = list(itertools.islice(itertools.product(*choices), 10_000))
+    shapes.sort(key=lambda shape: (len(set(shape[-2:])), math.prod(shape)))
+    errors = []
+    for shape in shapes[:_MOST_TRIALS]:
         try:
-            with torch.no_grad():
-                return Sandbox(model).run(sample)
+            model.values(_noise(model, shape))
         except CumulantNetError as error:
-            raise CumulantNetError(str(error).removeprefix("cannot propagate through ")) from error
+            errors.append(f"{error}{'' if len(shapes) == 1 else f'; tried on {shape}, as the file leaves sizes open'}")
+        else:
+            return shape
+    raise CumulantNetError(next((error for error in errors if "not supported" in error), errors[0]))
 
-    expected, fixed = run(), model.batch
-    if fixed and fixed > 1:
-        model.batch = 1
-        try:
-            torch.testing.assert_close(run(), expected, rtol=1e-4, atol=1e-4)
-        except (AssertionError, CumulantNetError):
-            model.batch = fixed
+
+def _noise(model: OnnxModel, shape: tuple[int, ...], is_signed: bool = False) -> Tensor:
+    require_memory(8 * math.prod(shape), f"an input of shape {shape}")
+    like = next((tensor for tensor in model.state_dict().values() if tensor.is_floating_point()), torch.empty(0))
+    uniform = torch.rand(shape, generator=private_generator(0), device="cpu").to(like)
+    return 10 * uniform - 5 if is_signed else uniform
+
+
+def _runs_row_by_row(model: OnnxModel, samples: Tensor, whole: Tensor, exactly: bool) -> bool:
+    """Whether each sample alone gives its part of the batch's output: the same numbers, and `exactly` the same axes."""
+    rows = slice(None) if model.batch == 1 else slice(None, None, -(-len(samples) // 16))
+    try:
+        ours = model(samples[rows]).double()
+        parts = whole.reshape(len(samples), *ours.shape[1:]).double()
+    except (CumulantNetError, RuntimeError):
+        return False
+    if exactly and parts.squeeze().shape != whole.squeeze().shape:
+        return False
+    largest = float(parts.nan_to_num(0, 0, 0).abs().max()) if parts.numel() else 0
+    return torch.allclose(ours, parts[rows], 1e-4, 1e-4 * largest, equal_nan=True)
+
+
+def _mixing(model: OnnxModel, samples: Tensor) -> str:
+    """The first node with an entry that depends on two samples."""
+    changed = [samples.index_fill(0, torch.tensor([row]), 2) for row in (0, 1)]
+    plain, first, second = (model.values(given, keep_all=True) for given in (samples, *changed))
+    for position, node in enumerate(model.nodes):
+        name = next(filter(None, node.outputs))
+        if ((first[name] != plain[name]) & (second[name] != plain[name])).any():
+            return f"layer {position} ({node.operator}) mixes along it"
+    return f"the output of layer {len(model.nodes) - 1} ({model.nodes[-1].operator}) does not have it first"

@@ -14,7 +14,10 @@ from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.io.onnx_files import recurrent, windows
 from cumulantnet.runtime.io.onnx_files.windows import numbers, require
 
-_BOOL, _REALS = 9, (1, 10, 11, 16)  # ONNX's codes of types
+_TYPES = {
+    name: getattr(torch, name.lower())
+    for name in ("BOOL", "UINT8", "INT8", "INT16", "INT32", "INT64", "FLOAT16", "BFLOAT16", "FLOAT", "DOUBLE")
+}
 
 
 def _divide(a: Tensor, b: Tensor) -> Tensor:
@@ -61,7 +64,10 @@ def _group_norm(
     return functional.group_norm(x, num_groups or x.shape[1], scale, bias, epsilon)
 
 
-def _softmax(function: Callable[..., Tensor], x: Tensor, *, axis: int = -1, flattens: bool = False) -> Tensor:
+def _softmax(
+    function: Callable[..., Tensor], x: Tensor, *, axis: int = -1, flattens: bool = False, safe: bool = False
+) -> Tensor:
+    function = torch.ops.aten._safe_softmax if safe else function
     return function(x.flatten(axis), -1).reshape(x.shape) if flattens else function(x, axis)
 
 
@@ -70,7 +76,7 @@ def _reduce(
 ) -> Tensor:
     axes = numbers(axes)
     if not axes and noop_with_empty_axes:
-        return x
+        return x.abs() if function is torch.linalg.vector_norm else x
     return function(x, dim=axes or list(range(x.ndim)), keepdim=bool(keepdims))
 
 
@@ -91,7 +97,8 @@ def _slice(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = Non
     starts, ends = numbers(starts), numbers(ends)
     axes, steps = numbers(axes) or range(len(starts)), numbers(steps) or [1] * len(starts)
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
-        x = x.index_select(axis, torch.tensor(range(x.shape[axis])[start:end:step], dtype=torch.long, device=x.device))
+        places = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
+        x = x.index_select(axis, torch.tensor(places, dtype=torch.long, device=x.device))
     return x
 
 
@@ -111,14 +118,15 @@ def _filled(shape: Tensor, *, value: Any = 0.0) -> Tensor:
     return torch.full(_sized(shape), value, device=shape.device)
 
 
-def _cast(x: Tensor, *, to: int, **rounding: Any) -> Tensor:
-    if to in _REALS:
+def _cast(x: Tensor, *, to: str) -> Tensor:
+    require(to in _TYPES, f"the type {to}")
+    if to in ("FLOAT", "DOUBLE"):
         return x if x.is_floating_point() else x.double()
-    return x.to(torch.bool if to == _BOOL else torch.long)
+    return x.to(_TYPES[to])
 
 
-def _dropout(x: Tensor, ratio: Any = None, training_mode: Any = None, *, seed: int = 0) -> Tensor:
-    return functional.dropout(x, 0.5 if ratio is None else numbers(ratio), bool(numbers(training_mode)))
+def _dropout(x: Tensor, ratio: Any = None, training_mode: Any = None, *, seed: int = 0, is_off: int = 0) -> Tensor:
+    return functional.dropout(x, 0.5 if ratio is None else numbers(ratio), bool(numbers(training_mode) and not is_off))
 
 
 def _normal(like: Tensor, *, mean: float = 0, scale: float = 1, dtype: int = 1, seed: float = 0) -> Tensor:
@@ -127,7 +135,7 @@ def _normal(like: Tensor, *, mean: float = 0, scale: float = 1, dtype: int = 1, 
 
 _SAME_IN_TORCH = (
     "Add Sub Mul Neg Sqrt Reciprocal Exp Log Abs Sign Floor Ceil Erf Sin Cos Sinh Cosh Atan Asinh Tanh Sigmoid "
-    "Relu Greater Less Where MatMul"
+    "Relu IsNaN Greater Less Where MatMul"
 )
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: getattr(torch, name.lower()) for name in _SAME_IN_TORCH.split()},

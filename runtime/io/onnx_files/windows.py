@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cumulantnet.runtime.base.memory import require_memory
+
 Sizes = Sequence[int] | None
+_TIE = 1e-6  # onnxruntime takes a coordinate so near the middle of two entries to be on it
 
 
 def numbers(given: Any) -> Any:
@@ -31,6 +34,7 @@ class _Windows:
         dilations: Sizes = None,
         pads: Sizes = None,
         auto_pad: str = "NOTSET",
+        is_transposed: bool = False,
     ) -> None:
         self.axes, self.sizes, self.kernel = x.ndim - 2, x.shape[2:], list(kernel_shape)
         self.strides, self.dilations = list(strides or [1] * self.axes), list(dilations or [1] * self.axes)
@@ -39,7 +43,10 @@ class _Windows:
         self.before, self.after, self._auto_pad = pads[: self.axes], pads[self.axes :], auto_pad
         if auto_pad.startswith("SAME"):
             sides = zip(self.sizes, self.strides, self.spans, strict=True)
-            self.share([max(span - (size % step or step), 0) for size, step, span in sides])
+            totals = [span - (size % step or step) for size, step, span in sides]
+            # There the standard and onnxruntime disagree.
+            require(min(totals) >= -1 or is_transposed, f"{auto_pad} with strides that skip the last entries")
+            self.share([max(total, 0) for total in totals])
 
     def share(self, totals: Sequence[int]) -> None:
         self.before = [total // 2 if self._auto_pad == "SAME_UPPER" else total - total // 2 for total in totals]
@@ -84,7 +91,7 @@ def conv_transpose(
     output_shape: Sizes = None,
     **geometry: Any,
 ) -> Any:
-    windows = _Windows(x, weight.shape[2:], **geometry)
+    windows = _Windows(x, weight.shape[2:], is_transposed=True, **geometry)
     whole = windows.function("conv_transpose")(
         x, weight, bias, windows.strides, 0, output_padding or 0, group, windows.dilations
     )
@@ -97,6 +104,7 @@ def conv_transpose(
 
 def max_pool(x: Tensor, *, ceil_mode: int = 0, storage_order: int = 0, **geometry: Any) -> Any:
     windows = _Windows(x, **geometry)
+    require(max(windows.dilations) == 1 or "SAME" not in geometry.get("auto_pad", ""), "auto_pad with dilations")
     padding: Any = windows.before
     if not windows.suits_pooling:  # the entry at the edge is in every window that passes it
         require(max(windows.dilations) == 1 and not ceil_mode, "uneven padding with dilations or ceil_mode")
@@ -151,20 +159,32 @@ def resize(
     require(not antialias and not exclude_outside, "antialias or exclude_outside")
     require(keep_aspect_ratio_policy == "stretch", "keeping the aspect ratio")
     axes, sizes = axes or range(x.ndim), numbers(sizes)
-    scales = [new / x.shape[axis] for axis, new in zip(axes, sizes, strict=True)] if sizes else numbers(scales)
-    for position, (axis, scale) in enumerate(zip(axes, scales, strict=True)):
+    old_sizes = np.array([x.shape[axis] for axis in axes], np.float32)
+    # In float32, as onnxruntime has it: there 10 * 0.7 is 7, and the rounding decides which entry is nearest.
+    scales = np.array(sizes, np.float32) / old_sizes if sizes else np.array(numbers(scales), np.float32)
+    exact_sizes = sizes or (old_sizes * scales).tolist()
+    if np.array_equal(np.floor(exact_sizes), old_sizes):
+        return x
+    for axis, scale, exact in zip(axes, scales, exact_sizes, strict=True):
         if scale == 1:
             continue
-        old = x.shape[axis]
-        new = sizes[position] if sizes else math.floor(old * scale)
-        centred, plain = (np.arange(new) + 0.5) / scale - 0.5, np.arange(new) / scale
-        coordinates = {"half_pixel": centred, "pytorch_half_pixel": centred * (new > 1), "asymmetric": plain}
-        coordinates["align_corners"] = np.linspace(0, old - 1, new)
+        old, new = x.shape[axis], math.floor(exact)
+        require_memory(8 * new * max(old, x.numel() // old), f"resizing to {new:,}")
+        steps = np.arange(new, dtype=np.float32)
+        centred = (steps + 0.5) / scale - 0.5
+        coordinates = {"half_pixel": centred, "pytorch_half_pixel": centred * (new > 1), "asymmetric": steps / scale}
+        coordinates["align_corners"] = steps * (old - 1) / max(new - 1, 1)
         require(coordinate_transformation_mode in coordinates, coordinate_transformation_mode)
-        at = coordinates[coordinate_transformation_mode].round(6)
+        # There the standard and onnxruntime disagree.
+        is_unclear = coordinate_transformation_mode == "align_corners" and new != exact
+        require(not is_unclear, "align_corners with a scale that gives no whole size (export it with a size)")
+        at = coordinates[coordinate_transformation_mode].astype(float)
         if mode == "nearest":
-            rounded = {"floor": np.floor(at), "ceil": np.ceil(at), "round_prefer_floor": np.ceil(at - 0.5)}
-            places = rounded.get(nearest_mode, np.floor(at + 0.5)).clip(0, old - 1).astype(int)
+            nearest = {"round_prefer_floor": np.ceil(at - 0.5 - _TIE), "round_prefer_ceil": np.floor(at + 0.5 + _TIE)}
+            nearest |= {"floor": np.floor(at), "ceil": np.ceil(at)}
+            rounding = nearest_mode or ("ceil" if scale < 1 else "floor")
+            require(rounding in nearest, f"the nearest_mode {rounding}")
+            places = nearest[rounding].clip(0, old - 1).astype(int)
             x = x.index_select(axis, torch.as_tensor(places, device=x.device))
         else:
             require(mode in ("linear", "cubic"), f"the mode {mode}")
@@ -187,7 +207,8 @@ def _interpolation(at: Any, size: int, a: float | None) -> Any:
 
 
 def upsample(x: Tensor, scales: Any, *, mode: str = "nearest") -> Tensor:
-    return resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    """Also Resize before opset 11, which rounds up where it shrinks, and else down."""
+    return resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="")
 
 
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:

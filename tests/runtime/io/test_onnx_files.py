@@ -174,6 +174,7 @@ CASES = {
         [step("Resize", "", reals(1, 1, 2, 2), mode="cubic", coordinate_transformation_mode="align_corners")],
     ),
     "Upsample": (IMAGE, [step("Upsample", reals(1, 1, 2, 3)), step("Upsample", reals(1, 1, 2, 2), mode="linear")], 9),
+    "old Resize": (IMAGE, [step("Resize", reals(1, 1, 0.7, 1.4))], 10),
     "DepthToSpace": ((1, 8, 2, 3), [step("DepthToSpace", blocksize=2)]),
     "BatchNormalization": (IMAGE, [step("BatchNormalization", *CHANNELS, weights(4), weights(4) ** 2, epsilon=0.1)]),
     "InstanceNormalization": (IMAGE, [step("InstanceNormalization", *CHANNELS)]),
@@ -206,6 +207,22 @@ CASES = {
     "open batch": (("n", 6), [step("Tanh")]),
     "batch of 4": ((4, 6), [step("Tanh")]),
     "batch of 4, needed": ((4, 2, 4), [step("Reshape", [4, -1]), step("Softmax")]),
+    "narrow Cast": (ROW, [fresh("Cast", [300, -1] * 3, to=2), step("Cast", to=1), step("Mul", "x")]),
+    "half Cast": (
+        ROW,
+        [fresh("Cast", weights(6) + 900, to=10), step("Add", np.float16(0)), step("Cast", to=1), step("Sub", "x")],
+    ),
+    "ReduceL2 of no axes": (ROW, [step("ReduceL2", noop_with_empty_axes=1)], 18),
+    "Slice from before the start": (ROW, [step("Slice", [-9], [-(2**63)], [1], [-1])]),
+    "masked Softmax": (
+        STEPS,
+        [
+            step("Add", reals([0, 0], [0, -np.inf], [-np.inf, -np.inf])),
+            step("Softmax"),
+            step("IsNaN"),
+            step("Where", np.float32(0), "y1"),
+        ],
+    ),
     "RNN": recurrent("RNN", 1, direction="reverse"),
     "GRU": recurrent("GRU", 3),
     "torch's GRU": recurrent("GRU", 3, linear_before_reset=1),
@@ -230,6 +247,59 @@ def test_public_networks(file):
         with torch.no_grad():
             out = cn.propagate(model, cn.noisy(torch.zeros(1, *model.input_shape), 1e-5), backend="torch")
             torch.testing.assert_close(out.mean, model(torch.zeros(1, *model.input_shape)), atol=1e-3, rtol=1e-3)
+
+
+def run_in_onnxruntime(path, x):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    return onnxruntime.InferenceSession(path, options).run(None, {"x": x})[0]
+
+
+@pytest.mark.parametrize("coordinates", ["half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"])
+@pytest.mark.parametrize("mode", ["linear", "cubic", "floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
+def test_resize_at_any_scale(path, coordinates, mode):
+    settings = {"mode": mode} if mode in ("linear", "cubic") else {"nearest_mode": mode}
+    x = weights(1, 1, 10, 20)
+    for scales in [(0.7, 0.9), (1.4, 0.3), (0.1, 1.1), (1.05, 1.02), (1.05, 0.35), (2.6, 1 / 3), (0.6, 1.2)]:
+        by_size = "", "", [1, 1, int(10 * scales[0]), int(20 * scales[1])]
+        for operands in [("", reals(1, 1, *scales)), by_size]:
+            written(path, x.shape, [step("Resize", *operands, coordinate_transformation_mode=coordinates, **settings)])
+            try:
+                got = cn.load_model(path)(torch.tensor(x))
+            except cn.CumulantNetError as error:
+                assert "align_corners with a scale" in str(error) and operands is not by_size
+            else:
+                np.testing.assert_allclose(got, run_in_onnxruntime(path, x), atol=1e-4, err_msg=str(operands))
+
+
+MIXING = {
+    "Softmax": [step("Relu"), step("Softmax", axis=0)],
+    "Slice": [step("Slice", [-1], [-99], [0], [-1])],
+    "Transpose": [step("Transpose", perm=[2, 1, 0])],
+    "GRU": [step("GRU", weights(1, 12, 2), weights(1, 12, 4), hidden_size=4)],
+}
+
+
+@pytest.mark.parametrize("operator", MIXING)
+def test_a_first_axis_that_is_no_batch_belongs_to_the_sample_or_is_refused(path, operator):
+    x = weights(5, 1, 2)
+    model = cn.load_model(written(path, x.shape, MIXING[operator]))
+    expected = run_in_onnxruntime(path, x)
+    with torch.no_grad():
+        np.testing.assert_allclose(model(torch.tensor(x)), expected, atol=1e-5)
+        mean = cn.propagate(model, cn.noisy(torch.tensor(x)[None], 1e-6), 2, "torch").mean
+    np.testing.assert_allclose(mean[0], expected.ravel(), atol=1e-4)
+    for shape in [("time", 1, 2), ("time", "batch", "features")]:
+        with pytest.raises(cn.CumulantNetError, match=rf"first axis is no batch: .*\({operator}\)"):
+            cn.load_model(written(path, shape, MIXING[operator]))
+
+
+def test_open_sizes_are_taken_from_the_samples(path):
+    layers = [step("Conv", weights(2, 3, 3, 3)), step("GlobalMaxPool")]
+    model, x = cn.load_model(written(path, ("n", "c", "h", "w"), layers)), weights(2, 3, 5, 4)
+    np.testing.assert_allclose(model(torch.tensor(x)).detach(), run_in_onnxruntime(path, x), atol=1e-5)
+    with pytest.raises(cn.CumulantNetError, match=r"layer 0 \(Conv\)"):
+        model(torch.ones(1, 3, 2, 2))
 
 
 def classifier(path):
@@ -289,6 +359,11 @@ def test_evaluate_and_explain_take_the_file(path, tmp_path, capsys):
             lambda path: written(path, IMAGE, [step("AveragePool", kernel_shape=[2, 2], dilations=[2, 2])], 19),
             "dilation",
         ),
+        (
+            lambda path: written(path, (1, 1, "n"), [step("AveragePool", kernel_shape=[2], dilations=[2])], 19),
+            r"\(AveragePool\): dilation",
+        ),
+        (lambda path: written(path, ROW, [step("Cast", to=17), step("Cast", to=1)], 19), r"\(Cast\).*FLOAT8E4M3FN"),
         (lambda path: written(path, (1, 10**12), [step("Relu")]), "an input of shape"),
     ],
 )
@@ -323,6 +398,6 @@ def test_the_example_gives_the_spread_of_a_linear_classifier(path, shape, monkey
 
 
 def test_the_manual_lists_the_operators():
-    table = (ROOT / "docs/models.md").read_text(encoding="utf-8").partition("| Kind | Operators |")[2].split("\n\n")[0]
+    table = (ROOT / "docs/data.md").read_text(encoding="utf-8").partition("| Kind | Operators |")[2].split("\n\n")[0]
     listed = {name for row in table.splitlines()[2:] for name in row.split("|")[2].strip().split(", ")}
     assert listed == {*OPERATORS, "Constant"}
