@@ -3,13 +3,14 @@
 import csv
 import io
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from cumulantnet._base.text import printable
 from cumulantnet.runtime.prediction.prediction import Prediction
-from cumulantnet.runtime.statistics.objectives import CROSS_ENTROPY
 
 _LEVELS = {"q05": 0.05, "median": 0.5, "q95": 0.95}
 _ROWS_SHOWN, _OUTPUTS_SHOWN = 10, 3
@@ -22,14 +23,15 @@ _CONVERTED = re.compile(
 
 def as_spreadsheet_text(name: str) -> str:
     """With a leading apostrophe where a spreadsheet would change it."""
-    return f"'{name}" if _CONVERTED.match(name) and not _PLAIN_NUMBER.fullmatch(name) else name
+    return "'" * bool(_CONVERTED.match(name) and not _PLAIN_NUMBER.fullmatch(name)) + printable(name)
 
 
 class PredictionTable:
-    def __init__(self, model: nn.Module, prediction: Prediction) -> None:
+    """A model that names neither `classes` nor `targets` gets the chance of each output to be the largest."""
+
+    def __init__(self, prediction: Prediction, classes: Sequence[str], targets: Sequence[str]) -> None:
         width = prediction.mean.shape[1]
-        classes, targets = (list(getattr(model, name, None) or ()) for name in ("class_names", "target_names"))
-        named = targets or classes[-width:]  # a single output is the second class's
+        named = list(targets or classes[-width:])  # a single output is the second class's
         self._outputs = named if len(named) == width else [str(index) for index in range(width)]
         levels = list(_LEVELS.values())
         self._by_output = {
@@ -38,11 +40,8 @@ class PredictionTable:
             **dict(zip(_LEVELS, prediction.quantile(levels), strict=True)),
         }
         self._classes, self._chances = list[str](), prediction.mean[:, :0]
-        if width == 1 and len(classes) == 2:
-            second = prediction._distribution.above(0 if getattr(model, "objective", None) == CROSS_ENTROPY else 0.5)
-            self._classes, self._chances = classes, torch.cat([1 - second, second], 1)
-        elif width > 1 and not targets:
-            self._classes, self._chances = self._outputs, prediction.probabilities
+        if not targets and (width > 1 or len(classes) == 2):
+            self._classes, self._chances = self._outputs if width > 1 else list(classes), prediction.probabilities
         self._likeliest = [self._classes[i] for i in self._chances.argmax(1).tolist()] if self._classes else []
         self._prediction = prediction
 
@@ -50,9 +49,10 @@ class PredictionTable:
     def fields(self) -> dict[str, Any]:
         prediction, figures = self._prediction, {name: part.tolist() for name, part in self._by_output.items()}
         fields = {"outputs": self._outputs, **figures, "cov": prediction.cov.tolist()}
+        fields["cov_error"] = prediction.cov_error.tolist()
         if self._classes:
             fields |= {"classes": self._classes, "class": self._likeliest, "probabilities": self._chances.tolist()}
-            fields["probability_error"] = prediction._distribution.error_of(self._chances).tolist()
+            fields["probability_error"] = prediction.probability_error.tolist()
         return fields | {"error": prediction.error.tolist(), "method": prediction.method}
 
     def as_csv(self) -> bytes:
@@ -65,7 +65,7 @@ class PredictionTable:
         for kind, figures in self._by_output.items():
             table += [(f"{kind}_{name}", _texts(part)) for name, part in zip(self._outputs, figures.T, strict=True)]
         stream = io.StringIO()
-        csv.writer(stream).writerows(zip(*([name, *cells] for name, cells in table), strict=True))
+        csv.writer(stream).writerows(zip(*([printable(name), *cells] for name, cells in table), strict=True))
         text = stream.getvalue()
         return text.encode("ascii" if text.isascii() else "utf-8-sig")  # Excel reads UTF-8 only after its mark
 
@@ -76,7 +76,8 @@ class PredictionTable:
             said = ", ".join(f"{centre:.5g} +- {spread:.2g}" for centre, spread in zip(mean, std, strict=True))
             said += ", ..." * (len(self._outputs) > _OUTPUTS_SHOWN)
             if self._classes:
-                said = f"class {self._likeliest[row]} with chance {float(self._chances[row].max()):.3f}; outputs {said}"
+                chance = float(self._chances[row].max())
+                said = f"class {printable(self._likeliest[row])} with chance {chance:.3f}; outputs {said}"
             lines.append(f"Row {row + 1}: {said}; error {float(prediction.error[row]):.2g} by {method}")
         if (count := len(prediction.method)) > _ROWS_SHOWN:
             lines.append(f"... {count:,} rows in all, with errors up to {float(prediction.error.max()):.2g}")

@@ -43,7 +43,7 @@ class ClassKernels(NamedTuple):
 def kernels(subject: Subject, seed: int) -> Kernels | str:
     """Or the reason why there are none."""
     samples = torch.from_numpy(subject.samples)
-    around = Cumulants._trusted([samples.mean(0), torch.atleast_2d(samples.T.cov(correction=0))])
+    around = Cumulants.from_packed([samples.mean(0), torch.atleast_2d(samples.T.cov(correction=0))])
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", CumulantNetWarning)  # the fits show how good the kernels are

@@ -67,7 +67,7 @@ class Propagated:
 
     def by_class(self, cumulants: Cumulants) -> Cumulants:
         """The mean and covariance of each class, from those of each group."""
-        groups = Statistics(cumulants._truncated(2), self.stats.weights, self.stats.targets, self.stats.labels)
+        groups = Statistics(cumulants.truncated(2), self.stats.weights, self.stats.targets, self.stats.labels)
         return groups.by_class().cumulants
 
 
@@ -83,7 +83,7 @@ def input_descriptions(
     # The mean alone is a point, and needs no subspace.
     described = {ORDER_NAMES[0]: with_targets(estimate(*data, 1, min_group_size=1).cumulants, classes)}
     for held, name in enumerate(ORDER_NAMES[1:order], 2):
-        described[name] = with_targets(classes.cumulants._truncated(held), classes)
+        described[name] = with_targets(classes.cumulants.truncated(held), classes)
     return described | {MIXTURE: with_targets(mixture.cumulants, mixture)}
 
 
@@ -105,7 +105,7 @@ def predict(
 def _precise(cumulants: Cumulants) -> Cumulants:
     if cumulants.mean.dtype == torch.float64:
         return cumulants
-    return Cumulants._trusted([cumulants._packed(order).double() for order in range(1, cumulants.order + 1)])
+    return Cumulants.from_packed([cumulants.packed(order).double() for order in range(1, cumulants.order + 1)])
 
 
 def measure(subject: Subject, outputs: list[Tensor]) -> Description:
@@ -126,7 +126,7 @@ def describe(name: str, prediction: Propagated, measured: Description) -> Descri
     loss, scores, allowed = prediction.loss, prediction.output, FAITHFUL * measured.loss
     if prediction.objective == CROSS_ENTROPY:
         # One logit is cut at 0, and `predicted_accuracy` cuts at 0.5.
-        scores, allowed = Cumulants._trusted([scores.mean + 0.5, scores.cov]), max(allowed, NEGLIGIBLE_NATS)
+        scores, allowed = Cumulants.from_packed([scores.mean + 0.5, scores.cov]), max(allowed, NEGLIGIBLE_NATS)
     try:
         accuracy = predicted_accuracy(scores, prediction.stats) if math.isfinite(loss) else math.nan
     except ValidityError:

@@ -170,8 +170,8 @@ def _as_mixture(source: Cumulants | Statistics) -> Statistics:
         return source
     groups, axes = math.prod(source.batch_shape), len(source.batch_shape)
     if axes != 1:
-        forms = (source._packed(order) for order in range(1, source.order + 1))
-        source = Cumulants._trusted([form.reshape(groups, *form.shape[axes:]) for form in forms])
+        forms = (source.packed(order) for order in range(1, source.order + 1))
+        source = Cumulants.from_packed([form.reshape(groups, *form.shape[axes:]) for form in forms])
     return Statistics(source, np.ones(groups), np.zeros(groups))
 
 
@@ -212,4 +212,4 @@ def _pooled(groups: Cumulants, weights: Tensor) -> Cumulants:
     weights = weights.to(means) / weights.to(means).sum()
     mean = weights @ means
     between = (means - mean).T * weights @ (means - mean)
-    return Cumulants._trusted([mean, torch.tensordot(weights, covs, 1) + between])
+    return Cumulants.from_packed([mean, torch.tensordot(weights, covs, 1) + between])

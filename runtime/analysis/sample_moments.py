@@ -40,4 +40,4 @@ class SampleMoments:
         central = fourth + half + half.T + 4 * outer * second - 3 * outer**2
         variances = cov.diagonal(), central - cov**2
         mean_noise, cov_noise = ((variance.clamp(min=0) / (self.count - 1)).sqrt() for variance in variances)
-        return Cumulants._trusted([self._centre + offset, cov]), (mean_noise, cov_noise)
+        return Cumulants.from_packed([self._centre + offset, cov]), (mean_noise, cov_noise)

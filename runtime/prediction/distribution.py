@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from cumulantnet._base.errors import AccuracyError
 from cumulantnet._base.progress import progress
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.base.parts import cat_rows
@@ -15,15 +16,18 @@ from cumulantnet.runtime.sampling.inputs import Inputs
 from cumulantnet.runtime.sampling.points import ENTRIES_AT_ONCE, REPLICATES, Points
 
 _MOST_KEPT = 2**25  # entries; more are drawn anew for each question
-_FEWEST_BEYOND = 4  # samples past a quantile, for its error to be known
+_FEWEST_BEYOND, _WANTED_BEYOND = 10, 20  # samples past a quantile
 
 
 class SampledOutputs:
-    """About `samples` outputs a group, drawn when they are first needed. Errors are those of independent samples."""
+    """About `samples` outputs a group, drawn when they are first needed. Errors are those of independent samples.
 
-    def __init__(self, forward: Forward, inputs: Inputs, samples: int, seed: int) -> None:
-        self._forward, self._inputs, self._seed = forward, inputs, seed
-        self.samples = samples // REPLICATES * REPLICATES
+    Above `cut`, a single output names the second of two classes.
+    """
+
+    def __init__(self, forward: Forward, inputs: Inputs, samples: int, max_samples: int, cut: float, seed: int) -> None:
+        self._forward, self._inputs, self._max_samples, self._seed = forward, inputs, max_samples, seed
+        self.samples, self._cut = min(samples, max_samples) // REPLICATES * REPLICATES, cut
         self._kept: list[Tensor] = []
         self._wins: Tensor | None = None
 
@@ -35,13 +39,12 @@ class SampledOutputs:
         entries, kept = self.samples * self._forward.outputs, []
         require_memory(24 * entries, f"sorting {self.samples:,} samples of the output", "Use a larger tolerance.")
         step = max(1, min(_MOST_KEPT // 8 // entries, ENTRIES_AT_ONCE // REPLICATES // self._inputs.dimensions))
-        wins = self._inputs.mean.new_empty(len(self._inputs), self._forward.outputs)
+        wins = self._inputs.mean.new_empty(len(self._inputs), max(self._forward.outputs, 2))
         with progress("Sampling the outputs", len(self._inputs)) as task:
             for start in range(0, len(self._inputs), step):
                 outputs = self._draw(self._inputs[start : start + step], self._seed + start)
                 kept += [outputs] if len(self._inputs) * entries <= _MOST_KEPT else []
-                is_largest = (outputs == outputs.amax(2, keepdim=True)).to(outputs)
-                wins[start : start + step] = (is_largest / is_largest.sum(2, keepdim=True)).mean(1)  # ties are shared
+                wins[start : start + step] = self._winners(outputs).mean(1)
                 yield outputs
                 task.advance(len(outputs))
         self._kept, self._wins = kept, wins
@@ -58,30 +61,50 @@ class SampledOutputs:
 
     @property
     def wins(self) -> Tensor:
-        """The chance of each output to be the largest. Any pass over the samples finds it."""
+        """The chance of each class. Any pass over the samples finds it."""
         if self._wins is None:
             deque(self._batches(), maxlen=0)
         assert self._wins is not None
         return self._wins.clone()
 
-    def above(self, threshold: float) -> Tensor:
-        return cat_rows(((outputs > threshold).to(outputs).mean(1) for outputs in self._batches()), len(self._inputs))
+    def _winners(self, outputs: Tensor) -> Tensor:
+        if outputs.shape[2] == 1:
+            return torch.cat([outputs <= self._cut, outputs > self._cut], 2).to(outputs)
+        is_largest = (outputs == outputs.amax(2, keepdim=True)).to(outputs)
+        return is_largest / is_largest.sum(2, keepdim=True)  # ties are shared
 
     def error_of(self, chances: Tensor) -> Tensor:
         """Not zero for what no sample met."""
         return ((chances * (1 - chances) + 2 / self.samples) / self.samples).sqrt()
 
+    def require_reach(self, levels: list[float]) -> None:
+        if beyond := [level for level in levels if not self._reaches(level)]:
+            raise AccuracyError(
+                f"the quantile at {beyond[0]:.12g} lies beyond the reach of max_samples={self._max_samples:,}: "
+                f"it needs {_FEWEST_BEYOND} samples on either side"
+            )
+
     def quantiles(self, levels: list[float]) -> tuple[Tensor, Tensor]:
-        """Values and errors (levels, groups, outputs). An error is a quarter of a 95% interval of order statistics."""
+        """Values and errors (levels, groups, outputs). Far levels get more samples, and infinite errors past reach."""
+        rarest = min((min(level, 1 - level) for level in levels if self._reaches(level)), default=0.5)
+        count = min(math.ceil(_WANTED_BEYOND / rarest), self._max_samples)
+        larger = SampledOutputs(self._forward, self._inputs, count, count, self._cut, self._seed)
+        values, errors = max(self, larger, key=lambda each: each.samples)._order_statistics(levels)
+        errors[[not self._reaches(level) for level in levels]] = torch.inf
+        return values, errors
+
+    def _reaches(self, level: float) -> bool:
+        return min(level, 1 - level) * self._max_samples >= 0.999 * _FEWEST_BEYOND  # 1 - level is rounded
+
+    def _order_statistics(self, levels: list[float]) -> tuple[Tensor, Tensor]:
+        """An error is a quarter of a 95% interval."""
         places, last = [], self.samples - 1
         for level in levels:
             reach = 2 * math.sqrt(level * (1 - level) * self.samples)
             places += [min(max(round(level * last + side * reach), 0), last) for side in (-1, 0, 1)]
         found = cat_rows((_sorted(outputs)[..., places] for outputs in self._batches()), len(self._inputs))
         low, values, high = found.unflatten(2, (len(levels), 3)).permute(3, 2, 0, 1)
-        errors = (high - low) / 4
-        errors[[min(level, 1 - level) * self.samples < _FEWEST_BEYOND for level in levels]] = torch.inf
-        return values, errors
+        return values, (high - low) / 4
 
 
 def _sorted(outputs: Tensor) -> Tensor:

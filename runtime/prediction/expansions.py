@@ -18,7 +18,7 @@ from cumulantnet.runtime.base.memory import fits
 from cumulantnet.runtime.frontend.maps import Operator
 from cumulantnet.runtime.frontend.network import Activation, read_network
 from cumulantnet.runtime.frontend.stacks import read_stack
-from cumulantnet.runtime.prediction.answers import Answer, total_variance
+from cumulantnet.runtime.prediction.sampler import Answer
 from cumulantnet.runtime.propagation.costs import Plan, plan_of
 from cumulantnet.runtime.propagation.lowering import Lowered, lowered
 from cumulantnet.runtime.propagation.objectives import Course, CumulantSlots, Output, OutputSlots
@@ -27,6 +27,7 @@ from cumulantnet.runtime.propagation.storage.state import Through
 from cumulantnet.runtime.propagation.truncation import Rule, Truncation
 from cumulantnet.runtime.sampling.forward import Forward
 from cumulantnet.runtime.sampling.inputs import Inputs
+from cumulantnet.runtime.sampling.rare_events import total_variance
 
 # Nominal seconds on one core: for an operation in a matrix product, for any other, and for one step of a plan.
 _PRODUCT, _ELEMENTWISE, _STEP = 1.3e-11, 3e-10, 2e-5

@@ -1,7 +1,6 @@
 """`predict`: the output's distribution to a stated error, by whichever method gets there first."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,29 +10,30 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
+from cumulantnet._base.errors import AccuracyError, CumulantNetError
 from cumulantnet._base.limits import require_at_most
 from cumulantnet._base.progress import progress
 from cumulantnet.runtime.base.checks import finite_tensor, whole_number
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.base.modes import without_autocast
 from cumulantnet.runtime.frontend.network import sample_shape
-from cumulantnet.runtime.networks.activations import finite_number
-from cumulantnet.runtime.prediction.answers import Answer, rounding_error
-from cumulantnet.runtime.prediction.choosing import Search
 from cumulantnet.runtime.prediction.distribution import SampledOutputs
 from cumulantnet.runtime.prediction.expansions import Expansions, readable_network
+from cumulantnet.runtime.prediction.sampler import Answer, Goal
+from cumulantnet.runtime.prediction.search import Search
 from cumulantnet.runtime.propagation.evaluation import shape_of_samples
-from cumulantnet.runtime.sampling.forward import Forward, require_finite_parameters, tensors_of
+from cumulantnet.runtime.sampling.forward import Forward
 from cumulantnet.runtime.sampling.inputs import Inputs
-from cumulantnet.runtime.sampling.points import ENTRIES_AT_ONCE, REPLICATES
+from cumulantnet.runtime.sampling.points import ENTRIES_AT_ONCE, REPLICATES, checked_tolerance
+from cumulantnet.runtime.sampling.precision import sampled_model, weight_type
+from cumulantnet.runtime.sampling.rare_events import total_variance
 from cumulantnet.runtime.statistics.cumulants import Cumulants
+from cumulantnet.runtime.statistics.objectives import SQUARED_ERROR, checked_objective, cut_of, objective_of
 from cumulantnet.runtime.statistics.statistics import Statistics
 
 _MOST_LEVELS = 10_000  # of quantiles
 _FEWEST_SAMPLES, _MOST_SAMPLES = 256, 10**8
 _FEWEST_FOR_QUANTILES = 1024
-_SMALLEST_TOLERANCE = 1e-12
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,11 +49,14 @@ class Prediction:
     cov_error: Tensor
     method: Any  # a str, in lists as deep as the input has batch axes
     _distribution: SampledOutputs
+    _no_classes: str | None  # why a single output gives no chances
 
     @property
     def probabilities(self) -> Tensor:
-        """(..., outputs): the chance that each output is the largest."""
-        return self._distribution.wins.to(self.mean).reshape(self.mean.shape)
+        """(..., classes): the chance that each output is the largest. A single output tells two classes apart."""
+        if self._no_classes:
+            raise CumulantNetError(self._no_classes)
+        return self._distribution.wins.to(self.mean).reshape(*self.error.shape, -1)
 
     @property
     def probability_error(self) -> Tensor:
@@ -62,17 +65,19 @@ class Prediction:
 
     def quantile(self, levels: Tensor | ArrayLike) -> Tensor:
         """(*levels.shape, ..., outputs): the value that each output stays below with each of these chances."""
-        return self._quantiles(levels)[0]
+        return self._quantiles(levels, in_reach=True)[0]
 
     def quantile_error(self, levels: Tensor | ArrayLike) -> Tensor:
-        """The standard error of each quantile, in the output's units. It is infinite past the samples' reach."""
-        return self._quantiles(levels)[1]
+        """The standard error of each quantile, in the output's units. It is infinite where `quantile` refuses."""
+        return self._quantiles(levels, in_reach=False)[1]
 
-    def _quantiles(self, levels: Tensor | ArrayLike) -> list[Tensor]:
+    def _quantiles(self, levels: Tensor | ArrayLike, in_reach: bool) -> list[Tensor]:
         wanted = finite_tensor(levels, "the levels of quantiles")
         require_at_most(wanted.numel(), _MOST_LEVELS, "the number of levels")
         if not wanted.numel() or ((wanted < 0) | (wanted > 1)).any():
             raise CumulantNetError(f"the levels of quantiles must lie between 0 and 1, not {wanted.tolist()!r:.80}")
+        if in_reach:
+            self._distribution.require_reach(wanted.flatten().tolist())
         found = self._distribution.quantiles(wanted.flatten().tolist())
         return [part.to(self.mean).reshape(*wanted.shape, *self.mean.shape) for part in found]
 
@@ -89,74 +94,95 @@ def predict(
     tolerance: float = 0.02,
     seed: int = 0,
     *,
+    variance_tolerance: float = 0.25,
     max_samples: int = 1_000_000,
+    objective: str | None = None,
     input_shape: Sequence[int] | None = None,
 ) -> Prediction:
     """The distribution of `model(x)` for Gaussian x, with its mean within `tolerance` output standard deviations.
 
-    Each group gets the cheapest method that meets the tolerance. It may cost `max_samples` passes through the model;
-    a group that needs more gets the best answer so far, and a warning. Nothing is differentiable.
+    Each group gets the cheapest method that meets the tolerance in `max_samples` passes through the model, or the call
+    raises `AccuracyError`. Where rare events carry the variance, they are followed until its relative error is within
+    `variance_tolerance`. `objective` says how to read a single output, if the model does not. It gives no gradients.
     """
     if not isinstance(x, Cumulants):
         hint = "stats.cumulants" if isinstance(x, Statistics) else "cn.noisy(inputs, std)"
         raise CumulantNetError(f"expected Cumulants, not {type(x).__name__}: pass {hint}")
-    if not _SMALLEST_TOLERANCE <= (tolerance := finite_number(tolerance, "tolerance")) <= 1:
-        raise CumulantNetError(f"tolerance must lie between {_SMALLEST_TOLERANCE:g} and 1, not {tolerance:g}")
-    max_samples = whole_number(max_samples, "max_samples", _FEWEST_SAMPLES, most=_MOST_SAMPLES)
+    goal = Goal(
+        checked_tolerance(tolerance, "tolerance"),
+        checked_tolerance(variance_tolerance, "variance_tolerance"),
+        whole_number(max_samples, "max_samples", _FEWEST_SAMPLES, most=_MOST_SAMPLES),
+    )
     seeds = np.random.default_rng(whole_number(seed, "seed", 0))
     shape = sample_shape(model, x.width, shape_of_samples(model, x, input_shape))
-    like = _like(model, x)
-    inputs = Inputs.of(x, like)
-    forward = Forward(model, shape, like, inputs, _next(seeds))
-    distribution = SampledOutputs(
-        forward, inputs, min(max(math.ceil(tolerance**-2), _FEWEST_FOR_QUANTILES), max_samples), _next(seeds)
-    )
-    answer, methods = _search(forward, inputs, tolerance, max_samples, seeds)
-    rounding = rounding_error(answer, like.dtype)
-    answer = answer._replace(error=torch.maximum(answer.error, rounding))
-    _warn_of_misses(answer.error, rounding, tolerance, max_samples, like.dtype)
+    x = x.aligned(getattr(model, "input_names", None))
+    objective = objective_of(model) if objective is None else checked_objective(objective)
+    forward, inputs = sampled_model(model, shape, x, _next(seeds), goal.tolerance)
+    count = max(math.ceil(goal.tolerance**-2), _FEWEST_FOR_QUANTILES)
+    distribution = SampledOutputs(forward, inputs, count, goal.max_samples, cut_of(objective), _next(seeds))
+    answer, methods = _search(forward, inputs, goal, seeds)
+    answer, like = _rounded(answer, forward, inputs, weight_type(model, x), goal.tolerance)
     mean, cov, error, cov_error = (part.to(like).reshape((*x.batch_shape, *part.shape[1:])) for part in answer)
-    return Prediction(mean, cov, error, cov_error, np.array(methods).reshape(x.batch_shape).tolist(), distribution)
+    method = np.array(methods).reshape(x.batch_shape).tolist()
+    no_classes = _no_classes(model, objective) if forward.outputs == 1 else None
+    return Prediction(mean, cov, error, cov_error, method, distribution, no_classes)
 
 
 def _next(seeds: np.random.Generator) -> int:
     return int(seeds.integers(2**62))
 
 
-def _like(model: nn.Module, x: Cumulants) -> Tensor:
-    tensors = tensors_of(model).values()
-    if any(map(nn.parameter.is_lazy, tensors)):
-        require_finite_parameters(model)
-    like = next((tensor for tensor in tensors if tensor.is_floating_point()), x.mean)
-    if like.is_meta:
-        raise CumulantNetError("the model is on the meta device, and has no weights to run")
-    return like.new_empty(0)
+def _no_classes(model: nn.Module, objective: str | None) -> str | None:
+    if getattr(model, "target_names", None):
+        return "the model predicts a number, so it has no classes to give the chances of"
+    if objective is None and not getattr(model, "class_names", None):
+        return (
+            "the model does not say where its single output is cut between two classes: pass "
+            f'objective="cross_entropy" for a logit, cut at 0, or objective="{SQUARED_ERROR}" for a cut at 0.5'
+        )
+    return None
 
 
-def _search(
-    forward: Forward, inputs: Inputs, tolerance: float, max_samples: int, seeds: np.random.Generator
-) -> tuple[Answer, list[str]]:
+def _search(forward: Forward, inputs: Inputs, goal: Goal, seeds: np.random.Generator) -> tuple[Answer, list[str]]:
     groups, outputs = len(inputs), forward.outputs
     step = max(1, min(ENTRIES_AT_ONCE // (4 * REPLICATES * inputs.dimensions), ENTRIES_AT_ONCE // outputs**2, 512))
     what = f"the covariance of {outputs} outputs for {groups} inputs"
-    require_memory(8 * (2 * groups + 5 * min(step, groups)) * outputs**2, what, "Pass fewer inputs at a time.")
-    network = readable_network(forward, inputs, groups * min(tolerance**-2, max_samples))
+    require_memory(8 * (2 * groups + 8 * min(step, groups)) * outputs**2, what, "Pass fewer inputs at a time.")
+    network = readable_network(forward, inputs, groups * min(goal.tolerance**-2, goal.max_samples))
     expansions = Expansions(network, forward.like, inputs) if network else None
     answers, methods = [], []
     with progress("Predicting", groups if groups > step else None) as task:
         for start in range(0, groups, step):
-            search = Search(forward, inputs[start : start + step], tolerance, max_samples)
-            search.run(expansions, _next(seeds))
+            search = Search(forward, inputs[start : start + step], goal)
+            search.run(expansions, _next(seeds), start)
+            worst = int(search.best.error.argmax())
+            if (error := float(search.best.error[worst])) > goal.tolerance:
+                raise AccuracyError(
+                    f"the tolerance {goal.tolerance:g} is missed for input {start + worst} (counted from 0): the error "
+                    f"is {error:.2g} by {search.methods[worst]}. Allow a larger tolerance, or more than "
+                    f"max_samples={goal.max_samples:,}"
+                )
             answers.append(search.best)
             methods += search.methods
             task.advance(len(search.methods))
     return Answer(*map(torch.cat, zip(*answers, strict=True))), methods
 
 
-def _warn_of_misses(error: Tensor, rounding: Tensor, tolerance: float, max_samples: int, dtype: torch.dtype) -> None:
-    if missed := int((error > tolerance).sum()):
-        cause = f"max_samples={max_samples:,} allows no better"
-        if (rounding > tolerance).any():
-            cause = f"the noise is too small beside the output for {dtype}"
-        message = f"the tolerance {tolerance:g} is missed for {missed} of {len(error)} inputs, with errors up to"
-        warnings.warn(f"{message} {float(error.max()):.2g}: {cause}", CumulantNetWarning, stacklevel=5)
+def _rounded(answer: Answer, forward: Forward, inputs: Inputs, like: Tensor, tolerance: float) -> tuple[Answer, Tensor]:
+    """With the errors of rounding, and the model's type if that can hold the answer.
+
+    A mean that is right to the last digit of float64 passes: the output of a saturated softmax has no more to give.
+    """
+    size = (answer.mean.norm(dim=1) / total_variance(answer.cov).sqrt()).nan_to_num(0, 0)  # in standard deviations
+    dtype = forward.output_dtype
+    rounding = torch.finfo(dtype).eps * size
+    std, step = inputs.std, torch.finfo(inputs.mean.dtype).eps * inputs.centres
+    at_input = (step * (std > 0)).norm(dim=1) > tolerance * std.norm(dim=1)
+    if at_input.any() or (dtype != torch.float64 and (rounding > tolerance).any()):
+        remedy = "take the offset out of the inputs" if dtype == torch.float64 else "let the model run in float64"
+        raise AccuracyError(f"the noise is too small beside the input or the output for {dtype}: {remedy}")
+    if like.dtype != forward.like.dtype and (torch.finfo(like.dtype).eps * size > tolerance / 4).any():
+        like = forward.like
+    rounding = torch.maximum(rounding, torch.finfo(like.dtype).eps * size * (like.dtype != forward.like.dtype))
+    error, cov_error = torch.maximum(answer.error, rounding), torch.maximum(answer.cov_error, rounding.square())
+    return answer._replace(error=error, cov_error=cov_error), like

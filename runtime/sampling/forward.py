@@ -35,6 +35,8 @@ def require_finite_parameters(model: nn.Module) -> None:
 class Forward:
     """`like` has the model's dtype and device."""
 
+    output_dtype: torch.dtype
+
     def __init__(self, model: nn.Module, shape: Sequence[int], like: Tensor, inputs: Inputs, seed: int) -> None:
         _require_separate_samples(model)
         self.model, self.shape, self.like = model, tuple(shape), like
@@ -94,6 +96,7 @@ class Forward:
             raise CumulantNetError(f"the model must return one tensor of real numbers, not {outputs!r:.60}")
         if len(rows) > 1 and outputs.shape[:1] != (len(rows),):
             raise CumulantNetError(f"the model gives the shape {tuple(outputs.shape)} for {len(rows)} samples")
+        self.output_dtype = outputs.dtype if outputs.is_floating_point() else torch.float64
         return outputs.reshape(len(rows), -1).to(rows.dtype)
 
     def not_finite(self) -> CumulantNetError:

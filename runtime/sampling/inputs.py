@@ -32,11 +32,13 @@ class Inputs:
         def copy(tensor: Tensor) -> Tensor:
             return tensor.detach().to(like.device, torch.promote_types(like.dtype, torch.float32), copy=True)
 
-        subspace = given._reduced if given.order == 2 else None
+        subspace = given.subspace if given.order == 2 else None
         held = subspace.cumulants if subspace else given
         mean = copy(held.mean).reshape(-1, held.width)
-        if given._noise is not None or given.order == 1:
-            return Inputs(mean, (mean.new_zeros(1) if given._noise is None else copy(given._noise)).expand_as(mean))
+        if given.noise_std is not None or given.order == 1:
+            return Inputs(
+                mean, (mean.new_zeros(1) if given.noise_std is None else copy(given.noise_std)).expand_as(mean)
+            )
         frame = _Frame(*map(copy, (subspace.centre, subspace.basis, subspace.residual))) if subspace else None
         return Inputs(mean, copy(held.cov).reshape(*mean.shape, -1), frame)
 
@@ -61,6 +63,13 @@ class Inputs:
     @property
     def is_point(self) -> Tensor:
         return ~self.spread.flatten(1).any(1) & (self.frame is None or not self.frame.residual.any())
+
+    @property
+    def std(self) -> Tensor:
+        """Of each input, (groups, width)."""
+        if frame := self.frame:
+            return ((frame.basis @ self._root).square().sum(2) + frame.residual.diagonal()).clamp(min=0).sqrt()
+        return self.spread if self.spread.ndim == 2 else self.spread.diagonal(dim1=1, dim2=2).clamp(min=0).sqrt()
 
     @cached_property
     def _root(self) -> Tensor:
@@ -87,8 +96,8 @@ class Inputs:
     def cumulants(self) -> Cumulants:
         if self.spread.ndim == 2:
             return noisy(self.mean, self.spread[:1] if (self.spread == self.spread[0]).all() else self.spread)
-        held, frame = Cumulants._trusted([self.mean, self.spread]), self.frame
-        return Subspace(frame.centre, frame.basis, held, frame.residual)._lifted() if frame else held
+        held, frame = Cumulants.from_packed([self.mean, self.spread]), self.frame
+        return Subspace(frame.centre, frame.basis, held, frame.residual).lifted() if frame else held
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,9 +10,20 @@ import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
+from cumulantnet._base.errors import CumulantNetError
+from cumulantnet.runtime.networks.activations import finite_number
+
 REPLICATES = 16
+MARGIN = 1.3  # the error of one output passes 1.5 times this many standard errors in one case of twenty
 ENTRIES_AT_ONCE = 2**19
 _HALF_RANGE = 2**23  # odd numbers below this are exact in float32, and reach 5.3 standard deviations
+_SMALLEST_TOLERANCE = 1e-12
+
+
+def checked_tolerance(value: float, name: str) -> float:
+    if not _SMALLEST_TOLERANCE <= (value := finite_number(value, name)) <= 1:
+        raise CumulantNetError(f"{name} must lie between {_SMALLEST_TOLERANCE:g} and 1, not {value:g}")
+    return value
 
 
 class Points:

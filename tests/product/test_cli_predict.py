@@ -62,7 +62,8 @@ def test_refusals(capsys, more, message):
 
 
 def test_only_names_that_a_spreadsheet_changes_are_marked():
-    for name in ("@x", "+1", "-a", "\tx", "007", "1E5", "1.10", "3/4", "MARCH1", "TRUE", "'a", "123456789012345678"):
+    for name in ("@x", "+1", "-a", " x", "007", "1E5", "1.10", "3/4", "MARCH1", "TRUE", "'a", "123456789012345678"):
         assert as_spreadsheet_text(name) == f"'{name}"
+    assert as_spreadsheet_text("\tx") == "'\\tx"
     for name in ("setosa", "7", "-1", "class 2", "marten", "true crime"):
         assert as_spreadsheet_text(name) == name

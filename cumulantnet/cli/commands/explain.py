@@ -35,8 +35,6 @@ def explain(
     seed: options.Seed = 0,
 ) -> None:
     """Show which statistics and diagrams a saved model uses. The report is one HTML file."""
-    options.check_output(out, model, source, *data_options.files)
-
     from cumulantnet.cli.sources import Source, samples_for
     from cumulantnet.report import explanation
     from cumulantnet.runtime.io.model_files import load_model

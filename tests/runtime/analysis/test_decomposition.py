@@ -121,7 +121,7 @@ def test_the_third_kernel_says_how_a_third_cumulant_moves_the_mean():
     stats = cn.estimate(samples, order=3, rank=2)
     parts = cn.decompose(model, stats.truncated(2).cumulants, 3)
     moved = parts.kernels[0] + torch.tensordot(parts.kernels[3], stats.subspace.cumulants[3][0], 3)
-    torch.testing.assert_close(moved, cn.propagate(model, stats.cumulants, backend="torch").mean[0].detach())
+    torch.testing.assert_close(moved, cn.propagate(model, stats.cumulants, 2, "torch").mean[0].detach())
 
 
 def test_draws_replace_the_shares_only_where_the_truncation_misjudges_them():

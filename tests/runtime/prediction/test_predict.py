@@ -41,7 +41,7 @@ def sampled(model, point, std, count):
 @pytest.mark.parametrize("width", [1, 12])
 def test_errors_are_honest_over_many_groups(tolerance, width):
     # The sum of `width` inputs is Gaussian, so the chance that it passes a threshold is known. Some chances are small.
-    model = Function(lambda x: (x.sum(1, keepdim=True) > 0).float())
+    model = Function(lambda x: torch.from_numpy(x.numpy().sum(1, keepdims=True) > 0))  # no expansion reads NumPy
     thresholds = torch.linspace(-2.3, 2.3, 300)
     p = cn.predict(model, cn.noisy(thresholds[:, None].expand(-1, width) / width**0.5, 1), tolerance)
     chance = NORMAL.cdf(thresholds)

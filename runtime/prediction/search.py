@@ -4,13 +4,12 @@ import torch
 from torch import Tensor
 
 from cumulantnet.runtime.networks.models import private_generator
-from cumulantnet.runtime.prediction.answers import Answer, total_variance
-from cumulantnet.runtime.prediction.control import Control, has_control
 from cumulantnet.runtime.prediction.expansions import Expansions, with_errors
-from cumulantnet.runtime.prediction.sampling import Sampler, first_points
+from cumulantnet.runtime.prediction.sampler import Answer, Control, Goal, Sampler, first_points, has_control
 from cumulantnet.runtime.sampling.forward import Forward
 from cumulantnet.runtime.sampling.inputs import Inputs
 from cumulantnet.runtime.sampling.points import REPLICATES
+from cumulantnet.runtime.sampling.rare_events import total_variance
 
 # Expansions that may fail get this share of the samples that are still needed, and this of plain sampling's.
 _SHARE_OF_THE_REST, _SHARE_OF_PLAIN = 0.6, 0.25
@@ -18,13 +17,16 @@ _COMPONENTS = (1, 9)
 # Order 3 is tried where order 2 is within this many tolerances, and a mixture where order 3 is within that many.
 _REACH_OF_ORDER_3, _REACH_OF_A_MIXTURE = 20, 2
 _SAMPLES_WORTH_A_CONTROL = 8192
+_CONTROLLED = ", with order 2 of the first layer as control variate"
+_WITH_TAIL = ", and importance sampling of rare events"
 
 
 class Search:
     """Tries one method after another on the groups that are still `open`, and keeps the best answer of each."""
 
-    def __init__(self, forward: Forward, inputs: Inputs, tolerance: float, max_samples: int) -> None:
-        self._forward, self._inputs, self._tolerance, self._max_samples = forward, inputs, tolerance, max_samples
+    def __init__(self, forward: Forward, inputs: Inputs, goal: Goal) -> None:
+        self._forward, self._inputs, self._goal = forward, inputs, goal
+        self._tolerance, self._max_samples = goal.tolerance, goal.max_samples
         groups, outputs = len(inputs), forward.outputs
         shapes = (outputs,), (outputs, outputs), (), ()
         self.best = Answer(*(torch.zeros(groups, *shape, dtype=torch.float64, device="cpu") for shape in shapes))
@@ -32,30 +34,32 @@ class Search:
         self.methods = [""] * groups
         self._open = torch.arange(groups, device="cpu")
 
-    def run(self, expansions: Expansions | None, seed: int) -> None:
+    def run(self, expansions: Expansions | None, seed: int, first: int) -> None:
         self._evaluate_points()
         if self._open.numel() and expansions and expansions.is_exact:
             self._expand_exactly(expansions)
         if not self._open.numel():
             return
-        sampler, most_points = Sampler(self._forward, self._inputs, seed), self._max_samples // REPLICATES
+        sampler = Sampler(self._forward, self._inputs, self._goal, seed, first)
+        most_points = self._max_samples // REPLICATES
         errors = self._sample(sampler, min(first_points(self._tolerance), most_points))
         if self._open.numel() and expansions:
             needed = min(sampler.samples * (float(errors.median()) / self._tolerance) ** 2, self._max_samples)
             if expansions.is_wide and not expansions.is_exact:
-                self._expand(expansions, min(_SHARE_OF_THE_REST * needed, _SHARE_OF_PLAIN / self._tolerance**2))
+                allowance = min(_SHARE_OF_THE_REST * needed, _SHARE_OF_PLAIN / self._tolerance**2)
+                self._expand(expansions, self._open[~sampler.in_doubt[self._open]], allowance)
             is_worth_it = needed > max(_SAMPLES_WORTH_A_CONTROL, 4 * sampler.samples)
             if self._open.numel() and is_worth_it and has_control(expansions.network):
                 sampler.control = Control(expansions.network, self._inputs, private_generator(seed + 1))
         while self._open.numel() and sampler.samples < most_points * REPLICATES:
-            errors = self._sample(sampler, min(sampler.next_points(errors, self._tolerance), most_points))
+            errors = self._sample(sampler, min(sampler.next_points(errors), most_points))
 
-    def _offer(self, groups: Tensor, answer: Answer, method: str, replaces: bool = False) -> None:
-        better = (answer.error < self.best.error[groups]) | replaces
+    def _offer(self, groups: Tensor, answer: Answer, method: str | list[str]) -> None:
+        better = answer.error < self.best.error[groups]
         for kept, found in zip(self.best, answer, strict=True):
             kept[groups[better]] = found[better]
-        for group in groups[better].tolist():
-            self.methods[group] = method
+        for place in better.nonzero().flatten().tolist():
+            self.methods[groups[place]] = method if isinstance(method, str) else method[place]
         self._open = self._open[self.best.error[self._open] > self._tolerance]
 
     def _evaluate_points(self) -> None:
@@ -82,17 +86,19 @@ class Search:
         # More samples replace fewer even where they state a larger error: they have met something new.
         was_sampled = torch.tensor(["samples" in self.methods[group] for group in groups.tolist()], device="cpu")
         self.best.error[groups[was_sampled]] = torch.inf
-        self._offer(groups[~is_controlled], answer.of(~is_controlled), method)
-        if is_controlled.any():
-            method += ", with order 2 of the first layer as control variate"
-            self._offer(groups[is_controlled], answer.of(is_controlled), method)
+        methods = [
+            method + _CONTROLLED * controlled + _WITH_TAIL * has_tail
+            for controlled, has_tail in zip(is_controlled.tolist(), sampler.has_tail(groups).tolist(), strict=True)
+        ]
+        self._offer(groups, answer, methods)
         return answer.error[torch.isin(groups, self._open)]
 
-    def _expand(self, expansions: Expansions, allowance: float) -> None:
+    def _expand(self, expansions: Expansions, groups: Tensor, allowance: float) -> None:
         """`allowance` is in samples a group."""
-        groups, tolerance = self._open, self._tolerance
-        pilot = self.best.of(groups)
+        pilot, tolerance = self.best.of(groups), self._tolerance
         for components in _COMPONENTS:
+            if not groups.numel():
+                return
             for order in (2, 3):
                 allowance -= expansions.samples_as_dear(self._inputs[groups], order, components)
                 if allowance < 0:
@@ -109,5 +115,3 @@ class Search:
             self._offer(groups[is_met], third.of(is_met), method)
             is_near = ~is_met & (third.error < _REACH_OF_A_MIXTURE * tolerance)
             groups, pilot = groups[is_near], pilot.of(is_near)
-            if not groups.numel():
-                return
