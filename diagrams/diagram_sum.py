@@ -252,9 +252,9 @@ def latex_lines(
     if environment not in _ENVIRONMENTS:
         raise CumulantNetError(f"the environment must be aligned, align or align*, not {environment!r}")
     whole = checked_points(width, "width") / _FONT_SIZE - _width(left_side) - _SIGN
-    room = whole - _NUMBER * (environment == "align")
-    parts = [part for sign, *factors in terms for part in _parts(sign, factors, room)] or [("0", 1.0)]
-    rows = [" ".join(latex for latex, _ in row) for row in wrapped(parts, room, lambda part: part[1])]
+    space = whole - _NUMBER * (environment == "align")
+    parts = [part for sign, *factors in terms for part in _parts(sign, factors, space)] or [("0", 1.0)]
+    rows = [" ".join(latex for latex, _ in row) for row in wrapped(parts, space, lambda part: part[1])]
     numbered = len(rows) - 1
     rows[0] = rows[0].removeprefix("+ ")
     for note in notes:
@@ -265,17 +265,17 @@ def latex_lines(
     return f"\\begin{{{environment}}}\n{left_side} {relation}{{}} &{ending.join(rows)}\n\\end{{{environment}}}"
 
 
-def _parts(sign: str, factors: Sequence[str], room: float) -> Iterator[tuple[str, float]]:
+def _parts(sign: str, factors: Sequence[str], space: float) -> Iterator[tuple[str, float]]:
     """The term with its width; or, if it is too long, one part for each of its rows."""
     width = _SIGN + sum(map(_width, factors))
-    if width <= room:
+    if width <= space:
         yield f"{sign} " + r"\,".join(factors), width
         return
-    room_left = room - _CONTINUATION
-    pieces = [piece for factor in factors for piece in (_summands(factor) if _width(factor) > room_left else [factor])]
-    for number, row in enumerate(wrapped(pieces, room_left, _width)):
+    space_left = space - _CONTINUATION
+    pieces = [piece for factor in factors for piece in (_summands(factor) if _width(factor) > space_left else [factor])]
+    for number, row in enumerate(wrapped(pieces, space_left, _width)):
         start = sign if not number else r"\quad" if row[0][0] in "+-" else r"\quad\times"
-        yield f"{start} " + r"\,".join(row), room
+        yield f"{start} " + r"\,".join(row), space
 
 
 def _summands(latex: str) -> list[str]:

@@ -141,16 +141,16 @@ def _free_spot(latex: str, mark: complex, taken: list[complex]) -> complex:
 def captioned(entry: Entry, graph: Picture, *, formula: bool = True, caption: bool = True) -> Picture:
     """The graph above its formula and its caption. The origin is below the graph's middle."""
     corner, far = graph.box
-    room = max(graph.size.real, _FORMULA_WIDTH)
+    space = max(graph.size.real, _FORMULA_WIDTH)
     parts: list[Shape | Inset] = [Inset(graph, -complex((corner + far).real / 2, far.imag))]
     y = 4.0
     if formula:
-        for line in wrapped(entry.formula, room / FONT_SIZE, lambda piece: tex_width(piece) + THIN_SPACE):
+        for line in wrapped(entry.formula, space / FONT_SIZE, lambda piece: tex_width(piece) + THIN_SPACE):
             parts.append(Math(tuple(line), 1j * (y + 26)))
             y += 33
         y += 3
     if caption:
-        for text in _lines(entry.caption, room, _CAPTION_SIZE):
+        for text in _lines(entry.caption, space, _CAPTION_SIZE):
             y += 14
             parts.append(Text(text, 1j * y, _CAPTION_SIZE))
     return Picture(tuple(parts), entry.title, (1j * y,))
@@ -161,16 +161,16 @@ def sheet_rows(heading: Heading | None, drawings: Sequence[Picture], width: floa
     rows = list(_heading(heading, width)) if heading else []
     insets = [_within(drawing, width - 2 * MARGIN) for drawing in drawings]
 
-    def room(inset: Inset) -> float:
+    def space(inset: Inset) -> float:
         return _width(inset) + 2 * MARGIN
 
-    lines = wrapped(insets, width, room)
+    lines = wrapped(insets, width, space)
     for share in (0.9, 0.8, 0.7, 0.6):
-        if len(even := wrapped(insets, share * width, room)) == len(lines):
+        if len(even := wrapped(insets, share * width, space)) == len(lines):
             lines = even
-    used = max((sum(map(room, line)) for line in lines), default=0)
+    used = max((sum(map(space, line)) for line in lines), default=0)
     for line in lines:
-        spare = (used - sum(map(room, line))) / len(line)
+        spare = (used - sum(map(space, line))) / len(line)
         rows.append(_row(line, MARGIN + spare / 2, 2 * MARGIN + spare, padding=MARGIN))
     return rows or [_row([_math("0")])]
 
@@ -234,8 +234,8 @@ def note_rows(sentences: Iterable[str], width: float, indent: float = 0.0) -> It
         yield _row([_within(note, width - indent)], indent, padding=1)
 
 
-def _lines(text: str, room: float, size: float) -> list[str]:
-    return textwrap.wrap(text, max(int(room / (LETTER_WIDTH * size)), 8))
+def _lines(text: str, space: float, size: float) -> list[str]:
+    return textwrap.wrap(text, max(int(space / (LETTER_WIDTH * size)), 8))
 
 
 def _math(*pieces: str) -> Inset:
@@ -246,9 +246,9 @@ def _width(inset: Inset) -> float:
     return inset.scale * inset.picture.size.real
 
 
-def _within(picture: Picture, room: float) -> Inset:
+def _within(picture: Picture, space: float) -> Inset:
     """Shrunk, if it is too wide."""
-    return Inset(picture, scale=min(1.0, room / picture.size.real))
+    return Inset(picture, scale=min(1.0, space / picture.size.real))
 
 
 def _row(insets: Iterable[Inset], x: float = 0.0, gap: float = _SPACE, padding: float = 0.0) -> Picture:

@@ -24,7 +24,7 @@ _CHARGE = 0.06
 _SLACK = 0.04  # the stiffness of lines between pinned ends, where crowding matters more than length
 _POLISHED = 3
 _POLISH_STEPS = 60
-_ZOOM = 1.45  # lines that cross need more room
+_ZOOM = 1.45  # lines that cross need more space
 Points = NDArray[np.complex128]  # (..., nodes)
 Scores = NDArray[np.float64]
 LEAST_ANGLE = 0.5  # between lines of different bundles, where they leave a node
@@ -212,7 +212,7 @@ def fan(count: int) -> float:
 
 
 def natural_lengths(sketch: Sketch) -> list[float]:
-    """One for each bundle. More lines need more room."""
+    """One for each bundle. More lines need more space."""
     marks = [{sketch.nodes[a].mark, sketch.nodes[b].mark} for a, b in sketch.bundles]
     return [
         _STUB if "end" in pair and "circle" not in pair else 0.7 + 0.15 * min(len(styles), 9)
@@ -244,10 +244,10 @@ class Clutter:
         corners, angles = [], []
         for node in nodes:
             around = [(sum(pair) - node, half) for pair, half in zip(pairs, fans, strict=True) if node in pair]
-            room = min(1.0, 0.95 * math.tau / sum(2 * half + LEAST_ANGLE for _, half in around))
+            space = min(1.0, 0.95 * math.tau / sum(2 * half + LEAST_ANGLE for _, half in around))
             for (first, one), (second, other) in itertools.combinations(around, 2):
                 corners.append((node, first, second))
-                angles.append(room * (one + other + LEAST_ANGLE))
+                angles.append(space * (one + other + LEAST_ANGLE))
         self._corners, self._angles = np.array(corners, dtype=int).reshape(-1, 3).T, np.array(angles)
 
     def crowding(self, at: Points) -> Scores:

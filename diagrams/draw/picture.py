@@ -89,14 +89,14 @@ def word_as_math(word: str) -> str:
     return "".join(part if number % 2 else rf"\mathrm{{{part}}}" for number, part in enumerate(parts) if part)
 
 
-def wrapped(items: Iterable[Item], room: float, width: Callable[[Item], float]) -> list[list[Item]]:
-    """The items in lines, each as full as `room` allows. An item that is too wide has a line to itself."""
+def wrapped(items: Iterable[Item], space: float, width: Callable[[Item], float]) -> list[list[Item]]:
+    """The items in lines, each as full as `space` allows. An item that is too wide has a line to itself."""
     lines: list[list[Item]] = []
     left = 0.0
     for item in items:
         if not lines or width(item) > left:
             lines.append([])
-            left = room
+            left = space
         lines[-1].append(item)
         left -= width(item)
     return lines

@@ -62,8 +62,8 @@ def _described(spec: KernelSpec) -> Any:
 def compiled_twin(stage: Stage) -> Callable[..., tuple[Any, ...]]:
     """The same stage in numba. It takes an executor first, and then arrays."""
     module = kernel_module(_specs[stage.function.__module__], "numba")
-    twin: Callable[..., tuple[Any, ...]] = getattr(module, stage.function.__name__)
-    return twin
+    function: Callable[..., tuple[Any, ...]] = getattr(module, stage.function.__name__)
+    return function
 
 
 @cache

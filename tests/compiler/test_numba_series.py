@@ -9,10 +9,10 @@ from cumulantnet._support.numba_executor import Executor
 from cumulantnet._support.numba_series import series, series_adjoint
 
 
-@pytest.mark.parametrize("machine", [Executor, SharedExecutor])
+@pytest.mark.parametrize("executor", [Executor, SharedExecutor])
 @pytest.mark.parametrize(("powers", "has_diagonal"), [((1, 1), True), ((2, 2), False), ((2, 1), False)])
 @pytest.mark.parametrize(("groups", "width"), [(1, 1), (2, 3), (13, 8), (3, 19), (1, 54)])
-def test_a_series_and_its_derivatives(machine, powers, has_diagonal, groups, width):
+def test_a_series_and_its_derivatives(executor, powers, has_diagonal, groups, width):
     random = np.random.default_rng(0)
     cov, d_out = random.uniform(-0.5, 0.5, (2, groups, width, width))
     cov, (inverse, diagonal) = cov + cov.mT, random.uniform(0.5, 1, (2, groups, width))
@@ -26,7 +26,7 @@ def test_a_series_and_its_derivatives(machine, powers, has_diagonal, groups, wid
     expected = torch.where(torch.eye(width).bool() & has_diagonal, leaves[2].diag_embed(), expected)
     by_cov, by_hermite, by_diagonal = (d.numpy() for d in torch.autograd.grad(expected, leaves, torch.tensor(d_out)))
 
-    run, out, d_diagonal = machine(np.dtype(float)), np.full_like(cov, np.nan), np.zeros_like(diagonal)
+    run, out, d_diagonal = executor(np.dtype(float)), np.full_like(cov, np.nan), np.zeros_like(diagonal)
     series(run, out, cov, inverse, hermite, powers, diagonal if has_diagonal else None)
     series_adjoint(run, d_out, cov, inverse, hermite, powers, d_diagonal if has_diagonal else None)
     d_cov = run.cotangent(cov)

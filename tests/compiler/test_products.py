@@ -20,7 +20,7 @@ each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
 
 @pytest.fixture(params=["alone", "shared", "borrowed"])
-def machine(request, monkeypatch, dtype):
+def executor(request, monkeypatch, dtype):
     if request.param == "shared":
         return SharedExecutor(np.dtype(dtype))
     if request.param == "borrowed":
@@ -42,40 +42,40 @@ def assert_fills(padded, expected):
 
 
 @each_dtype
-def test_matrix_products_at_the_edges_of_their_tiles(machine, dtype):
+def test_matrix_products_at_the_edges_of_their_tiles(executor, dtype):
     random = np.random.default_rng(0)
     for _ in range(60):
         (rows, depth, columns), (outs, lefts), adding = random.choice(SIDES, 3), *np.split(random.choice(2, 3), [2])
         a, b = stack(random, dtype, 1 + lefts, rows, depth), stack(random, dtype, 2, depth, columns)
         padded = np.ones((3 + outs, rows, columns), dtype)
-        multiply(machine, padded[1:-1], a, b, adding=bool(adding[0]))
+        multiply(executor, padded[1:-1], a, b, adding=bool(adding[0]))
         assert_fills(padded, adding + (a @ b if outs else (a @ b).sum(0, keepdims=True)))
 
 
 @each_dtype
-def test_symmetric_products(machine, dtype):
+def test_symmetric_products(executor, dtype):
     random = np.random.default_rng(0)
     for side in SIDES:
         for count, depth in ((1, 270), (3, 7)):
             a, padded = stack(random, dtype, count, side, depth), np.ones((count + 2, side, side), dtype)
-            multiply(machine, padded[1:-1], a, a.mT, symmetric=True)
+            multiply(executor, padded[1:-1], a, a.mT, symmetric=True)
             assert_fills(padded, a @ a.mT)
             assert (padded == padded.mT).all()
 
 
 @each_dtype
-def test_packed_products_and_transposes(machine, dtype):
+def test_packed_products_and_transposes(executor, dtype):
     random = np.random.default_rng(0)
     for side in SIDES[:-2]:
         r, s = np.tril_indices(side)
         source, weight = random.standard_normal((2, len(r), 5)).astype(dtype), stack(random, dtype, 1, side, 5)[0]
         expected = (source @ weight.T)[:, np.arange(side) <= s[:, None]]
         padded = np.ones((4, expected.shape[1]), dtype)
-        multiply_packed(machine, padded[1:3], source, weight, row_starts(side, 2))
+        multiply_packed(executor, padded[1:3], source, weight, row_starts(side, 2))
         assert_fills(padded, expected)
         for summed in (False, True):
             matrices, padded = random.standard_normal((2, side, side)).astype(dtype), np.ones((4, side, side), dtype)
-            transpose(machine, padded[1:3], matrices, summed)
+            transpose(executor, padded[1:3], matrices, summed)
             assert_fills(padded, matrices.mT + summed * matrices)
 
 
@@ -86,10 +86,10 @@ def packed(tensors):
     return np.ascontiguousarray(tensors[(slice(None), *np.array(falling).T)])
 
 
-@pytest.mark.parametrize("machine", [Executor, SharedExecutor])
+@pytest.mark.parametrize("executor", [Executor, SharedExecutor])
 @pytest.mark.parametrize(("order", "m", "n"), [(3, 1, 1), (3, 7, 37), (3, 19, 2), (4, 3, 18), (5, 2, 5)])
-def test_a_packed_tensor_is_mapped_index_by_index(machine, order, m, n):
-    random, run = np.random.default_rng(0), machine(np.dtype(float))
+def test_a_packed_tensor_is_mapped_index_by_index(executor, order, m, n):
+    random, run = np.random.default_rng(0), executor(np.dtype(float))
     factors, weight = random.standard_normal((2, 3, n)), random.standard_normal((m, n))
     powers = ",".join(f"gk{index}" for index in "abcde"[:order]) + "->g" + "abcde"[:order]
     source = packed(np.einsum(powers, *[factors] * order))[:, None]
@@ -105,13 +105,13 @@ def test_a_packed_tensor_is_mapped_index_by_index(machine, order, m, n):
 
 
 @each_dtype
-def test_subnormal_numbers_count_as_zero_during_a_product_alone(machine, dtype):
-    faint, c = np.full((1, 300, 300), np.finfo(dtype).tiny / 4, dtype), np.ones((1, 300, 300), dtype)
+def test_subnormal_numbers_count_as_zero_during_a_product_alone(executor, dtype):
+    tiny, c = np.full((1, 300, 300), np.finfo(dtype).tiny / 4, dtype), np.ones((1, 300, 300), dtype)
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     try:
-        multiply(machine, c, faint, np.ones_like(faint))
-        assert (torch.from_numpy(faint) * 2).numpy().all()
+        multiply(executor, c, tiny, np.ones_like(tiny))
+        assert (torch.from_numpy(tiny) * 2).numpy().all()
     finally:
         torch.set_num_threads(threads)
     assert not c.any() or platform.machine().lower() not in ("x86_64", "amd64")
