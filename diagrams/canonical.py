@@ -28,7 +28,7 @@ def _ranks(keys: Sequence[Any]) -> list[int]:
     return [rank[key] for key in keys]
 
 
-def _refine(rows: Rows[Legs], cells: list[int]) -> list[int]:
+def _refine(rows: Sequence[Sequence[Any]], cells: list[int]) -> list[int]:
     """Split the cells of vertices until those of one cell have the same surroundings."""
     while len(set(cells)) < len(cells):
         views = [tuple(sorted([(cells[i], legs) for i, legs in enumerate(row) if legs])) for row in rows]

@@ -20,7 +20,7 @@ def _steps(equation: str, shapes: tuple[Shape, ...]) -> list[tuple[tuple[int, ..
     """The operands that each step takes from the list, and its equation. Its result joins the list's end."""
     if len(shapes) <= 2:
         return [((0,) * len(shapes), equation)]
-    import opt_einsum
+    import opt_einsum  # type: ignore[import-untyped]
 
     # As for one group, so that a group's result does not depend on how many there are.
     sizes = _sizes(equation, shapes) | {"g": 1}
