@@ -1,12 +1,14 @@
 """Gates a phi(b). Their mean and covariance are exact where a and b are jointly Gaussian."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from cumulantnet._base.errors import AccuracyError
 from cumulantnet._base.spec import GateSpec
@@ -31,6 +33,7 @@ _TOLERANCE = 1e-7  # of the variance, for what a series leaves out
 _CLOSE = 0.982  # the longest series leaves 1e-4 of what it lacks at a correlation of 1
 _ACCURACY = 1e-3  # of a variance, for the quadrature of close pairs
 _PAIRS_AT_ONCE = 128
+_BENDS = (-16, -4, -1, 0, 1, 4, 16)  # ends of panels, which resolve a smooth function under a wide Gaussian
 _USUAL_TERMS = 16  # of a series; its length follows from the correlations, which a plan does not know
 _MOST_DERIVATIVES = 2  # each of the two legs of colour a can end on the same b
 
@@ -91,28 +94,28 @@ def _tails(hermite: Tensor, rho: Tensor, mean_a: Tensor, variance_a: Tensor) -> 
 
 
 def _with_close_pairs(vertex: Gate, mean: Tensor, cov: Tensor, inner: Tensor, rho: Tensor) -> Tensor:
-    """Between sharp gates that are near-collinear no series converges, so their covariance is integrated directly.
-
-    Gradients hold the correction fixed.
-    """
+    """Between sharp gates that are near-collinear no series converges, so their covariance is integrated directly."""
     close = (rho.abs() > _CLOSE).tril(-1).nonzero().cpu()
     if not len(close):
         return inner
-    mean, cov, summed = (x.detach().cpu().double() for x in (mean, cov, inner))
-    correction = torch.zeros_like(summed)
-    for pairs in close.split(_PAIRS_AT_ONCE):
-        group, units = pairs[:, :1], pairs[:, 1:]
-        legs = torch.cat([units, units + vertex.units], 1)
-        found = _pair_covariances(
-            vertex, units, mean[group, legs], cov[group[..., None], legs[..., None], legs[:, None]]
+    mean, cov, summed = (x.cpu().double() for x in (mean, cov, inner))
+    group, units = close[:, :1], close[:, 1:]
+    legs = torch.cat([units, units + vertex.units], 1)
+    moments = units, mean[group, legs], cov[group[..., None], legs[..., None], legs[:, None]]
+    is_tracked = inner.requires_grad and not vertex.function.torch_only  # a user's function is never differentiated
+    integrated: Callable[..., Tensor] = partial(_pair_covariances, vertex)
+    if is_tracked and len(close) > _PAIRS_AT_ONCE:  # or autograd would keep all nodes
+        integrated = partial(checkpoint, integrated, use_reentrant=False, preserve_rng_state=False)
+    with torch.set_grad_enabled(is_tracked):
+        batches = zip(*(x.split(_PAIRS_AT_ONCE) for x in moments), strict=True)
+        found = torch.cat([integrated(*batch) for batch in batches])
+        correction = torch.zeros_like(summed).index_put(tuple(close.T), found[:, 0, 1] - summed[*close.T])
+    variances, largest = summed[group, units, units], summed.diagonal(dim1=1, dim2=2).amax(1)[group]
+    if ((found.diagonal(dim1=1, dim2=2) - variances).abs() > _ACCURACY * (variances + 1e-3 * largest)).any():
+        raise AccuracyError(
+            f"{vertex.name} has gates that are almost perfectly correlated, and too rough to integrate. "
+            f"Declare the kinks of their function, or use predict"
         )
-        variances, largest = summed[group, units, units], summed.diagonal(dim1=1, dim2=2).amax(1)[group]
-        if ((found.diagonal(dim1=1, dim2=2) - variances).abs() > _ACCURACY * (variances + 1e-3 * largest)).any():
-            raise AccuracyError(
-                f"{vertex.name} has gates that are almost perfectly correlated, and too rough to integrate. "
-                f"Declare the kinks of their function, or use predict"
-            )
-        correction[*pairs.T] = found[:, 0, 1] - summed[*pairs.T]
     return inner + (correction + correction.mT).to(inner)
 
 
@@ -128,7 +131,8 @@ def _pair_covariances(vertex: Gate, units: Tensor, mean: Tensor, cov: Tensor) ->
 
     segments = segments_of(vertex.function, vertex.units)
     kinks = {kink for function, _ in segments for kink in function.kinks}
-    breaks = cov.new_tensor(sorted(kinks | ({0, -1, 1, -4, 4, -16, 16} if std.max() > 1 else set())))
+    bends = any(function.slope is None and function.coefficients is None for function, _ in segments)
+    breaks = cov.new_tensor(sorted(kinks.union(_BENDS * bends)))
     ends = [*((breaks - centres[:, :2, :, None]) / along[:, :2]).unbind(1)]
     ends.append(torch.linspace(-9, 9, 7, dtype=cov.dtype).expand(len(cov), len(v), -1))
     edges = torch.cat(ends, 2).clamp(-9, 9).sort(2).values[..., None]

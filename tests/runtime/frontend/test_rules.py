@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 import cumulantnet as cn
 from cumulantnet.runtime.frontend import maps
+from cumulantnet.runtime.frontend.aten.table import RULES, rule
 from cumulantnet.runtime.frontend.maps import Convolution, Operator, Rearrangement
 from cumulantnet.runtime.frontend.network import read_network
 
@@ -220,6 +221,19 @@ def test_a_mask_that_is_discarded_leaves_no_trace(name, low):
     slopes = torch.autograd.functional.jacobian(model, x).reshape(-1, 25)
     torch.testing.assert_close(out.mean, model(x).flatten(1))
     torch.testing.assert_close(out.cov[0] * 1e8, slopes @ slopes.T, rtol=1e-3, atol=1e-3)
+
+
+def test_a_new_rule_takes_a_few_lines(monkeypatch):
+    model = custom(lambda self, x: self.a(x).deg2rad())
+    with pytest.raises(cn.CumulantNetError, match=r"no rule for aten\.deg2rad"):
+        read_network(model, 4)
+    monkeypatch.setitem(RULES, "deg2rad", [])
+
+    @rule("deg2rad")
+    def _radians(call, x):
+        return x * (math.pi / 180)
+
+    assert_faithful(model, (4,))
 
 
 def test_an_image_network_is_read_as_convolutions():
