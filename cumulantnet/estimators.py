@@ -15,9 +15,8 @@ from torch import Tensor, nn
 from cumulantnet.runtime.base.checks import whole_number
 from cumulantnet.runtime.base.parts import cat_rows
 from cumulantnet.runtime.networks.models import mlp, named_activation
+from cumulantnet.runtime.statistics.estimation.estimation import estimate
 from cumulantnet.runtime.statistics.estimation.merging import merge_named
-from cumulantnet.runtime.statistics.estimation.scaling import column_units
-from cumulantnet.runtime.statistics.estimation.units import estimate_in_units
 from cumulantnet.runtime.statistics.objectives import CROSS_ENTROPY, SQUARED_ERROR
 from cumulantnet.runtime.statistics.statistics import Statistics
 from cumulantnet.runtime.training.batches import Batch
@@ -105,21 +104,21 @@ class _CumulantEstimator(BaseEstimator):  # type: ignore[misc]
         if self.components == "auto":
             rows = len(samples) // (1 if labels is None else len(np.unique(labels)))
             components = min(most, max(1, rows // (_ROWS_A_DIMENSION * ((rank or samples.shape[1]) + 1))))
-        stats = estimate_in_units(
-            column_units(samples),
+        stats = estimate(
             samples,
             labels,
-            targets,
+            targets=targets,
             order=self.order,
             rank=rank,
             components=components,
             seed=seed,
-            min_group_size=1,
+            class_names=None if labels is None else np.unique(labels),  # a batch may have one row a class
             input_names=getattr(self, "feature_names_in_", None),
         )
         if not hasattr(self, "statistics_"):
             return stats
-        return merge_named([("the earlier data", self.statistics_), ("the new data", stats)], None, rank, most)
+        parts = [("the earlier data", self.statistics_), ("the new data", stats)]
+        return merge_named(parts, None, rank, most, distinct=False)
 
     def _train(self, stats: Statistics, samples: NDArray[Any], truth: Any, shrinkage: float | None, seed: int) -> None:
         activation = named_activation(self.activation) if isinstance(self.activation, str) else self.activation

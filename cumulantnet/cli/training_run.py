@@ -25,7 +25,6 @@ from cumulantnet.runtime.propagation.propagation import loss
 from cumulantnet.runtime.propagation.schedule import activation_kernels, required_orders
 from cumulantnet.runtime.propagation.truncation import Truncation, TruncationLike
 from cumulantnet.runtime.statistics.cumulants import Cumulants
-from cumulantnet.runtime.statistics.estimation.scaling import column_units
 from cumulantnet.runtime.statistics.labels import class_targets
 from cumulantnet.runtime.statistics.objectives import CROSS_ENTROPY
 from cumulantnet.runtime.statistics.statistics import Statistics
@@ -159,9 +158,7 @@ def _shrinkage(data: Dataset | Statistics, stats: Statistics, settings: Settings
         return None
 
     def describe(rows: NDArray[np.bool_]) -> Statistics:
-        return statistics_of(
-            data.rows(rows), 2, settings.rank, settings.components or 1, settings.seed, column_units(data.samples)
-        )
+        return statistics_of(data.rows(rows), 2, settings.rank, settings.components or 1, settings.seed)
 
     losses = held_out_losses(describe, data.samples, labels_of(data), steps, settings.seed)
     return None if losses is None else best_shrinkage(losses)
@@ -240,9 +237,7 @@ def _statistics(data: Dataset | Statistics, on: Coding, model: nn.Module, settin
     else:
         if on is Coding.COMPONENTS and settings.components is None:
             raise CumulantNetError("--on components needs --components C, the number of Gaussians a class")
-        stats = statistics_of(
-            data, order or 2, settings.rank, settings.components or 1, settings.seed, column_units(data.samples)
-        )
+        stats = statistics_of(data, order or 2, settings.rank, settings.components or 1, settings.seed)
     if stats.joint and stats.cumulants.order <= 2 and len(stats.labels) == 1 and settings.depth != 0:
         note("one Gaussian can only teach a straight line; for a curve, estimate with --components or --input-order 4")
     if stats.cumulants.order <= 2 and settings.truncation in (None, "1", "2"):

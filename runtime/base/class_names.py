@@ -16,6 +16,11 @@ def tidy(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", re.sub("[\u200b\u2060\ufeff]", "", text)).split())
 
 
+def folded(name: str) -> str:
+    """A name without its letter case and spacing. A dash or underscore counts as a space only between two words."""
+    return re.sub(r" |(?<=[^\W\d_])[_-](?=[^\W\d_])", "", unicodedata.normalize("NFKC", tidy(name)).casefold())
+
+
 def class_name(label: str) -> str:
     """Labels that spell one number, such as 1, 1.0 and 1.000e+00, name one class."""
     text = tidy(label)

@@ -29,12 +29,21 @@ class Container:
     version: int
     tensors: dict[str, Tensor]
     header: dict[str, Any]
+    checksum: str
 
 
 def write_container(
-    path: FilePath, kind: str, version: int, tensors: Mapping[str, Tensor], header: Mapping[str, Any]
+    path: FilePath,
+    kind: str,
+    version: int,
+    tensors: Mapping[str, Tensor],
+    header: Mapping[str, Any],
+    private: bool = False,
 ) -> None:
-    """Write `tensors` and the JSON value `header`. An old file stays whole until the new one is on disk."""
+    """Write `tensors` and the JSON value `header`. An old file stays whole until the new one is on disk.
+
+    Only its owner may read a `private` file.
+    """
     checked_path(path)
     # safetensors refuses tensors that share memory, as tied weights do.
     copies = {
@@ -43,8 +52,14 @@ def write_container(
     }
     metadata = {"format": _PREFIX + kind, "format_version": str(version), "header": json.dumps(dict(header))}
     metadata["sha256"] = _checksum(metadata, copies)
-    with replacing(path) as scratch, scratch.open("wb") as file:
-        file.writelines(_in_one_order(safetensors.torch.save(copies, metadata)))
+    try:
+        content = safetensors.torch.save(copies, metadata)
+    except safetensors.SafetensorError as error:
+        raise CumulantNetError(
+            f"cannot write {os.fspath(path)}: {error}. A safetensors file holds at most 100 MB of names and labels"
+        ) from error
+    with replacing(path, private=private) as scratch, scratch.open("wb") as file:
+        file.writelines(_in_one_order(content))
         file.flush()
         os.fsync(file.fileno())
 
@@ -83,7 +98,7 @@ def read_container(path: FilePath, kind: str, newest_version: int) -> Container:
         header = json.loads(metadata["header"])
         if version < 1 or not isinstance(header, dict):
             raise ValueError("its version or header is not valid")
-    return Container(version, tensors, header)
+    return Container(version, tensors, header, metadata["sha256"])
 
 
 def container_kind(path: FilePath) -> str | None:

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from cumulantnet.runtime.base.checks import finite_tensor, require_semidefinite, require_symmetric, whole_number
-from cumulantnet.runtime.base.container import FilePath, interpreting, read_container
+from cumulantnet.runtime.base.container import Container, FilePath, interpreting, read_container
 from cumulantnet.runtime.base.memory import require_memory
+from cumulantnet.runtime.base.names import checked_names
 from cumulantnet.runtime.statistics.cumulants import Cumulants, PackedStorage, Subspace
+from cumulantnet.runtime.statistics.disclosure import Provenance
 from cumulantnet.runtime.statistics.packing import packed_size
 from cumulantnet.runtime.statistics.saving import KIND, TRIANGLE, VERSION
 from cumulantnet.runtime.statistics.statistics import Statistics
@@ -37,8 +39,20 @@ def load(path: FilePath) -> Statistics:
             targets, labels = tensors.get("targets") if stored.version > 1 else tensors["targets"], header["labels"]
             about["class_names"] = header["class_names"]
             stats = Statistics(cumulants, tensors["weights"], targets, np.array(labels), **about)
-    stats._unbiased = bool(header.get("unbiased"))
+        stats.provenance = _provenance(stored)
     return stats
+
+
+def _provenance(stored: Container) -> Provenance:
+    """A file that names no sources is its own, so that its copies are known."""
+    header, own = stored.header, (stored.checksum[:16],)
+    if stored.version < 3:
+        return Provenance(own, bool(header.get("unbiased")))
+    sources = checked_names(header["sources"], "sources") or own
+    shares_scale = None if header["shares_scale"] is None else bool(header["shares_scale"])
+    is_confidential = bool(header["confidential"])
+    shape = header["sample_shape"] and tuple(whole_number(size, "an axis") for size in header["sample_shape"])
+    return Provenance(sources, bool(header["unbiased"]), shares_scale, shape, is_confidential, not is_confidential)
 
 
 def _covariance_shapes(tensors: dict[str, Tensor], order: int) -> dict[str, tuple[int, int]]:
@@ -73,7 +87,7 @@ def _regression(joint: Cumulants, weights: Tensor, regression: dict[str, Any], a
         raise ValueError(f"its {outputs} targets leave no inputs")
     if reduced and (reduced.basis[:-outputs, -outputs:].any() or reduced.basis[-outputs:, :-outputs].any()):
         raise ValueError("its basis mixes inputs and targets")
-    return Statistics._for_regression(joint, weights, outputs, regression["target_names"], **about)
+    return Statistics.for_regression(joint, weights, outputs, regression["target_names"], **about)
 
 
 def _cumulants(tensors: dict[str, Tensor], highest: int) -> Cumulants:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from numpy.typing import ArrayLike
@@ -226,14 +227,6 @@ class Storage(ABC):
         """Equal as long as the numbers are. None where reading them would compute or wait for a device."""
         return _digests(self.sources)
 
-    @functools.cached_property
-    def memo(self) -> dict[Any, Any]:
-        """For what callers derive from these numbers, to be validated by `fingerprint`. It is not pickled."""
-        return {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "memo"}
-
 
 @dataclass(eq=False)
 class DenseStorage(Storage):
@@ -429,8 +422,8 @@ def _digests(tensors: Sequence[Lazy]) -> Hashable | None:
     for tensor in tensors:
         if not (isinstance(tensor, Tensor) and tensor.is_cpu):
             return None
-        # One entry counts as contiguous whatever its stride.
-        content: Any = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
+        readable = tensor if tensor.element_size() >= 4 else tensor.float()  # NumPy lacks the narrow types
+        content: Any = np.ascontiguousarray(readable.numpy(force=True))
         digests.append((tensor.dtype, tensor.shape, xxhash.xxh3_64_intdigest(content)))
     return tuple(digests)
 

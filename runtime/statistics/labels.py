@@ -1,7 +1,7 @@
 """How classes are coded as a network's targets, and read back from its outputs."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
-from cumulantnet.runtime.base.class_names import look_measured, numeric_values, positions_among
+from cumulantnet.runtime.base.class_names import FEW_CLASSES, look_measured, numeric_values, positions_among
 from cumulantnet.runtime.base.names import quoted
 
 # What numpy and pandas make of a missing value in an array of text.
@@ -78,17 +78,24 @@ def _refuse_missing(missing: Any, first_row: int) -> None:
         raise CumulantNetError(f"the label in row {row} (counted from 0) is missing, NaN or infinite")
 
 
-def warn_of_measurements(labels: NDArray[Any], rows: Sequence[float]) -> None:
-    """`labels` and `rows` are those of each group."""
-    classes, index = np.unique(labels, return_inverse=True)
-    counts = np.bincount(index, rows).round().astype(int).tolist()
-    if classes.dtype.kind in "iuf" and look_measured(classes.tolist(), counts):
-        warnings.warn(
-            f"the labels have {len(classes)} different values in {sum(counts)} rows, and look like measurements; "
-            "for regression pass them as targets=, and for classes give class_names=",
-            CumulantNetWarning,
-            stacklevel=3,
+def check_classes(class_rows: Mapping[Any, int]) -> None:
+    """Refuse labels that are hardly classes, as the commands do, and warn of those that may be none."""
+    if len(class_rows) <= 4:
+        return
+    labels = sorted(class_rows)
+    counts, is_text = [class_rows[label] for label in labels], isinstance(labels[0], str)
+    finding = f"the labels have {len(labels)} different values in {sum(counts)} rows"
+    if is_text and len(labels) > max(FEW_CLASSES, sum(counts) // 2):
+        raise CumulantNetError(f"{finding}, so they are hardly classes; if they are, give class_names=")
+    if not is_text and look_measured(labels, counts):
+        finding += (
+            ", and look like measurements; for regression pass them as targets=, and for classes give class_names="
         )
+        are_whole = all(float(label).is_integer() for label in labels)
+        is_thin = 2 * len(labels) > sum(counts) or 4 * counts.count(1) > len(labels)
+        if len(labels) > FEW_CLASSES and (is_thin or not are_whole):
+            raise CumulantNetError(finding)
+        warnings.warn(finding, CumulantNetWarning, stacklevel=3)
 
 
 def checked_names(names: Any, argument: str) -> tuple[str, ...] | None:

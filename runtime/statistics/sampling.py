@@ -56,9 +56,13 @@ def _gaussian_noise(cov: Tensor, count: int, generator: np.random.Generator) -> 
     require_semidefinite(cov)
     matrix, rounding = _floats(cov), torch.finfo(cov.dtype).eps
     variances = matrix.diagonal().clip(0)
-    # Factorise the correlations, so that small inputs keep their digits beside large ones.
-    scale = np.sqrt(np.maximum(variances, rounding * variances.max() + 1e-300))
-    strengths, directions = np.linalg.eigh(matrix / scale / scale[:, None])
+    # Factorise the correlations, so that small inputs keep their digits beside large ones. Only if a variance is
+    # mere rounding error, which shows in impossible correlations, are the smallest ones given a larger scale.
+    for least in (0, rounding * variances.max()):
+        scale = np.sqrt(np.maximum(variances, least) + (variances == 0))
+        strengths, directions = np.linalg.eigh(matrix / scale / scale[:, None])
+        if strengths[0] >= -(rounding**0.5) * strengths[-1]:
+            break
     strengths[strengths < 8 * rounding * strengths[-1]] = 0
     # The symmetric root is unique, so a seed gives the same draws with any linear algebra library.
     root = (directions * np.sqrt(strengths.clip(0))) @ directions.T

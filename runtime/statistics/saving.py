@@ -11,7 +11,7 @@ from cumulantnet.runtime.statistics.cumulants import Cumulants
 from cumulantnet.runtime.statistics.draws import covariance_factor
 
 KIND = "statistics"
-VERSION = 2
+VERSION = 3
 TRIANGLE = -1  # in place of a rank
 
 # A triangle keeps every bit, so a small covariance stays one.
@@ -43,7 +43,7 @@ def save(
         parts, ranks = zip(*map(_compact, matrices.cpu()), strict=True)
         large[name], tensors[f"{name}.ranks"] = torch.cat(parts), torch.tensor(ranks, dtype=torch.int32)
     tensors |= {name: _converted(tensor, dtype, name) for name, tensor in large.items()}
-    write_container(path, KIND, VERSION, tensors, {"order": held.order, **header})
+    write_container(path, KIND, VERSION, tensors, {"order": held.order, **header}, private=header["confidential"])
 
 
 def _compact(cov: Tensor) -> tuple[Tensor, int]:
@@ -63,4 +63,6 @@ def _converted(tensor: Tensor, dtype: torch.dtype | None, name: str) -> Tensor:
             raise CumulantNetError(
                 f"float32 cannot hold {name}, whose entries reach {largest:.1e}: save in float64, or rescale the data"
             )
+        if ((tensor != 0) & (tensor.abs() < torch.finfo(dtype).tiny)).any():
+            return tensor  # a column that is far smaller than the others would lose its digits
     return tensor.to(dtype or tensor.dtype)

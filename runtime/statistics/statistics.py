@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from cumulantnet.runtime.base.checks import checked_weights, finite_tensor, whol
 from cumulantnet.runtime.base.class_names import numeric_values, positions_among
 from cumulantnet.runtime.base.names import checked_names, matched, quoted
 from cumulantnet.runtime.statistics.cumulants import Cumulants, Subspace
+from cumulantnet.runtime.statistics.disclosure import Provenance, exposed_groups, exposed_residual, pooled_extremes
 from cumulantnet.runtime.statistics.labels import label_array
 from cumulantnet.runtime.statistics.mixtures import pooled
 from cumulantnet.runtime.statistics.packing import packed_size
@@ -37,7 +39,7 @@ class Statistics:
 
     _joint: Cumulants | None = None
     _target_names: tuple[str, ...] | None = None
-    _unbiased = False
+    provenance = Provenance()
 
     def __init__(
         self,
@@ -64,7 +66,7 @@ class Statistics:
         self._count = None if count is None else whole_number(count, "count", most=_MOST_ROWS)
 
     @classmethod
-    def _for_regression(
+    def for_regression(
         cls, joint: Cumulants, weights: Tensor, outputs: int, target_names: Iterable[str] | None, **about: Any
     ) -> Statistics:
         """`joint` describes the inputs and then `outputs` targets. In a subspace too, the targets come last."""
@@ -141,7 +143,7 @@ class Statistics:
 
     def truncated(self, order: int) -> Statistics:
         """The same groups without the cumulants above `order`."""
-        return self._with(self.whole.truncated(order))
+        return self.described_by(self.whole.truncated(order))
 
     def aligned(
         self,
@@ -155,8 +157,12 @@ class Statistics:
         if inputs or targets:
             columns = inputs or list(range(width))
             columns += [width + at for at in targets or range(self.whole.width - width)]
-            stats = self._with(self.whole.selected(columns), input_names if inputs else None)
+            stats = self.described_by(self.whole.selected(columns), input_names if inputs else None)
             stats._target_names = tuple(target_names) if target_names and targets else self._target_names
+            if extremes := self.provenance.extremes:
+                places = np.argsort(columns)
+                extremes = tuple(own and own.renumbered(places) for own in extremes)
+                stats.provenance = dataclasses.replace(self.provenance, extremes=extremes)
         return stats if class_names is None or self._joint else stats._with_classes(class_names)
 
     def by_class(self, order: int = 2) -> Statistics:
@@ -164,17 +170,60 @@ class Statistics:
 
         Orders that the groups do not hold count as zero, so groups of order 2 are Gaussian components.
         """
-        return self._pooled(self.class_index.numpy(), order)
+        return self.pooled(self.class_index.numpy(), order)
 
-    def save(self, path: str | os.PathLike[str], dtype: torch.dtype | None = None) -> None:
-        """Write a safetensors file, atomically. `cumulantnet.load` reads it. `torch.float32` halves its size."""
+    @property
+    def sample_shape(self) -> tuple[int, ...] | None:
+        """The axes that a sample had, if several were flattened. A model that takes other axes must refuse."""
+        return self.provenance.sample_shape
+
+    @property
+    def confidential(self) -> bool:
+        """Whether these come from a file that was marked so. Merging and saving keep the mark."""
+        return self.provenance.is_confidential
+
+    def disclosure(self) -> str | None:
+        """How a file of these statistics would give rows away, if it would. Without a `count` nothing can be said."""
+        if self._count is None or self.provenance.is_released:
+            return None
+        for group, cause in self.exposed_groups():
+            classes = self.class_index
+            whose = f"the class {self._class_names[classes[group]]!r}" if len(self._class_names) > 1 else "the data"
+            return f"{'a component of ' * int((classes == classes[group]).sum() > 1)}{whose} {cause}"
+        return exposed_residual(self.whole, self._count)
+
+    def exposed_groups(self) -> Iterator[tuple[int, str]]:
+        assert self.counts is not None
+        inputs, targets = self._cumulants.width, self.whole.width - self._cumulants.width
+        names = *(self.input_names or range(inputs)), *(self.target_names or (f"target {n}" for n in range(targets)))
+        return exposed_groups(self.whole, self.counts.numpy(), self.provenance.extremes, names)
+
+    def save(
+        self, path: str | os.PathLike[str], dtype: torch.dtype | None = None, *, confidential: bool = False
+    ) -> None:
+        """Write a safetensors file, atomically. `cumulantnet.load` reads it. `torch.float32` halves its size.
+
+        Statistics that give rows away are refused, unless `confidential`: that file is marked, and only its owner may
+        read it.
+        """
+        confidential = bool(confidential) or self.confidential
+        if not confidential and (cause := self.disclosure()):
+            raise CumulantNetError(
+                f"these statistics would give rows away: {cause}. Use a lower rank or order or fewer components, "
+                "leave out rare classes and columns, or write a file for yourself alone with confidential=True "
+                "(--confidential)"
+            )
         header = {
             "labels": self.labels.tolist(),
             "class_names": self.class_names,
             "input_names": self.input_names,
             "count": self.count,
-            "unbiased": self._unbiased,
+            "unbiased": self.provenance.is_unbiased,
             "regression": {"targets": self.outputs, "target_names": self.target_names} if self._joint else None,
+            "confidential": confidential,
+            "sources": self.provenance.sources,
+            "shares_scale": self.provenance.shares_scale,
+            "sample_shape": self.sample_shape,
         }
         save(path, self.whole, self.weights, self.own_targets, header, dtype)
 
@@ -222,7 +271,7 @@ class Statistics:
     _whole, _class_index, _outputs, _own_targets, _coded = whole, class_index, outputs, own_targets, coded
     # END
 
-    def _with(self, whole: Cumulants, input_names: Sequence[str] | None = None) -> Statistics:
+    def described_by(self, whole: Cumulants, input_names: Sequence[str] | None = None) -> Statistics:
         """The same groups, described by other cumulants of the same variables."""
         other = copy.copy(self)
         other._joint = whole if self._joint else None
@@ -253,16 +302,18 @@ class Statistics:
         other._class_names = tuple(names[place] for place in present)
         return other
 
-    def _pooled(self, index: NDArray[np.intp], order: int) -> Statistics:
+    def pooled(self, index: NDArray[np.intp], order: int) -> Statistics:
         """Groups with one `index`, which runs from 0 and never joins two classes, become one."""
         first = np.unique(index, return_index=True)[1]
         own = self.own_targets
         if own is not None and not torch.equal(own[first[index]], own):
             raise CumulantNetError("groups of one class have different targets, so they cannot be merged")
         whole, weights = pooled(self.whole, self.weights, index, order)
-        other = self._with(whole)
+        other = self.described_by(whole)
         other._weights, other._labels = weights, self._labels[first]
         other._targets = None if self._targets is None else self.targets[first]
+        if extremes := self.provenance.extremes:
+            other.provenance = dataclasses.replace(self.provenance, extremes=pooled_extremes(extremes, index))
         return other
 
 

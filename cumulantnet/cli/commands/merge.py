@@ -10,7 +10,7 @@ import typer
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.progress import progress
 from cumulantnet.cli import options
-from cumulantnet.cli.statistics_output import Float32, Out, write_statistics
+from cumulantnet.cli.statistics_output import Confidential, Float32, Out, write_statistics
 
 
 def merge(
@@ -28,10 +28,10 @@ def merge(
         int | None, typer.Option(min=1, metavar="C", help="The most groups a class. Default: keep all.")
     ] = None,
     float32: Float32 = False,
+    confidential: Confidential = False,
     as_json: options.Json = False,
 ) -> None:
     """Join statistics files by class name and by column name. The result describes all their rows."""
-    options.check_output(out, *files)
     places = [os.path.realpath(file) for file in files]
     if len(set(places)) < len(places):
         repeated = next(file for at, file in enumerate(files) if places[at] in places[:at])
@@ -46,7 +46,7 @@ def merge(
         raise CumulantNetError(f"--input-order {input_order} is above the order {held} that {files[0]} holds")
     with progress("Merging"):
         merged = merge_named(parts, counts, rank, components)
-    write_statistics(merged, "Merged", out, float32, as_json)
+    write_statistics(merged, "Merged", out, float32, confidential, as_json)
 
 
 def _counts(given: Sequence[str], places: Sequence[str]) -> list[int | None]:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from cumulantnet.runtime.statistics.disclosure import Floats
 from cumulantnet.runtime.statistics.estimation.chunks import Chunk
-from cumulantnet.runtime.statistics.estimation.power_sums import Floats
 
 _MOST_DIRECTIONS = 64  # a step of EM costs their square, and weak directions tell no clusters apart
 _SUBSAMPLE_ENTRIES = 2**21
@@ -51,16 +51,18 @@ def subsamples(chunks: Iterable[Chunk], rows: int, seed: int) -> dict[Any, Float
     return kept
 
 
-def fit_mixture(samples: Floats, components: int, seed: int, targets: int = 0) -> FittedMixture | None:
+def fit_mixture(samples: Floats, components: int, seed: int, unit: Floats) -> FittedMixture | None:
     """EM from a k-means start. Components never outnumber distinct samples; None stands for one.
 
-    The last `targets` columns have units of their own, and are given the spread of the widest input.
+    Inputs are divided by their `unit`. Any further columns are targets, and get the spread of the widest input.
     """
     components = min(components, len(np.unique(samples, axis=0)))
     if components == 1:
         return None
     centre = samples[0] + (samples - samples[0]).mean(0)
-    centred, stretch = samples - centre, np.ones(len(centre))
+    targets = len(centre) - len(unit)
+    unit = np.pad(unit, (0, targets), constant_values=1)
+    centred, stretch = (samples - centre) / unit, np.ones(len(centre))
     if targets and (spreads := centred.std(0))[:-targets].any():
         np.divide(spreads[:-targets].max(), spreads[-targets:], out=stretch[-targets:], where=spreads[-targets:] > 0)
         centred *= stretch
@@ -75,7 +77,7 @@ def fit_mixture(samples: Floats, components: int, seed: int, targets: int = 0) -
         axes = directions[:used].T / scales
         model = _fitted(centred @ axes, components, seed, starts=3 if cheap else 1)
         log_likelihood = model.lower_bound_ - np.log(scales).sum()
-        fits.append((log_likelihood, FittedMixture(centre, stretch[:, None] * axes, model)))
+        fits.append((log_likelihood, FittedMixture(centre, (stretch / unit)[:, None] * axes, model)))
     return max(fits, key=lambda fit: fit[0])[1]
 
 

@@ -2,38 +2,41 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, Future
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.limits import require_at_most
-from cumulantnet._base.progress import tracked
+from cumulantnet._base.progress import progress, tracked
 from cumulantnet._base.workers import result_of, submit
-from cumulantnet.runtime.base.checks import whole_number
+from cumulantnet.runtime.base.checks import finite_tensor, whole_number
 from cumulantnet.runtime.base.memory import available_memory, require_memory
-from cumulantnet.runtime.base.names import column_names
-from cumulantnet.runtime.statistics.cumulants import Subspace
+from cumulantnet.runtime.base.names import Names, checked_names, entry_names, matched
+from cumulantnet.runtime.statistics.disclosure import LEAST_ROWS, Floats, Provenance
 from cumulantnet.runtime.statistics.estimation.accumulator import (
     Accumulator,
-    footprint,
-    require_room,
+    peak_bytes,
+    require_sums_fit,
     require_unbiased_order,
 )
-from cumulantnet.runtime.statistics.estimation.chunks import Chunk, ChunkSource, chunk_rows, rechunked
+from cumulantnet.runtime.statistics.estimation.chunks import Chunk, ChunkSource, Survey, chunk_rows, gathered, rechunked
 from cumulantnet.runtime.statistics.estimation.clustering import FittedMixture, fit_mixture, subsample_rows, subsamples
-from cumulantnet.runtime.statistics.estimation.group_sizes import warn_of_small_groups, with_groups_of_at_least
-from cumulantnet.runtime.statistics.estimation.power_sums import Floats
-from cumulantnet.runtime.statistics.estimation.targets import source_of
-from cumulantnet.runtime.statistics.labels import warn_of_measurements
+from cumulantnet.runtime.statistics.estimation.joining import joined, require_classes_of
+from cumulantnet.runtime.statistics.estimation.subspaces import Frame, principal_frame
+from cumulantnet.runtime.statistics.estimation.units import pooled_moments, share_a_scale, standard_units
+from cumulantnet.runtime.statistics.labels import check_classes
 from cumulantnet.runtime.statistics.moments import checked_order, series_bytes
+from cumulantnet.runtime.statistics.packing import Indices
 from cumulantnet.runtime.statistics.statistics import Statistics
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
+# From the mean and the standard deviation of each column to the unit of each input.
+UnitFor = Callable[[Floats, Floats], Floats]
 
 _MOST_COMPONENTS = 1000
 _MOST_PENDING = 16
@@ -48,6 +51,7 @@ def estimate(
     components: int = 1,
     *,
     targets: Any = None,
+    units: Any = None,
     min_group_size: int | None = None,
     unbiased: bool = False,
     seed: int = 0,
@@ -67,8 +71,11 @@ def estimate(
     `seed`. `unbiased` gives k-statistics, which are not safe to train on. An `executor` works on the chunks
     in parallel; its number of workers does not change the result.
 
-    A group of one or two rows gives them away, and warns. With `min_group_size`, smaller components join their
-    nearest neighbours instead, and a smaller class is refused.
+    Directions and mixtures are found in the inputs over their `units`, by default standardised unless they share
+    a scale as pixels do. The result is in the data's own units.
+
+    Components of fewer than 10 rows, or than `min_group_size`, join their nearest neighbours. If `min_group_size`
+    is given, a smaller class is refused.
     """
     order, components = checked_order(order), whole_number(components, "components")
     require_at_most(components, _MOST_COMPONENTS, "components", "it counts the Gaussians of each class")
@@ -84,58 +91,96 @@ def estimate(
             f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}; "
             "for a Dask client pass client.get_executor()"
         )
-    source = source_of(samples, labels, targets)
-    if (target_names if not source.targets else class_names) is not None:
+    has_targets = targets is not None and targets is not False
+    if has_targets and labels is not None:
+        raise CumulantNetError("give labels to tell classes apart or targets for regression, not both")
+    source = ChunkSource(samples, targets if has_targets and targets is not True else labels, has_targets=has_targets)
+    if (class_names if has_targets else target_names) is not None:
         raise CumulantNetError("class_names go with labels, and target_names with targets")
+    if class_names is None and not source.is_stream:
+        check_classes(source.class_rows)
+    input_names, input_order = _named(source.input_names, input_names, "input_names", source.inputs, "inputs")
+    target_names, target_order = _named(source.target_names, target_names, "target_names", source.targets, "targets")
+    given_unit = None if units is None else _checked_units(units, input_names, source.inputs)
     _require_feasible(source, order, rank, components, sharded=executor is not None)
 
-    frame = None if rank is None else _principal_frame(source, rank, unbiased, executor)
+    survey = Survey(source.inputs)
+    passes = itertools.chain([survey.seeing(source)], itertools.repeat(source))
 
-    def chunks() -> Iterable[Chunk]:
-        return source if frame is None else _projected(source, *frame[:2])
+    def unit_for(mean: Floats, std: Floats) -> Floats:
+        mean, std = mean[: source.inputs], std[: source.inputs]
+        if given_unit is not None:
+            return given_unit
+        return np.ones_like(std) if share_a_scale(survey.low, survey.high, mean, std) else standard_units(mean, std)
 
+    frame, watched, mixtures = None, np.arange(source.width), {}
+    if rank is not None:
+        frame, watched = _frame(next(passes), source.width, rank, unit_for, unbiased, executor)
     width = rank + source.targets if rank else source.width
-    mixtures = _mixtures(chunks(), width, components, seed, source.targets, executor) if components > 1 else {}
-    shard_bytes = source.classes * components * series_bytes(width, order)
-    accumulator = _accumulated(chunks(), order, mixtures, executor, shard_bytes)
-    if not accumulator.count and (frame or components > 1):
+    if components > 1:
+        chunks = _projected(next(passes), frame, watched[:0]) if frame else next(passes)
+        mixtures = _mixtures(
+            chunks, width, components, seed, (lambda *_: np.ones(rank)) if rank else unit_for, executor
+        )
+    chunks = _projected(next(passes), frame, watched) if frame else next(passes)
+    shard_bytes = len(source.class_rows) * components * series_bytes(width, order)
+    total = _accumulated(chunks, order, mixtures, width if frame else None, executor, shard_bytes)
+    if not total.count and (frame or components > 1):
         raise CumulantNetError("there are no samples: with rank or components a stream must start anew on each pass")
-    groups = accumulator._statistics(unbiased)
-    cumulants = groups.cumulants
-    if frame is not None:
-        centre, basis, residual = map(torch.from_numpy, frame)
-        cumulants = Subspace(centre, basis, cumulants, residual).lifted()
-    about: dict[str, Any] = {
-        "input_names": column_names(samples) if input_names is None else input_names,
-        "count": groups.count,
-    }
-    if source.targets:
-        names = column_names(targets) if target_names is None else target_names
-        stats = Statistics._for_regression(cumulants, groups.weights, source.targets, names, **about)
+    if class_names is None and source.is_stream:
+        check_classes(total.class_rows())
+
+    cumulants, weights, group_labels, extremes = total.groups(unbiased)
+    cumulants, about = (
+        frame.lifted(cumulants) if frame else cumulants,
+        {"input_names": input_names, "count": total.count},
+    )
+    if has_targets:
+        stats = Statistics.for_regression(cumulants, weights, source.targets, target_names, **about)
     else:
-        stats = Statistics(cumulants, groups.weights, None, groups.labels, class_names=class_names, **about)
-    stats._unbiased = unbiased
-    if class_names is None and stats.counts is not None:
-        warn_of_measurements(stats.labels, stats.counts.tolist())
-    if least is None:
-        warn_of_small_groups(stats)
-    return with_groups_of_at_least(stats, least) if least and least > 1 else stats
+        stats = Statistics(cumulants, weights, None, group_labels, class_names=class_names, **about)
+    if given_unit is None:
+        mean, variance = (moment.numpy()[: source.inputs] for moment in pooled_moments(stats))
+        shares_scale = share_a_scale(survey.low, survey.high, mean, np.sqrt(variance))
+    else:
+        shares_scale = bool((given_unit == given_unit[0]).all())
+    extremes = tuple(own.renumbered(watched) for own in extremes)
+    stats.provenance = Provenance((survey.digest(),), unbiased, shares_scale, source.sample_shape, extremes=extremes)
+    if least is not None:
+        require_classes_of(stats, least)
+    if least != 1:
+        stats = joined(stats, least_rows=least or LEAST_ROWS)
+    return stats.aligned(input_order, target_names=target_order)
+
+
+def _named(own: Names | None, given: Any, argument: str, count: int, things: str) -> tuple[Names | None, Names | None]:
+    """The names of the columns as they are read, and the order that is asked for. Other names rename them."""
+    given = checked_names(given, argument, count, things)
+    return (own, given) if own and (given is None or sorted(given) == sorted(own)) else (given, None)
+
+
+def _checked_units(units: Any, names: Names | None, inputs: int) -> Floats:
+    unit = finite_tensor(units, "units").detach().cpu().double().numpy().ravel()
+    columns = matched(names, entry_names(units), sides=("the data", "units"))
+    if len(unit) not in (1, inputs) or (unit <= 0).any():
+        raise CumulantNetError(f"units must be one positive number, or one for each of the {inputs} inputs")
+    return unit[columns] if columns else np.broadcast_to(unit, inputs)
 
 
 def _require_feasible(source: ChunkSource, order: int, rank: int | None, components: int, sharded: bool) -> None:
     """Refuse before the first pass what a later one could not do."""
-    if rank is not None and rank > source.width - source.targets:
-        raise CumulantNetError(f"rank {rank} is more than the {source.width - source.targets} inputs")
+    if rank is not None and rank > source.inputs:
+        raise CumulantNetError(f"rank {rank} is more than the {source.inputs} inputs")
     copies = 1 + _PENDING_COPIES * sharded
     if rank is not None:
         what = f"finding the principal directions of {source.width} inputs"
-        require_memory(footprint(source.width, 2, 1, copies), what, "Use fewer inputs.")
+        require_memory(peak_bytes(source.width, 2, 1, copies), what, "Use fewer inputs.")
     width = rank + source.targets if rank else source.width
-    require_room(width, order, source.classes * components, copies=copies)
+    require_sums_fit(width, order, len(source.class_rows) * components, copies=copies)
     if components > 1:
         subsample_bytes = 8 * width * subsample_rows(width, components)
-        what = f"fitting {components} components to each of {source.classes} classes"
-        require_memory((source.classes + 6) * subsample_bytes, what, "Use a lower rank or fewer components.")
+        what = f"fitting {components} components to each of {len(source.class_rows)} classes"
+        require_memory((len(source.class_rows) + 6) * subsample_bytes, what, "Use a lower rank or fewer components.")
     if not source.repeatable and (rank is not None or components > 1):
         raise CumulantNetError(
             "rank and components need more than one pass over the samples, but an iterator gives only one: "
@@ -143,38 +188,39 @@ def _require_feasible(source: ChunkSource, order: int, rank: int | None, compone
         )
 
 
-def _principal_frame(
-    source: ChunkSource, rank: int, unbiased: bool, executor: Executor | None
-) -> tuple[Floats, Floats, Floats]:
-    pooled = (Chunk(chunk.samples, None) for chunk in source)
-    accumulator = _accumulated(pooled, 2, {}, executor, series_bytes(source.width, 2))
-    mean, cov = (cumulant[0].numpy() for cumulant in accumulator._statistics(unbiased).cumulants)
-    return mean, *principal_directions(cov, rank, source.targets)
+def _frame(
+    chunks: Iterable[Chunk], width: int, rank: int, unit_for: UnitFor, unbiased: bool, executor: Executor | None
+) -> tuple[Frame, Indices]:
+    """Also the columns in which the result would show a single row that differs from its group.
+
+    They are those that are nearly constant over all rows, and those whose residual is less than such a row's part of
+    the variance of the smallest group.
+    """
+    pooled = (Chunk(chunk.samples, None) for chunk in chunks)
+    cumulants, _, _, (extremes,) = _accumulated(pooled, 2, {}, None, executor, series_bytes(width, 2)).groups(unbiased)
+    mean, cov = (cumulant[0].numpy() for cumulant in cumulants)
+    with progress("Finding the principal directions"):
+        frame = principal_frame(mean, cov, rank, unit_for(mean, np.sqrt(cov.diagonal().clip(0))))
+    held = np.flatnonzero(LEAST_ROWS * frame.residual.diagonal() < cov.diagonal())
+    return frame, np.union1d(held, extremes.columns)
 
 
-def principal_directions(cov: Floats, rank: int, targets: int) -> tuple[Floats, Floats]:
-    """The inputs' strongest directions, and the covariance that is left outside them. Targets pass unchanged."""
-    inputs = len(cov) - targets
-    variances, directions = np.linalg.eigh(cov[:inputs, :inputs])
-    basis = directions[:, ::-1][:, :rank]
-    # An eigenvector's sign is up to the linear algebra library: make its largest entry positive.
-    basis = np.ascontiguousarray(basis * np.sign(basis[np.abs(basis).argmax(0), np.arange(rank)]))
-    factor = directions[:, :-rank] * np.sqrt(variances[:-rank].clip(0))
-    basis = np.pad(basis, (0, targets))
-    basis[inputs:, rank:] = np.eye(targets)
-    return basis, np.pad(factor @ factor.T, (0, targets))
-
-
-def _projected(source: ChunkSource, centre: Floats, basis: Floats) -> Iterator[Chunk]:
-    pieces = (Chunk((chunk.samples - centre) @ basis, chunk.labels) for chunk in source)
-    return rechunked(pieces, chunk_rows(basis.shape[1]))
+def _projected(chunks: Iterable[Chunk], frame: Frame, watched: Indices) -> Iterator[Chunk]:
+    """The `watched` columns follow the coordinates."""
+    pieces = (Chunk(np.hstack([(x - frame.centre) @ frame.projection, x[:, watched]]), labels) for x, labels in chunks)
+    return rechunked(pieces, chunk_rows(frame.basis.shape[1] + len(watched)))
 
 
 def _mixtures(
-    chunks: Iterable[Chunk], width: int, components: int, seed: int, targets: int, executor: Executor | None
+    chunks: Iterable[Chunk], width: int, components: int, seed: int, unit_for: UnitFor, executor: Executor | None
 ) -> dict[Any, FittedMixture]:
-    classes = subsamples(chunks, subsample_rows(width, components), seed)
-    fit = functools.partial(fit_mixture, components=components, seed=seed, targets=targets)
+    classes = subsamples(gathered(chunks), subsample_rows(width, components), seed)
+    if not classes:
+        return {}
+    count = sum(map(len, classes.values()))
+    mean = sum(rows.sum(0) for rows in classes.values()) / count
+    unit = unit_for(mean, np.sqrt(sum(np.square(rows - mean).sum(0) for rows in classes.values()) / count))
+    fit = functools.partial(fit_mixture, components=components, seed=seed, unit=unit)
     fitted = map(fit, classes.values()) if executor is None else _in_order(executor, fit, classes.values())
     return {
         label: mixture for label, mixture in zip(tracked(classes, "Fitting mixtures"), fitted, strict=True) if mixture
@@ -185,24 +231,25 @@ def _accumulated(
     chunks: Iterable[Chunk],
     order: int,
     mixtures: Mapping[Any, FittedMixture],
+    width: int | None,
     executor: Executor | None,
     shard_bytes: int,
 ) -> Accumulator:
     total = Accumulator(order)
     if executor is None:
-        for chunk in tracked(chunks, "Summing chunks of samples"):
-            total._add(chunk, mixtures)
+        for chunk in tracked(gathered(chunks), "Summing chunks of samples"):
+            total.add(chunk, mixtures, width)
     else:
         pending = min(_MOST_PENDING, available_memory() // (4 * _PENDING_COPIES * max(shard_bytes, 1)))
-        summed = functools.partial(_shard, order, mixtures)
-        for shard in tracked(_in_order(executor, summed, chunks, pending), "Summing chunks of samples"):
+        summed = functools.partial(_shard, order, mixtures, width)
+        for shard in tracked(_in_order(executor, summed, gathered(chunks), pending), "Summing chunks of samples"):
             total.merge(shard)
     return total
 
 
-def _shard(order: int, mixtures: Mapping[Any, FittedMixture], chunk: Chunk) -> Accumulator:
+def _shard(order: int, mixtures: Mapping[Any, FittedMixture], width: int | None, chunk: Chunk) -> Accumulator:
     accumulator = Accumulator(order)
-    accumulator._add(chunk, mixtures)
+    accumulator.add(chunk, mixtures, width)
     return accumulator
 
 

@@ -1,7 +1,6 @@
 """`merge`: one description of the rows of many sites, joined by the names of their classes and columns."""
 
 import itertools
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,12 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
+from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.checks import whole_number
-from cumulantnet.runtime.base.class_names import class_name
-from cumulantnet.runtime.io.dataset import listing, loose
-from cumulantnet.runtime.statistics.estimation.frames import in_one_frame
-from cumulantnet.runtime.statistics.estimation.group_sizes import with_groups_a_class
+from cumulantnet.runtime.base.class_names import class_name, folded
+from cumulantnet.runtime.base.names import Names, matched
+from cumulantnet.runtime.statistics.disclosure import Provenance
+from cumulantnet.runtime.statistics.estimation.joining import joined
+from cumulantnet.runtime.statistics.estimation.subspaces import in_one_frame
 from cumulantnet.runtime.statistics.statistics import Statistics
 
 Named = Sequence[tuple[str, Statistics]]
@@ -34,7 +34,8 @@ def merge(
 
     Where each part has one group a class, so has the result; otherwise all groups are kept, or joined down to
     `components` a class. `rank` defaults to the parts' largest, and to none where the result is small without one.
-    `counts` gives the rows of each part, with None for one that knows its own.
+    `counts` gives the rows of each part, with None for one that knows its own. Parts that hold the same
+    estimate are refused, and so are classes that the parts spell differently.
     """
     if not isinstance(parts, Iterable) or isinstance(parts, str):
         raise CumulantNetError(f"merge takes a list of Statistics, not {type(parts).__name__}")
@@ -44,41 +45,98 @@ def merge(
 
 @torch.no_grad()
 def merge_named(
-    parts: Named, counts: Sequence[int | None] | None, rank: int | None, components: int | None
+    parts: Named, counts: Sequence[int | None] | None, rank: int | None, components: int | None, distinct: bool = True
 ) -> Statistics:
-    """Messages call each part by its name."""
+    """Messages call each part by its name. Parts that are not `distinct` are batches of one table, and may repeat."""
     if len(parts) > _MOST_PARTS:
         raise CumulantNetError(f"the number of parts is above the limit of {_MOST_PARTS:,}; merge in several rounds")
     rank = None if rank is None else whole_number(rank, "rank")
     components = None if components is None else whole_number(components, "components")
     _require_alike(parts)
+    if distinct:
+        _require_distinct_rows(parts)
+        _require_one_spelling(parts)
     rows, first = _row_counts(parts, counts), parts[0][1]
     weights = torch.cat([part.weights.cpu().double() * own for (_, part), own in zip(parts, rows, strict=True)])
     weights /= weights.sum()
-    aligned = [
-        part.whole.selected(_column_order(parts[0], (name, part))).to("cpu", torch.float64) for name, part in parts
-    ]
-    whole = in_one_frame(aligned, weights, rank, first.whole.width - first.cumulants.width)
+    aligned = [_aligned(parts[0], part) for part in parts]
+    provenance, targets = _provenance(aligned, rows), first.whole.width - first.cumulants.width
+    wholes = [part.whole.to("cpu", torch.float64) for part in aligned]
+    whole = in_one_frame(wholes, weights, rank, targets, bool(provenance.shares_scale))
     about: dict[str, Any] = {"input_names": first.input_names, "count": sum(rows)}
     if first.joint:
-        stats = Statistics._for_regression(whole, weights, first.outputs, first.target_names, **about)
+        stats = Statistics.for_regression(whole, weights, targets, first.target_names, **about)
     else:
         labels, names = _classes(parts)
         stats = Statistics(whole, weights, _targets(parts, labels), labels, class_names=names, **about)
+    stats.provenance = provenance
     if all(len(part.labels) == len(part.class_names) for _, part in parts) and components in (None, 1):
         return stats.by_class(whole.order)
-    return stats if components is None else with_groups_a_class(stats, components)
+    return stats if components is None else joined(stats, most_groups=components)
+
+
+def _provenance(parts: Sequence[Statistics], rows: Sequence[int]) -> Provenance:
+    known = [part.provenance for part in parts]
+    votes = [count * (1 if _shares_scale(part) else -1) for part, count in zip(parts, rows, strict=True)]
+    extremes = (own.extremes or (None,) * len(part.weights) for part, own in zip(parts, known, strict=True))
+    return Provenance(
+        sources=tuple(sorted({source for own in known for source in own.sources})),
+        sample_shape=next(filter(None, (own.sample_shape for own in known)), None),
+        shares_scale=sum(votes) > 0,
+        is_confidential=any(own.is_confidential for own in known),
+        is_released=all(part.count is not None and part.disclosure() is None for part in parts),
+        extremes=tuple(itertools.chain.from_iterable(extremes)),
+    )
+
+
+def _shares_scale(part: Statistics) -> bool:
+    """Where a file does not say, directions that are orthonormal show that they were found in the data's own units."""
+    if part.provenance.shares_scale is None and part.subspace:
+        gram = part.subspace.basis.T @ part.subspace.basis
+        return torch.allclose(gram, torch.eye(len(gram)).to(gram), atol=1e-5)
+    return bool(part.provenance.shares_scale)
+
+
+def _require_distinct_rows(parts: Named) -> None:
+    holder: dict[str, str] = {}
+    for name, part in parts:
+        for source in part.provenance.sources:
+            if source in holder:
+                raise CumulantNetError(
+                    f"{holder[source]} and {name} hold the same rows, which would count twice: "
+                    "one is a copy of the other, or already went into it"
+                )
+            holder[source] = name
+
+
+def _require_one_spelling(parts: Named) -> None:
+    """Names that differ only in case or spacing are two classes only where one part has both."""
+    holders: dict[str, dict[str, dict[str, None]]] = {}
+    for name, part in parts:
+        for own in part.class_names:
+            holders.setdefault(folded(own), {}).setdefault(own, {})[name] = None
+    for spellings in holders.values():
+        for (one, here), (other, there) in itertools.combinations(spellings.items(), 2):
+            if here.keys().isdisjoint(there):
+                raise CumulantNetError(
+                    f"{next(iter(here))} has the class {one!r} and {next(iter(there))} has {other!r}, which differ "
+                    "only in case or spacing: spell them alike, or clearly differently, and estimate again"
+                )
 
 
 def _require_alike(parts: Named) -> None:
     if not parts:
         raise CumulantNetError("there are no statistics to merge")
     first_name, first = parts[0]
+    shapes: dict[tuple[int, ...], str] = {}
     for name, part in parts:
         if not isinstance(part, Statistics):
             raise CumulantNetError(f"{name} must be Statistics, not {type(part).__name__}; cn.load reads a file")
-        if part._unbiased:
+        if part.provenance.is_unbiased:
             raise CumulantNetError(f"{name} holds k-statistics, which do not add up: estimate it without unbiased")
+        if part.sample_shape and shapes.setdefault(part.sample_shape, name) and len(shapes) > 1:
+            found = " and ".join(f"{owner} has samples of shape {shape}" for shape, owner in shapes.items())
+            raise CumulantNetError(f"{found}: transpose them alike")
         if bool(part.joint) != bool(first.joint):
             numeric, labelled = (name, first_name) if part.joint else (first_name, name)
             raise CumulantNetError(f"{numeric} has the targets of a regression, but {labelled} has classes")
@@ -106,35 +164,22 @@ def _row_counts(parts: Named, counts: Sequence[int | None] | None) -> list[int]:
     return rows
 
 
-def _column_order(first: tuple[str, Statistics], other: tuple[str, Statistics]) -> list[int]:
-    """Where `other` has each of the first part's inputs, and then each of its numeric targets."""
+def _aligned(first: tuple[str, Statistics], other: tuple[str, Statistics]) -> Statistics:
+    """`other`, with its inputs and numeric targets in the first part's order."""
     (one, wanted), (another, held) = first, other
 
-    def positions(kind: str, names: Sequence[Sequence[str] | None], widths: Sequence[int]) -> list[int]:
-        ours, theirs = names
-        if ours is None or theirs is None:
-            if ours != theirs:
-                named, unnamed = (another, one) if ours is None else (one, another)
-                raise CumulantNetError(f"{named} names its {kind}s, but {unnamed} does not, so they cannot be matched")
-            if widths[0] != widths[1]:
-                raise CumulantNetError(f"{one} has {widths[0]} {kind}s, but {another} has {widths[1]}")
-        if ours == theirs:
-            return list(range(widths[0]))
-        assert ours is not None and theirs is not None
-        for name, own in ((one, ours), (another, theirs)):
-            if len(set(own)) < len(own):
-                raise CumulantNetError(f"{name} gives two {kind}s one name, so they cannot be matched")
-        extras = {one: sorted(set(ours) - set(theirs)), another: sorted(set(theirs) - set(ours))}
-        if differences := [f"only {name} has {listing(extra)}" for name, extra in extras.items() if extra]:
-            raise CumulantNetError(f"the {kind}s differ: {'; '.join(differences)}")
-        place = {name: at for at, name in enumerate(theirs)}
-        return [place[name] for name in ours]
+    def require_match(kind: str, ours: Names | None, theirs: Names | None, widths: tuple[int, int]) -> None:
+        if (ours is None) != (theirs is None):
+            named, unnamed = (another, one) if ours is None else (one, another)
+            raise CumulantNetError(f"{named} names its {kind}s, but {unnamed} does not, so they cannot be matched")
+        matched(ours, theirs, kind, (one, another))
+        if widths[0] != widths[1]:
+            raise CumulantNetError(f"{one} has {widths[0]} {kind}s, but {another} has {widths[1]}")
 
-    inputs = positions("input", (wanted.input_names, held.input_names), (wanted.cumulants.width, held.cumulants.width))
-    if not wanted.joint:
-        return inputs
-    targets = positions("target", (wanted.target_names, held.target_names), (wanted.outputs, held.outputs))
-    return inputs + [len(inputs) + at for at in targets]
+    require_match("input", wanted.input_names, held.input_names, (wanted.cumulants.width, held.cumulants.width))
+    if wanted.joint:
+        require_match("target", wanted.target_names, held.target_names, (wanted.outputs, held.outputs))
+    return held.aligned(wanted.input_names, target_names=wanted.target_names)
 
 
 def _classes(parts: Named) -> tuple[NDArray[Any], list[str]]:
@@ -149,7 +194,6 @@ def _classes(parts: Named) -> tuple[NDArray[Any], list[str]]:
         keys = keys if len(set(keys)) == len(keys) else list(part.class_names)
         own = [spelling.setdefault(key, name) for key, name in zip(keys, part.class_names, strict=True)]
         names += [own[index] for index in part.class_index.tolist()]
-    _warn_of_lookalikes(list(spelling.values()))
     if len({part.labels.dtype.kind == "U" for _, part in parts}) == 1:
         labels = np.concatenate([part.labels for _, part in parts])
         pairs = set(zip(labels.tolist(), names, strict=True))
@@ -161,15 +205,6 @@ def _classes(parts: Named) -> tuple[NDArray[Any], list[str]]:
         ordered = sorted(spelling.values())
     place = {name: at for at, name in enumerate(ordered)}
     return np.array([place[name] for name in names]), ordered
-
-
-def _warn_of_lookalikes(names: Sequence[str]) -> None:
-    first: dict[str, str] = {}
-    for name in names:
-        key = loose(name) if name[:1].isalpha() else name  # -1 and 1 do not look alike
-        if (other := first.setdefault(key, name)) != name:
-            message = f"{other!r} and {name!r} look alike, and count as two classes"
-            warnings.warn(message, CumulantNetWarning, stacklevel=6)
 
 
 def _targets(parts: Named, labels: NDArray[Any]) -> Tensor | None:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from cumulantnet.runtime.statistics.disclosure import Floats
 from cumulantnet.runtime.statistics.moments import cumulants_from_central_moments, shifted_moments
-from cumulantnet.runtime.statistics.packing import Indices, index_tuples, offsets, packed_size
-
-Floats = NDArray[np.float64]
+from cumulantnet.runtime.statistics.packing import Indices, index_tuples, offsets, packed_size, selected_positions
 
 _BLOCK_ENTRIES = 2**19  # of the products of a block of samples: they should stay in the cache
 _LEAST_BLOCK = 64
@@ -49,6 +48,12 @@ class PowerSums:
             self._move_to(other.centre)
         for total, part in zip(self.sums, other._sums_around(self.centre), strict=True):
             total += part
+
+    def selected(self, columns: list[int]) -> PowerSums:
+        other = copy.copy(self)
+        other.centre = self.centre[columns]
+        other.sums = [x[selected_positions(columns, n).numpy()] if n else x for n, x in enumerate(self.sums)]
+        return other
 
     def cumulants(self) -> list[Tensor]:
         """The series of plug-in cumulants."""

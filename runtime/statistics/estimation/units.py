@@ -1,17 +1,33 @@
-"""Statistics under a change of units, on which principal directions and fitted mixtures depend."""
+"""The units of the columns, on which principal directions and fitted mixtures depend."""
 
-from collections.abc import Iterator
-from typing import Any
-
+import numpy as np
 import torch
 from torch import Tensor
 
 from cumulantnet.runtime.statistics.cumulants import Cumulants, Subspace
-from cumulantnet.runtime.statistics.estimation.chunks import Chunk, ChunkSource
-from cumulantnet.runtime.statistics.estimation.estimation import estimate
-from cumulantnet.runtime.statistics.estimation.targets import source_of
+from cumulantnet.runtime.statistics.disclosure import Floats
 from cumulantnet.runtime.statistics.packing import index_tuples
 from cumulantnet.runtime.statistics.statistics import Statistics
+
+MOST_TABLE_COLUMNS = 32  # so few are never taken for pixels
+
+
+def share_a_scale(low: Floats, high: Floats, mean: Floats, std: Floats) -> bool:
+    """Whether columns with these ranges are pixels or the like, of which a rare one must not be blown up.
+
+    Most of them reach the same full range, and each that stays far below it is mostly at one end of its own.
+    """
+    spans = high - low
+    if (spans > 0).sum() <= MOST_TABLE_COLUMNS:
+        return False
+    is_sparse = np.minimum(mean - low, high - mean) <= std / 2
+    is_fitting = (2 * spans >= spans.max()) | is_sparse | (spans == 0)
+    return bool(np.median(spans[spans > 0]) >= 0.9 * spans.max() and is_fitting.all())
+
+
+def standard_units(mean: Floats, std: Floats) -> Floats:
+    """The standard deviations, but for constant columns, whose spread is rounding error."""
+    return np.where(std > 1e-13 * np.abs(mean), std, np.maximum(np.abs(mean), 1))
 
 
 def rescaled(stats: Statistics, offset: Tensor, unit: Tensor) -> Statistics:
@@ -19,9 +35,10 @@ def rescaled(stats: Statistics, offset: Tensor, unit: Tensor) -> Statistics:
     whole = stats.whole
     if reduced := whole.subspace:
         centre, basis = (reduced.centre - offset) / unit, reduced.basis / unit[:, None]
-        return stats._with(Subspace(centre, basis, reduced.cumulants, reduced.residual / _products(unit, 2)).lifted())
+        residual = reduced.residual / _products(unit, 2)
+        return stats.described_by(Subspace(centre, basis, reduced.cumulants, residual).lifted())
     higher = [whole.packed(order) / _products(unit, order) for order in range(2, whole.order + 1)]
-    return stats._with(Cumulants.from_packed([(whole.mean - offset) / unit, *higher]))
+    return stats.described_by(Cumulants.from_packed([(whole.mean - offset) / unit, *higher]))
 
 
 def pooled_moments(stats: Statistics) -> tuple[Tensor, Tensor]:
@@ -31,33 +48,11 @@ def pooled_moments(stats: Statistics) -> tuple[Tensor, Tensor]:
     mean = weights @ means
     variance = weights @ (means - mean).square()
     if whole.order > 1 and (reduced := whole.subspace):
-        basis, within = reduced.basis.double(), torch.tensordot(weights, reduced.cumulants.cov.double(), 1)
+        basis, within = reduced.basis.double(), torch.tensordot(weights, reduced.cumulants.packed(2).double(), 1)
         variance += ((basis @ within) * basis).sum(-1) + reduced.residual.diagonal()
     elif whole.order > 1:
-        variance += weights @ whole.cov.diagonal(dim1=-2, dim2=-1).double()
+        variance += weights @ whole.packed(2).diagonal(dim1=-2, dim2=-1).double()
     return mean, variance.clamp(min=0)
-
-
-def estimate_in_units(
-    unit: Tensor | None, samples: Any, labels: Any, targets: Any = None, **options: Any
-) -> Statistics:
-    """As `estimate`, but the subspace and the mixtures are fitted to samples / unit."""
-    if unit is None:
-        return estimate(samples, labels, targets=targets, **options)
-    source = source_of(samples, labels, targets)
-    unit = torch.cat([unit, unit.new_ones(source.targets)])
-    return rescaled(estimate(_Divided(source, unit), **options), torch.zeros_like(unit), 1 / unit)
-
-
-class _Divided(ChunkSource):
-    """Chunk by chunk, since the samples may not fit in memory."""
-
-    def __init__(self, source: ChunkSource, unit: Tensor) -> None:
-        self.width, self.classes, self.targets = source.width, source.classes, source.targets
-        self.repeatable, self._source, self._unit = source.repeatable, source, unit.numpy()
-
-    def _pieces(self) -> Iterator[Chunk]:
-        return (Chunk(piece.samples / self._unit, piece.labels) for piece in self._source._pieces())
 
 
 def _products(unit: Tensor, order: int) -> Tensor:
@@ -65,3 +60,13 @@ def _products(unit: Tensor, order: int) -> Tensor:
     if order == 2:
         return torch.outer(unit, unit)
     return torch.from_numpy(unit.numpy()[index_tuples(len(unit), order)].prod(axis=1))
+
+
+# BEGIN old spellings
+def estimate_in_units(unit, samples, labels, targets=None, **options):  # type: ignore[no-untyped-def]
+    import cumulantnet
+
+    return cumulantnet.estimate(samples, labels, targets=targets, units=unit, **options)
+
+
+# END

@@ -13,17 +13,22 @@ from cumulantnet.runtime.base.container import container_kind, read_container, w
 # Written by version 1 of the format from the call in `fixture_statistics`. Never rewrite it.
 VERSION_1 = FIXTURES / "statistics-v1.safetensors"
 VERSION_2 = FIXTURES / "statistics-v2.safetensors"  # likewise, from `wide_regression`, in float32
+VERSION_3 = FIXTURES / "statistics-v3.safetensors"  # and from `small_images`, as confidential
 SAMPLES = np.arange(36.0).reshape(12, 3) ** 2 % 11
 
 
 def fixture_statistics():
-    return cn.estimate(SAMPLES, ["oak", "élm", "ash"] * 4, order=4, rank=2, input_names=["x", "y", "z"])
+    return cn.estimate(SAMPLES, ["oak", "élm", "ash"] * 4, order=4, rank=2, units=1, input_names=["x", "y", "z"])
 
 
 def wide_regression():
     """Its residual is stored as a factor, and its covariance as a triangle."""
     samples = np.arange(6 * 70.0).reshape(6, 70) ** 2 % 13
-    return cn.estimate(samples, targets=samples[:, :2] ** 2, order=3, rank=2, target_names=["a", "b"])
+    return cn.estimate(samples, targets=samples[:, :2] ** 2, order=3, rank=2, units=1, target_names=["a", "b"])
+
+
+def small_images():
+    return cn.estimate(SAMPLES.reshape(6, 2, 3), [0, 1] * 3, order=3, rank=2)
 
 
 def assert_same(loaded, stats, tolerance=0):
@@ -47,8 +52,21 @@ def test_version_2_still_opens():
     assert read_container(VERSION_2, "statistics", 2).tensors["residual.ranks"].tolist() == [7]
 
 
+def test_version_3_still_opens():
+    loaded, stats = cn.load(VERSION_3), small_images()
+    assert_same(loaded, stats, 1e-9)
+    assert (loaded.count, loaded.confidential, loaded.sample_shape) == (6, True, (2, 3))
+    with pytest.raises(cn.CumulantNetError, match="the same rows"):
+        cn.merge([loaded, stats])
+
+
+def test_names_beyond_the_limit_of_the_header_are_refused(tmp_path):
+    with pytest.raises(cn.CumulantNetError, match="100 MB of names"):
+        cn.estimate(SAMPLES[:, 0], input_names=["x" * 10**8]).save(tmp_path / "s")
+
+
 def size_of(stats, path, *dtype):
-    stats.save(path, *dtype)
+    stats.save(path, *dtype, confidential=True)
     return path.stat().st_size
 
 
@@ -77,7 +95,7 @@ def test_a_covariance_takes_the_room_of_its_factor_or_its_triangle(rows, numbers
 )
 def test_a_type_that_would_lose_the_numbers_is_refused(scale, dtype, cause, tmp_path):
     with pytest.raises(cn.CumulantNetError, match=cause):
-        cn.estimate(scale * SAMPLES, order=4).save(tmp_path / "s", getattr(torch, f"float{dtype}"))
+        cn.estimate(scale * SAMPLES, order=4).save(tmp_path / "s", getattr(torch, f"float{dtype}"), confidential=True)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +135,7 @@ def test_version_2_is_not_taken_on_trust(name, change, tmp_path):
 )
 def test_a_round_trip_keeps_every_bit(build, tmp_path):
     stats, path = build(), tmp_path / "new folder" / "stats.safetensors"
-    stats.save(path)
+    stats.save(path, confidential=True)
     loaded = cn.load(str(path))
     path.write_bytes(bytes(path.stat().st_size))  # what was loaded does not depend on the file any more
     assert_same(loaded, stats)
@@ -137,12 +155,12 @@ def test_foreign_and_newer_files_are_told_apart(tmp_path):
     safetensors.torch.save_file({"weight": torch.ones(2)}, tmp_path / "foreign")
     torch.save({"weight": torch.ones(2)}, tmp_path / "pickle")
     write_container(tmp_path / "model", "model", 1, {}, {})
-    write_container(tmp_path / "future", "statistics", 3, {}, {})
+    write_container(tmp_path / "future", "statistics", 4, {}, {})
     for name, kind, cause in [
         ("foreign", None, "not a cumulantnet statistics file"),
         ("pickle", None, "not in the safetensors format"),
         ("model", "model", "is a model file.*load_model"),
-        ("future", "statistics", "version 3, which is newer"),
+        ("future", "statistics", "version 4, which is newer"),
         ("absent", None, "cannot read"),
         ("", None, "cannot read"),
     ]:
@@ -174,7 +192,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
         raise OSError(28, "No space left on device")
 
     path = tmp_path / "stats.safetensors"
-    fixture_statistics().save(path)
+    fixture_statistics().save(path, confidential=True)
     monkeypatch.setattr(os, "fsync", full_disk)
     with pytest.raises(cn.CumulantNetError, match="No space left"):
         cn.estimate(SAMPLES).save(path)

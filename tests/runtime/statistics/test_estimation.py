@@ -8,6 +8,7 @@ import tracemalloc
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 import scipy.stats
@@ -19,10 +20,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import cumulantnet as cn
 from cumulantnet.runtime.base import memory
-from cumulantnet.runtime.statistics.estimation.accumulator import footprint
+from cumulantnet.runtime.statistics.estimation.accumulator import peak_bytes as planned_bytes
+from cumulantnet.runtime.statistics.estimation.power_sums import PowerSums
 from cumulantnet.runtime.statistics.packing import unpack
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*only one or two rows")
 
 
 def by_partitions(samples, order):
@@ -193,12 +193,12 @@ def test_ten_times_the_stream_takes_no_more_memory():
 
 def test_the_memory_estimate_bounds_the_arrays():
     samples, labels = skewed(300, 40)
-    assert peak_bytes(lambda: cn.estimate(samples, labels, 4)) < footprint(40, 4, 3)
+    assert peak_bytes(lambda: cn.estimate(samples, labels, 4)) < planned_bytes(40, 4, 3)
 
 
 def test_rank_keeps_the_principal_cumulants_and_a_pooled_residual():
     samples, labels = skewed(500, 6)
-    stats = cn.estimate(samples, labels, 4, rank=2)
+    stats = cn.estimate(samples, labels, 4, rank=2, units=1)
     centred = samples - samples.mean(0)
     directions = np.linalg.svd(centred, full_matrices=False)[2][:2]
     inside = centred @ directions.T @ directions
@@ -236,9 +236,9 @@ def test_components_find_clusters_in_a_small_input_beside_a_large_one():
 @pytest.mark.parametrize(("order", "rank"), [(2, None), (2, 2), (4, 3)])
 def test_components_are_seeded_and_add_up_to_their_class(order, rank):
     samples, labels = skewed(300, 4, classes=2)
-    stats = cn.estimate(samples, labels, order, rank, components=3, seed=5)
+    stats = cn.estimate(samples, labels, order, rank, components=3, seed=5, min_group_size=1)
     assert stats.labels.tolist() == [0, 0, 0, 1, 1, 1]
-    assert_same(stats, cn.estimate(samples, labels, order, rank, components=3, seed=5), 0)
+    assert_same(stats, cn.estimate(samples, labels, order, rank, components=3, seed=5, min_group_size=1), 0)
     assert_same(stats.by_class(order), cn.estimate(samples, labels, order, rank), 1e-10)
 
 
@@ -250,7 +250,9 @@ def test_constant_columns_few_samples_and_a_class_of_one(options, tmp_path):
     assert stats.labels.tolist()[-2:] == [1, 2]
     assert stats.cumulants.cov[:, 4].abs().max() < 1e-14
     np.testing.assert_allclose(stats.weights @ stats.cumulants.mean, samples.mean(0), atol=1e-12)
-    stats.save(tmp_path / "stats.safetensors")  # loading checks that every covariance is semidefinite
+    stats.save(
+        tmp_path / "stats.safetensors", confidential=True
+    )  # loading checks that every covariance is semidefinite
     assert cn.sample(cn.load(tmp_path / "stats.safetensors").truncated(2), 50)[0].isfinite().all()
     assert not cn.estimate(np.full((5, 10), 0.1), order=3, **options).cumulants.cov.any()
 
@@ -311,6 +313,11 @@ ROWS = np.arange(12.0).reshape(6, 2) ** 2
         (([[1, 2], [3]],), {}, "one length"),
         ((ROWS * 1j,), {}, "real numbers"),
         (([["a", "b"]],), {}, "real numbers"),
+        ((pd.DataFrame({"a": [1, 2], "b": ["x", "y"]}),), {}, "column 'b' holds 'x' in row 0; code it"),
+        ((pd.DataFrame({"a": [1, 2], "b": pd.to_datetime([0, 1])}),), {}, "column 'b' .* such as days"),
+        ((pd.DataFrame({"a": [1, 2], "b": [1, None]}),), {}, "NaN in row 1, column 'b'"),
+        ((iter([np.ones((2, 2, 3)), np.ones((2, 3, 2))]),), {}, r"row 2 has the shape \(3, 2\)"),
+        ((ROWS,), {"units": [1, 0]}, "units must be one positive number"),
         (("data.csv",), {}, "not a path"),
         ((None,), {}, "one value"),
         ((iter([{"x": ROWS}]),), {}, "each batch"),
@@ -332,3 +339,25 @@ ROWS = np.arange(12.0).reshape(6, 2) ** 2
 def test_refusals_name_the_cause(arguments, options, cause):
     with pytest.raises(cn.CumulantNetError, match=cause):
         cn.estimate(*arguments, **options)
+
+
+@pytest.mark.parametrize("labels", [np.linspace(0, 1, 200), np.arange(200) % 30 / 7, np.arange(200) ** 2 // 300])
+def test_measurements_as_labels_are_refused_unless_named_as_classes(labels):
+    samples = skewed(200, 2)[0]
+    for call in (
+        cn.estimate,
+        lambda *pair: cn.estimate([pair]),
+        lambda *pair: cn.Accumulator().update(*pair).statistics(),
+    ):
+        with pytest.raises(cn.CumulantNetError, match="look like measurements; for regression pass them as targets="):
+            call(samples, labels)
+    assert cn.estimate(samples, labels, class_names=np.unique(labels)).count == 200
+
+
+def test_many_shuffled_classes_are_each_summed_once(monkeypatch):
+    calls, add = [], PowerSums.add
+    monkeypatch.setattr(PowerSums, "add", lambda *arguments: calls.append(add(*arguments)))
+    samples, labels = skewed(30_000, 2, classes=300)
+    means = cn.estimate(samples, labels, 1).cumulants.mean
+    assert len(calls) == 300
+    np.testing.assert_allclose(means[:, 0], np.bincount(labels, samples[:, 0]) / np.bincount(labels))

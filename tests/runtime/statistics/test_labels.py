@@ -72,14 +72,16 @@ def test_labels_are_scored_against_the_classes_that_they_name(names, labels):
 def test_labels_that_the_model_does_not_know():
     with pytest.raises(cn.CumulantNetError, match="does not know the class '7'"):
         cn.tasks.accuracy(named_identity("1", "2", "3"), np.eye(3)[:2], [1, 7])
-    with pytest.warns(cn.CumulantNetWarning, match="does not know the class 'neg'"):
-        assert cn.tasks.accuracy(named_identity("no", "yes"), np.eye(2), ["neg", "pos"]) == 1
+    with pytest.raises(cn.CumulantNetError, match="does not know the class 'neg'"):
+        cn.tasks.accuracy(named_identity("no", "yes"), np.eye(2), ["neg", "pos"])
 
 
 def test_labels_that_look_like_measurements_point_to_regression():
     values = np.random.default_rng(0).normal(150, 30, 400).round()
+    with pytest.raises(cn.CumulantNetError, match="look like measurements; for regression"):
+        cn.estimate(np.ones((400, 1)), values)
     with pytest.warns(cn.CumulantNetWarning, match="look like measurements; for regression"):
-        cn.estimate(np.ones((400, 1)), values, min_group_size=1)
+        cn.estimate(np.ones((800, 1)), np.repeat(values, 2))
 
 
 @pytest.mark.filterwarnings("error")

@@ -3,10 +3,10 @@ import pytest
 import torch
 from finite_oracle import assert_close
 from places import FIXTURES
+from scipy.cluster.hierarchy import fcluster, ward
 from sklearn.datasets import load_wine
 
 import cumulantnet as cn
-from cumulantnet.runtime.statistics.estimation.units import estimate_in_units
 
 NAMES = np.array(["p", "q", "r", "s"])
 
@@ -48,8 +48,56 @@ def test_numbers_name_one_class_however_they_are_spelt_and_sort_by_value():
     merged = cn.merge([spelt, cn.estimate(samples, [9.0, 10.0] * 6)])
     assert (merged.class_names, merged.counts.tolist()) == (("2", "9.0", "10"), [6, 6, 12])
     assert cn.merge([cn.estimate(samples, [7, 9] * 6), cn.estimate(samples, [-7, 9] * 6)]).labels.tolist() == [-7, 7, 9]
-    with pytest.warns(cn.CumulantNetWarning, match="'Oak' and 'oak' look alike"):
-        cn.merge([cn.estimate(samples, ["Oak"] * 12), cn.estimate(samples, ["oak"] * 12)])
+
+
+@pytest.mark.parametrize("other", ["Red oak", "red oak ", " red  oak", "red_oak", "redoak"])
+def test_classes_that_differ_in_case_or_spacing_are_refused_unless_a_part_has_both(other):
+    samples = table(12)[0]
+    parts = [
+        cn.estimate(samples, labels * (12 // len(labels))) for labels in (["red oak"], [other], [other, "red oak"])
+    ]
+    with pytest.raises(cn.CumulantNetError, match=f"'red oak' and parts.1. has '{other}'"):
+        cn.merge(parts[:2])
+    assert cn.merge(parts).counts.tolist() == [18, 18]
+
+
+def test_signs_tell_classes_apart():
+    assert cn.merge([cn.estimate(table(12)[0], [grade] * 12) for grade in ("A", "A-", "A+")]).count == 36
+
+
+def test_rows_that_a_part_already_holds_are_refused(tmp_path):
+    samples, labels = table()
+    north, south = cn.estimate(samples[:120], labels[:120]), cn.estimate(samples[120:], labels[120:])
+    north.save(tmp_path / "north", torch.float32)
+    cn.merge([north, south]).save(tmp_path / "both")
+    old = [cn.load(FIXTURES / "statistics-v2.safetensors") for _ in range(2)]
+    for parts in [
+        [north, north],
+        [north, cn.load(tmp_path / "north")],
+        [cn.load(tmp_path / "both"), cn.load(tmp_path / "north")],
+        [south, cn.estimate(samples[120:], labels[120:], rank=2, components=2)],
+        [south, cn.Accumulator().update(samples[120:], labels[120:]).statistics()],
+        old,
+        [cn.merge(old[:1]), old[1]],
+    ]:
+        with pytest.raises(cn.CumulantNetError, match=r"parts\[0\] and parts\[1\] hold the same rows"):
+            cn.merge(parts)
+
+
+def test_images_with_other_axes_are_refused(tmp_path):
+    images = np.random.default_rng(0).random((2, 40, 2, 2, 3))
+    cn.estimate(images[0]).save(tmp_path / "last")
+    with pytest.raises(cn.CumulantNetError, match=r"\(2, 2, 3\) and .* \(3, 2, 2\)"):
+        cn.merge([cn.load(tmp_path / "last"), cn.estimate(images[1].transpose(0, 3, 1, 2))])
+
+
+def test_components_join_as_in_wards_clustering():
+    means = np.random.default_rng(0).normal(size=(60, 3))
+    means /= means.std(0)
+    points = cn.Statistics(cn.Cumulants(means), np.ones(60), None, np.zeros(60), count=60)
+    clusters = fcluster(ward(means), 5, "maxclust")
+    expected = sorted(means[clusters == cluster, 0].mean() for cluster in range(1, 6))
+    assert sorted(cn.merge([points], components=5).cumulants.mean[:, 0].tolist()) == pytest.approx(expected)
 
 
 def test_small_parts_of_different_ranks_lose_nothing():
@@ -88,7 +136,7 @@ def test_directions_found_in_standardised_columns_stay_so():
     samples *= [1e4, 1, 1e-3, 1]
 
     def estimated(rows, rank):
-        return estimate_in_units(torch.tensor(samples[rows].std(0)), samples[rows], labels[rows], rank=rank)
+        return cn.estimate(samples[rows], labels[rows], rank=rank)
 
     merged, unit = cn.merge([estimated(rows, 4) for rows in sites_of(labels)], rank=2), torch.tensor(samples.std(0))
     assert_close([merged.cumulants.mean / unit], [estimated(slice(None), 2).cumulants.mean / unit])
@@ -139,16 +187,14 @@ def test_what_cannot_be_merged_is_refused_with_the_difference(options, cause, tm
     usual = {"labels": labels, "input_names": NAMES}
     cn.estimate(samples, **usual | options).save(tmp_path / "other")
     with pytest.raises(cn.CumulantNetError, match=cause):
-        cn.merge([cn.estimate(samples, **usual), cn.load(tmp_path / "other")])
+        cn.merge([cn.estimate(samples + 1, **usual), cn.load(tmp_path / "other")])
 
 
 @pytest.mark.filterwarnings("error")
-def test_small_groups_warn_and_can_be_joined():
+def test_small_components_are_joined():
     samples, labels = load_wine(return_X_y=True)
-    with pytest.warns(cn.CumulantNetWarning, match="one or two rows.*min_group_size") as caught:
-        assert cn.estimate(samples, labels, components=8).counts.min() < 2.5
-    assert caught[0].filename == __file__
-    stats = cn.estimate(samples, labels, 3, components=8, min_group_size=10)
+    assert cn.estimate(samples, labels, components=8, min_group_size=1).counts.min() < 2.5
+    stats = cn.estimate(samples, labels, 3, components=8)
     assert stats.counts.min() > 9.99 and len(stats.labels) > 6
     assert_close(stats.by_class(3).cumulants, cn.estimate(samples, labels, 3).cumulants)
     with pytest.raises(cn.CumulantNetError, match="fewer rows; leave them out: '2'"):

@@ -58,3 +58,28 @@ def test_noise_follows_the_names_of_the_columns():
 def test_names_that_do_not_match_are_refused(call, cause):
     with pytest.raises(cn.CumulantNetError, match=cause):
         call()
+
+
+def batches(targets=None):
+    for rows, columns, outputs in [(slice(100), INPUTS, ["y", "z"]), (slice(100, None), SHUFFLED, ["z", "y"])]:
+        yield TABLE[columns][rows], TABLE[outputs][rows] if targets else PETS[rows]
+
+
+def test_streams_and_accumulators_follow_the_names_of_their_first_batch():
+    expected = cn.estimate(TABLE[INPUTS], PETS, 3)
+    first, second = batches()
+    for stats in [
+        cn.estimate(batches(), order=3),
+        cn.estimate(TABLE[SHUFFLED], PETS, 3, input_names=INPUTS),
+        cn.Accumulator(3).update(*first).update(*second).statistics(),
+        cn.Accumulator(3).merge(cn.Accumulator(3).update(*first)).merge(cn.Accumulator(3).update(*second)).statistics(),
+    ]:
+        assert stats.input_names == tuple(INPUTS)
+        assert_close(stats.cumulants, expected.cumulants)
+    regression = cn.estimate(batches(targets=True), targets=True)
+    assert regression.target_names == ("y", "z")
+    assert_close(regression.joint, cn.estimate(TABLE).cumulants)
+    with pytest.raises(cn.CumulantNetError, match="only a later batch has 'y'"):
+        cn.estimate([TABLE[INPUTS], TABLE[["a", "b", "y"]]])
+    with pytest.raises(cn.CumulantNetError, match="only the new data has 'y'"):
+        cn.Accumulator().update(TABLE[INPUTS]).update(TABLE[["a", "b", "y"]])

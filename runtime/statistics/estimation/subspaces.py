@@ -1,21 +1,74 @@
-"""Brings groups with different columns and subspaces into the same coordinates."""
+"""Principal directions: found from a covariance, and made common to groups that have different ones."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.statistics.cumulants import Cumulants, Subspace
-from cumulantnet.runtime.statistics.estimation.estimation import principal_directions
+from cumulantnet.runtime.statistics.disclosure import Floats
+from cumulantnet.runtime.statistics.estimation.units import standard_units
 from cumulantnet.runtime.statistics.moments import series_bytes
 from cumulantnet.runtime.statistics.packing import pack, unpack
 
 _SMALL_BYTES = 2**20  # below this, a rank saves nothing that is worth its loss
+_LEAST_LANCZOS_WIDTH = 800  # from here on, a few eigenvectors come much sooner than all
 
 
-def in_one_frame(parts: Sequence[Cumulants], weights: Tensor, rank: int | None, targets: int) -> Cumulants:
+class Frame(NamedTuple):
+    """x = centre + basis s + eps, where s = (x - centre) @ projection and eps has the covariance `residual`."""
+
+    centre: Floats
+    basis: Floats
+    projection: Floats
+    residual: Floats
+
+    def lifted(self, held: Cumulants) -> Cumulants:
+        centre, basis, residual = map(torch.from_numpy, (self.centre, self.basis, self.residual))
+        return Subspace(centre, basis, held, residual).lifted()
+
+
+def principal_frame(mean: Floats, cov: Floats, rank: int, unit: Floats) -> Frame:
+    """The strongest directions of the inputs over their `unit`. Any further columns are targets, and pass unchanged."""
+    inputs, targets = len(unit), len(mean) - len(unit)
+    varying = np.flatnonzero(cov.diagonal()[:inputs] > 0)  # constant columns stay exactly so
+    columns = varying if len(varying) >= rank else np.arange(inputs)
+    block, scale = np.ix_(columns, columns), unit[columns, None]
+    directions, rest = _strongest(cov[block] / scale / scale.T, rank)
+    # An eigenvector's sign is up to the linear algebra library: make its largest entry positive.
+    directions = directions * np.sign(directions[np.abs(directions).argmax(0), np.arange(rank)])
+    basis, projection = np.zeros((2, len(mean), rank + targets))
+    basis[columns, :rank], projection[columns, :rank] = directions * scale, directions / scale
+    basis[inputs:, rank:] = projection[inputs:, rank:] = np.eye(targets)
+    residual = np.zeros_like(cov)
+    residual[block] = rest * (scale * scale.T)
+    return Frame(mean, basis, projection, residual)
+
+
+def _strongest(cov: Floats, rank: int) -> tuple[Floats, Floats]:
+    """The leading eigenvectors, and the semidefinite matrix that is left without them."""
+    if len(cov) < max(_LEAST_LANCZOS_WIDTH, 20 * rank) or not cov.any():
+        variances, directions = np.linalg.eigh(cov)
+        factor = directions[:, :-rank] * np.sqrt(variances[:-rank].clip(0))
+        return directions[:, ::-1][:, :rank], factor @ factor.T
+    from scipy.sparse.linalg import eigsh
+
+    variances, directions = eigsh(cov, rank, which="LA", v0=np.random.default_rng(0).normal(size=len(cov)))
+    factor = directions * np.sqrt(variances.clip(0))
+    rest = cov - factor @ factor.T
+    # Where nearly nothing is left, the subtraction's rounding must not turn it negative.
+    emptied = np.flatnonzero(rest.diagonal() < 1e-6 * variances[-1])
+    rest[emptied, emptied] += 8 * np.finfo(float).eps * cov.trace()
+    return directions[:, ::-1], rest
+
+
+def in_one_frame(
+    parts: Sequence[Cumulants], weights: Tensor, rank: int | None, targets: int, shares_scale: bool
+) -> Cumulants:
     """All the groups side by side: exactly, or in the principal directions of all their rows.
 
     Each part knows the mean and covariance of its rows exactly, whatever its rank. So the centre, the basis and
@@ -39,15 +92,11 @@ def in_one_frame(parts: Sequence[Cumulants], weights: Tensor, rank: int | None, 
         identity, origin = torch.eye(width, dtype=torch.float64), torch.zeros(width, dtype=torch.float64)
         return _side_by_side([_mapped(part, identity, origin) if part.subspace else part for part in parts])
 
-    mean, cov = _pooled(parts, weights)
-    unit = torch.ones_like(mean)
-    if not all(_is_orthonormal(subspace.basis) for subspace in subspaces):  # they were found in standardised columns
-        std = cov.diagonal().clamp(min=0).sqrt()
-        unit = torch.where(std > 1e-13 * mean.abs(), std, mean.abs().clamp(min=1))
-    units = torch.outer(unit, unit)
-    basis, residual = map(torch.from_numpy, principal_directions((cov / units).numpy(), rank, targets))
-    held = _side_by_side([_mapped(part, basis.T / unit, mean) for part in parts])
-    return Subspace(mean, basis * unit[:, None], held, residual * units).lifted()
+    mean, cov = (moment.numpy() for moment in _pooled(parts, weights))
+    unit = np.ones(width) if shares_scale else standard_units(mean, np.sqrt(cov.diagonal().clip(0)))
+    frame = principal_frame(mean, cov, rank, unit[: width - targets])
+    matrix, origin = torch.from_numpy(frame.projection.T), torch.from_numpy(mean)
+    return frame.lifted(_side_by_side([_mapped(part, matrix, origin) for part in parts]))
 
 
 def _side_by_side(parts: Sequence[Cumulants]) -> Cumulants:
@@ -67,10 +116,6 @@ def _pooled(parts: Sequence[Cumulants], weights: Tensor) -> tuple[Tensor, Tensor
         elif part.order > 1:
             cov += torch.tensordot(shares, part.cov, 1)
     return mean, cov
-
-
-def _is_orthonormal(basis: Tensor) -> bool:
-    return torch.allclose(basis.T @ basis, torch.eye(basis.shape[1], dtype=basis.dtype), atol=1e-5)
 
 
 def _mapped(groups: Cumulants, matrix: Tensor, origin: Tensor) -> Cumulants:
