@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.files import write_atomically
-from cumulantnet.studies import STUDIES, study_module
+from cumulantnet.studies import STUDIES
 from cumulantnet.studies.study import Context, Finding
 
 _INTRODUCTION = """\
@@ -33,11 +33,11 @@ def run_studies(
     """A study that is refused, as for want of a download, does not keep the others from running."""
     refusals = []
     for name in names:
-        report(f"{name}: {STUDIES[name]}")
+        report(f"{name}: {STUDIES[name].title}")
         start = time.perf_counter()
         context = Context(out / name, out / "runs", executor, quick, seeds, data_dir, progress=True)
         try:
-            findings = study_module(name).run(context)
+            findings = STUDIES[name].load()(context)
         except CumulantNetError as error:
             refusals.append(f"{name}: {error}")
             continue
@@ -52,13 +52,13 @@ def run_studies(
 def summary(out: Path) -> str:
     """One table for each study that has run into this folder, now or earlier."""
     lines = [_INTRODUCTION]
-    for name, title in STUDIES.items():
+    for name, study in STUDIES.items():
         try:
             record = json.loads((out / name / "findings.json").read_bytes())
             findings, quick = [Finding(**fields) for fields in record["findings"]], record["quick"]
         except (OSError, ValueError, TypeError, KeyError):
             continue
-        lines += [f"## {title}", ""]
+        lines += [f"## {study.title}", ""]
         if quick:
             lines += ["A quick run: few seeds and small sizes.", ""]
         lines += ["| Quantity | Published | Ours | Seeds | Note |", "| --- | --- | --- | --- | --- |"]

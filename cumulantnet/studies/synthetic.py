@@ -14,7 +14,8 @@ from torch import nn
 import cumulantnet as cn
 from cumulantnet import densities, plots, tasks
 from cumulantnet.runtime.training.training import History
-from cumulantnet.studies.reporting import ACCURACY, KL, KL_BY_CLASSES
+from cumulantnet.studies.study import ACCURACY, KL, KL_BY_CLASSES, Context, grid
+from cumulantnet.sweeps.results import Sweep
 
 TASKS = {"xor": tasks.xor, "hills": tasks.hills}
 EQ_97 = cn.Truncation(3, alpha_order=1)
@@ -117,13 +118,9 @@ def trained_run(seed: int, task: str, method: str, depth: int, width: int, cubic
     return {**scores(model, task, seed), "first loss": losses[0], "last loss": losses[-1], "diverged": reason}
 
 
-def grid(task: str, methods: Sequence[str], sizes: Sequence[tuple[int, int]]) -> list[dict[str, Any]]:
-    """The settings of `trained_run` for each method and each (depth, width)."""
-    return [
-        {"task": task, "method": method, "depth": depth, "width": width}
-        for method in methods
-        for depth, width in dict.fromkeys(sizes)
-    ]
+def sweep(context: Context, task: str, methods: Sequence[str], sizes: Sequence[tuple[int, int]], **more: Any) -> Sweep:
+    """`trained_run` for each method and each (depth, width), over the thesis's 100 seeds."""
+    return context.sweep(trained_run, grid(sizes, **more, task=[task], method=methods), context.seeds(100))
 
 
 def draw_outputs(ax: Axes, model: nn.Module, task: str, stats: cn.Statistics, title: str) -> None:

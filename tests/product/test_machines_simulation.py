@@ -84,7 +84,7 @@ def test_command_sets_simulation_beside_theory(capsys):
 
 
 def test_study(tmp_path):
-    from cumulantnet.studies.beyond import engel
+    from cumulantnet.studies import engel
     from cumulantnet.studies.study import Context
 
     with ThreadPoolExecutor(1) as executor:

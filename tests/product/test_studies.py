@@ -10,9 +10,8 @@ import torch
 
 import cumulantnet as cn
 from cumulantnet.cli import main
-from cumulantnet.studies import STUDIES, images, study_module, synthetic
-from cumulantnet.studies.reporting import ACCURACY
-from cumulantnet.studies.thesis import expressivity, width
+from cumulantnet.studies import STUDIES, mnist, polynomials, synthetic, untrained
+from cumulantnet.studies.study import ACCURACY
 
 
 def reproduce(study, out, *options):
@@ -20,8 +19,8 @@ def reproduce(study, out, *options):
 
 
 def test_every_listed_study_exists():
-    for name in STUDIES:
-        assert callable(study_module(name).run)
+    for study in STUDIES.values():
+        assert callable(study.load())
 
 
 def test_studies_share_one_summary_and_resume(tmp_path, capsys):
@@ -29,7 +28,7 @@ def test_studies_share_one_summary_and_resume(tmp_path, capsys):
     assert reproduce("relu-series", tmp_path, *tiny) == reproduce("untrained", tmp_path, *tiny) == 0
     summary = (tmp_path / "summary.md").read_text()
     assert capsys.readouterr().out.split() == [str(tmp_path / "summary.md")] * 2
-    assert STUDIES["untrained"] in summary and "| 1/2, 1/4, -1/48 | 1/2, 1/4, -1/48 |" in summary
+    assert STUDIES["untrained"].title in summary and "| 1/2, 1/4, -1/48 | 1/2, 1/4, -1/48 |" in summary
     assert (tmp_path / "untrained/fig04.png").read_bytes().startswith(b"\x89PNG")
     with (tmp_path / "untrained/table2.csv").open() as file:
         mean, variance = (row for row in csv.DictReader(file) if row["depth"] == "1")
@@ -49,7 +48,7 @@ def test_a_refused_study_does_not_stop_the_others(tmp_path, monkeypatch, capsys)
     )
     assert reproduce("all", tmp_path / "out", "--data-dir", str(tmp_path)) == 2
     assert "Error: mnist: " in capsys.readouterr().err
-    assert STUDIES["relu-series"] in (tmp_path / "out/summary.md").read_text()
+    assert STUDIES["relu-series"].title in (tmp_path / "out/summary.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -82,8 +81,8 @@ def test_quadrature_groups_give_the_exact_loss():
 
 
 def test_measured_orders_are_the_degrees_of_the_output():
-    assert expressivity.measured_orders(synthetic.network(0, 2, 3), limit=12) == (4, 8)
-    assert expressivity.measured_orders(synthetic.network(0, 1, 3, cubic=True), limit=12) == (3, 6)
+    assert polynomials.measured_orders(synthetic.network(0, 2, 3), limit=12) == (4, 8)
+    assert polynomials.measured_orders(synthetic.network(0, 1, 3, cubic=True), limit=12) == (3, 6)
 
 
 def test_the_width_study_s_closed_form_matches_quadrature():
@@ -92,9 +91,9 @@ def test_the_width_study_s_closed_form_matches_quadrature():
     nodes = synthetic.quadrature(cn.Statistics(source, [1], [[0]]), degree=8)
     values, weights = synthetic.outputs(model, nodes.cumulants.mean), nodes.weights.numpy()
     second, third, fourth = (weights @ (values - weights @ values) ** n for n in (2, 3, 4))
-    assert width.output_cumulants(model) == pytest.approx([second, third, fourth - 3 * second**2])
+    assert untrained.output_cumulants(model) == pytest.approx([second, third, fourth - 3 * second**2])
 
 
 def test_pixels_are_removed_from_the_edge_first():
-    kept = np.isin(np.arange(784), images.kept_pixels(784, 0.6, seed=0)).reshape(28, 28)
+    kept = np.isin(np.arange(784), mnist.kept_pixels(784, 0.6, seed=0)).reshape(28, 28)
     assert kept.sum() == 314 and kept[10:18, 10:18].mean() > 0.9 and kept[[0, -1]].mean() < 0.1

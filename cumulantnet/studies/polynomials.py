@@ -1,18 +1,18 @@
-"""Chapter 10: the highest input cumulant that reaches the output's mean and variance."""
+"""What polynomial activations can express."""
 
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import expit
 from torch import nn
 
 import cumulantnet as cn
 from cumulantnet import plots
 from cumulantnet.runtime.networks.activations import activation_function
 from cumulantnet.studies import synthetic
-from cumulantnet.studies.reporting import ACCURACY, averaged, save_sweep
-from cumulantnet.studies.study import Context, Finding
+from cumulantnet.studies.study import ACCURACY, Context, Finding, averaged, save_sweep
 
 _DEPTHS = (1, 2, 3)
 _NAMES = {2: "quadratic", 3: "cubic"}
@@ -42,7 +42,8 @@ def _last_nonzero_difference(values: NDArray[np.object_]) -> int:
     return order
 
 
-def run(context: Context) -> list[Finding]:
+def expressivity(context: Context) -> list[Finding]:
+    """Chapter 10: the highest input cumulant that reaches the output's mean and variance."""
     findings, table = [], []
     figure, (left, right) = plots.panels(1, 2)
     for (degree, name), colour in zip(_NAMES.items(), plots.COLOURS, strict=False):
@@ -59,25 +60,14 @@ def run(context: Context) -> list[Finding]:
             left.plot(_DEPTHS, derived[:, column], dashes, color=colour, label=f"{name}, {moment}")
             left.plot(_DEPTHS, measured[:, column], "o", color=colour)
             table += [
-                {
-                    "activation": name,
-                    "depth": depth,
-                    "of": moment,
-                    "derived": a[column],
-                    "measured": b[column],
-                }
+                {"activation": name, "depth": depth, "of": moment, "derived": a[column], "measured": b[column]}
                 for depth, a, b in zip(_DEPTHS, derived, measured, strict=True)
             ]
     left.set(xlabel="depth", ylabel="highest input order", xticks=_DEPTHS, title="derived (lines), measured (dots)")
     left.legend(fontsize="small")
     context.save_table("orders", table)
 
-    settings = synthetic.grid("hills", ["samples"], [(1, 10), (2, 10)])
-    runs = context.sweep(
-        synthetic.trained_run,
-        [{**setting, "cubic": cubic} for cubic in (False, True) for setting in settings],
-        context.seeds(100),
-    )
+    runs = synthetic.sweep(context, "hills", ["samples"], [(1, 10), (2, 10)], cubic=(False, True))
     save_sweep(context, "hills", runs, ACCURACY)
     synthetic.draw_limit(plots.sweep(runs, "depth", ACCURACY, by="cubic", ax=right), "hills")
     right.legend(right.containers, list(_NAMES.values()), fontsize="small")
@@ -87,4 +77,41 @@ def run(context: Context) -> list[Finding]:
         *findings,
         averaged("Hills at depth 1, quadratic: accuracy (%)", "chance", runs.where(depth=1, cubic=False)),
         averaged("Hills at depth 1, cubic: accuracy (%)", "", runs.where(depth=1, cubic=True)),
+    ]
+
+
+_GAMMA = 2.0
+_DEGREES = (2, 4, 8, 16)
+
+
+def relu_series(context: Context) -> list[Finding]:
+    """Appendix A.2: ReLU as the series of z * sigmoid(gamma z)."""
+    z = np.linspace(-2, 2, 401)
+    smooth, radius = z * expit(_GAMMA * z), np.pi / _GAMMA
+    figure, (left, right) = plots.panels(1, 2)
+    left.plot(z, np.maximum(z, 0), color="black", label="ReLU")
+    left.plot(z, smooth, color="black", linestyle=":", label=f"z sigmoid({_GAMMA:g} z)")
+    table = []
+    for degree in _DEGREES:
+        values = np.polynomial.polynomial.polyval(z, cn.relu_polynomial(degree, gamma=_GAMMA).coefficients)
+        error = np.abs(values - smooth)
+        left.plot(z, values, linewidth=1, label=f"degree {degree}")
+        right.semilogy(z[z > 0], error[z > 0], linewidth=1)
+        table.append({"degree": degree, "within": error[np.abs(z) <= radius / 2].max(), "beyond": error[-1]})
+    left.set(xlabel="z", ylabel="activation", ylim=(-0.5, 2.2))
+    left.legend(fontsize="small")
+    right.axvline(radius, color="grey", linestyle="--", linewidth=1)
+    right.set(xlabel="z", ylabel="error of the series", ylim=(1e-10, 1e2), title=r"dashed: $z = \pi / \gamma$")
+    context.save_figure("series", figure)
+    context.save_table("errors", table)
+
+    coefficients = cn.relu_polynomial(4).coefficients
+    leading = ", ".join(str(Fraction(coefficients[power]).limit_denominator(1000)) for power in (1, 2, 4))
+    within, beyond = (", ".join(f"{row[key]:.0e}" for row in table) for key in ("within", "beyond"))
+    misprint = "Eq. 129 needs 2^(2n) - 1"
+    degrees = f"gamma {_GAMMA:g}, degree {', '.join(map(str, _DEGREES))}"
+    return [
+        Finding("Coefficients of z, gamma z^2, gamma^3 z^4", "1/2, 1/4, -1/48", leading, note=misprint),
+        Finding(f"Error within half the radius pi / gamma: {degrees}", "small near zero", within),
+        Finding(f"Error at z = 2, beyond the radius: {degrees}", "", beyond),
     ]

@@ -3,9 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from cumulantnet.studies import random_networks, synthetic
-from cumulantnet.studies.reporting import ACCURACY, KL, KL_BY_CLASSES, save_sweep
-from cumulantnet.studies.study import Context, Finding
+from cumulantnet.studies import synthetic, untrained
+from cumulantnet.studies.study import ACCURACY, KL, KL_BY_CLASSES, Context, Finding, grid, save_sweep
 
 _METHODS = ("samples", "classes", "components", "order 3", "order 4", "Eq. 97", "exact")
 # Test accuracy in percent at width 10: medians of 20 seeds.
@@ -44,7 +43,7 @@ def run(context: Context) -> list[Finding]:
         values = runs.where(task="xor", depth=1, method=method).values(name)
         findings.append(Finding(f"Relative KL (%): xor, depth 1, by {method}", reference, _median(values), seeds))
     seeds = context.seeds(1000, 20)
-    runs = context.sweep(random_networks.untrained_run, random_networks.grid(["Gaussian"], [*_UNTRAINED_KL]), seeds)
+    runs = context.sweep(untrained.untrained_run, grid(_UNTRAINED_KL, description=["Gaussian"]), seeds)
     for (depth, width), reference in _UNTRAINED_KL.items():
         ours = _median(runs.where(depth=depth, width=width).values(KL))
         findings.append(Finding(f"Relative KL (%): untrained, depth {depth}, width {width}", reference, ours, seeds))

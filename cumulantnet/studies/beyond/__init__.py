@@ -1,1 +1,0 @@
-"""Engel's letter, and experiments that go past the thesis."""
