@@ -152,13 +152,13 @@ def statistics_of(
     min_group_size: int | None = 1,
 ) -> "Statistics":
     """Statistics that stay in this process may have groups of any size."""
-    from cumulantnet.runtime.statistics.estimation.units import estimate_in_units
+    from cumulantnet.runtime.statistics.estimation.estimation import estimate
 
-    return estimate_in_units(
-        unit,
+    return estimate(
         dataset.samples,
         dataset.labels,
-        dataset.targets,
+        targets=dataset.targets,
+        units=unit,
         order=order,
         rank=rank,
         components=components,

@@ -17,7 +17,6 @@ from cumulantnet.runtime.analysis.densities import predicted_accuracy
 from cumulantnet.runtime.propagation.propagation import Layer, propagate_layers
 from cumulantnet.runtime.statistics.cumulants import Cumulants
 from cumulantnet.runtime.statistics.estimation.estimation import estimate
-from cumulantnet.runtime.statistics.estimation.units import estimate_in_units
 from cumulantnet.runtime.statistics.objectives import CROSS_ENTROPY, gaussian_cross_entropy, sample_losses
 from cumulantnet.runtime.statistics.statistics import Statistics
 
@@ -78,7 +77,7 @@ def input_descriptions(
         return Statistics(cumulants, stats.weights, subject.targets[stats.labels], stats.labels)
 
     data = subject.samples, subject.classes
-    fitted = functools.partial(estimate_in_units, subject.input_units(), *data, rank=rank, min_group_size=1)
+    fitted = functools.partial(estimate, *data, rank=rank, units=subject.input_units(), min_group_size=1)
     classes, mixture = fitted(order=order), fitted(components=components, seed=seed)
     # The mean alone is a point, and needs no subspace.
     described = {ORDER_NAMES[0]: with_targets(estimate(*data, 1, min_group_size=1).cumulants, classes)}

@@ -31,7 +31,7 @@ from cumulantnet.report.findings import Findings, Setting
 from cumulantnet.report.page import page
 from cumulantnet.report.subject import Subject
 from cumulantnet.runtime.base.checks import whole_number
-from cumulantnet.runtime.statistics.labels import checked_names
+from cumulantnet.runtime.base.names import checked_names
 
 _MOST_INPUTS, _DEFAULT_RANK = 64, 50
 _MOST_COMPONENTS, _SAMPLES_A_COMPONENT = 8, 25

@@ -25,9 +25,6 @@ from cumulantnet.runtime.statistics.realisability import impossibility
 
 # A tensor, or a function that computes it when it is read.
 Lazy = Tensor | Callable[[], Tensor]
-# BEGIN old spellings
-Form = Lazy
-# END
 Conversion = Callable[[Tensor], Tensor]
 
 _USE_THE_SUBSPACE = "The reduced form is in stats.subspace.cumulants."
@@ -161,14 +158,6 @@ class Cumulants:
         batch = f", batch_shape={tuple(self.batch_shape)}" if self.batch_shape else ""
         rank = f", rank={self.subspace.rank}" if self.subspace else ""
         return f"Cumulants(order={self.order}, width={self.width}{batch}{rank}, dtype={self.mean.dtype})"
-
-    # BEGIN old spellings
-    _trusted, _packed, _truncated, _reduced, _noise = from_packed, packed, truncated, subspace, noise_std
-    _sample_shape = property(lambda self: self.sample_shape)
-    _is_gaussian = property(lambda self: self.is_gaussian, lambda self, value: setattr(self, "is_gaussian", value))
-    _forms = property(lambda self: self.storage.sources)
-    _variance = lambda self: self.noise_std.square()  # noqa: E731
-    # END
 
 
 class Storage(ABC):
@@ -348,10 +337,6 @@ class Subspace(Storage):
         """The cumulants of x; with `cumulants`, for another s."""
         other = self if cumulants is None else Subspace(self.centre, self.basis, cumulants, self.residual)
         return Cumulants.stored(other)
-
-    # BEGIN old spellings
-    _lifted = lifted
-    # END
 
     def packed(self, order: int) -> Tensor:
         if order == 1:

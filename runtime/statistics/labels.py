@@ -1,7 +1,7 @@
 """How classes are coded as a network's targets, and read back from its outputs."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -96,12 +96,6 @@ def check_classes(class_rows: Mapping[Any, int]) -> None:
         if len(labels) > FEW_CLASSES and (is_thin or not are_whole):
             raise CumulantNetError(finding)
         warnings.warn(finding, CumulantNetWarning, stacklevel=3)
-
-
-def checked_names(names: Any, argument: str) -> tuple[str, ...] | None:
-    if names is not None and (isinstance(names, str) or not isinstance(names, Iterable)):
-        raise CumulantNetError(f"{argument} must be a list of names, not {names!r}")
-    return None if names is None else tuple(map(str, names))
 
 
 def sorted_classes(labels: Any) -> tuple[NDArray[Any], NDArray[np.intp]]:

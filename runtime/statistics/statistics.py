@@ -267,10 +267,6 @@ class Statistics:
         count = len(self._class_names)
         return (classes[:, None] if count <= 2 else torch.nn.functional.one_hot(classes, count)).to(dtype)
 
-    # BEGIN old spellings
-    _whole, _class_index, _outputs, _own_targets, _coded = whole, class_index, outputs, own_targets, coded
-    # END
-
     def described_by(self, whole: Cumulants, input_names: Sequence[str] | None = None) -> Statistics:
         """The same groups, described by other cumulants of the same variables."""
         other = copy.copy(self)

@@ -60,13 +60,3 @@ def _products(unit: Tensor, order: int) -> Tensor:
     if order == 2:
         return torch.outer(unit, unit)
     return torch.from_numpy(unit.numpy()[index_tuples(len(unit), order)].prod(axis=1))
-
-
-# BEGIN old spellings
-def estimate_in_units(unit, samples, labels, targets=None, **options):  # type: ignore[no-untyped-def]
-    import cumulantnet
-
-    return cumulantnet.estimate(samples, labels, targets=targets, units=unit, **options)
-
-
-# END

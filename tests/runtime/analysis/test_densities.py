@@ -150,7 +150,7 @@ def test_generating_function_is_infinite_where_the_integral_diverges():
 
 
 def test_a_negative_variance_has_no_density():
-    invalid = cn.Cumulants._trusted([torch.zeros(1), -torch.ones(1, 1)])
+    invalid = cn.Cumulants.from_packed([torch.zeros(1), -torch.ones(1, 1)])
     with pytest.raises(cn.ValidityError, match="variance -1"):
         densities.gaussian(invalid)
 

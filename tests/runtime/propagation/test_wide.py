@@ -66,7 +66,7 @@ def test_an_order_that_is_read_later_is_refused_if_it_cannot_fit(input_order, mo
     hidden, _ = cn.propagate_layers(cn.mlp([2, 400, 1], nn.ReLU(), 0), x, WIDE, "torch", allow_invalid=True)
     monkeypatch.setattr("cumulantnet.runtime.base.memory.available_memory", lambda: 10**6)
     with pytest.raises(cn.CumulantNetError, match="order 3 of 400 units needs"):
-        hidden.before._packed(3)
+        hidden.before.packed(3)
 
 
 def test_a_mask_may_leave_only_the_diagonals_of_the_higher_orders():
