@@ -59,7 +59,7 @@ def torch_adf(case: Case) -> Method | None:
     from torchadf.nn import functional as adf
 
     operations = read_network(case.model, case.point.numel())
-    if not all(isinstance(v, Activation) and v.function.name == "relu" and not v.kept for v in operations[1::2]):
+    if not all(isinstance(v, Activation) and v.function.name == "relu" and not v.bypass for v in operations[1::2]):
         return None
 
     def mapped(step: Affine | Operator, mean: Tensor, variance: Tensor) -> tuple[Tensor, ...]:

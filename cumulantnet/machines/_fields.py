@@ -12,8 +12,8 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.machines._checks import whole
 from cumulantnet.machines._sobol import Floats
 from cumulantnet.runtime.base.checks import finite_tensor
-from cumulantnet.runtime.frontend.joint import on_samples
 from cumulantnet.runtime.frontend.network import Activation, read_network
+from cumulantnet.runtime.frontend.vertices import on_samples
 from cumulantnet.runtime.networks.models import private_generator
 from cumulantnet.runtime.propagation.propagation import propagate_layers
 from cumulantnet.runtime.statistics.cumulants import Cumulants
@@ -38,7 +38,7 @@ class HiddenLayer:
             )
         self._layer, (self._position, activation) = layer, activations[layer]
         self._operations, self._noise = operations[: 2 * self._position + 1], private_generator(0)
-        self.units = self._fields(torch.zeros(1, width)).shape[1] - activation.kept
+        self.units = self._fields(torch.zeros(1, width)).shape[1] - activation.bypass
 
     def negative_fields(self, samples: Tensor) -> Iterator[NDArray[np.bool_]]:
         """(units, count) blocks: where a field is below zero."""

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.base.names import checked_names
-from cumulantnet.runtime.frontend.joint import on_samples
 from cumulantnet.runtime.frontend.network import Affine, Operation, read_network, sample_shape
+from cumulantnet.runtime.frontend.vertices import on_samples
 from cumulantnet.runtime.networks.models import private_generator
 from cumulantnet.runtime.statistics.estimation.chunks import ChunkSource
 from cumulantnet.runtime.statistics.labels import (

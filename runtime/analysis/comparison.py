@@ -13,8 +13,8 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.progress import tracked
 from cumulantnet.runtime.analysis.sample_moments import SampleMoments
 from cumulantnet.runtime.base.checks import finite_tensor, whole_number
-from cumulantnet.runtime.frontend.joint import on_samples
 from cumulantnet.runtime.frontend.network import Operation, read_network
+from cumulantnet.runtime.frontend.vertices import on_samples
 from cumulantnet.runtime.networks.models import private_generator
 from cumulantnet.runtime.propagation.evaluation import shape_of_samples
 from cumulantnet.runtime.propagation.propagation import propagate_layers

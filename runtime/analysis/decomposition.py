@@ -34,8 +34,8 @@ from cumulantnet.runtime.analysis.sampled_kernels import KernelSampler
 from cumulantnet.runtime.base.checks import whole_number
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.base.modes import without_autocast
-from cumulantnet.runtime.frontend.joint import on_samples
 from cumulantnet.runtime.frontend.network import read_network, sample_shape
+from cumulantnet.runtime.frontend.vertices import on_samples
 from cumulantnet.runtime.networks.models import private_generator
 from cumulantnet.runtime.propagation.evaluation import shape_of_samples
 from cumulantnet.runtime.propagation.propagation import prepared, propagate

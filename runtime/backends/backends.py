@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._support.interface import Stage
-from cumulantnet.runtime.backends.kernels import compiled_twin
+from cumulantnet.runtime.backends.kernels import numba_stage
 from cumulantnet.runtime.base.modes import is_batched, is_transformed
 
 _IS_JIT_OFF = os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0")
@@ -46,7 +46,7 @@ class NumbaBackend:
     name = "numba"
 
     def call(self, stage: Stage, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        return _executor().call_compiled(compiled_twin(stage), stage.function, inputs)  # type: ignore[no-any-return]
+        return _executor().call_compiled(numba_stage(stage), stage.function, inputs)  # type: ignore[no-any-return]
 
     def obstacle(self, like: Tensor) -> str | None:
         """Why it cannot work on such tensors."""

@@ -141,10 +141,10 @@ def _multiply_in_torch(c: Array, a: Array, b: Array, adding: bool, symmetric: bo
 StageFunction = Callable[..., tuple[Any, ...]]
 
 
-def call_compiled(function: StageFunction, twin: StageFunction, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Run a numba stage inside autograd. `twin`, the same stage in torch, serves for second and batched derivatives."""
+def call_compiled(function: StageFunction, in_torch: StageFunction, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Run a numba stage inside autograd. The same stage `in_torch` serves for second and batched derivatives."""
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-        return tuple(_CompiledStage.apply(function, twin, *inputs))  # type: ignore[no-untyped-call]
+        return tuple(_CompiledStage.apply(function, in_torch, *inputs))  # type: ignore[no-untyped-call]
     arrays = list(map(_as_array, inputs))
     return tuple(map(torch.from_numpy, function(executor_for(arrays[0].dtype, ()), *arrays)))
 
@@ -192,10 +192,10 @@ def executor_for(dtype: np.dtype[Any], watched: Sequence[Any]) -> TorchExecutor:
 
 class _CompiledStage(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, function: StageFunction, twin: StageFunction, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, function: StageFunction, in_torch: StageFunction, *inputs: Tensor) -> tuple[Tensor, ...]:
         arrays = list(map(_as_array, inputs))
         ctx.watched = [array for array, wanted in zip(arrays, ctx.needs_input_grad[2:], strict=True) if wanted]
-        ctx.executor, ctx.twin = executor_for(arrays[0].dtype, ctx.watched), twin
+        ctx.executor, ctx.in_torch = executor_for(arrays[0].dtype, ctx.watched), in_torch
         ctx.outputs = function(ctx.executor, *arrays)
         ctx.save_for_backward(*inputs)
         return tuple(map(torch.from_numpy, ctx.outputs))
@@ -204,7 +204,7 @@ class _CompiledStage(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         inputs, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
         if torch.is_grad_enabled() or any(map(is_batched, cotangents)):
-            found = iter(pull_back_in_torch(ctx.twin, inputs, wanted, cotangents))
+            found = iter(pull_back_in_torch(ctx.in_torch, inputs, wanted, cotangents))
         else:
             # A stage may add to the cotangent of an output that it also reads, so several outputs get copies.
             arrays = [_copy(_as_array(d)) if len(cotangents) > 1 else _as_array(d) for d in cotangents]

@@ -59,7 +59,7 @@ def _described(spec: KernelSpec) -> Any:
 
 
 @cache
-def compiled_twin(stage: Stage) -> Callable[..., tuple[Any, ...]]:
+def numba_stage(stage: Stage) -> Callable[..., tuple[Any, ...]]:
     """The same stage in numba. It takes an executor first, and then arrays."""
     module = kernel_module(_specs[stage.function.__module__], "numba")
     function: Callable[..., tuple[Any, ...]] = getattr(module, stage.function.__name__)

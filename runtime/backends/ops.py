@@ -13,11 +13,11 @@ from torch import Tensor
 
 from cumulantnet._support.interface import Cost, Shape, Stage, StageCost
 from cumulantnet.runtime.backends.backends import TORCH, Backend
-from cumulantnet.runtime.backends.kernels import compiled_twin
+from cumulantnet.runtime.backends.kernels import numba_stage
 
 if TYPE_CHECKING:  # these load numba, which the torch backend does without
     from cumulantnet._support.numba_executor import Array, Pointer
-    from cumulantnet.runtime.backends.recorder import Recorder
+    from cumulantnet.runtime.backends.capture import Capturer
 
 
 class Op(Protocol):
@@ -34,7 +34,7 @@ class Op(Protocol):
 class Launchable(Protocol):
     def can_launch(self, *shapes: Shape) -> bool: ...
 
-    def launch(self, run: Recorder, /, *inputs: Array) -> Sequence[Array]:
+    def launch(self, run: Capturer, /, *inputs: Array) -> Sequence[Array]:
         """Launch the loops that give the op's results, and leave their adjoints with `run`."""
 
 
@@ -58,8 +58,8 @@ class KernelStage:
     def can_launch(self, *shapes: Shape) -> bool:
         return not self.needs_torch
 
-    def launch(self, run: Recorder, *inputs: Array) -> Sequence[Array]:
-        return compiled_twin(self.stage)(run, *inputs)
+    def launch(self, run: Capturer, *inputs: Array) -> Sequence[Array]:
+        return numba_stage(self.stage)(run, *inputs)
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ def _add_loop(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) 
         out[i] = left[i] + right[i]
 
 
-def accumulate(run: Recorder, total: Array, part: Array) -> None:
+def accumulate(run: Capturer, total: Array, part: Array) -> None:
     run.launch(_add_loop, [part.size], [total, total, part])
 
 
@@ -139,7 +139,7 @@ class Add(Primitive):
     def can_launch(self, *shapes: Shape) -> bool:
         return shapes[0] == shapes[1]
 
-    def launch(self, run: Recorder, *inputs: Array) -> Sequence[Array]:
+    def launch(self, run: Capturer, *inputs: Array) -> Sequence[Array]:
         out = run.empty(*inputs[0].shape)
         run.launch(_add_loop, [out.size], [out, *inputs])
 
@@ -168,7 +168,7 @@ class _Selection(Primitive):
         """Where they lie in one group of the input."""
         raise NotImplementedError
 
-    def launch(self, run: Recorder, *inputs: Array) -> Sequence[Array]:
+    def launch(self, run: Capturer, *inputs: Array) -> Sequence[Array]:
         from cumulantnet._support.numba_tables import gather, scatter
 
         (source,) = inputs
@@ -234,7 +234,7 @@ class Divide(Primitive):
         top, bottom = inputs
         return torch.div(top, bottom.clamp(min=torch.finfo(top.dtype).tiny ** 0.75))
 
-    def launch(self, run: Recorder, *inputs: Array) -> Sequence[Array]:
+    def launch(self, run: Capturer, *inputs: Array) -> Sequence[Array]:
         top, bottom = inputs
         out, least = run.empty(*top.shape), np.array([float(np.finfo(run.dtype).tiny) ** 0.75], run.dtype)
         run.launch(_divide_loop, [out.size], [out, top, bottom, least])
@@ -278,7 +278,7 @@ class VarianceMargin(Primitive):
         variances = shares[0].detach() @ variances if shares else variances
         return variances.min() + self.tolerance * variances.abs().max()
 
-    def launch(self, run: Recorder, *inputs: Array) -> Sequence[Array]:
+    def launch(self, run: Capturer, *inputs: Array) -> Sequence[Array]:
         cov, *shares = inputs
         out, (groups, m, _) = run.empty(), cov.shape
         sizes, weights = ((1, groups, m), shares[0]) if shares else ((groups, 1, m), np.ones(1, run.dtype))

@@ -28,10 +28,8 @@ from cumulantnet.runtime.frontend.graph import (
     apply_vertex,
     with_inputs,
 )
-from cumulantnet.runtime.frontend.joint import AddedNoise, Gate, JointVertex, Product, Sizes
 from cumulantnet.runtime.frontend.maps import Rearrangement
-from cumulantnet.runtime.frontend.noise import Noise
-from cumulantnet.runtime.frontend.operations import Activation
+from cumulantnet.runtime.frontend.vertices import Activation, AddedNoise, Gate, Noise, Product, Sizes
 
 
 class _Entries(NamedTuple):
@@ -67,7 +65,7 @@ class _Entries(NamedTuple):
 def fuse(output: Node, like: Tensor) -> Node:
     """`like` has the dtype and device of the model."""
     nodes = ancestry([output])
-    if not any(isinstance(node, VertexNode) and isinstance(node.vertex, JointVertex) for node in nodes):
+    if not any(isinstance(node, VertexNode) and not isinstance(node.vertex, Activation) for node in nodes):
         return output
     _require_independent_draws(nodes)
     private = _private_entries(nodes)
@@ -95,7 +93,7 @@ def _require_independent_draws(nodes: Sequence[Node]) -> None:
 
 def _entries(node: Node, known: dict[Node, _Entries]) -> _Entries | None:
     if isinstance(node, VertexNode):
-        is_origin = isinstance(node.vertex, AddedNoise | Activation) and not node.vertex.kept
+        is_origin = isinstance(node.vertex, AddedNoise | Activation) and not node.vertex.bypass
         return _Entries(node, np.arange(node.size)) if is_origin else None
     variables = [source for source in node.inputs if not isinstance(source, Constant)]
     is_entrywise = isinstance(node, GatherNode | Sum) or (

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cumulantnet.runtime.frontend.maps import Part, Rearrangement, RowMap
-from cumulantnet.runtime.frontend.operations import VertexOperation
+from cumulantnet.runtime.frontend.vertices import Vertex
 
 Index = NDArray[np.int64]
 _SERIALS = itertools.count()
@@ -64,7 +64,7 @@ class MappedNode(Node):
 class VertexNode(Node):
     """`vertex` on its inputs laid end to end. It may have none, as noise has."""
 
-    vertex: VertexOperation
+    vertex: Vertex
 
 
 def zeros(size: int) -> Constant:
@@ -218,7 +218,7 @@ def joined(values: Iterable[Symbolic]) -> Symbolic:
     return Symbolic(node, (node.size,))
 
 
-def apply_vertex(vertex: VertexOperation, operands: Sequence[Symbolic], shape: Sequence[int]) -> Symbolic:
+def apply_vertex(vertex: Vertex, operands: Sequence[Symbolic], shape: Sequence[int]) -> Symbolic:
     """The result of a vertex that reads the operands' entries end to end, and leaves those of `shape`."""
     inputs = tuple(operand.node for operand in operands)
     return Symbolic(VertexNode(inputs, math.prod(shape), vertex, name=vertex.name), tuple(shape))

@@ -32,7 +32,7 @@ from cumulantnet.runtime.frontend.maps import (
     RowMap,
     is_small,
 )
-from cumulantnet.runtime.frontend.operations import Operation
+from cumulantnet.runtime.frontend.vertices import Operation
 
 
 def lower(nodes: Sequence[Node], layout: GraphLayout, width: int, like: Tensor) -> list[Operation]:
@@ -49,7 +49,7 @@ def lower(nodes: Sequence[Node], layout: GraphLayout, width: int, like: Tensor) 
         target = graph.concatenation([*(held[source] for source in node.inputs), *passed])
         operations.append(_linear_map(target, state, like, _last_name(node.inputs, state)))
         start, extra = node.size, sum(part.size for part in passed)
-        operations.append(replace(node.vertex, kept=node.vertex.kept + extra))
+        operations.append(replace(node.vertex, bypass=node.vertex.bypass + extra))
 
         state = SourceNode((), node.size + extra, name=node.name)
         held = {node: graph.gather(state, np.arange(node.size))}

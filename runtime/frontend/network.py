@@ -14,7 +14,6 @@ from cumulantnet.runtime.frontend.graph import ancestry
 from cumulantnet.runtime.frontend.liveness import GraphLayout, layout_of, signature_of
 from cumulantnet.runtime.frontend.lowering import lower
 from cumulantnet.runtime.frontend.maps import Affine
-from cumulantnet.runtime.frontend.operations import Activation, Operation
 from cumulantnet.runtime.frontend.parallel import join_parallel
 from cumulantnet.runtime.frontend.stacks import read_stack
 from cumulantnet.runtime.frontend.tracing.checking import check
@@ -22,6 +21,7 @@ from cumulantnet.runtime.frontend.tracing.interpreter import build_graph
 from cumulantnet.runtime.frontend.tracing.sandbox import untransformed
 from cumulantnet.runtime.frontend.tracing.tape import Tape
 from cumulantnet.runtime.frontend.tracing.tracer import trace
+from cumulantnet.runtime.frontend.vertices import Activation, Operation
 
 __all__ = ["Activation", "Affine", "Operation", "Reader", "own_shape", "read_network", "sample_shape"]
 

@@ -23,8 +23,7 @@ from cumulantnet.runtime.frontend.graph import (
     joined,
     with_inputs,
 )
-from cumulantnet.runtime.frontend.joint import Gate, Power, Product, Rows, Sizes
-from cumulantnet.runtime.frontend.operations import Activation
+from cumulantnet.runtime.frontend.vertices import Activation, Gate, Power, Product, Rows, Sizes
 from cumulantnet.runtime.networks.activations import ActivationFunction, named_function, side_by_side
 
 _MOST_TERMS = 512  # of a matrix product that is written out term by term, to join unlike vertices
@@ -48,7 +47,7 @@ def join_parallel(output: Node) -> Node:
     layers: dict[int, list[VertexNode]] = defaultdict(list)
     for node in ancestry([output]):
         depths[node] = max((depths[source] for source in node.inputs), default=0)
-        if isinstance(node, VertexNode) and getattr(node.vertex, "noise", None) is None:
+        if isinstance(node, VertexNode) and node.vertex.noise is None:
             depths[node] += 1
             layers[depths[node]].append(node)
     if all(len(layer) == 1 for layer in layers.values()):
@@ -117,7 +116,7 @@ def _joined_elementwise(branches: Sequence[_Branch], name: str) -> list[Symbolic
     function_of_all = side_by_side((functions[position], parts[position].b.size) for position in order)
     size, b = sum(part.b.size for part in parts), [parts[position].b for position in order]
     if all(part.a is None for part in parts):
-        result = apply_vertex(Activation(function_of_all, 0, name), b, [size])
+        result = apply_vertex(Activation(function_of_all, size, name=name), b, [size])
     else:
         a = [parts[position].a or constant(1.0, parts[position].b.shape) for position in order]
         is_gate = any(part.function for part in parts)
@@ -134,7 +133,7 @@ def _as_elementwise(branch: _Branch) -> _Elementwise:
         return _Elementwise(a[:, :, :, None].expand(vertex.sizes), None, b[:, None].expand(vertex.sizes))
     if isinstance(vertex, Gate):
         return _Elementwise(inputs[vertex.units :], vertex.function, inputs[: vertex.units])
-    return _Elementwise(None, vertex.function, inputs[: inputs.size - vertex.kept])
+    return _Elementwise(None, vertex.function, inputs[: vertex.units])
 
 
 def _finished(branch: _Branch, terms: Symbolic) -> Symbolic:
@@ -142,7 +141,7 @@ def _finished(branch: _Branch, terms: Symbolic) -> Symbolic:
     vertex, inputs = branch
     if isinstance(vertex, Product) and vertex.sizes.k > 1:
         return terms.reshape(vertex.sizes).apply(lambda rows: rows.sum(3), vertex.sizes.y)
-    return joined([terms, inputs[inputs.size - vertex.kept :]])
+    return joined([terms, inputs[inputs.size - vertex.bypass :]])
 
 
 def _factors(branch: _Branch) -> tuple[Symbolic, Symbolic]:

@@ -17,7 +17,7 @@ from cumulantnet.runtime.frontend.layers import (
     require_features,
 )
 from cumulantnet.runtime.frontend.maps import Affine, is_small
-from cumulantnet.runtime.frontend.operations import Activation, Operation
+from cumulantnet.runtime.frontend.vertices import Activation, Operation
 from cumulantnet.runtime.networks.activations import MODULE_FUNCTIONS
 
 Shape = tuple[int, ...]
@@ -51,8 +51,8 @@ def read_stack(model: nn.Module, shape: Shape, width: int) -> list[Operation] | 
                 function = MODULE_FUNCTIONS[kind](layer)
             except CumulantNetError as error:
                 raise CumulantNetError(f"cannot propagate through {name}: {error}") from None
-            operations += [pending, Activation(function, 0, name)]
-            pending, width = Affine(None, None, name), math.prod(shape)
+            operations += [pending, Activation(function, width := math.prod(shape), name=name)]
+            pending = Affine(None, None, name)
         elif kind is nn.Linear and pending.weight is None and len(shape) == 1:
             weight, bias = _tensors(layer)
             require_features(weight, shape, name)

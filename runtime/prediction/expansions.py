@@ -21,10 +21,10 @@ from cumulantnet.runtime.frontend.stacks import read_stack
 from cumulantnet.runtime.prediction.sampler import Answer
 from cumulantnet.runtime.propagation.costs import Plan, plan_of
 from cumulantnet.runtime.propagation.lowering import Lowered, lowered
-from cumulantnet.runtime.propagation.objectives import Course, CumulantSlots, Output, OutputSlots
+from cumulantnet.runtime.propagation.objectives import CumulantValues, LoweredNetwork, Output, Results
 from cumulantnet.runtime.propagation.operands import InputSource, Operands, checked_like
-from cumulantnet.runtime.propagation.storage.state import Through
-from cumulantnet.runtime.propagation.truncation import Rule, Truncation
+from cumulantnet.runtime.propagation.storage.state import LoweredMap
+from cumulantnet.runtime.propagation.truncation import Truncation
 from cumulantnet.runtime.sampling.forward import Forward
 from cumulantnet.runtime.sampling.inputs import Inputs
 from cumulantnet.runtime.sampling.rare_events import total_variance
@@ -45,12 +45,12 @@ _MEAN_ACCURACY, _COV_ACCURACY = 1e-5, 1e-4
 class _MeanAndCovariance(Output):
     """Of the output and then, in a deep network, of the last hidden layer."""
 
-    def order(self, rule: Rule) -> int:
+    def order(self, truncation: Truncation) -> int:
         return 2
 
-    def lower(self, course: Course) -> OutputSlots:
-        slots, hidden = course.state.whole(course.readout, 2), Through(course.builder, course.state.width)
-        return OutputSlots(CumulantSlots(slots + (course.state.whole(hidden, 2) if course.visits[1:] else []), ()), ())
+    def lower(self, network: LoweredNetwork) -> Results:
+        output, hidden = network.state.whole(network.readout, 2), LoweredMap(network.builder, network.state.width)
+        return Results([CumulantValues(output + (network.state.whole(hidden, 2) if network.blocks[1:] else []))])
 
 
 def readable_network(forward: Forward, inputs: Inputs, samples: float) -> Sequence[Any] | None:
@@ -122,10 +122,10 @@ class Expansions:
             self._plans[order, components] = plan_of(self._lowered(inputs[:1], order, components)[1].program, TORCH)
         return self._plans[order, components]
 
-    def _lowered(self, inputs: Inputs, order: int, components: int) -> tuple[Operands, Lowered[OutputSlots]]:
+    def _lowered(self, inputs: Inputs, order: int, components: int) -> tuple[Operands, Lowered]:
         operands = Operands(self.network[::2], self.network[1::2], InputSource(inputs.cumulants(), self._like))
-        rule = Truncation(order, wide=True, components=components)  # `wide` takes polynomials to the same kernels
-        return operands, lowered(operands, rule, None, _MeanAndCovariance())
+        truncation = Truncation(order, wide=True, components=components)  # `wide` takes polynomials to the same kernels
+        return operands, lowered(operands, truncation, None, _MeanAndCovariance())
 
 
 def _groups_at_once(plan: Plan) -> int:

@@ -50,7 +50,7 @@ class Answer(NamedTuple):
 def has_control(network: Sequence[Any]) -> bool:
     is_dense = all(isinstance(step, Affine) and step.weight is not None for step in network[:-1:2])
     is_plain = all(isinstance(vertex, Activation) for vertex in network[1::2]) and isinstance(network[-1], Affine)
-    return len(network) > 1 and is_dense and is_plain and not network[1].kept
+    return len(network) > 1 and is_dense and is_plain and not network[1].bypass
 
 
 class Control:

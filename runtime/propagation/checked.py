@@ -9,9 +9,8 @@ from torch import Tensor
 
 from cumulantnet._base.errors import AccuracyError, CumulantNetError
 from cumulantnet.runtime.base.modes import is_functorch_active
-from cumulantnet.runtime.frontend.joint import on_samples
+from cumulantnet.runtime.frontend.vertices import on_samples
 from cumulantnet.runtime.propagation.evaluation import Evaluation
-from cumulantnet.runtime.propagation.objectives import LayerSlots, LossSlots, OutputSlots
 from cumulantnet.runtime.propagation.outcomes import Layer, valid_layers, valid_loss, valid_output
 from cumulantnet.runtime.propagation.truncation import Truncation
 from cumulantnet.runtime.sampling.forward import Forward
@@ -23,7 +22,7 @@ from cumulantnet.runtime.statistics.objectives import SQUARED_ERROR, sample_loss
 from cumulantnet.runtime.statistics.statistics import Statistics
 
 Result = TypeVar("Result")
-Run = Evaluation[Any]
+Run = Evaluation
 
 _CANDIDATES = (
     *(Truncation(2, components=count) for count in (3, 9, 27, 81)),
@@ -35,13 +34,13 @@ _CALLS, _ROWS_A_CALL = 16, 64
 _WAYS_ON = "Use cn.predict, which samples to a stated error, or name a truncation, which is not checked."
 
 
-def checked_output(run: Evaluation[OutputSlots]) -> tuple[Run, Cumulants]:
+def checked_output(run: Evaluation) -> tuple[Run, Cumulants]:
     """`run` has order 2. Also gives the evaluation that was chosen."""
     run, (output,) = _checked_cumulants(run, lambda run: {"the output": valid_output(run)}, lambda run: [])
     return run, output
 
 
-def checked_layers(run: Evaluation[LayerSlots]) -> tuple[Run, list[Layer]]:
+def checked_layers(run: Evaluation) -> tuple[Run, list[Layer]]:
     names: list[str] = []
 
     def sides(run: Run) -> dict[str, Cumulants]:
@@ -60,7 +59,7 @@ def checked_layers(run: Evaluation[LayerSlots]) -> tuple[Run, list[Layer]]:
     return run, [*map(Layer, names, hidden[::2], hidden[1::2]), Layer("output", output, output)]
 
 
-def checked_loss(run: Evaluation[LossSlots], objective: str) -> tuple[Run, Tensor]:
+def checked_loss(run: Evaluation, objective: str) -> tuple[Run, Tensor]:
     stats, schedule = run.given, run.lowered.schedule
     assert isinstance(stats, Statistics)
     # The cross-entropy takes the logits as Gaussian, which they are only without a vertex.

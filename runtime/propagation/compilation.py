@@ -50,7 +50,7 @@ def compile(
     run = prepared(model, given, None, **options)
     run = (checked_loss(run, objective) if isinstance(given, Statistics) else checked_output(run))[0]
     # The check vouches for the mean and the covariance alone.
-    return Compiled(model, given, run.rule, options | {"order": order or 2}, marks_exact=True)
+    return Compiled(model, given, run.truncation, options | {"order": order or 2}, marks_exact=True)
 
 
 class Compiled(nn.Module):
@@ -90,7 +90,7 @@ class Compiled(nn.Module):
             output.error = output.mean.new_zeros(output.batch_shape)
         return output
 
-    def _evaluation(self, given: Cumulants | Statistics) -> Evaluation[Any]:
+    def _evaluation(self, given: Cumulants | Statistics) -> Evaluation:
         reading = self._reading
         if reading and reading.structure == _structure(reading.modules):
             return reading.run.on(given)
@@ -110,7 +110,7 @@ class Compiled(nn.Module):
 class _Reading(NamedTuple):
     """It lasts as long as the `structure` of the modules does."""
 
-    run: Evaluation[Any]
+    run: Evaluation
     modules: list[nn.Module]
     structure: list[object]
     tensors: list[Tensor]  # kept alive, so that no other takes their ids

@@ -17,7 +17,7 @@ from cumulantnet._support.interface import Shape, Slice
 from cumulantnet.runtime.frontend.network import Activation
 from cumulantnet.runtime.propagation.program import Builder, Value
 from cumulantnet.runtime.propagation.schedule import Block, Schedule
-from cumulantnet.runtime.propagation.storage.state import Mapped, State, Through, diagonal
+from cumulantnet.runtime.propagation.storage.state import LoweredMap, Mapped, State, diagonal
 from cumulantnet.runtime.propagation.storage.whole import whole_state
 from cumulantnet.runtime.statistics.mixtures import mixture_series
 from cumulantnet.runtime.statistics.packing import pack
@@ -65,9 +65,9 @@ def activation_remainder(activation: Activation, mean: Tensor, variance: Tensor)
     return weights @ (values - nodes[:, None] * rise[..., None, :]).square()
 
 
-def joint_remainder(kept: int, mean: Tensor, variance: Tensor) -> Tensor:
-    """A vertex of several units is taken to bend each of them as a square does. The last `kept` pass it by."""
-    is_read = torch.arange(mean.shape[-1], device=mean.device) < mean.shape[-1] - kept
+def joint_remainder(bypass: int, mean: Tensor, variance: Tensor) -> Tensor:
+    """A vertex of several units is taken to bend each of them as a square does. The last `bypass` pass it by."""
+    is_read = torch.arange(mean.shape[-1], device=mean.device) < mean.shape[-1] - bypass
     return variance.square() * is_read
 
 
@@ -124,7 +124,7 @@ def split(mixture: Mixture, goal: int, bend: Bend, carried: int, strength: Stren
 
 
 def _joined(old: Sequence[Tensor], others: Tensor, new: Sequence[Tensor]) -> list[Tensor]:
-    return [torch.cat([take(kept, others), added], 1) for kept, added in zip(old, new, strict=True)]
+    return [torch.cat([take(before, others), added], 1) for before, added in zip(old, new, strict=True)]
 
 
 def _in_three(mixture: Mixture, step: Tensor) -> Mixture:
@@ -207,7 +207,7 @@ _FIRST_PASSES = 2  # the second spreads the first components more evenly
 _MERGE_ROUNDS = 10  # for a plan, which cannot know how many it takes
 
 
-class Carrier:
+class Components:
     """Follows the lowering from block to block, and knows the shares of the components in the present state."""
 
     def __init__(self, builder: Builder, schedule: Schedule, components: int) -> None:
@@ -215,14 +215,14 @@ class Carrier:
         self._components = components
         self._shares: Value | None = None
 
-    def entering(self, block: Block, state: State, through: Through) -> State:
+    def entering(self, block: Block, state: State, linear: LoweredMap) -> State:
         """The state for this block's vertex."""
         if not self._splits_at(block, state):
             return state
-        builder, count, width, vertex = self._builder, self._components, through.outputs, block.vertex
+        builder, count, width, vertex = self._builder, self._components, linear.outputs, block.vertex
         is_activation = isinstance(vertex, Activation)
-        bend = partial(activation_remainder, vertex) if is_activation else partial(joint_remainder, vertex.kept)
-        parts: Sequence[Value] = [self._shares or builder.full((state.groups, 1), 1.0), *state.whole(through, 2)]
+        bend = partial(activation_remainder, vertex) if is_activation else partial(joint_remainder, vertex.bypass)
+        parts: Sequence[Value] = [self._shares or builder.full((state.groups, 1), 1.0), *state.whole(linear, 2)]
         # The merge undoes the splits that matter less than the differences that were there before.
         counts, strength = ([3 * count], LATER) if self._shares else ([3 * count] * _FIRST_PASSES, FIRST)
         if state.order > 2:
@@ -231,8 +231,8 @@ class Carrier:
             parts = _split(builder, parts, finer, partial(split, bend=bend, carried=count, strength=strength))
             parts = _merged(builder, parts, count) if parts[0].shape[1] > count else parts
         self._shares, mean, cov = parts
-        forms = (*whole_state([mean, cov]).forms, *state.forms[2:])
-        return _Split(forms, mean.shape[0], width, mean, cov, state)
+        formats = (*whole_state([mean, cov]).formats, *state.formats[2:])
+        return _Split(formats, mean.shape[0], width, mean, cov, state)
 
     def _splits_at(self, block: Block, state: State) -> bool:
         # The last vertex gives mean and covariance without any closure, so a split could only blur them.
@@ -246,7 +246,7 @@ class Carrier:
         """The present state as results read it: with the input's groups."""
         if not self._shares:
             return state
-        return _Pooled(state.forms, self._shares.shape[0], state.width, self._shares)
+        return _Pooled(state.formats, self._shares.shape[0], state.width, self._shares)
 
 
 def _is_straight(block: Block) -> bool:
@@ -261,16 +261,16 @@ class _Split(State):
     cov: Value
     parent: State
 
-    def mapped(self, through: Through, demand: Sequence[Slice], factored: bool = False) -> Mapped:
-        builder, own = through.builder, {"r": self.mean, "rs": self.cov, "rr": diagonal(through.builder, self.cov)}
+    def mapped(self, linear: LoweredMap, demand: Sequence[Slice], factored: bool = False) -> Mapped:
+        builder, own = linear.builder, {"r": self.mean, "rs": self.cov, "rr": diagonal(linear.builder, self.cov)}
 
         def for_each_part(value: Value) -> Value:
             parts, shape = self.groups // self.parent.groups, (self.groups, *value.shape[1:])
             return builder.compute("inherit", lambda x: x.repeat_interleave(parts, 0), value, shape=shape)
 
         if self.parent.order == 2:
-            return whole_state([self.mean, self.cov]).mapped(Through(builder, self.width), demand, factored)
-        whole = self.parent.mapped(through, demand, factored)
+            return whole_state([self.mean, self.cov]).mapped(LoweredMap(builder, self.width), demand, factored)
+        whole = self.parent.mapped(linear, demand, factored)
         slices = {indices: own.get(indices) or for_each_part(value) for indices, value in whole.slices.items()}
         return Mapped(slices, tuple(tuple(map(for_each_part, factors)) for factors in whole.factors))
 
@@ -281,10 +281,10 @@ class _Pooled(State):
 
     shares: Value
 
-    def whole(self, through: Through, order: int) -> list[Value]:
-        parts = State(self.forms, math.prod(self.shares.shape), self.width).whole(through, order)
+    def whole(self, linear: LoweredMap, order: int) -> list[Value]:
+        parts = State(self.formats, math.prod(self.shares.shape), self.width).whole(linear, order)
         return [
-            through.builder.compute(
+            linear.builder.compute(
                 "pool components",
                 _pool,
                 self.shares,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,15 +13,15 @@ from cumulantnet.runtime.base.memory import format_bytes, require_memory
 from cumulantnet.runtime.base.parts import require_same_axes
 from cumulantnet.runtime.frontend.network import Reader, sample_shape
 from cumulantnet.runtime.frontend.stacks import read_stack
+from cumulantnet.runtime.propagation.capture import CapturedProgram
 from cumulantnet.runtime.propagation.costs import Plan, plan_of
 from cumulantnet.runtime.propagation.lowering import Lowered, lowered
-from cumulantnet.runtime.propagation.objectives import Objective, Results
+from cumulantnet.runtime.propagation.objectives import Objective
 from cumulantnet.runtime.propagation.operands import InputSource, Operands, checked_like, tensors_of_map
 from cumulantnet.runtime.propagation.program import Env
 from cumulantnet.runtime.propagation.regression import carrying_targets, of_differences, target_variance
-from cumulantnet.runtime.propagation.replay import Replay
 from cumulantnet.runtime.propagation.schedule import Mask
-from cumulantnet.runtime.propagation.truncation import TruncationLike, as_rule
+from cumulantnet.runtime.propagation.truncation import TruncationLike, as_truncation
 from cumulantnet.runtime.sampling.forward import tensors_of
 from cumulantnet.runtime.statistics.cumulants import Cumulants
 from cumulantnet.runtime.statistics.statistics import Statistics
@@ -30,14 +30,14 @@ from cumulantnet.runtime.statistics.statistics import Statistics
 _MOST_BYTES_IN_TORCH = 2**31
 
 
-class Evaluation(Generic[Results]):
+class Evaluation:
     """A model, an input and an objective, ready to run. `repeats` is how often that is expected to happen."""
 
     def __init__(
         self,
         model: nn.Module,
         given: Cumulants | Statistics,
-        objective: Objective[Results],
+        objective: Objective,
         truncation: TruncationLike = 2,
         backend: str = "auto",
         input_shape: Sequence[int] | None = None,
@@ -45,11 +45,11 @@ class Evaluation(Generic[Results]):
         repeats: int = 1,
     ) -> None:
         check_backend(backend)
-        self.model, self.objective, self.rule, self.mask = model, objective, as_rule(truncation), mask
+        self.model, self.objective, self.truncation, self.mask = model, objective, as_truncation(truncation), mask
         self._backend_name, self._repeats = backend, repeats
         cumulants = given.cumulants if isinstance(given, Statistics) else given
         self.shape = sample_shape(model, cumulants.width, shape_of_samples(model, cumulants, input_shape))
-        self._programs: dict[Hashable, Lowered[Results]] = {}
+        self._programs: dict[Hashable, Lowered] = {}
         # A traced model is judged by whether its input needs a gradient.
         self._readers: dict[bool, Callable[[], Sequence[Any]]] = {}
         self._lasting: Sequence[Any] | None = None
@@ -68,7 +68,7 @@ class Evaluation(Generic[Results]):
     def with_truncation(self, truncation: TruncationLike) -> Self:
         """The model is not read again."""
         other = self._copy()
-        other.rule, other._programs = as_rule(truncation), {}
+        other.truncation, other._programs = as_truncation(truncation), {}
         other._lower()
         other.backend = other._chosen_backend()
         return other
@@ -112,7 +112,7 @@ class Evaluation(Generic[Results]):
         elif self._repeats > 1:
             key = self.operands.signature
         found = self._programs.get(key)
-        self.lowered = found or lowered(self.operands, self.rule, self.mask, self.objective)
+        self.lowered = found or lowered(self.operands, self.truncation, self.mask, self.objective)
         self._is_kept = bool(found) or (self.operands.signature is not None and (self.mask is None or key is not None))
         if self._is_kept and not found and key:
             self._programs[key] = self.lowered
@@ -138,14 +138,14 @@ class Evaluation(Generic[Results]):
     def plan(self) -> Plan:
         return plan_of(self.lowered.program, self.backend)
 
-    def capture(self) -> Replay | None:
+    def capture(self) -> CapturedProgram | None:
         """It costs about eight runs, so it is for Programs that are kept."""
-        return self.lowered.replay if self.backend is NUMBA and self._is_kept else None
+        return self.lowered.captured if self.backend is NUMBA and self._is_kept else None
 
     def run(self) -> Env:
         program, results, source = self.lowered.program, self.lowered.results, self.operands.source
-        if replay := self.capture():
-            replay.run(env := program.bind(self.operands), source)
+        if captured := self.capture():
+            captured.run(env := program.bind(self.operands), source)
         else:
             self.require_memory()
             env = program.run(self.backend, program.bind(self.operands), source)

@@ -3,17 +3,17 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Generic
 
+from cumulantnet.runtime.backends.backends import UncapturableError
 from cumulantnet.runtime.backends.kernels import activation_kernel
 from cumulantnet.runtime.backends.ops import KernelStage
-from cumulantnet.runtime.frontend.joint import AddedNoise, Gate, Power, Product, Rows
 from cumulantnet.runtime.frontend.network import Activation
-from cumulantnet.runtime.propagation.components import Carrier
-from cumulantnet.runtime.propagation.objectives import Course, Objective, Results, Visit
+from cumulantnet.runtime.frontend.vertices import AddedNoise, Gate, Power, Product, Rows
+from cumulantnet.runtime.propagation.capture import CapturedProgram
+from cumulantnet.runtime.propagation.components import Components
+from cumulantnet.runtime.propagation.objectives import LoweredBlock, LoweredNetwork, Objective, Results
 from cumulantnet.runtime.propagation.operands import Operands
 from cumulantnet.runtime.propagation.program import Builder, Program, Value
-from cumulantnet.runtime.propagation.replay import Replay
 from cumulantnet.runtime.propagation.rules.activation import activation_rule
 from cumulantnet.runtime.propagation.rules.gate import gate_rule
 from cumulantnet.runtime.propagation.rules.noise import added_noise_rule
@@ -23,9 +23,9 @@ from cumulantnet.runtime.propagation.rules.rows import rows_rule
 from cumulantnet.runtime.propagation.rules.rule import VertexRule
 from cumulantnet.runtime.propagation.schedule import Mask, Schedule, schedule
 from cumulantnet.runtime.propagation.storage.inputs import input_state
-from cumulantnet.runtime.propagation.storage.state import State, Through
+from cumulantnet.runtime.propagation.storage.state import LoweredMap, State
 from cumulantnet.runtime.propagation.storage.whole import Whole
-from cumulantnet.runtime.propagation.truncation import Rule
+from cumulantnet.runtime.propagation.truncation import Truncation
 from cumulantnet.runtime.propagation.validity import nearest_valid
 
 RULES: dict[type, VertexRule] = {
@@ -47,7 +47,7 @@ _LONG_KERNEL = 20_000  # statements; past these, the time grows as a square
 
 
 @dataclass(frozen=True, eq=False)
-class Lowered(Generic[Results]):
+class Lowered:
     """`program` gives the results at once. Each of `later` gives one that is costly and rarely read."""
 
     schedule: Schedule
@@ -57,8 +57,11 @@ class Lowered(Generic[Results]):
     widest: int
 
     @cached_property
-    def replay(self) -> Replay | None:
-        return Replay.of(self.program)
+    def captured(self) -> CapturedProgram | None:
+        try:
+            return CapturedProgram(self.program)
+        except UncapturableError:
+            return None
 
     @cached_property
     def break_even(self) -> float:
@@ -80,42 +83,44 @@ class Lowered(Generic[Results]):
 
 
 # It saves time and changes no number: an entry is what `lower` would give again.
-_remembered: dict[object, Lowered[Any]] = {}
+_remembered: dict[object, Lowered] = {}
 
 
-def lowered(operands: Operands, rule: Rule, mask: Mask, objective: Objective[Results]) -> Lowered[Results]:
+def lowered(operands: Operands, truncation: Truncation, mask: Mask, objective: Objective) -> Lowered:
     """`lower`, remembered for operands of one signature."""
     if mask is not None or operands.signature is None:
-        return lower(operands, rule, mask, objective)
-    key = operands.signature, rule, objective
+        return lower(operands, truncation, mask, objective)
+    key = operands.signature, truncation, objective
     if (found := _remembered.get(key)) is None:
-        replays = [vars(each).get("replay") for each in list(_remembered.values())]
-        if len(replays) >= _MOST_REMEMBERED or sum(each.nbytes for each in replays if each) > _MOST_CAPTURED_BYTES:
+        captures = [vars(each).get("captured") for each in list(_remembered.values())]
+        if len(captures) >= _MOST_REMEMBERED or sum(each.nbytes for each in captures if each) > _MOST_CAPTURED_BYTES:
             _remembered.clear()
-        found = _remembered[key] = lower(operands, rule, mask, objective)
+        found = _remembered[key] = lower(operands, truncation, mask, objective)
     return found
 
 
-def lower(operands: Operands, rule: Rule, mask: Mask, objective: Objective[Results]) -> Lowered[Results]:
+def lower(operands: Operands, truncation: Truncation, mask: Mask, objective: Objective) -> Lowered:
     source = operands.source
-    planned = schedule(operands.vertices, source.cumulants.order, rule, mask, objective.order(rule))
+    planned = schedule(operands.vertices, source.cumulants.order, truncation, mask, objective.order(truncation))
     builder = Builder(operands, source.like)
     is_shallow = len(planned.blocks) == len(planned.specs) == 1
-    pooled = activation_kernel(planned.specs[0]).pooled if is_shallow and objective.pools else ()
-    state, visits = input_state(builder, pooled, objective.skips_constant_inputs), []
-    carrier = Carrier(builder, planned, rule.components)
+    pooled = (
+        activation_kernel(planned.specs[0]).pooled if is_shallow and objective.pools and objective.shortcuts else ()
+    )
+    state, blocks = input_state(builder, pooled, objective.shortcuts), []
+    components = Components(builder, planned, truncation.components)
     for block in planned.blocks:
         builder.block = block.position
-        through = Through(builder, state.width, block.position)
-        before = carrier.pooled(state)
-        after, entering_cov = RULES[type(block.vertex)](block, carrier.entering(block, state, through), through)
+        linear = LoweredMap(builder, state.width, block.position)
+        before = components.pooled(state)
+        after, entering_cov = RULES[type(block.vertex)](block, components.entering(block, state, linear), linear)
         after = _projected(builder, after) if objective.project else after
-        visits.append(Visit(block, before, through, entering_cov, carrier.pooled(after)))
+        blocks.append(LoweredBlock(block, before, linear, entering_cov, components.pooled(after)))
         state = after
-    builder.block = len(visits)
-    readout = Through(builder, state.width, len(visits))
+    builder.block = len(blocks)
+    readout = LoweredMap(builder, state.width, len(blocks))
     is_pooled = bool(pooled) and source.groups > 1
-    results = objective.lower(Course(builder, planned, visits, carrier.pooled(state), readout, is_pooled))
+    results = objective.lower(LoweredNetwork(builder, planned, blocks, components.pooled(state), readout, is_pooled))
 
     everything = builder.program()
     at_once = everything.towards(results.now)
@@ -124,13 +129,13 @@ def lower(operands: Operands, rule: Rule, mask: Mask, objective: Objective[Resul
         for value in results.later
     }
     program = everything.towards([*results.now, *(value for part in later.values() for value in part.borrowed)])
-    widest = max(through.outputs for through in (*(visit.through for visit in visits), readout))
+    widest = max(linear.outputs for linear in (*(each.linear for each in blocks), readout))
     return Lowered(planned, results, program, later, widest)
 
 
 def _projected(builder: Builder, state: State) -> State:
     """With the nearest valid covariance. Forms other than the whole one are valid as they are."""
-    if state.order < 2 or not isinstance(form := state.forms[1], Whole):
+    if state.order < 2 or not isinstance(stored := state.formats[1], Whole):
         return state
-    cov = builder.compute("project", nearest_valid, form.cumulant, shape=form.cumulant.shape)
-    return replace(state, forms=(state.forms[0], replace(form, cumulant=cov), *state.forms[2:]))
+    cov = builder.compute("project", nearest_valid, stored.cumulant, shape=stored.cumulant.shape)
+    return replace(state, formats=(state.formats[0], replace(stored, cumulant=cov), *state.formats[2:]))

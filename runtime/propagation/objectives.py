@@ -1,8 +1,13 @@
 """What is demanded of a network: the output's cumulants, those of every layer, or a loss."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.backends.kernels import linear_kernel
@@ -10,245 +15,216 @@ from cumulantnet.runtime.backends.ops import KernelStage, VarianceMargin
 from cumulantnet.runtime.propagation.program import Builder, Value
 from cumulantnet.runtime.propagation.schedule import Block, Schedule
 from cumulantnet.runtime.propagation.storage.factored import FactoredThird
-from cumulantnet.runtime.propagation.storage.inputs import feed_shares
+from cumulantnet.runtime.propagation.storage.inputs import input_shares
 from cumulantnet.runtime.propagation.storage.local import Sparse
-from cumulantnet.runtime.propagation.storage.state import State, Through
+from cumulantnet.runtime.propagation.storage.state import LoweredMap, State
 from cumulantnet.runtime.propagation.storage.whole import Whole, whole_state
-from cumulantnet.runtime.propagation.truncation import Rule
+from cumulantnet.runtime.propagation.truncation import Truncation
 from cumulantnet.runtime.propagation.validity import nearest_valid, tolerance
+from cumulantnet.runtime.statistics.objectives import (
+    CROSS_ENTROPY,
+    gaussian_cross_entropy,
+    point_count,
+    require_objective_of,
+    require_outputs,
+)
+from cumulantnet.runtime.statistics.statistics import Statistics
 
 # A diagonal or local covariance of more units is written out only if it is read.
 _WIDEST_AT_ONCE = 1024
 
 
-class Visit(NamedTuple):
-    """One block: `before` goes `through` its linear map and then its vertex, and becomes `after`."""
+class LoweredBlock(NamedTuple):
+    """`before` goes through the `linear` map and then the block's vertex, and becomes `after`."""
 
     block: Block
     before: State
-    through: Through
+    linear: LoweredMap
     entering_cov: Value | None
     after: State
 
 
-class Course(NamedTuple):
-    """The lowered network, up to its last linear map."""
+class LoweredNetwork(NamedTuple):
+    """What an objective starts from: every block, and the state before the last linear map."""
 
     builder: Builder
     schedule: Schedule
-    visits: Sequence[Visit]
+    blocks: Sequence[LoweredBlock]
     state: State
-    readout: Through
+    readout: LoweredMap
     is_pooled: bool  # then only the average over the groups is a variance
 
 
-class Demanded(Protocol):
-    @property
-    def now(self) -> Sequence[Value]: ...
-
-    @property
-    def later(self) -> Sequence[Value]: ...
-
-
-Results = TypeVar("Results", bound=Demanded, covariant=True)
-
-
-class Objective(Protocol[Results]):
-    """Hashable, since it is part of the key of a Program."""
-
-    @property
-    def project(self) -> bool: ...
-
-    @property
-    def checked(self) -> bool:
-        """Whether a result that no distribution has is refused."""
-
-    @property
-    def pools(self) -> bool: ...
-
-    @property
-    def skips_constant_inputs(self) -> bool: ...
-
-    def order(self, rule: Rule) -> int:
-        """The highest order that it reads."""
-
-    def lower(self, course: Course) -> Results: ...
-
-
-class VarianceCheck(NamedTuple):
-    """A covariance, and a number that is negative if one of its variances is."""
-
-    place: str
-    cov: Value
-    margin: Value
-
-
-def variance_check(builder: Builder, place: str, cov: Value, *shares: Value) -> VarianceCheck:
-    return VarianceCheck(place, cov, builder.apply(VarianceMargin(tolerance(builder.dtype)), cov, *shares))
-
-
-def _whole_cov(state: State) -> Value | None:
-    form = state.forms[1] if state.order > 1 else None
-    return form.cumulant if isinstance(form, Whole) else None
-
-
-class CumulantSlots(NamedTuple):
+class CumulantValues(NamedTuple):
     """Orders from the mean up: first those that are made at once, then those that wait until they are read."""
 
     now: Sequence[Value]
-    later: Sequence[Value]
-
-
-def _cumulants(state: State, through: Through, order: int, project: bool, lazily: bool = False) -> CumulantSlots:
-    slots = state.whole(through, order)
-    if project and order > 1:
-        slots[1] = through.builder.compute("project", nearest_valid, slots[1], shape=slots[1].shape)
-    at_once = 2 if lazily or any(isinstance(form, FactoredThird) for form in state.forms) else order
-    if order > 1 and through.outputs > _WIDEST_AT_ONCE and any(isinstance(form, Sparse) for form in state.forms):
-        at_once = 1
-    return CumulantSlots(slots[:at_once], slots[at_once:])
-
-
-class OutputSlots(NamedTuple):
-    output: CumulantSlots
-    checks: Sequence[VarianceCheck]
-
-    @property
-    def now(self) -> Sequence[Value]:
-        return [*self.output.now, *(check.margin for check in self.checks)]
-
-    @property
-    def later(self) -> Sequence[Value]:
-        return self.output.later
-
-
-@dataclass(frozen=True)
-class Output:
-    """The output's cumulants up to `highest`. With `project`, each covariance is replaced by the nearest valid one."""
-
-    project: bool = False
-    highest: int | None = None
-    checked: bool = True
-    pools = False
-    skips_constant_inputs = True
-
-    def order(self, rule: Rule) -> int:
-        if self.highest is not None and self.highest > rule.order:
-            raise CumulantNetError(f"order is {self.highest}, but the truncation carries only order {rule.order}")
-        return self.highest or rule.order
-
-    def lower(self, course: Course) -> OutputSlots:
-        builder, checks = course.builder, []
-        output = _cumulants(course.state, course.readout, course.schedule.order, self.project)
-        for visit in () if course.schedule.is_safe or self.project or not self.checked else course.visits:
-            builder.block = visit.block.position
-            if cov := _whole_cov(visit.after):
-                checks.append(variance_check(builder, visit.block.vertex.name, cov))
-        return OutputSlots(output, checks)
-
-
-class LayerSlots(NamedTuple):
-    layers: Sequence[tuple[str, CumulantSlots, CumulantSlots]]
-    output: CumulantSlots
-
-    def _all(self) -> list[CumulantSlots]:
-        return [*(part for _, *parts in self.layers for part in parts), self.output]
-
-    @property
-    def now(self) -> Sequence[Value]:
-        return [slot for part in self._all() for slot in part.now]
-
-    @property
-    def later(self) -> Sequence[Value]:
-        return [slot for part in self._all() for slot in part.later]
-
-
-@dataclass(frozen=True)
-class EveryLayer:
-    """The cumulants before and after each vertex, and those of the output."""
-
-    project: bool = False
-    highest: int | None = None
-    checked: bool = True
-    pools = False
-    skips_constant_inputs = True
-
-    def order(self, rule: Rule) -> int:
-        return self.highest or rule.order
-
-    def lower(self, course: Course) -> LayerSlots:
-        builder, order, layers = course.builder, course.schedule.order, []
-        output = _cumulants(course.state, course.readout, order, self.project)
-        for block, before, through, _, after in course.visits:
-            builder.block = block.position
-            entering = _cumulants(before, through, max(order, 2), self.project, lazily=True)
-            leaving = _cumulants(
-                after, Through(builder, after.width), min(block.order, self.highest or block.order), project=False
-            )
-            layers.append((block.vertex.name, entering, leaving))
-        return LayerSlots(layers, output)
-
-
-class LossSlots(NamedTuple):
-    """The loss is the sum of `terms`: the squared distance of the means and, from order 2 on, the variance."""
-
-    terms: Sequence[Value]
-    checks: Sequence[VarianceCheck]
-    output_place: str
-    targets: Value
     later: Sequence[Value] = ()
 
-    @property
-    def now(self) -> Sequence[Value]:
-        return [*self.terms, *(check.margin for check in self.checks)]
+
+class VarianceCheck(NamedTuple):
+    place: str
+    margin: Value  # negative if a variance there is
 
 
 @dataclass(frozen=True)
-class SquaredError:
-    """Eq. 55. With `checked`, the variances along the way are noted too.
+class Results:
+    """The values of a Program that answer an objective."""
 
-    Without `shortcuts` the Program holds kernel stages alone, which a compiled loop can replay.
-    """
+    cumulants: Sequence[CumulantValues] = ()  # the last are the output's
+    checks: Sequence[VarianceCheck] = ()
+    terms: Sequence[Value] = ()  # of a loss. A second one is the output's variance.
+    targets: Value | None = None
+    output_place: str = ""
 
-    checked: bool
-    shortcuts: bool = True
-    project = False
+    @cached_property
+    def now(self) -> Sequence[Value]:
+        cumulants = (value for each in self.cumulants for value in each.now)
+        return [*cumulants, *self.terms, *(check.margin for check in self.checks)]
 
-    @property
-    def pools(self) -> bool:
-        return self.shortcuts
+    @cached_property
+    def later(self) -> Sequence[Value]:
+        return [value for each in self.cumulants for value in each.later]
 
-    @property
-    def skips_constant_inputs(self) -> bool:
-        return self.shortcuts
 
-    def order(self, rule: Rule) -> int:
-        return min(rule.order, 2)
+@dataclass(frozen=True)
+class Objective(ABC):
+    """Hashable, since it is part of the key of a Program."""
 
-    def lower(self, course: Course) -> LossSlots:
-        builder, state, readout, order = course.builder, course.state, course.readout, course.schedule.order
-        place, given = f"of the output, after {readout.name},", builder.operands.source.targets
-        if given.shape[1] != readout.outputs:
-            raise CumulantNetError(f"the model has {readout.outputs} outputs, but the targets have {given.shape[1]}")
-        shares = feed_shares(builder)
-        targets = builder.input(lambda operands: operands.source.targets, given.shape, given.requires_grad)
-        if not course.visits or readout.operator or not all(isinstance(form, Whole) for form in state.forms[:order]):
-            state, readout = whole_state(state.whole(readout, order)), Through(builder, readout.outputs)
-        mean, *cov = state.whole(Through(builder, state.width), min(order, state.order))
+    checked: bool = True  # whether a result that no distribution has is refused
+    project: bool = field(default=False, kw_only=True)  # each covariance becomes the nearest valid one
+    # To skip inputs that do not vary, and to pool. Without them the Program can be captured at any size.
+    shortcuts: bool = field(default=True, kw_only=True)
+    pools = False  # whether it is linear in the cumulants of the groups
+
+    def order(self, truncation: Truncation) -> int:
+        """The highest order that it reads."""
+        return min(truncation.order, 2)
+
+    @abstractmethod
+    def lower(self, network: LoweredNetwork) -> Results: ...
+
+
+@dataclass(frozen=True)
+class Output(Objective):
+    """The output's cumulants up to order `highest`."""
+
+    highest: int | None = None
+
+    def order(self, truncation: Truncation) -> int:
+        if self.highest is not None and self.highest > truncation.order:
+            raise CumulantNetError(f"order is {self.highest}, but the truncation carries only order {truncation.order}")
+        return self.highest or truncation.order
+
+    def lower(self, network: LoweredNetwork) -> Results:
+        builder, checks = network.builder, []
+        output = _cumulants(network.state, network.readout, network.schedule.order, self.project)
+        for block, *_, after in (
+            network.blocks if self.checked and not (network.schedule.is_safe or self.project) else ()
+        ):
+            builder.block = block.position
+            checks += _checks(builder, block.vertex.name, _whole_cov(after))
+        return Results([output], checks)
+
+
+class EveryLayer(Output):
+    """The cumulants before and after each vertex, and those of the output."""
+
+    def lower(self, network: LoweredNetwork) -> Results:
+        builder, order, sides = network.builder, network.schedule.order, []
+        output = _cumulants(network.state, network.readout, order, self.project)
+        for block, before, linear, _, after in network.blocks:
+            builder.block, highest = block.position, min(block.order, self.highest or block.order)
+            sides.append(_cumulants(before, linear, max(order, 2), self.project, lazily=True))
+            sides.append(_cumulants(after, LoweredMap(builder, after.width), highest, project=False))
+        return Results([*sides, output])
+
+
+class SquaredError(Objective):
+    """Eq. 55: the squared distance of the means and, from order 2 on, the variance."""
+
+    pools = True
+
+    def lower(self, network: LoweredNetwork) -> Results:
+        builder, state, readout, order = network.builder, network.state, network.readout, network.schedule.order
+        shares, targets, place = _shares_and_targets(network)
+        if targets.shape[1] != readout.outputs:
+            raise CumulantNetError(f"the model has {readout.outputs} outputs, but the targets have {targets.shape[1]}")
+        if not network.blocks or readout.operator or not all(isinstance(x, Whole) for x in state.formats[:order]):
+            state, readout = whole_state(state.whole(readout, order)), LoweredMap(builder, readout.outputs)
+        mean, *cov = state.whole(LoweredMap(builder, state.width), min(order, state.order))
         kernel, needs_torch, weight = linear_kernel(), shares.tracked or targets.tracked, readout.weight
         terms = builder.run(KernelStage(kernel.mean_loss, needs_torch), weight, mean, readout.bias, shares, targets)
         if cov:
             terms += builder.run(KernelStage(kernel.variance_loss, needs_torch), weight, *cov, shares)
-        is_checked = self.checked and not course.schedule.is_safe
-        return LossSlots(terms, variance_checks(course, shares) if is_checked else (), place, targets)
+        checks = _hidden_checks(network, shares) if self.checked and not network.schedule.is_safe else []
+        return Results((), checks, terms, targets, place)
 
 
-def variance_checks(course: Course, shares: Value) -> list[VarianceCheck]:
-    builder, checks = course.builder, []
-    for block, _, _, entering_cov, after in course.visits:
+@dataclass(frozen=True)
+class CrossEntropy(Objective):
+    """The logits of each group are taken as Gaussian. `fresh` is as for `gaussian_cross_entropy`."""
+
+    fresh: torch.Generator | None = None
+
+    def lower(self, network: LoweredNetwork) -> Results:
+        builder, is_safe = network.builder, network.schedule.is_safe
+        shares, targets, place = _shares_and_targets(network)
+        require_outputs(network.readout.outputs, targets.shape[1], CROSS_ENTROPY)
+        mean, *cov = network.state.whole(network.readout, network.schedule.order)
+
+        def expected(shares: Tensor, targets: Tensor, mean: Tensor, cov: Tensor | None = None) -> Tensor:
+            cov = cov if cov is None or is_safe else nearest_valid(cov)
+            return shares @ gaussian_cross_entropy(mean, cov, targets, self.fresh)
+
+        groups, width = mean.shape
+        logits = groups * width * point_count(groups, width - 1, self.fresh is not None)
+        costs = {"operations": 20 * logits, "products": 2 * width * logits, "scratch": 4 * logits}
+        value = builder.compute("cross-entropy", expected, shares, targets, mean, *cov, shape=(), **costs)
+        checks = []
+        if self.checked and not is_safe:
+            at_the_output = _checks(builder, place, cov[0] if cov else None)
+            checks = _hidden_checks(network, shares) + at_the_output
+        return Results((), checks, [value], targets, place)
+
+
+def loss_objective(name: str, stats: Statistics, checked: bool, fresh: torch.Generator | None = None) -> Objective:
+    require_objective_of(stats, name)
+    return CrossEntropy(checked, fresh) if name == CROSS_ENTROPY else SquaredError(checked)
+
+
+def _cumulants(state: State, linear: LoweredMap, order: int, project: bool, lazily: bool = False) -> CumulantValues:
+    values = state.whole(linear, order)
+    if project and order > 1:
+        values[1] = linear.builder.compute("project", nearest_valid, values[1], shape=values[1].shape)
+    at_once = 2 if lazily or any(isinstance(stored, FactoredThird) for stored in state.formats) else order
+    if order > 1 and linear.outputs > _WIDEST_AT_ONCE and any(isinstance(stored, Sparse) for stored in state.formats):
+        at_once = 1
+    return CumulantValues(values[:at_once], values[at_once:])
+
+
+def _shares_and_targets(network: LoweredNetwork) -> tuple[Value, Value, str]:
+    """And how a message names the output's variance."""
+    builder, given = network.builder, network.builder.operands.source.targets
+    shares = input_shares(builder)
+    targets = builder.input(lambda operands: operands.source.targets, given.shape, given.requires_grad)
+    return shares, targets, f"of the output, after {network.readout.name},"
+
+
+def _whole_cov(state: State) -> Value | None:
+    stored = state.formats[1] if state.order > 1 else None
+    return stored.cumulant if isinstance(stored, Whole) else None
+
+
+def _checks(builder: Builder, place: str, cov: Value | None, *shares: Value) -> list[VarianceCheck]:
+    """None where the covariance is not formed."""
+    return [VarianceCheck(place, builder.apply(VarianceMargin(tolerance(builder.dtype)), cov, *shares))] if cov else []
+
+
+def _hidden_checks(network: LoweredNetwork, shares: Value) -> list[VarianceCheck]:
+    builder, checks = network.builder, []
+    for block, _, _, entering_cov, after in network.blocks:
         builder.block = block.position
-        if entering_cov:
-            checks.append(variance_check(builder, f"before {block.vertex.name}", entering_cov))
-        if cov := _whole_cov(after):
-            checks.append(variance_check(builder, f"after {block.vertex.name}", cov, *[shares] * course.is_pooled))
+        checks += _checks(builder, f"before {block.vertex.name}", entering_cov)
+        checks += _checks(builder, f"after {block.vertex.name}", _whole_cov(after), *[shares] * network.is_pooled)
     return checks

@@ -57,7 +57,7 @@ class InputSource:
         assert stats is not None
         if stats.given_weights.requires_grad:
             return as_operand(stats.weights, self.like)
-        return self.kept(CacheKey("shares", is_pooled=True), lambda: as_operand(stats.weights, self.like))
+        return self.cached(CacheKey("shares", is_pooled=True), lambda: as_operand(stats.weights, self.like))
 
     @property
     def targets(self) -> Tensor:
@@ -71,9 +71,9 @@ class InputSource:
             x = self.held.packed(order)
             return as_operand(x.reshape(self.groups, *x.shape[len(self.held.batch_shape) :]), self.like).contiguous()
 
-        return self.kept(CacheKey(order), convert)
+        return self.cached(CacheKey(order), convert)
 
-    def kept(self, key: CacheKey, make: Callable[[], Content]) -> Content:
+    def cached(self, key: CacheKey, make: Callable[[], Content]) -> Content:
         if not self.is_constant:
             return make()
         prepared = self._prepared = self._prepared or self._still_valid()
@@ -118,7 +118,7 @@ class Operands:
         for vertex in self.vertices:
             if type(vertex) is not Activation or vertex.function.torch_only:
                 return None
-            parts.append((vertex.function, vertex.kept, vertex.name))
+            parts.append((vertex.function, vertex.bypass, vertex.name))
         return tuple(parts)
 
 

@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.base.modes import is_functorch_active, without_autocast
 from cumulantnet.runtime.propagation.costs import plan_of
 from cumulantnet.runtime.propagation.evaluation import Evaluation
-from cumulantnet.runtime.propagation.objectives import CumulantSlots, LayerSlots, LossSlots, OutputSlots
+from cumulantnet.runtime.propagation.objectives import CumulantValues
 from cumulantnet.runtime.propagation.program import Env, Value
 from cumulantnet.runtime.propagation.truncation import Exact
 from cumulantnet.runtime.propagation.validity import (
@@ -46,17 +45,17 @@ class Layer:
     after: Cumulants
 
 
-def loss_of(evaluation: Evaluation[LossSlots]) -> Loss:
-    values, slots, source = evaluation.run(), evaluation.lowered.results, evaluation.operands.source
-    value, *variance = (values[term.index] for term in slots.terms)
-    margins = {check.place: values[check.margin.index] for check in slots.checks}
-    if variance and slots.checks:
+def loss_of(evaluation: Evaluation) -> Loss:
+    values, results, source = evaluation.run(), evaluation.lowered.results, evaluation.operands.source
+    value, *variance = (values[term.index] for term in results.terms)
+    margins = {check.place: values[check.margin.index] for check in results.checks}
+    if variance and results.checks:
         scale = value + source.shares @ source.targets.square().sum(1) + evaluation.target_variance
-        margins[slots.output_place] = (variance[0] + tolerance(value.dtype) * scale).detach()
+        margins[results.output_place] = (variance[0] + tolerance(value.dtype) * scale).detach()
     return Loss(sum(variance, value), margins)
 
 
-def valid_loss(run: Evaluation[LossSlots]) -> Tensor:
+def valid_loss(run: Evaluation) -> Tensor:
     if run.objective.checked:
         require_orders(run.lowered.schedule, run.operands.source.cumulants)
     loss = loss_of(run)
@@ -70,40 +69,42 @@ def valid_loss(run: Evaluation[LossSlots]) -> Tensor:
     return loss.value
 
 
-def valid_output(run: Evaluation[OutputSlots]) -> Cumulants:
-    values, slots = _values(run), run.lowered.results
-    output = cumulants_of(run, values, slots.output)
-    _require_possible(run, "the output", output, [(check.place, values[check.margin.index]) for check in slots.checks])
+def valid_output(run: Evaluation) -> Cumulants:
+    values, results = _values(run), run.lowered.results
+    output = cumulants_of(run, values, results.cumulants[-1])
+    _require_possible(
+        run, "the output", output, [(check.place, values[check.margin.index]) for check in results.checks]
+    )
     return output
 
 
-def valid_layers(run: Evaluation[LayerSlots]) -> list[Layer]:
-    values, slots = _values(run), run.lowered.results
-    layers = [Layer(name, *(cumulants_of(run, values, side) for side in sides)) for name, *sides in slots.layers]
+def valid_layers(run: Evaluation) -> list[Layer]:
+    values, names = _values(run), [vertex.name for vertex in run.operands.vertices]
+    *sides, output = (cumulants_of(run, values, each) for each in run.lowered.results.cumulants)
+    layers = list(map(Layer, names, sides[::2], sides[1::2]))
     for layer in layers:
         _require_possible(run, layer.name, layer.after)
-    output = cumulants_of(run, values, slots.output)
     _require_possible(run, "the output", output)
     return [*layers, Layer("output", output, output)]
 
 
-def _values(run: Evaluation[Any]) -> Env:
+def _values(run: Evaluation) -> Env:
     if run.objective.checked:
         require_orders(run.lowered.schedule, run.operands.source.cumulants)
     return run.run()
 
 
-def _has_numbers(run: Evaluation[Any]) -> bool:
+def _has_numbers(run: Evaluation) -> bool:
     return not (run.like.is_meta or is_functorch_active())
 
 
 def _require_possible(
-    run: Evaluation[Any], name: str, result: Cumulants, margins: Sequence[tuple[str, Tensor]] = ()
+    run: Evaluation, name: str, result: Cumulants, margins: Sequence[tuple[str, Tensor]] = ()
 ) -> None:
     if not _has_numbers(run):
         return
     schedule = run.lowered.schedule
-    if not all(_is_finite(form.detach()) for form in result.storage.sources if isinstance(form, Tensor)):
+    if not all(_is_finite(stored.detach()) for stored in result.storage.sources if isinstance(stored, Tensor)):
         require_finite_parameters(run.model)
         if run.objective.checked:
             raise ValidityError(f"the cumulants of {name} overflow {run.like.dtype}")
@@ -128,17 +129,17 @@ def _is_finite(tensor: Tensor) -> bool:
     return math.isfinite(tensor.sum()) or bool(tensor.isfinite().all())
 
 
-def cumulants_of(evaluation: Evaluation[Any], values: Env, slots: CumulantSlots) -> Cumulants:
+def cumulants_of(evaluation: Evaluation, values: Env, results: CumulantValues) -> Cumulants:
     batch = evaluation.operands.source.cumulants.batch_shape
-    forms: list[Lazy] = [_with_batch(values[slot.index], batch) for slot in slots.now]
-    for slot in slots.later:
-        what = f"the cumulant of order {len(forms) + 1} of {slots.now[0].shape[1]} units"
-        forms.append(_on_request(evaluation, values, slot, what))
-    if len(slots.now) > 1 and evaluation.objective.checked and _has_numbers(evaluation):
-        forms[1] = without_negative_rounding(forms[1], evaluation.lowered.schedule.is_safe)
-    result = Cumulants.from_packed(forms)
-    result.truncation = "exact" if isinstance(evaluation.rule, Exact) else evaluation.rule
-    if isinstance(evaluation.rule, Exact) and evaluation.objective.checked and not evaluation.mask:
+    orders: list[Lazy] = [_with_batch(values[value.index], batch) for value in results.now]
+    for value in results.later:
+        what = f"the cumulant of order {len(orders) + 1} of {results.now[0].shape[1]} units"
+        orders.append(_on_request(evaluation, values, value, what))
+    if len(results.now) > 1 and evaluation.objective.checked and _has_numbers(evaluation):
+        orders[1] = without_negative_rounding(orders[1], evaluation.lowered.schedule.is_safe)
+    result = Cumulants.from_packed(orders)
+    result.truncation = "exact" if isinstance(evaluation.truncation, Exact) else evaluation.truncation
+    if isinstance(evaluation.truncation, Exact) and evaluation.objective.checked and not evaluation.mask:
         result.error = result.mean.new_zeros(batch)
     return result
 
@@ -147,8 +148,8 @@ def _with_batch(tensor: Tensor, batch: torch.Size) -> Tensor:
     return tensor.reshape(*batch, *tensor.shape[1:])
 
 
-def _on_request(evaluation: Evaluation[Any], values: Env, slot: Value, what: str) -> Lazy:
-    program, backend, source = evaluation.lowered.later[slot], evaluation.backend, evaluation.operands.source
+def _on_request(evaluation: Evaluation, values: Env, value: Value, what: str) -> Lazy:
+    program, backend, source = evaluation.lowered.later[value], evaluation.backend, evaluation.operands.source
     inputs = {each.value for each in evaluation.lowered.program.inputs}
     borrowed: Env = [None] * program.size
     for part in program.borrowed:  # the model or the input may be changed before the cumulant is read
@@ -161,7 +162,7 @@ def _on_request(evaluation: Evaluation[Any], values: Env, slot: Value, what: str
         if source.like.is_cpu:
             require_memory(plan_of(program, backend).peak_bytes, what, "Read only the lower orders.")
         with torch.set_grad_enabled(tracking):
-            found = program.run(backend, borrowed.copy())[slot.index]
+            found = program.run(backend, borrowed.copy())[value.index]
             return _with_batch(found, source.cumulants.batch_shape)
 
     return later

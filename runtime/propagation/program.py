@@ -26,7 +26,7 @@ class CacheKey(NamedTuple):
 
 
 class Cache(Protocol):
-    def kept(self, key: CacheKey, make: Callable[[], Content], /) -> Content: ...
+    def cached(self, key: CacheKey, make: Callable[[], Content], /) -> Content: ...
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -50,7 +50,7 @@ class Call(NamedTuple):
         inputs = [env[value.index] for value in self.inputs]
         if cache and (key := self.outputs[0].key):
             # Each backend has its own entry, since they round differently.
-            outputs = cache.kept(CacheKey((backend, key.steps), key.is_pooled), lambda: self.op.run(backend, inputs))
+            outputs = cache.cached(CacheKey((backend, key.steps), key.is_pooled), lambda: self.op.run(backend, inputs))
         else:
             outputs = self.op.run(backend, inputs)
         for value, content in zip(self.outputs, outputs, strict=True):
@@ -145,15 +145,15 @@ class Builder:
         self._inputs.append(Input(self._value(tensor.shape, tensor.requires_grad), fetch, is_parameter=True))
         return self._inputs[-1].value
 
-    def run(self, op: Op, *inputs: Value, keep: bool = False, tracked: bool = False) -> tuple[Value, ...]:
-        """Add a call. With `keep`, a result that follows from the input's cumulants alone is cached.
+    def run(self, op: Op, *inputs: Value, cached: bool = False, tracked: bool = False) -> tuple[Value, ...]:
+        """Add a call. With `cached`, a result that follows from the input's cumulants alone is cached.
 
         `tracked` says that the op holds parameters of its own.
         """
         cost = op.cost(*(value.shape for value in inputs))
         tracked, key = tracked or any(value.tracked for value in inputs), None
         keys = [value.key for value in inputs if value.key]
-        if keep and len(keys) == len(inputs):
+        if cached and len(keys) == len(inputs):
             key = CacheKey((op.name, *keys), any(part.is_pooled for part in keys))
         outputs = tuple(self._value(shape, tracked, key) for shape in cost.outputs)
         self._calls.append(Call(op, inputs, outputs, cost, self.block))
@@ -163,8 +163,8 @@ class Builder:
         """As `run`, for one result."""
         return self.run(op, *inputs)[0]
 
-    def stage(self, stage: Stage, *inputs: Value, keep: bool = False) -> tuple[Value, ...]:
-        return self.run(KernelStage(stage), *inputs, keep=keep)
+    def stage(self, stage: Stage, *inputs: Value, cached: bool = False) -> tuple[Value, ...]:
+        return self.run(KernelStage(stage), *inputs, cached=cached)
 
     def compute_many(
         self,
@@ -176,7 +176,7 @@ class Builder:
         products: int = 0,
         scratch: int = 0,
         sides: tuple[tuple[int, ...], ...] | None = None,
-        keep: bool = False,
+        cached: bool = False,
         tracked: bool = False,
     ) -> tuple[Value, ...]:
         """Call a torch function. `products` are its operations in matrix products, and `operations` the others.
@@ -190,7 +190,7 @@ class Builder:
             forward.append(Cost("contract", products, operands=sides))
         adjoint = [Cost("", entries=sum(math.prod(value.shape) for value in inputs if value.tracked) + scratch)]
         op = TorchFunction(name, function, StageCost(shapes, forward, adjoint), tracked)
-        return self.run(op, *inputs, keep=keep, tracked=tracked)
+        return self.run(op, *inputs, cached=cached, tracked=tracked)
 
     def compute(self, name: str, function: Callable[..., Any], *inputs: Value, shape: Shape, **options: Any) -> Value:
         """As `compute_many`, for one result."""

@@ -10,9 +10,8 @@ from cumulantnet.runtime.base.checks import whole_number
 from cumulantnet.runtime.base.modes import without_autocast
 from cumulantnet.runtime.propagation.checked import checked_layers, checked_loss, checked_output
 from cumulantnet.runtime.propagation.costs import Plan
-from cumulantnet.runtime.propagation.cross_entropy import loss_objective
 from cumulantnet.runtime.propagation.evaluation import Evaluation
-from cumulantnet.runtime.propagation.objectives import EveryLayer, Objective, Output
+from cumulantnet.runtime.propagation.objectives import EveryLayer, Objective, Output, loss_objective
 from cumulantnet.runtime.propagation.outcomes import Layer, valid_layers, valid_loss, valid_output
 from cumulantnet.runtime.propagation.schedule import Mask
 from cumulantnet.runtime.propagation.truncation import TruncationLike
@@ -63,7 +62,7 @@ def propagate_layers(
 ) -> list[Layer]:
     """As `propagate`, but with the cumulants at every activation, and last those of the output. Each is checked."""
     given, named = aligned(model, _expect(cumulants, Cumulants)), is_named(truncation, mask)
-    demand = EveryLayer(bool(project), None if named else 2, not allow_invalid)
+    demand = EveryLayer(not allow_invalid, None if named else 2, project=bool(project))
     run = Evaluation(model, given, demand, 2 if truncation is None else truncation, backend, input_shape, mask)
     return valid_layers(run) if named else checked_layers(run)[1]
 
@@ -130,17 +129,17 @@ def prepared(
     order: int | None = None,
     allow_invalid: bool = False,
     repeats: int = 1,
-) -> Evaluation[Any]:
+) -> Evaluation:
     """For the loss of Statistics or the output of Cumulants. A check starts from order 2."""
     if not isinstance(given, Cumulants | Statistics):
         raise CumulantNetError(f"expected Cumulants or Statistics, not {type(given).__name__}")
     given = aligned(model, given)
-    demand: Objective[Any]
+    demand: Objective
     if isinstance(given, Statistics):
         demand = loss_objective(objective, given, not allow_invalid)
     else:
         highest = whole_number(order, "order") if order is not None else 2 if truncation is None else None
-        demand = Output(bool(project), highest, not allow_invalid)
+        demand = Output(not allow_invalid, highest, project=bool(project))
     return Evaluation(
         model, given, demand, 2 if truncation is None else truncation, backend, input_shape, mask, repeats
     )

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from cumulantnet.runtime.frontend.maps import Affine, LinearMap, Operator, RowMap
-from cumulantnet.runtime.frontend.operations import Activation
 from cumulantnet.runtime.statistics.objectives import SQUARED_ERROR, require_outputs
 from cumulantnet.runtime.statistics.statistics import Statistics
 
@@ -37,8 +36,8 @@ def carrying_targets(network: Sequence[Any], inputs: int, targets: int, like: Te
     carried, width = [], inputs
     for position, step in enumerate(network):
         if position % 2:
-            carried.append(dataclasses.replace(step, kept=step.kept + targets))
-            width = width if isinstance(step, Activation) else step.outputs + step.kept
+            carried.append(dataclasses.replace(step, bypass=step.bypass + targets))
+            width = step.outputs + step.bypass
         else:
             outputs = step.outputs if isinstance(step, Operator) else width if step.weight is None else len(step.weight)
             if is_last := position == len(network) - 1:

@@ -14,10 +14,9 @@ from cumulantnet._base.family import GENERAL, QUADRATIC, Family, polynomial_fami
 from cumulantnet._base.limits import require_at_most
 from cumulantnet._base.spec import Couplings, Fourth, KernelSpec, Third, general_spec
 from cumulantnet.runtime.backends.kernels import check_mask
-from cumulantnet.runtime.frontend.joint import AddedNoise, Gate, JointVertex
 from cumulantnet.runtime.frontend.network import Activation, own_shape, read_network
-from cumulantnet.runtime.frontend.operations import powers_of, segments_of
-from cumulantnet.runtime.propagation.truncation import Exact, Rule, TruncationLike, as_rule
+from cumulantnet.runtime.frontend.vertices import AddedNoise, Gate, Vertex, powers_of, segments_of
+from cumulantnet.runtime.propagation.truncation import Exact, Truncation, TruncationLike, as_truncation
 from cumulantnet.runtime.statistics.cumulants import Cumulants
 
 # Compressing takes longer than it saves below this width, and with fewer layers than _LAYERS + _UNITS / width.
@@ -82,36 +81,34 @@ class Schedule:
         return all(block.held <= 2 for block in self.blocks) and not any(spec.mask for spec in self.specs)
 
 
-def schedule(vertices: Sequence[Any], held: int, rule: Rule, mask: Mask, order: int) -> Schedule:
+def schedule(vertices: Sequence[Any], held: int, truncation: Truncation, mask: Mask, order: int) -> Schedule:
     """The blocks that take an input of order `held` to an output of this `order`."""
-    blocks = _chained(_blocks(vertices, held, rule, order), rule)
+    blocks = _chained(_blocks(vertices, held, truncation, order), truncation)
     if mask is not None:
         # An id is checked against every order of the rule, so that one mask serves `propagate` and `loss`.
-        masks = _masks(mask, tuple(block.spec for block in _blocks(vertices, held, rule, rule.order)))
+        masks = _masks(mask, tuple(block.spec for block in _blocks(vertices, held, truncation, truncation.order)))
         blocks = [replace(b, spec=replace(b.spec, mask=masks[b.position])) if b.spec else b for b in blocks]
-    needed = blocks[0].order * (_degree(vertices[0], rule) or 1) if blocks and isinstance(rule, Exact) else 0
-    nonlinear = [block.position for block in blocks if _degree(block.vertex, rule) != 1]
+    needed = (
+        blocks[0].order * (_degree(vertices[0], truncation) or 1) if blocks and isinstance(truncation, Exact) else 0
+    )
+    nonlinear = [block.position for block in blocks if _degree(block.vertex, truncation) != 1]
     first = blocks[: nonlinear[0] + 1] if nonlinear else blocks
-    is_certain = held == 1 and not any(_is_noisy(vertex) for vertex in vertices)
-    is_split = rule.components > 1 and (len(nonlinear) > 1 or order > 2)
+    is_certain = held == 1 and not any(vertex.noise for vertex in vertices)
+    is_split = truncation.components > 1 and (len(nonlinear) > 1 or order > 2)
     return Schedule(
         tuple(blocks),
         order,
         lacks=needed if needed > held else None,
-        is_exact=(is_certain and mask is None) or (_exact_order(blocks, held, rule) >= order and not is_split),
-        starts_exactly=_exact_order(first, held, rule) >= min(first[-1].order if first else order, 2),
+        is_exact=(is_certain and mask is None) or (_exact_order(blocks, held, truncation) >= order and not is_split),
+        starts_exactly=_exact_order(first, held, truncation) >= min(first[-1].order if first else order, 2),
     )
 
 
-def _is_noisy(vertex: Any) -> bool:
-    return getattr(vertex, "noise", None) is not None
-
-
-def _exact_order(blocks: Sequence[Block], held: int, rule: Rule) -> float:
+def _exact_order(blocks: Sequence[Block], held: int, truncation: Truncation) -> float:
     """The order up to which the cumulants after these blocks are exact. For a Gaussian there is no end to it."""
     exact = inf if held <= 2 else held
     for block in (part for whole in blocks for part in whole.parts or [whole]):
-        vertex, spec, degree = block.vertex, block.spec, _degree(block.vertex, rule)
+        vertex, spec, degree = block.vertex, block.spec, _degree(block.vertex, truncation)
         if spec and (spec.mask or spec.alpha_order is not None):
             return 0
         if isinstance(vertex, AddedNoise) and vertex.noise.law == "normal" and exact == inf and block.order > 1:
@@ -130,41 +127,41 @@ def activation_kernels(
     input_shape: Sequence[int] | None = None,
 ) -> list[KernelSpec | None]:
     """The kernel that `propagate` uses at each vertex; None where that is no activation."""
-    rule, vertices = as_rule(truncation), read_network(model, cumulants.width, input_shape)[1::2]
-    return [block.spec for block in schedule(vertices, cumulants.order, rule, None, rule.order).blocks]
+    truncation, vertices = as_truncation(truncation), read_network(model, cumulants.width, input_shape)[1::2]
+    return [block.spec for block in schedule(vertices, cumulants.order, truncation, None, truncation.order).blocks]
 
 
-def _family(activation: Activation, rule: Rule) -> Family:
+def _family(activation: Activation, truncation: Truncation) -> Family:
     powers = powers_of(activation.function)
-    if powers is None or rule.wide:
+    if powers is None or truncation.wide:
         return GENERAL
     if all(function.alpha is not None for function, _ in segments_of(activation.function)):
         return QUADRATIC
     require_at_most(max(powers, default=0), _HIGHEST_DEGREE, "the degree of a Polynomial", "wrap it in cn.Elementwise")
-    return _polynomial_family(powers | {1} if activation.kept else powers or frozenset({0}))
+    return _polynomial_family(powers | {1} if activation.bypass else powers or frozenset({0}))
 
 
 _polynomial_family = lru_cache(maxsize=64)(polynomial_family)
 
 
-def _degree(vertex: Any, rule: Rule) -> int | None:
+def _degree(vertex: Any, truncation: Truncation) -> int | None:
     """None where the vertex is not taken as a polynomial. Vertices other than activations state their own."""
     if isinstance(vertex, Activation):
-        family = _family(vertex, rule)
+        family = _family(vertex, truncation)
         degree = max(family.degree, 1) if family.is_polynomial else None
     else:
         degree = vertex.degree
-    if degree is None and (isinstance(rule, Exact) or rule.alpha_order is not None):
-        option = 'truncation="exact"' if isinstance(rule, Exact) else "alpha_order"
+    if degree is None and (isinstance(truncation, Exact) or truncation.alpha_order is not None):
+        option = 'truncation="exact"' if isinstance(truncation, Exact) else "alpha_order"
         raise CumulantNetError(f"{option} needs polynomial activations, and {vertex.name} is none")
     return degree
 
 
-def _blocks(vertices: Sequence[Any], held: int, rule: Rule, last_order: int) -> list[Block]:
-    degrees, orders, demand = [_degree(vertex, rule) for vertex in vertices], [], last_order
+def _blocks(vertices: Sequence[Any], held: int, truncation: Truncation, last_order: int) -> list[Block]:
+    degrees, orders, demand = [_degree(vertex, truncation) for vertex in vertices], [], last_order
     for vertex, degree in zip(vertices[::-1], degrees[::-1], strict=True):
-        orders.append(rule._carried(demand, vertex.name))
-        demand = orders[-1] * degree if degree else rule.order
+        orders.append(truncation._carried(demand, vertex.name))
+        demand = orders[-1] * degree if degree else truncation.order
     is_general = [isinstance(v, Activation) and degree is None for v, degree in zip(vertices, degrees, strict=True)]
     blocks: list[Block] = []
     for position, (vertex, degree, order) in enumerate(zip(vertices, degrees, orders[::-1], strict=True)):
@@ -172,25 +169,29 @@ def _blocks(vertices: Sequence[Any], held: int, rule: Rule, last_order: int) -> 
         if is_general[position]:
             # The trace of order 4 is as large as the leading terms of order 3, and costs as little.
             held = 4 if blocks and blocks[-1].spec and blocks[-1].spec.fourth is Fourth.TRACE else held
-            third = Third.FACTORS if order == 3 and rule.wide else Third.WHOLE
+            third = Third.FACTORS if order == 3 and truncation.wide else Third.WHOLE
             fourth = Fourth.TRACE if order == 3 and any(is_general[position + 1 :][:1]) else Fourth.WHOLE
-            spec = general_spec(max(held, 2), order, rule.budget, third, fourth)
+            spec = general_spec(max(held, 2), order, truncation.budget, third, fourth)
         elif isinstance(vertex, Activation):
-            alpha_order = rule.alpha_order if max(held, order) > 2 else None
-            couplings = Couplings.PER_UNIT if vertex.kept or vertex.function.segments else Couplings.SHARED
-            spec = KernelSpec(_family(vertex, rule), held, order, alpha_order, couplings=couplings)
-        parts = _blocks(vertex.parts, held, rule, order) if isinstance(vertex, Gate) and max(held, order) > 2 else ()
+            alpha_order = truncation.alpha_order if max(held, order) > 2 else None
+            couplings = Couplings.PER_UNIT if vertex.bypass or vertex.function.segments else Couplings.SHARED
+            spec = KernelSpec(_family(vertex, truncation), held, order, alpha_order, couplings=couplings)
+        parts = (
+            _blocks(vertex.parts, held, truncation, order) if isinstance(vertex, Gate) and max(held, order) > 2 else ()
+        )
         blocks.append(Block(position, vertex, held, order, spec, tuple(parts)))
         held = order
     return blocks
 
 
-def _chained(blocks: list[Block], rule: Rule) -> list[Block]:
+def _chained(blocks: list[Block], truncation: Truncation) -> list[Block]:
     """Factors pass from one activation to the next. Any other vertex multiplies them out."""
-    if isinstance(rule, Exact) or not rule._compresses:
+    if not truncation._compresses:
         return blocks
     rows = [list(row) for _, row in groupby(blocks, lambda block: isinstance(block.vertex, Activation))]
-    return [replace(b, chain=Chain(len(row), place, rule.compression)) for row in rows for place, b in enumerate(row)]
+    return [
+        replace(b, chain=Chain(len(row), place, truncation.compression)) for row in rows for place, b in enumerate(row)
+    ]
 
 
 def _masks(mask: Mask, specs: tuple[KernelSpec | None, ...]) -> list[tuple[str, ...]]:
@@ -229,10 +230,8 @@ def required_orders(
     width = prod(input_shape) if input_shape else inputs or (first.in_features if first else 1)
     degree = 1
     for vertex in read_network(model, width, input_shape)[1::2]:
-        if isinstance(vertex, Activation) and (powers := powers_of(vertex.function)) is not None:
-            degree *= max([*powers, int(vertex.kept > 0)])
-        elif isinstance(vertex, JointVertex) and vertex.degree is not None:
-            degree *= vertex.degree
-        else:
+        assert isinstance(vertex, Vertex)
+        if vertex.degree is None:
             raise CumulantNetError(f"{vertex.name} is no polynomial, so every order reaches the output")
+        degree *= max(vertex.degree, int(vertex.bypass > 0))
     return degree, 2 * degree

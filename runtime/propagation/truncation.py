@@ -65,14 +65,10 @@ class Truncation:
 
 
 @dataclass(frozen=True)
-class Exact:
+class Exact(Truncation):
     """Carry all that the output's mean and covariance need."""
 
-    order = 2
-    alpha_order = None
-    wide = False
-    components = 1
-    budget = None
+    order: int = 2
 
     def _carried(self, demand: int, after: str) -> int:
         if demand > _MOST_EXACT_ORDER:
@@ -83,11 +79,10 @@ class Exact:
         return demand
 
 
-Rule = Truncation | Exact
 TruncationLike = int | Truncation | Literal["exact"]
 
 
-def as_rule(truncation: TruncationLike) -> Rule:
+def as_truncation(truncation: TruncationLike) -> Truncation:
     if isinstance(truncation, str):
         if truncation != "exact":
             raise CumulantNetError(f'truncation must be an order, a Truncation or "exact", not {truncation!r}')

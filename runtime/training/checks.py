@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from cumulantnet._base.errors import AccuracyError, CumulantNetError
-from cumulantnet.runtime.propagation.cross_entropy import loss_objective
 from cumulantnet.runtime.propagation.evaluation import Evaluation
-from cumulantnet.runtime.propagation.objectives import LossSlots
+from cumulantnet.runtime.propagation.objectives import loss_objective
 from cumulantnet.runtime.propagation.outcomes import loss_of
 from cumulantnet.runtime.propagation.regression import target_variance
 from cumulantnet.runtime.propagation.truncation import Exact
@@ -42,14 +41,14 @@ def samples_to_check(check: Any, model: nn.Module, objective: str) -> Batch | No
     return Batch(samples[rows], targets[rows])
 
 
-def is_exact(run: Evaluation[LossSlots], stats: Statistics, objective: str) -> bool:
+def is_exact(run: Evaluation, stats: Statistics, objective: str) -> bool:
     """The cross-entropy takes the logits as Gaussian, which they are only without a vertex, or for points."""
     schedule, order = run.lowered.schedule, stats.cumulants.order
     return schedule.is_exact and (objective == SQUARED_ERROR or order == 1 or (order == 2 and not schedule.blocks))
 
 
 def check_diagrams(
-    run: Evaluation[LossSlots], stats: Statistics, objective: str, losses: NDArray[np.float64], samples: Batch | None
+    run: Evaluation, stats: Statistics, objective: str, losses: NDArray[np.float64], samples: Batch | None
 ) -> None:
     """Against samples or draws. Higher cumulants cannot be drawn from, so both sides then leave them out."""
     model, constant = run.model, constant_loss(stats, objective)
@@ -58,14 +57,14 @@ def check_diagrams(
         return _compare(
             "the statistics", predicted, "the samples", mean_loss(model, _parts(samples), objective), constant, _CLOSURE
         )
-    if is_exact(run, stats, objective) or isinstance(run.rule, Exact):
+    if is_exact(run, stats, objective) or isinstance(run.truncation, Exact):
         return None
     source, factor = "the statistics", _FACTOR
     if stats.cumulants.order > 2:
         stats, source, factor = stats.truncated(2), "the means and covariances", _FACTOR_FOR_A_STAND_IN
         demand = loss_objective(objective, stats, checked=False)
         with torch.no_grad():
-            predicted = float(loss_of(Evaluation(model, stats, demand, run.rule, "torch", run.shape)).value)
+            predicted = float(loss_of(Evaluation(model, stats, demand, run.truncation, "torch", run.shape)).value)
     batches = 1 if len(losses) * run.plan.operations < _QUICK_OPERATIONS else _THOROUGH_BATCHES
     measured = drawn_loss(model, stats, objective, run.shape, None, batches)
     return _compare(source, predicted, "draws from them", measured, constant, _CLOSURE, factor)

@@ -14,12 +14,12 @@ from cumulantnet.runtime.backends.backends import NUMBA, UncapturableError
 from cumulantnet.runtime.backends.kernels import activation_kernel
 from cumulantnet.runtime.backends.ops import accumulate
 from cumulantnet.runtime.base.memory import require_memory
+from cumulantnet.runtime.propagation.capture import Body
 from cumulantnet.runtime.propagation.evaluation import Evaluation
 from cumulantnet.runtime.propagation.lowering import Lowered, lowered
-from cumulantnet.runtime.propagation.objectives import LossSlots, SquaredError
+from cumulantnet.runtime.propagation.objectives import SquaredError
 from cumulantnet.runtime.propagation.operands import Operands
 from cumulantnet.runtime.propagation.program import CacheKey
-from cumulantnet.runtime.propagation.replay import Body
 from cumulantnet.runtime.propagation.validity import tolerance
 from cumulantnet.runtime.training.batches import Batches
 from cumulantnet.runtime.training.descent import Descent
@@ -33,7 +33,7 @@ _WEIGHTS, _GRADIENT, _LAST_GOOD = 0, 1, 4
 
 
 def compiled_trainer(
-    run: Evaluation[LossSlots], parameters: list[Tensor], descent: Descent, checked: bool, batches: Batches | None
+    run: Evaluation, parameters: list[Tensor], descent: Descent, checked: bool, batches: Batches | None
 ) -> CompiledTrainer | None:
     """For plain Adam on the squared error. None unless the Program is small, on numba, and can be captured."""
     if run.backend is not NUMBA or run.plan.operations > _MOST_OPERATIONS:
@@ -48,7 +48,7 @@ def compiled_trainer(
         if has_hooks or parameter.dtype != run.like.dtype or not parameter.is_cpu:
             return None
     # At these sizes pooling saves nothing, and it would hide a group's negative variance.
-    plain = lowered(run.operands, run.rule, run.mask, SquaredError(checked, shortcuts=False))
+    plain = lowered(run.operands, run.truncation, run.mask, SquaredError(checked, shortcuts=False))
     weights = {id(each.fetch(run.operands)) for each in plain.program.inputs if each.is_parameter}
     if not weights <= set(map(id, parameters)) or not (body := Body(plain.program)).can_launch:
         return None
@@ -67,7 +67,7 @@ class CompiledTrainer:
 
     def __init__(
         self,
-        plain: Lowered[LossSlots],
+        plain: Lowered,
         body: Body,
         operands: Operands,
         parameters: list[Tensor],
@@ -112,9 +112,9 @@ class CompiledTrainer:
         return [part.reshape(parameter.shape) for part, parameter in zip(parts, self._parameters, strict=True)]
 
     def _capture(self, arrays: Sequence[NDArray[Any]], weights: Sequence[NDArray[Any]], readings: int) -> None:
-        from cumulantnet.runtime.backends.recorder import Recorder  # loads numba
+        from cumulantnet.runtime.backends.capture import Capturer  # loads numba
 
-        run = self._recorder = Recorder(self._state.dtype)
+        run = self._recorder = Capturer(self._state.dtype)
         run.watch(weights)
         results = self._body.launch(run, arrays)
         self._readings = run.zeros(readings)

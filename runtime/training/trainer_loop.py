@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cumulantnet._base.jit import compiled
-from cumulantnet.runtime.backends.recorder import replay
+from cumulantnet.runtime.backends.capture import replay
 
 Array = NDArray[Any]
 # Adam's defaults in torch.

@@ -18,9 +18,8 @@ from cumulantnet.runtime.base.modes import without_autocast
 from cumulantnet.runtime.base.names import column_names
 from cumulantnet.runtime.frontend.network import sample_shape
 from cumulantnet.runtime.networks.models import private_generator
-from cumulantnet.runtime.propagation.cross_entropy import loss_objective
 from cumulantnet.runtime.propagation.evaluation import Evaluation, shape_of_samples
-from cumulantnet.runtime.propagation.objectives import LossSlots, SquaredError
+from cumulantnet.runtime.propagation.objectives import SquaredError, loss_objective
 from cumulantnet.runtime.propagation.outcomes import Loss, loss_of
 from cumulantnet.runtime.propagation.schedule import Mask
 from cumulantnet.runtime.propagation.truncation import TruncationLike
@@ -128,7 +127,7 @@ def fit(
             stats, samples = ends.scaling.statistics(stats), samples and ends.scaling.batch(samples)
             flags = flags and flags_of(stats)
 
-        def diagrams() -> Evaluation[LossSlots]:
+        def diagrams() -> Evaluation:
             fresh = private_generator(seed % 2**64) if objective == CROSS_ENTROPY else None
             demand, rule = loss_objective(objective, stats, not allow_invalid, fresh), truncation
             with torch.enable_grad():
@@ -261,7 +260,7 @@ class _Training:
         make_trainer: Callable[[], Trainer],
         method: str,
         reason: str | None = None,
-        diagrams: Evaluation[LossSlots] | None = None,
+        diagrams: Evaluation | None = None,
     ) -> History:
         def snapshot() -> NDArray[np.floating]:
             with self.ends.unscaled() if self.ends else contextlib.nullcontext():
@@ -326,12 +325,12 @@ def _asked_method(method: str, options: dict[str, dict[str, Any]], order: int) -
 def _choose(
     method: str,
     reason: str,
-    diagrams: Callable[[], Evaluation[LossSlots]],
+    diagrams: Callable[[], Evaluation],
     stats: Statistics,
     objective: str,
     flags: Flags | None,
     needs_no_draws: bool,
-) -> tuple[Evaluation[LossSlots] | None, str]:
+) -> tuple[Evaluation | None, str]:
     """The evaluation to follow, or None for draws; and why."""
     if method != "auto":
         return diagrams() if method == DIAGRAMS else None, reason
@@ -376,7 +375,7 @@ def _shrink(
     return share
 
 
-def _on_diagrams(run: Evaluation[LossSlots], training: _Training, checked: bool) -> Callable[[], Trainer]:
+def _on_diagrams(run: Evaluation, training: _Training, checked: bool) -> Callable[[], Trainer]:
     stats = run.given
     assert isinstance(stats, Statistics)
     run.require_memory()

@@ -10,9 +10,8 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.frontend.aten.products import multiplied
 from cumulantnet.runtime.frontend.aten.table import AtenCall, rule
 from cumulantnet.runtime.frontend.graph import Node, Symbolic, VertexNode, apply_vertex, zeros
-from cumulantnet.runtime.frontend.joint import AddedNoise
 from cumulantnet.runtime.frontend.maps import widest_float
-from cumulantnet.runtime.frontend.noise import Law, Noise
+from cumulantnet.runtime.frontend.vertices import AddedNoise, Law, Noise
 
 
 def _draw(call: AtenCall, law: Law, chance: Any = None, origin: Node | None = None) -> Symbolic:

@@ -21,7 +21,7 @@ from cumulantnet.runtime.frontend.aten.maxima import maximum, minimum
 from cumulantnet.runtime.frontend.aten.table import AtenCall, rule
 from cumulantnet.runtime.frontend.graph import Constant, MappedNode, Node, Sum, Symbolic, VertexNode
 from cumulantnet.runtime.frontend.maps import Rearrangement
-from cumulantnet.runtime.frontend.operations import Activation
+from cumulantnet.runtime.frontend.vertices import Activation
 from cumulantnet.runtime.networks.activations import MODULE_FUNCTIONS, ActivationFunction, named_function
 
 _MOST_PARTS = 64  # of one expression
@@ -43,7 +43,7 @@ def _pointwise(node: Node) -> tuple[str | ActivationFunction, list[Any]] | None:
         operation, operands = "add", [_number(x.entries) if isinstance(x, Constant) else x for x in node.inputs]
     elif isinstance(node, MappedNode) and isinstance(node.part, Rearrangement):
         operation, operands = "mul", [*node.inputs, _number(node.part.scale)]
-    elif isinstance(node, VertexNode) and isinstance(node.vertex, Activation) and not node.vertex.kept:
+    elif isinstance(node, VertexNode) and isinstance(node.vertex, Activation) and not node.vertex.bypass:
         if node.vertex.function.wrapped is not None:
             return None
         operation, operands = node.vertex.function, list(node.inputs)

@@ -21,7 +21,7 @@ from cumulantnet.runtime.frontend.graph import (
     joined,
 )
 from cumulantnet.runtime.frontend.maps import Rearrangement
-from cumulantnet.runtime.frontend.operations import Activation
+from cumulantnet.runtime.frontend.vertices import Activation
 from cumulantnet.runtime.networks.activations import ActivationFunction
 
 Offsets = NDArray[np.float64]
@@ -59,7 +59,7 @@ def zeroed(x: Symbolic, places: NDArray[np.bool_]) -> Symbolic:
 def activated(x: Symbolic, function: ActivationFunction, name: str) -> Symbolic:
     """An activation, whose limits stand for the entries that are infinite."""
     if (found := offsets(x)) is None or not (masked := is_infinite(found)).any():
-        return apply_vertex(Activation(function, 0, name), [x], x.shape)
+        return apply_vertex(Activation(function, x.size, name=name), [x], x.shape)
     limits = function(torch.from_numpy(found[masked]))
     return filled(activated(x[~masked], function, name) if not masked.all() else x[~masked], masked, constant(limits))
 

@@ -13,7 +13,7 @@ from cumulantnet.runtime.frontend.aten.masks import activated, filled, is_infini
 from cumulantnet.runtime.frontend.aten.table import AtenCall, rule
 from cumulantnet.runtime.frontend.graph import Index, Symbolic, VertexNode, apply_vertex, constant, joined
 from cumulantnet.runtime.frontend.maps import Convolution
-from cumulantnet.runtime.frontend.operations import Activation
+from cumulantnet.runtime.frontend.vertices import Activation
 from cumulantnet.runtime.networks.activations import named_function
 
 _RELU = named_function("relu")
@@ -24,7 +24,7 @@ def maximum(a: Any, b: Any, name: str) -> Symbolic:
     a, b = (a, b) if isinstance(a, Symbolic) else (b, a)
     other, shape = b if isinstance(b, Symbolic) else constant(b), np.broadcast_shapes(a.shape, getattr(b, "shape", ()))
     if offsets(a) is None and offsets(other) is None:
-        larger: Symbolic = apply_vertex(Activation(_RELU, 0, name), [a - b], shape) + b
+        larger: Symbolic = apply_vertex(Activation(_RELU, math.prod(shape), name=name), [a - b], shape) + b
         return larger
     both = joined([a.expand(shape), other.expand(shape)]).reshape([2, -1])
     return _masked_maximum(both, name).reshape(shape)
@@ -77,7 +77,7 @@ def _before_rising(pool: Callable[..., Symbolic]) -> Callable[..., Symbolic]:
     def reordered(call: AtenCall, x: Symbolic, *settings: Any) -> Symbolic:
         node = x.node
         vertex = node.vertex if isinstance(node, VertexNode) else None
-        if not isinstance(vertex, Activation) or not vertex.function.rises or vertex.kept:
+        if not isinstance(vertex, Activation) or not vertex.function.rises or vertex.bypass:
             return pool(call, x, False, *settings)
         pooled = pool(call, Symbolic(node.inputs[0], x.shape), vertex.function == _RELU, *settings)
         return activated(pooled, vertex.function, vertex.name)
@@ -169,9 +169,8 @@ class _ImagePool:
             blocks = torch.cat([candidates[:pairs] - candidates[pairs : 2 * pairs], candidates[pairs:]])
             image, self._level = self._convolved(blocks, *geometry), self._level + 1
             passed = image.size // len(blocks) * (len(blocks) - pairs)
-            self._image = apply_vertex(
-                Activation(_RELU, passed, f"{self._name}, level {self._level}"), [image], image.shape
-            )
+            relu = Activation(_RELU, image.size - passed, bypass=passed, name=f"{self._name}, level {self._level}")
+            self._image = apply_vertex(relu, [image], image.shape)
             sums = _eye(len(blocks))[pairs:]
             sums[:pairs, :pairs] = _eye(pairs)
             candidates, geometry = sums[:, :, None, None], ()

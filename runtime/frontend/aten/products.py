@@ -11,7 +11,7 @@ from torch import Tensor
 from cumulantnet.runtime.frontend.aten.masks import activated
 from cumulantnet.runtime.frontend.aten.table import AtenCall, decomposition, rule
 from cumulantnet.runtime.frontend.graph import GatherNode, Symbolic, VertexNode, apply_vertex, constant, joined
-from cumulantnet.runtime.frontend.joint import Power, Product, Sizes
+from cumulantnet.runtime.frontend.vertices import Power, Product, Sizes
 from cumulantnet.runtime.networks.activations import named_function
 
 

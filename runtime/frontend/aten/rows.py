@@ -13,7 +13,7 @@ from cumulantnet.runtime.frontend.aten.masks import offsets, zeroed
 from cumulantnet.runtime.frontend.aten.products import multiplied, power
 from cumulantnet.runtime.frontend.aten.table import AtenCall, decomposition, rule
 from cumulantnet.runtime.frontend.graph import Symbolic, apply_vertex
-from cumulantnet.runtime.frontend.joint import RowFunction, Rows
+from cumulantnet.runtime.frontend.vertices import RowFunction, Rows
 
 
 @rule("_softmax", "_safe_softmax", "_log_softmax")

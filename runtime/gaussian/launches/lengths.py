@@ -7,7 +7,7 @@ import math
 
 from cumulantnet._support.numba_executor import Array, Pointer
 from cumulantnet._support.numba_lanes import view
-from cumulantnet.runtime.backends.recorder import doubles
+from cumulantnet.runtime.backends.capture import doubles
 from cumulantnet.runtime.gaussian.launches.workspace import (
     ACTIVE,
     FAINT,

@@ -9,7 +9,7 @@ import torch
 
 from cumulantnet._support.interface import VertexCounts
 from cumulantnet._support.numba_executor import Array
-from cumulantnet.runtime.backends.recorder import Recorder
+from cumulantnet.runtime.backends.capture import Capturer
 from cumulantnet.runtime.gaussian import relu_pairs, series
 from cumulantnet.runtime.gaussian import vertices as ordinary
 from cumulantnet.runtime.gaussian.launches import formulas, lengths, polynomials, quadrature, relu, windows
@@ -36,7 +36,7 @@ def has_launches(function: ActivationFunction, units: int) -> bool:
 
 
 def recorded_vertices(
-    run: Recorder, function: ActivationFunction, kept: int, counts: VertexCounts, mean: Array, cov: Array
+    run: Capturer, function: ActivationFunction, kept: int, counts: VertexCounts, mean: Array, cov: Array
 ) -> tuple[Array, ...]:
     """The fields of `Vertices`, for a function that `has_launches`. The correction is zero where there is none."""
     (groups, m), (powers, legs, series_powers) = mean.shape, counts
@@ -72,7 +72,7 @@ def recorded_vertices(
     return shift, values, hermite, inverse_std, correction
 
 
-def _bench(run: Recorder, shape: Sequence[int], kept: int, counts: VertexCounts, terms: int) -> Bench:
+def _bench(run: Capturer, shape: Sequence[int], kept: int, counts: VertexCounts, terms: int) -> Bench:
     (groups, m), units = shape, math.prod(shape)
     room = units * (m - 1) // 2
     space = Workspace(

@@ -4,7 +4,7 @@ import math
 
 from cumulantnet._support.numba_executor import Pointer
 from cumulantnet._support.numba_lanes import view
-from cumulantnet.runtime.backends.recorder import doubles
+from cumulantnet.runtime.backends.capture import doubles
 from cumulantnet.runtime.gaussian.launches.workspace import (
     GROUPS,
     INVERSE_STD,

@@ -8,7 +8,7 @@ import numba
 from cumulantnet._base.jit import Function
 from cumulantnet._support.numba_executor import JIT_OPTIONS, Array, Pointer
 from cumulantnet._support.numba_lanes import view
-from cumulantnet.runtime.backends.recorder import Loop, Recorder, doubles
+from cumulantnet.runtime.backends.capture import Capturer, Loop, doubles
 
 # Cached loops are renewed when the code of `opened` changes, and not when these numbers do.
 # Entries of `state`: the length of the series or 0 until it is chosen; the rows that each power has in `hermite`; the
@@ -45,7 +45,7 @@ class Workspace(NamedTuple):
 class Bench(NamedTuple):
     """Launches loops on a workspace, which they find with `opened`."""
 
-    run: Recorder
+    run: Capturer
     space: Workspace
     groups: int
     width: int

@@ -6,6 +6,7 @@ position and each pair of neighbours is a small dense problem: a tile. All tiles
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -17,7 +18,7 @@ from cumulantnet._base.spec import Fourth
 from cumulantnet._support.interface import Shape
 from cumulantnet.runtime.backends.kernels import activation_kernel, linear_kernel
 from cumulantnet.runtime.backends.ops import AddCorrection, Divide
-from cumulantnet.runtime.frontend.operations import segments_of
+from cumulantnet.runtime.frontend.vertices import segments_of
 from cumulantnet.runtime.networks.activations import named_function, side_by_side
 from cumulantnet.runtime.propagation.program import Builder, Value
 from cumulantnet.runtime.propagation.rules.dressing import DressedVertices
@@ -27,7 +28,7 @@ from cumulantnet.runtime.propagation.storage import bands
 from cumulantnet.runtime.propagation.storage.compressed import CompressedThird
 from cumulantnet.runtime.propagation.storage.factored import FactoredThird, TracedFourth, without_overshoot
 from cumulantnet.runtime.propagation.storage.local import Diagonal, Local, Sparse, carried
-from cumulantnet.runtime.propagation.storage.state import Mapped, State, StorageFormat, Through, for_all_groups
+from cumulantnet.runtime.propagation.storage.state import LoweredMap, Mapped, State, StorageFormat, for_all_groups
 from cumulantnet.runtime.propagation.storage.whole import Whole, whole_state
 
 _SUMMED_EDGE = "g:rs"
@@ -40,36 +41,36 @@ ALL = bands.ALL
 Neighbour = tuple[tuple[int, int], bands.Window, bands.Window]
 
 
-def activation_rule(block: Block, state: State, through: Through) -> RuleResult:
+def activation_rule(block: Block, state: State, linear: LoweredMap) -> RuleResult:
     """In tiles while they are cheaper than the dense covariance."""
-    form = state.forms[1] if state.order == 2 and block.order <= 2 else None
-    if isinstance(form, Diagonal | Local) and (through.operator or through.is_shift):
-        form, rest = carried(form, through)
-        local = form.as_image(through.builder)
+    stored = state.formats[1] if state.order == 2 and block.order <= 2 else None
+    if isinstance(stored, Diagonal | Local) and (linear.operator or linear.is_shift):
+        stored, rest = carried(stored, linear)
+        local = stored.as_image(linear.builder)
         positions = local.band.shape[3] * local.band.shape[4]
         is_cheaper = _TILE_OVERHEAD * (positions + 4 * _pair_count(local.band.shape)) < positions**2
-        sizes = [block.vertex.kept, *(units for _, units in block.vertex.function.segments)]
+        sizes = [block.vertex.bypass, *(units for _, units in block.vertex.function.segments)]
         if not rest and is_cheaper and not any(size % positions for size in sizes):
-            mean = state.forms[0].slice(through, linear_kernel().slices[0], Mapped())
-            return RuleResult(_in_tiles(through.builder, block, mean, local, isinstance(form, Diagonal)))
-    return dense_activation(block, state, through)
+            mean = state.formats[0].slice(linear, linear_kernel().slices[0], Mapped())
+            return RuleResult(_in_tiles(linear.builder, block, mean, local, isinstance(stored, Diagonal)))
+    return dense_activation(block, state, linear)
 
 
-def dense_activation(block: Block, state: State, through: Through) -> RuleResult:
+def dense_activation(block: Block, state: State, linear: LoweredMap) -> RuleResult:
     assert block.spec is not None
-    builder, spec, kernel = through.builder, block.spec, activation_kernel(block.spec)
-    mapped = state.mapped(through, kernel.slices, spec.factored)
+    builder, spec, kernel = linear.builder, block.spec, activation_kernel(block.spec)
+    mapped = state.mapped(linear, kernel.slices, spec.factored)
     slices = [mapped.slices[wanted.indices] for wanted in kernel.slices]
     if kernel.vertices:
-        op = DressedVertices(block.vertex.function, block.vertex.kept, kernel.vertices, builder.dtype.itemsize)
+        op = DressedVertices(block.vertex.function, block.vertex.bypass, kernel.vertices, builder.dtype.itemsize)
         *constants, correction = builder.run(op, mapped.slices["r"], mapped.slices["rs"])
     else:
-        constants = _couplings(builder, block, through.outputs)
+        constants = _couplings(builder, block)
     outputs = list(builder.stage(kernel.activate, *slices, *constants))
     if kernel.vertices and spec.order > 1 and _SUMMED_EDGE not in spec.mask:
         outputs[1] = builder.apply(AddCorrection(), outputs[1], correction)
     chain = block.chain
-    is_deep = chain is not None and chain.is_deep(through.outputs)
+    is_deep = chain is not None and chain.is_deep(linear.outputs)
     if is_deep and spec.order > 1 and not spec.mask:
         outputs[1] = without_overshoot(builder, outputs[1])
     higher: list[StorageFormat] = []
@@ -79,18 +80,18 @@ def dense_activation(block: Block, state: State, through: Through) -> RuleResult
     if spec.factored:
         mean, cov, gain, cp_factor, repeated, cp_weight = outputs
         third = FactoredThird(mapped.factors, gain, cp_factor, repeated, cp_weight)
-        if chain and (mapped.store or chain.share(through.outputs)):
+        if chain and (mapped.store or chain.share(linear.outputs)):
             third = CompressedThird(**vars(third), cov=cov, entering=mapped, chain=chain)
         outputs, higher = [mean, cov], [third, *higher]
-    forms = (*(Whole(cumulant, outputs[0]) for cumulant in outputs), *higher)
-    return RuleResult(State(forms, state.groups, through.outputs), mapped.slices.get("rs"))
+    formats = (*(Whole(cumulant, outputs[0]) for cumulant in outputs), *higher)
+    return RuleResult(State(formats, state.groups, linear.outputs), mapped.slices.get("rs"))
 
 
-def _couplings(builder: Builder, block: Block, width: int) -> list[Value]:
+def _couplings(builder: Builder, block: Block) -> list[Value]:
     """The couplings of a polynomial. Units that pass unchanged have those of the identity."""
     assert block.spec is not None and block.spec.family is not None
-    family, kept = block.spec.family, block.vertex.kept
-    segments = [*segments_of(block.vertex.function, width - kept), *[(_IDENTITY, kept)] * bool(kept)]
+    family, bypass = block.spec.family, block.vertex.bypass
+    segments = [*segments_of(block.vertex.function, block.vertex.units), *[(_IDENTITY, bypass)] * bool(bypass)]
     powers = [2] if family == QUADRATIC else family.powers
     polynomials = [(dict(enumerate(function.coefficients or ())), units) for function, units in segments]
     if len(polynomials) == 1:
@@ -102,20 +103,20 @@ def _in_tiles(builder: Builder, block: Block, mean: Value, local: Local, is_diag
     groups, units = mean.shape
     band = for_all_groups(builder, local.band, groups)
     channels, height, width = bands.image_shape(band.shape)
-    kept = block.vertex.kept // (height * width)
-    segments = [(f, n // (height * width)) for f, n in segments_of(block.vertex.function, units - block.vertex.kept)]
-    runs = [*(count for _, count in segments), *[kept] * bool(kept)]
+    bypass = block.vertex.bypass // (height * width)
+    segments = [(f, n // (height * width)) for f, n in segments_of(block.vertex.function, block.vertex.units)]
+    runs = [*(count for _, count in segments), *[bypass] * bool(bypass)]
 
-    def activated(name: str, cut: partial[tuple[Tensor, Tensor]], count: int, positions: int) -> list[Value]:
-        size, identity = positions * channels, Through(builder, positions * channels)
+    def activated(name: str, cut: Callable[..., tuple[Tensor, Tensor]], count: int, positions: int) -> list[Value]:
+        size, identity = positions * channels, LoweredMap(builder, positions * channels)
         shapes = [(groups * count, size), (groups * count, size, size)]
         tiles = builder.compute_many(name, cut, mean, band, shapes=shapes, scratch=math.prod(shapes[1]))
         function = side_by_side((function, positions * count) for function, count in segments)
-        vertex = replace(block.vertex, function=function, kept=positions * kept)
+        vertex = replace(block.vertex, function=function, units=size - positions * bypass, bypass=positions * bypass)
         passed = dense_activation(replace(block, vertex=vertex), whole_state(tiles), identity)
         return passed.state.whole(identity, block.order)
 
-    means, *covs = activated("cut positions", partial(_positions), height * width, 1)
+    means, *covs = activated("cut positions", _positions, height * width, 1)
     means = builder.compute("join means", partial(_joined_means, band.shape), means, shape=mean.shape)
     if not covs:
         return whole_state([means])
@@ -126,10 +127,10 @@ def _in_tiles(builder: Builder, block: Block, mean: Value, local: Local, is_diag
             builder.compute("across", partial(_across, runs), pairs, shape=(groups * count, channels, channels))
         )
     joined = builder.compute("join tiles", partial(_joined, band.shape), *covs, shape=band.shape)
-    form: Sparse = Local(joined, groups)
+    stored: Sparse = Local(joined, groups)
     if is_diagonal:
-        form = Diagonal(builder.compute("variances", bands.variances, joined, shape=mean.shape), groups)
-    return State((Whole(means, means), form), groups, units)
+        stored = Diagonal(builder.compute("variances", bands.variances, joined, shape=mean.shape), groups)
+    return State((Whole(means, means), stored), groups, units)
 
 
 def _later_neighbours(band: Shape) -> list[Neighbour]:

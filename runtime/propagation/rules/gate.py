@@ -15,8 +15,7 @@ from cumulantnet._base.spec import GateSpec
 from cumulantnet._support.interface import Block as KernelBlock
 from cumulantnet._support.torch_series import series
 from cumulantnet.runtime.backends.kernels import product_kernel
-from cumulantnet.runtime.frontend.joint import Gate
-from cumulantnet.runtime.frontend.operations import segments_of
+from cumulantnet.runtime.frontend.vertices import Gate, segments_of
 from cumulantnet.runtime.gaussian.vertices import Vertices, gaussian_vertices
 from cumulantnet.runtime.propagation.rules.activation import dense_activation
 from cumulantnet.runtime.propagation.rules.product import product_rule
@@ -26,7 +25,7 @@ from cumulantnet.runtime.propagation.rules.rule import (
     on_whole_cumulants,
 )
 from cumulantnet.runtime.propagation.schedule import Block
-from cumulantnet.runtime.propagation.storage.state import State, Through
+from cumulantnet.runtime.propagation.storage.state import LoweredMap, State
 
 _TERM_LIMITS = (32, 128, 512)  # tried in turn
 _TOLERANCE = 1e-7  # of the variance, for what a series leaves out
@@ -38,14 +37,14 @@ _USUAL_TERMS = 16  # of a series; its length follows from the correlations, whic
 _MOST_DERIVATIVES = 2  # each of the two legs of colour a can end on the same b
 
 
-def gate_rule(block: Block, state: State, through: Through) -> RuleResult:
+def gate_rule(block: Block, state: State, linear: LoweredMap) -> RuleResult:
     if block.parts:
         activation, product = block.parts
-        activated = dense_activation(activation, state, through)
-        multiplied = product_rule(product, activated.state, Through(through.builder, through.outputs))
+        activated = dense_activation(activation, state, linear)
+        multiplied = product_rule(product, activated.state, LoweredMap(linear.builder, linear.outputs))
         return activated._replace(state=multiplied.state)
-    function, entering = partial(gate_cumulants, block.vertex), state.whole(through, 2)
-    return on_whole_cumulants(block, through, "gate", function, entering, _cost(block.vertex))
+    function, entering = partial(gate_cumulants, block.vertex), state.whole(linear, 2)
+    return on_whole_cumulants(block, linear, "gate", function, entering, _cost(block.vertex))
 
 
 def gate_cumulants(vertex: Gate, mean: Tensor, cov: Tensor) -> tuple[Tensor, Tensor]:
@@ -60,9 +59,9 @@ def gate_cumulants(vertex: Gate, mean: Tensor, cov: Tensor) -> tuple[Tensor, Ten
 
 
 def _cost(vertex: Gate) -> VertexCost:
-    pairs, width = vertex.units**2, vertex.inputs + vertex.kept
+    pairs, width = vertex.units**2, vertex.inputs + vertex.bypass
     terms = product_kernel(GateSpec((1, 1))).terms * pairs
-    terms += product_kernel(GateSpec((1, 0))).terms * vertex.units * vertex.kept
+    terms += product_kernel(GateSpec((1, 0))).terms * vertex.units * vertex.bypass
     return VertexCost(4 * terms + 4 * 3 * _USUAL_TERMS * pairs, 0, 10 * pairs + 2 * width**2, 3 * terms)
 
 

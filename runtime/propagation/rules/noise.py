@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cumulantnet.runtime.frontend.joint import AddedNoise
+from cumulantnet.runtime.frontend.vertices import AddedNoise
 from cumulantnet.runtime.propagation.rules.rule import (
     RuleResult,
     VertexCost,
@@ -16,16 +16,16 @@ from cumulantnet.runtime.propagation.rules.rule import (
     whole_shapes,
 )
 from cumulantnet.runtime.propagation.schedule import Block
-from cumulantnet.runtime.propagation.storage.state import State, Through
+from cumulantnet.runtime.propagation.storage.state import LoweredMap, State
 from cumulantnet.runtime.statistics.packing import offsets, packed_size
 
 
-def added_noise_rule(block: Block, state: State, through: Through) -> RuleResult:
+def added_noise_rule(block: Block, state: State, linear: LoweredMap) -> RuleResult:
     def added(*cumulants: Tensor) -> Sequence[Tensor]:
         return added_noise_cumulants(block.vertex, cumulants, block.order)
 
     cost = VertexCost(operations=sum(map(math.prod, whole_shapes(block, 1))))
-    return on_whole_cumulants(block, through, "added noise", added, state.whole(through, block.held), cost)
+    return on_whole_cumulants(block, linear, "added noise", added, state.whole(linear, block.held), cost)
 
 
 def added_noise_cumulants(vertex: AddedNoise, cumulants: Sequence[Tensor], order: int) -> tuple[Tensor, ...]:

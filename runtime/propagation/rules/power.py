@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.frontend.joint import Power
+from cumulantnet.runtime.frontend.vertices import Power
 from cumulantnet.runtime.propagation.rules.rule import (
     RuleResult,
     VertexCost,
@@ -16,13 +16,13 @@ from cumulantnet.runtime.propagation.rules.rule import (
     with_own,
 )
 from cumulantnet.runtime.propagation.schedule import Block
-from cumulantnet.runtime.propagation.storage.state import State, Through
+from cumulantnet.runtime.propagation.storage.state import LoweredMap, State
 
 
-def power_rule(block: Block, state: State, through: Through) -> RuleResult:
-    entering, entries = gaussian_part(block, state, through), 4 * through.outputs**2
+def power_rule(block: Block, state: State, linear: LoweredMap) -> RuleResult:
+    entering, entries = gaussian_part(block, state, linear), 4 * linear.outputs**2
     function = partial(power_cumulants, block.vertex)
-    return on_whole_cumulants(block, through, "power", function, entering, VertexCost(entries, 0, entries, entries))
+    return on_whole_cumulants(block, linear, "power", function, entering, VertexCost(entries, 0, entries, entries))
 
 
 def power_cumulants(vertex: Power, mean: Tensor, cov: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,19 +10,19 @@ from cumulantnet._base.spec import ProductSpec
 from cumulantnet._support.interface import Block as KernelBlock
 from cumulantnet._support.interface import ProductKernel, Shape
 from cumulantnet.runtime.backends.kernels import product_kernel
-from cumulantnet.runtime.frontend.joint import Product
+from cumulantnet.runtime.frontend.vertices import Product
 from cumulantnet.runtime.propagation.rules.rule import RuleResult, VertexCost, on_whole_cumulants
 from cumulantnet.runtime.propagation.schedule import Block
-from cumulantnet.runtime.propagation.storage.state import State, Through
+from cumulantnet.runtime.propagation.storage.state import LoweredMap, State
 from cumulantnet.runtime.statistics.packing import pack, unpack
 
 
-def product_rule(block: Block, state: State, through: Through) -> RuleResult:
+def product_rule(block: Block, state: State, linear: LoweredMap) -> RuleResult:
     def product(*cumulants: Tensor) -> Sequence[Tensor]:
         return product_cumulants(block.vertex, cumulants, block.order)
 
     name, cost = "product with noise" if block.vertex.noise else "product", _cost(block.vertex, block.held, block.order)
-    return on_whole_cumulants(block, through, name, product, state.whole(through, block.held), cost)
+    return on_whole_cumulants(block, linear, name, product, state.whole(linear, block.held), cost)
 
 
 def product_cumulants(vertex: Product, cumulants: Sequence[Tensor], order: int) -> tuple[Tensor, ...]:
@@ -40,7 +40,7 @@ def product_cumulants(vertex: Product, cumulants: Sequence[Tensor], order: int) 
             _shape(vertex, block, groups)
         )
 
-    totals = [like.new_zeros(groups, *[vertex.outputs + vertex.kept] * n) for n in range(1, order + 1)]
+    totals = [like.new_zeros(groups, *[vertex.outputs + vertex.bypass] * n) for n in range(1, order + 1)]
     for subscripts, part in zip(kernel.results, kernel.stage.function(*map(values, kernel.blocks)), strict=True):
         _entries(totals[len(subscripts) - 1], vertex, subscripts, part.shape).add_(part)
     return tuple(map(_symmetrised, totals))
@@ -53,20 +53,20 @@ def _cost(vertex: Product, input_order: int, order: int) -> VertexCost:
     operations = sum(step.entries if step.operands else step.operations for step in steps)
     partials = [step.entries for step in steps]
     # An unpacked cumulant comes with a table of as many 64-bit positions, and the making of that table.
-    unpacked = 6 * (vertex.inputs + vertex.kept) ** input_order * (input_order > 2)
-    dense = (vertex.outputs + vertex.kept) ** order
+    unpacked = 6 * (vertex.inputs + vertex.bypass) ** input_order * (input_order > 2)
+    dense = (vertex.outputs + vertex.bypass) ** order
     entries = unpacked + (7 if order > 2 else 3) * dense + 4 * max(partials) + 4 * order * math.prod(vertex.sizes.b)
     return VertexCost(operations + math.comb(order + 1, 2) * dense, products, entries, sum(partials))
 
 
 def _kernel(vertex: Product, input_order: int, order: int) -> ProductKernel:
     noise = 0 if vertex.noise is None else min(order, 2) if vertex.noise.law == "normal" else order
-    return product_kernel(ProductSpec(min(input_order, order if noise else 2 * order), order, vertex.kept > 0, noise))
+    return product_kernel(ProductSpec(min(input_order, order if noise else 2 * order), order, vertex.bypass > 0, noise))
 
 
 def _shape(vertex: Product, block: KernelBlock, groups: int) -> Shape:
     """A leg of a or b has three axes, and that of a bypass unit one."""
-    axes = {"a": vertex.sizes.a, "b": vertex.sizes.b, "z": (vertex.kept,)}
+    axes = {"a": vertex.sizes.a, "b": vertex.sizes.b, "z": (vertex.bypass,)}
     return axes["b"] if block.kind == "noise" else (groups, *(size for colour in block.legs for size in axes[colour]))
 
 

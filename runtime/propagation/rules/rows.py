@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from cumulantnet.runtime.base.modes import is_functorch_active
-from cumulantnet.runtime.frontend.joint import Rows
 from cumulantnet.runtime.frontend.maps import widest_float
+from cumulantnet.runtime.frontend.vertices import Rows
 from cumulantnet.runtime.propagation.rules.rule import (
     RuleResult,
     VertexCost,
@@ -25,7 +25,7 @@ from cumulantnet.runtime.propagation.rules.rule import (
     with_own,
 )
 from cumulantnet.runtime.propagation.schedule import Block
-from cumulantnet.runtime.propagation.storage.state import State, Through
+from cumulantnet.runtime.propagation.storage.state import LoweredMap, State
 
 _FEWEST_POINTS, _POINTS_A_UNIT = 1024, 4
 _REACH = 2.0  # the points resolve what happens within so many standard deviations
@@ -34,10 +34,10 @@ _MOST_RIVALS, _POINTS_A_RIVAL = 16, 256
 _ENTRIES_AT_ONCE = 2**20
 
 
-def rows_rule(block: Block, state: State, through: Through) -> RuleResult:
-    vertex, entering = block.vertex, gaussian_part(block, state, through)
+def rows_rule(block: Block, state: State, linear: LoweredMap) -> RuleResult:
+    vertex, entering = block.vertex, gaussian_part(block, state, linear)
     function = partial(rows_cumulants, vertex)
-    return on_whole_cumulants(block, through, vertex.kind.replace("_", " "), function, entering, _cost(vertex))
+    return on_whole_cumulants(block, linear, vertex.kind.replace("_", " "), function, entering, _cost(vertex))
 
 
 def _point_count(length: int) -> int:
@@ -146,7 +146,7 @@ def _shared_remainder(p: Tensor, remainder: Tensor, own: Tensor, cov: Tensor) ->
 
 
 def _cost(vertex: Rows) -> VertexCost:
-    units, length, width = vertex.inputs, vertex.length, vertex.inputs + vertex.kept
+    units, length, width = vertex.inputs, vertex.length, vertex.inputs + vertex.bypass
     values = _point_count(length) * units  # in float64, so each counts twice
     products = 6 * values * length + 26 * units * length**2 + 4 * units * length * width
     entries = 10 * values + 24 * units * length + 4 * width**2

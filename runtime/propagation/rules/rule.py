@@ -14,7 +14,7 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._support.interface import Shape
 from cumulantnet.runtime.propagation.program import Value
 from cumulantnet.runtime.propagation.schedule import Block
-from cumulantnet.runtime.propagation.storage.state import State, Through
+from cumulantnet.runtime.propagation.storage.state import LoweredMap, State
 from cumulantnet.runtime.propagation.storage.whole import whole_state
 from cumulantnet.runtime.statistics.packing import packed_size
 
@@ -25,7 +25,7 @@ class RuleResult(NamedTuple):
 
 
 # Takes the state before the block's linear map, so that it can ask that map for only what it reads.
-VertexRule = Callable[[Block, State, Through], RuleResult]
+VertexRule = Callable[[Block, State, LoweredMap], RuleResult]
 
 
 class VertexCost(NamedTuple):
@@ -38,23 +38,23 @@ class VertexCost(NamedTuple):
 
 
 def whole_shapes(block: Block, groups: int) -> list[Shape]:
-    width = block.vertex.outputs + block.vertex.kept
+    width = block.vertex.outputs + block.vertex.bypass
     return [(groups, *([width] * n if n < 3 else [packed_size(width, n)])) for n in range(1, block.order + 1)]
 
 
 def on_whole_cumulants(
     block: Block,
-    through: Through,
+    linear: LoweredMap,
     name: str,
     function: Callable[..., Sequence[Tensor]],
     entering: Sequence[Value],
     cost: VertexCost,
 ) -> RuleResult:
     """A rule that is one torch function of the cumulants that enter the vertex."""
-    groups, noise = entering[0].shape[0], getattr(block.vertex, "noise", None)
+    groups, noise = entering[0].shape[0], block.vertex.noise
     learns_noise = noise is not None and noise.requires_grad
     is_tracked = learns_noise or any(value.tracked for value in entering)
-    outputs = through.builder.compute_many(
+    outputs = linear.builder.compute_many(
         name,
         lambda *cumulants: tuple(function(*cumulants)[: block.order]),
         *entering,
@@ -67,12 +67,12 @@ def on_whole_cumulants(
     return RuleResult(whole_state(outputs), entering[1] if len(entering) > 1 else None)
 
 
-def gaussian_part(block: Block, state: State, through: Through) -> list[Value]:
+def gaussian_part(block: Block, state: State, linear: LoweredMap) -> list[Value]:
     """The mean and covariance, which is all that a closure takes and gives."""
     if block.order > 2:
         name = block.vertex.name
         raise CumulantNetError(f"{name} is closed at order 2, and gives no order {block.order}: use truncation=2")
-    return state.whole(through, 2)
+    return state.whole(linear, 2)
 
 
 def linearised(slope: Tensor, cov: Tensor) -> Tensor:

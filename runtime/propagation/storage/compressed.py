@@ -35,7 +35,7 @@ from cumulantnet.runtime.propagation.storage.cp_factors import (
     newborn,
 )
 from cumulantnet.runtime.propagation.storage.factored import FactoredThird, packed_third
-from cumulantnet.runtime.propagation.storage.state import Mapped, Through, diagonal
+from cumulantnet.runtime.propagation.storage.state import LoweredMap, Mapped, diagonal
 from cumulantnet.runtime.statistics.packing import packed_size
 
 _BASIS_SHARE = 0.4  # of the width. A leg of higher rank saves less than the longer basis would cost.
@@ -219,8 +219,8 @@ class CompressedThird(FactoredThird):
     entering: Mapped
     chain: Chain
 
-    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Value:
-        builder, store, slices = through.builder, self.entering.store, self.entering.slices
+    def slice(self, linear: LoweredMap, wanted: Slice, mapped: Mapped) -> Value:
+        builder, store, slices = linear.builder, self.entering.store, self.entering.slices
         third = slices.get("rrs") or builder.full(self.cov.shape, 0.0)
         made = (
             self.gain,
@@ -233,7 +233,7 @@ class CompressedThird(FactoredThird):
         )
         entered = [store] if store else [value for family in self.older for value in family]
         op = _Carry(self.chain, is_whole=wanted.indices == "rst")
-        mapped.store, found = builder.run(op, through.weight, mapped.slices["rs"], *made, *entered)
+        mapped.store, found = builder.run(op, linear.weight, mapped.slices["rs"], *made, *entered)
         if not op.is_whole:
             mapped.spare["rrs"] = found
         return diagonal(builder, found) if wanted.indices == "rrr" else found

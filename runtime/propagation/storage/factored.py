@@ -14,7 +14,7 @@ from cumulantnet._support.interface import Slice
 from cumulantnet.runtime.backends.kernels import linear_kernel
 from cumulantnet.runtime.backends.ops import Add
 from cumulantnet.runtime.propagation.program import Builder, Value
-from cumulantnet.runtime.propagation.storage.state import Factors, Mapped, Through, diagonal
+from cumulantnet.runtime.propagation.storage.state import Factors, LoweredMap, Mapped, diagonal
 from cumulantnet.runtime.statistics.packing import pack, packed_size, unpack
 
 
@@ -28,8 +28,8 @@ class FactoredThird:
     repeated: Value
     cp_weight: Value
 
-    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Value:
-        builder, kernel, weight = through.builder, linear_kernel(), through.weight
+    def slice(self, linear: LoweredMap, wanted: Slice, mapped: Mapped) -> Value:
+        builder, kernel, weight = linear.builder, linear_kernel(), linear.weight
         *opened, total = builder.stage(kernel.open_factors, weight, self.cp_factor, self.repeated, self.cp_weight)
         factors = [(*opened, self.cp_weight)]
         for older in self.older:
@@ -52,10 +52,10 @@ class TracedFourth:
     level: Value
     follows_skew: bool = False
 
-    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Value:
+    def slice(self, linear: LoweredMap, wanted: Slice, mapped: Mapped) -> Value:
         if "rrss" not in mapped.spare:
-            mapped.spare.update(zip(("rrss", "rrrs"), self._slices(through.builder, mapped), strict=True))
-        return mapped.spare.get(wanted.indices) or diagonal(through.builder, mapped.spare["rrss"])
+            mapped.spare.update(zip(("rrss", "rrrs"), self._slices(linear.builder, mapped), strict=True))
+        return mapped.spare.get(wanted.indices) or diagonal(linear.builder, mapped.spare["rrss"])
 
     def _slices(self, builder: Builder, mapped: Mapped) -> Iterable[Value]:
         stage, cov = linear_kernel().trace_slices, mapped.slices["rs"]
@@ -69,14 +69,14 @@ def _sum(builder: Builder, a: Value, b: Value) -> Value:
     return builder.apply(Add(), a, b)
 
 
-def factors_of(through: Through, third: Value) -> Factors:
+def factors_of(linear: LoweredMap, third: Value) -> Factors:
     """The factors of a packed third cumulant after a linear map: one for each pair of inputs."""
-    groups, n, m = third.shape[0], through.inputs, through.outputs
+    groups, n, m = third.shape[0], linear.inputs, linear.outputs
     rank = packed_size(n, 2)
-    return through.builder.compute_many(
+    return linear.builder.compute_many(
         "factorise",
         _factors_of,
-        through.weight,
+        linear.weight,
         third,
         shapes=[*[(groups, m, rank)] * 3, (groups, rank)],
         products=2 * groups * m * n * rank,

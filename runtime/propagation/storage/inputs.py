@@ -19,10 +19,10 @@ from cumulantnet.runtime.propagation.operands import InputSource
 from cumulantnet.runtime.propagation.program import Builder, CacheKey, Value
 from cumulantnet.runtime.propagation.storage.local import Diagonal
 from cumulantnet.runtime.propagation.storage.state import (
+    LoweredMap,
     Mapped,
     State,
     StorageFormat,
-    Through,
     diagonal,
     for_all_groups,
 )
@@ -38,8 +38,8 @@ class Pooled:
     average: Whole
     groups: int
 
-    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Value:
-        return for_all_groups(through.builder, self.average.slice(through, wanted, mapped), self.groups)
+    def slice(self, linear: LoweredMap, wanted: Slice, mapped: Mapped) -> Value:
+        return for_all_groups(linear.builder, self.average.slice(linear, wanted, mapped), self.groups)
 
 
 @dataclass(frozen=True)
@@ -50,18 +50,18 @@ class InSubspace(State):
     basis: Value
     residual: StorageFormat
 
-    def mapped(self, through: Through, demand: Sequence[Slice], factored: bool = False) -> Mapped:
-        builder, (n, rank), m = through.builder, self.basis.shape, through.outputs
+    def mapped(self, linear: LoweredMap, demand: Sequence[Slice], factored: bool = False) -> Mapped:
+        builder, (n, rank), m = linear.builder, self.basis.shape, linear.outputs
         weight = builder.compute(
-            "onto the basis", Tensor.matmul, through.weight, self.basis, shape=(m, rank), products=2 * m * n * rank
+            "onto the basis", Tensor.matmul, linear.weight, self.basis, shape=(m, rank), products=2 * m * n * rank
         )
         bias = builder.compute(
-            "centre", lambda w, c, b: b + w @ c, through.weight, self.centre, through.bias, shape=(m,), operations=m * n
+            "centre", lambda w, c, b: b + w @ c, linear.weight, self.centre, linear.bias, shape=(m,), operations=m * n
         )
-        mapped = super().mapped(Through.of(builder, weight, bias), demand, factored)
+        mapped = super().mapped(LoweredMap.of(builder, weight, bias), demand, factored)
         for wanted in demand:
             if wanted.order == 2 <= self.order:
-                noise = self.residual.slice(through, linear_kernel().slices[1], mapped)
+                noise = self.residual.slice(linear, linear_kernel().slices[1], mapped)
                 noise, own = (
                     noise if wanted.indices == "rs" else diagonal(builder, noise),
                     mapped.slices[wanted.indices],
@@ -70,7 +70,7 @@ class InSubspace(State):
         return mapped
 
 
-def feed_shares(builder: Builder) -> Value:
+def input_shares(builder: Builder) -> Value:
     source: InputSource = builder.operands.source
     tracked = source.shares.requires_grad
     key = None if tracked else CacheKey("shares", is_pooled=True)
@@ -92,7 +92,7 @@ def input_state(builder: Builder, pooled: Collection[int] = (), sparse: bool = T
     def part(name: str, shape: Shape, take: Callable[[InputSource], Tensor]) -> Value:
         def fetch(operands: Any) -> Tensor:
             now: InputSource = operands.source
-            return now.kept(CacheKey(name), lambda: as_operand(take(now), now.like))
+            return now.cached(CacheKey(name), lambda: as_operand(take(now), now.like))
 
         return given(name, shape, fetch)
 
@@ -100,20 +100,20 @@ def input_state(builder: Builder, pooled: Collection[int] = (), sparse: bool = T
     if (noise := source.cumulants.noise_std) is not None:
         variance = part("variance", (len(noise), width), lambda now: now.cumulants.noise_std.square())
         return State((Whole(mean, mean), Diagonal(variance, groups)), groups, width)
-    forms: list[StorageFormat] = [Whole(mean, mean)]
+    formats: list[StorageFormat] = [Whole(mean, mean)]
     for order in range(2, source.held.order + 1):
-        form = Whole(stored(order), mean)
+        stored = Whole(stored(order), mean)
         if order in pooled and groups > 1:
-            forms.append(_pooled(builder, form))
+            formats.append(_pooled(builder, stored))
         else:
-            forms.append(with_supports(form) if order == 2 and sparse else form)
+            formats.append(with_supports(stored) if order == 2 and sparse else stored)
     if not source.subspace:
-        return State(tuple(forms), groups, width)
+        return State(tuple(formats), groups, width)
     n = source.width
     centre = part("centre", (n,), lambda now: _subspace(now).centre)
     basis = part("basis", (n, width), lambda now: _subspace(now).basis)
     residual = with_supports(Whole(part("residual", (1, n, n), lambda now: _subspace(now).residual[None]), mean))
-    return InSubspace(tuple(forms), groups, n, centre, basis, residual)
+    return InSubspace(tuple(formats), groups, n, centre, basis, residual)
 
 
 def _subspace(source: InputSource) -> Subspace:
@@ -121,18 +121,18 @@ def _subspace(source: InputSource) -> Subspace:
     return source.subspace
 
 
-def _pooled(builder: Builder, form: Whole) -> Pooled:
-    (groups, *axes), width = form.cumulant.shape, form.mean.shape[1]
+def _pooled(builder: Builder, stored: Whole) -> Pooled:
+    (groups, *axes), width = stored.cumulant.shape, stored.mean.shape[1]
     average = builder.compute(
         "average",
         lambda shares, x: torch.tensordot(shares, x, 1)[None],
-        feed_shares(builder),
-        form.cumulant,
+        input_shares(builder),
+        stored.cumulant,
         shape=(1, *axes),
-        products=2 * math.prod(form.cumulant.shape),
-        keep=True,
+        products=2 * math.prod(stored.cumulant.shape),
+        cached=True,
     )
-    first = builder.compute("first group", lambda x: x[:1].detach(), form.mean, shape=(1, width), keep=True)
+    first = builder.compute("first group", lambda x: x[:1].detach(), stored.mean, shape=(1, width), cached=True)
     return Pooled(Whole(average, first), groups)
 
 
@@ -208,12 +208,12 @@ class _MapOnSupports:
 class _Supported:
     whole: Whole
 
-    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Value:
-        if wanted.indices != "rs" or through.is_shift or through.operator:
-            return self.whole.slice(through, wanted, mapped)
-        builder, cov = through.builder, self.whole.cumulant
-        supports = builder.compute("supports", lambda x: cache(partial(Supports.of, x)), cov, shape=(), keep=True)
-        return builder.run(_MapOnSupports(wanted.map), through.weight, cov, supports)[0]
+    def slice(self, linear: LoweredMap, wanted: Slice, mapped: Mapped) -> Value:
+        if wanted.indices != "rs" or linear.is_shift or linear.operator:
+            return self.whole.slice(linear, wanted, mapped)
+        builder, cov = linear.builder, self.whole.cumulant
+        supports = builder.compute("supports", lambda x: cache(partial(Supports.of, x)), cov, shape=(), cached=True)
+        return builder.run(_MapOnSupports(wanted.map), linear.weight, cov, supports)[0]
 
 
 def with_supports(cov: Whole) -> StorageFormat:

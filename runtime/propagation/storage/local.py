@@ -13,7 +13,7 @@ from cumulantnet._support.interface import Shape, Slice
 from cumulantnet.runtime.frontend.maps import Convolution, Image, Part, Rearrangement, RowMap
 from cumulantnet.runtime.propagation.program import Builder, Value
 from cumulantnet.runtime.propagation.storage import bands
-from cumulantnet.runtime.propagation.storage.state import Mapped, Through, diagonal, for_all_groups
+from cumulantnet.runtime.propagation.storage.state import LoweredMap, Mapped, diagonal, for_all_groups
 
 # Rows of a dense covariance that are written out at once, on their way through a map that is not local.
 _ROW_ENTRIES = 2**22
@@ -24,10 +24,10 @@ class Diagonal:
     variance: Value  # (groups, width), or (1, width) where all groups share it
     groups: int
 
-    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Value:
-        if through.operator or through.is_shift:
-            return _slice(self, through, wanted)
-        builder, weight, (count, n), m = through.builder, through.weight, self.variance.shape, through.outputs
+    def slice(self, linear: LoweredMap, wanted: Slice, mapped: Mapped) -> Value:
+        if linear.operator or linear.is_shift:
+            return _slice(self, linear, wanted)
+        builder, weight, (count, n), m = linear.builder, linear.weight, self.variance.shape, linear.outputs
         if wanted.indices == "rr":
             work = 2 * count * m * n
             found = builder.compute("map variance", _variances, weight, self.variance, shape=(count, m), products=work)
@@ -72,15 +72,15 @@ class Local:
     def units(self) -> int:
         return math.prod(bands.image_shape(self.band.shape))
 
-    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Value:
-        if through.operator or through.is_shift:
-            return _slice(self, through, wanted)
-        builder, shape, m = through.builder, self.band.shape, through.outputs
+    def slice(self, linear: LoweredMap, wanted: Slice, mapped: Mapped) -> Value:
+        if linear.operator or linear.is_shift:
+            return _slice(self, linear, wanted)
+        builder, shape, m = linear.builder, self.band.shape, linear.outputs
         pairs = sum(_size((bands.ALL, *own), (shape[0], *shape[3:])) for _, own, _ in bands.neighbours(shape))
         cov = builder.compute(
             "map band",
             bands.through_matrix,
-            through.weight,
+            linear.weight,
             self.band,
             shape=(shape[0], m, m),
             products=2 * m * (pairs + shape[0] * self.units * m),
@@ -123,25 +123,25 @@ class Local:
 Sparse = Diagonal | Local
 
 
-def carried(form: Sparse, through: Through) -> tuple[Sparse, Sequence[Part]]:
+def carried(stored: Sparse, linear: LoweredMap) -> tuple[Sparse, Sequence[Part]]:
     """The form after as many parts of an operator as keep it sparse, and the parts that are left."""
-    parts = through.operator.parts if through.operator else ()
+    parts = linear.operator.parts if linear.operator else ()
     for position, part in enumerate(parts):
-        if (following := form.after(through.builder, part)) is None:
-            return form, parts[position:]
-        form = following
-    return form, ()
+        if (following := stored.after(linear.builder, part)) is None:
+            return stored, parts[position:]
+        stored = following
+    return stored, ()
 
 
-def _slice(form: Sparse, through: Through, wanted: Slice) -> Value:
-    builder, m = through.builder, through.outputs
-    form, rest = carried(form, through)
-    local = form.as_image(builder)
+def _slice(stored: Sparse, linear: LoweredMap, wanted: Slice) -> Value:
+    builder, m = linear.builder, linear.outputs
+    stored, rest = carried(stored, linear)
+    local = stored.as_image(builder)
     band, n = local.band, local.units
     count, height = band.shape[0], band.shape[3]
     if not rest and wanted.indices == "rr":
         return for_all_groups(
-            builder, builder.compute("variances", bands.variances, band, shape=(count, m)), form.groups
+            builder, builder.compute("variances", bands.variances, band, shape=(count, m)), stored.groups
         )
     if rest:
         lines = max(1, min(height, _ROW_ENTRIES * height // (count * n * n)))
@@ -159,7 +159,7 @@ def _slice(form: Sparse, through: Through, wanted: Slice) -> Value:
         )
     else:
         cov = builder.compute("dense", bands.dense, band, shape=(count, m, m))
-    return for_all_groups(builder, cov if wanted.indices == "rs" else diagonal(builder, cov), form.groups)
+    return for_all_groups(builder, cov if wanted.indices == "rs" else diagonal(builder, cov), stored.groups)
 
 
 def _is_trained(part: Part) -> bool:

@@ -18,7 +18,7 @@ from cumulantnet.runtime.statistics.packing import packed_size
 Factors = tuple[Value, ...]
 
 
-class Through:
+class LoweredMap:
     """A linear map from `inputs` to `outputs` units. Its matrix enters the Program only if a form asks for it."""
 
     def __init__(self, builder: Builder, inputs: int, position: int | None = None) -> None:
@@ -34,11 +34,11 @@ class Through:
         )
 
     @classmethod
-    def of(cls, builder: Builder, weight: Value, bias: Value) -> Through:
-        through = cls(builder, weight.shape[1])
-        through.weight, through.bias, through.outputs = weight, bias, weight.shape[0]
-        through.is_shift = through.is_identity = False
-        return through
+    def of(cls, builder: Builder, weight: Value, bias: Value) -> LoweredMap:
+        linear = cls(builder, weight.shape[1])
+        linear.weight, linear.bias, linear.outputs = weight, bias, weight.shape[0]
+        linear.is_shift = linear.is_identity = False
+        return linear
 
     @cached_property
     def weight(self) -> Value:
@@ -77,7 +77,7 @@ class Mapped:
 class StorageFormat(Protocol):
     """How the cumulant of one order is held."""
 
-    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Value:
+    def slice(self, linear: LoweredMap, wanted: Slice, mapped: Mapped) -> Value:
         """Lower orders come first, and are in `mapped`."""
 
 
@@ -100,34 +100,34 @@ def for_all_groups(builder: Builder, shared: Value, groups: int) -> Value:
 class State:
     """The joint cumulants of `width` values in each of `groups` groups: one form an order, from the mean up."""
 
-    forms: tuple[StorageFormat, ...]
+    formats: tuple[StorageFormat, ...]
     groups: int
     width: int
 
     @property
     def order(self) -> int:
-        return len(self.forms)
+        return len(self.formats)
 
-    def mapped(self, through: Through, demand: Sequence[Slice], factored: bool = False) -> Mapped:
+    def mapped(self, linear: LoweredMap, demand: Sequence[Slice], factored: bool = False) -> Mapped:
         """The demanded slices, by rising order. With `factored`, order 3 is wanted in factors too."""
         mapped = Mapped()
         for wanted in demand:
             if wanted.order <= self.order:
-                found = self.forms[wanted.order - 1].slice(through, wanted, mapped)
+                found = self.formats[wanted.order - 1].slice(linear, wanted, mapped)
             else:  # an order that is not held counts as zero, and is never made in the coordinates of the inputs
-                found = through.builder.full(slice_shape(self.groups, through.outputs, wanted), 0.0)
+                found = linear.builder.full(slice_shape(self.groups, linear.outputs, wanted), 0.0)
             mapped.slices[wanted.indices] = found
         if factored and self.order > 2 and not mapped.factors and not mapped.store:
-            third = self.forms[2]
+            third = self.formats[2]
             assert isinstance(third, Factorable)
-            mapped.factors = (third.factors(through),)
+            mapped.factors = (third.factors(linear),)
         return mapped
 
-    def whole(self, through: Through, order: int) -> list[Value]:
+    def whole(self, linear: LoweredMap, order: int) -> list[Value]:
         """Every cumulant up to `order` after the map: dense, and packed from order 3 on."""
-        return list(self.mapped(through, linear_kernel(order).slices[:order]).slices.values())
+        return list(self.mapped(linear, linear_kernel(order).slices[:order]).slices.values())
 
 
 @runtime_checkable
 class Factorable(Protocol):
-    def factors(self, through: Through) -> Factors: ...
+    def factors(self, linear: LoweredMap) -> Factors: ...

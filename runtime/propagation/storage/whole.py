@@ -10,7 +10,7 @@ from cumulantnet._support.interface import Slice
 from cumulantnet.runtime.frontend.maps import Operator
 from cumulantnet.runtime.propagation.program import Value
 from cumulantnet.runtime.propagation.storage.factored import factors_of
-from cumulantnet.runtime.propagation.storage.state import Factors, Mapped, State, Through, diagonal
+from cumulantnet.runtime.propagation.storage.state import Factors, LoweredMap, Mapped, State, diagonal
 
 
 @dataclass(frozen=True)
@@ -18,23 +18,23 @@ class Whole:
     cumulant: Value
     mean: Value  # of as many groups; a stage that arranges the cumulant reads its sizes from it
 
-    def slice(self, through: Through, wanted: Slice, mapped: Mapped) -> Value:
-        builder, x = through.builder, self.cumulant
-        if wanted.arrange is None and (through.is_identity or (through.is_shift and wanted.order > 1)):
+    def slice(self, linear: LoweredMap, wanted: Slice, mapped: Mapped) -> Value:
+        builder, x = linear.builder, self.cumulant
+        if wanted.arrange is None and (linear.is_identity or (linear.is_shift and wanted.order > 1)):
             return x
-        if wanted.order <= 2 and (through.operator or through.is_shift):
-            return self._without_matrix(through, wanted)
+        if wanted.order <= 2 and (linear.operator or linear.is_shift):
+            return self._without_matrix(linear, wanted)
         if wanted.arrange:
-            (x,) = builder.stage(wanted.arrange, self.mean, x, keep=True)
-        return builder.stage(wanted.map, through.weight, x, *([through.bias] if wanted.order == 1 else []))[0]
+            (x,) = builder.stage(wanted.arrange, self.mean, x, cached=True)
+        return builder.stage(wanted.map, linear.weight, x, *([linear.bias] if wanted.order == 1 else []))[0]
 
-    def _without_matrix(self, through: Through, wanted: Slice) -> Value:
-        builder, operator, x = through.builder, through.operator, self.cumulant
-        groups, n, m = x.shape[0], through.inputs, through.outputs
+    def _without_matrix(self, linear: LoweredMap, wanted: Slice) -> Value:
+        builder, operator, x = linear.builder, linear.operator, self.cumulant
+        groups, n, m = x.shape[0], linear.inputs, linear.outputs
         if operator is None:
             if wanted.order == 2:
                 return diagonal(builder, x)
-            return builder.compute("shift", Tensor.add, x, through.bias, shape=x.shape, operations=groups * n)
+            return builder.compute("shift", Tensor.add, x, linear.bias, shape=x.shape, operations=groups * n)
         tracked = operator.bias.requires_grad
         if wanted.order == 1:
             work = groups * operator.operations
@@ -50,8 +50,8 @@ class Whole:
         )
         return cov if wanted.indices == "rs" else diagonal(builder, cov)
 
-    def factors(self, through: Through) -> Factors:
-        return factors_of(through, self.cumulant)
+    def factors(self, linear: LoweredMap) -> Factors:
+        return factors_of(linear, self.cumulant)
 
 
 def mapped_covariance(operator: Operator, cov: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ def test_a_lone_linear_layer_gives_its_parameters():
     model = cn.mlp([3, 4, 2], nn.ReLU(), seed=0)
     first, activation, last = read_network(model, 3)
     assert first.weight is model[0].weight and last.bias is model[2].bias
-    assert (activation.name, activation.kept, activation.function.coefficients) == ("layer 1 (ReLU)", 0, None)
+    assert (activation.name, activation.bypass, activation.function.coefficients) == ("layer 1 (ReLU)", 0, None)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_custom_modules(forward):
 
 def test_skip_branches_ride_along_only_while_needed():
     operations = assert_faithful(randomised(ResidualNet()), (1, 4, 4))
-    assert [(op.name, op.kept) for op in operations[1::2]] == [
+    assert [(op.name, op.bypass) for op in operations[1::2]] == [
         ("relu in the model (ResidualNet)", 0),
         ("layer block.act (ReLU)", 32),
         ("layer block.act (ReLU)", 0),

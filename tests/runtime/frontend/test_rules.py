@@ -241,4 +241,4 @@ def test_an_image_network_is_read_as_convolutions():
     operations = read_network(nn.Sequential(*layers).eval(), 3 * 256**2, (3, 256, 256))
     assert all(isinstance(step, Operator) for step in operations[::2])
     assert {type(part) for step in operations[::2] for part in step.parts} == {Convolution, Rearrangement}
-    assert [step.kept for step in operations[1::2]] == [8 * 256 * 128, 8 * 128**2, 0]
+    assert [step.bypass for step in operations[1::2]] == [8 * 256 * 128, 8 * 128**2, 0]

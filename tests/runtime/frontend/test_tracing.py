@@ -245,8 +245,8 @@ def test_fit_records_once_and_leaves_frozen_weights(backend):
 
 
 def test_only_the_fewest_entries_pass_a_vertex():
-    def kept(forward, shape):
-        return [step.kept for step in assert_faithful(custom(forward), shape)[1::2]]
+    def bypass(forward, shape):
+        return [step.bypass for step in assert_faithful(custom(forward), shape)[1::2]]
 
     def wide(self, x):  # three functions of x are read later, and x itself is fewer
         first, second = self.a(x), self.b(x)
@@ -258,9 +258,9 @@ def test_only_the_fewest_entries_pass_a_vertex():
             state = torch.tanh(row + state)
         return state
 
-    assert kept(wide, (4,)) == [4]
-    assert kept(lambda self, x: x.tanh() + x.sum(1, keepdim=True), (4,)) == [1]
-    assert kept(steps, (4, 4)) == [12, 8, 4, 0]
+    assert bypass(wide, (4,)) == [4]
+    assert bypass(lambda self, x: x.tanh() + x.sum(1, keepdim=True), (4,)) == [1]
+    assert bypass(steps, (4, 4)) == [12, 8, 4, 0]
 
 
 def test_torch_func_reaches_the_parameters():

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional
 
 import cumulantnet as cn
-from cumulantnet.runtime.frontend.joint import Product
 from cumulantnet.runtime.frontend.network import read_network
+from cumulantnet.runtime.frontend.vertices import Product
 
 
 class Model(nn.Module):
@@ -192,7 +192,9 @@ def test_gaussian_weights_equal_quadrature_and_are_no_units(make, monkeypatch):
     model, mean = seeded(make), torch.tensor([[0.3, -1.0, 0.6]]).double()
     out = cn.propagate(model, cn.noisy(mean, 0.7), backend="torch")
     (product,) = (vertex for vertex in read_network(model, 3) if isinstance(vertex, Product))
-    assert product.noise and product.inputs == np.prod(product.sizes.a) and product.kept <= 2  # biases that are shared
+    assert (
+        product.noise and product.inputs == np.prod(product.sizes.a) and product.bypass <= 2
+    )  # biases that are shared
 
     (layer,) = (part for part in model.modules() if isinstance(part, Bayesian))
     sizes = [rho.numel() for rho in layer.spreads]
@@ -209,7 +211,7 @@ def test_gaussian_weights_equal_quadrature_and_are_no_units(make, monkeypatch):
 def test_dropout_adds_no_units_and_gives_every_order():
     model = seeded(lambda: nn.Sequential(nn.Linear(3, 2), nn.Dropout(0.25)))
     (product,) = read_network(model, 3)[1::2]
-    assert (product.inputs, product.kept) == (2, 0)
+    assert (product.inputs, product.bypass) == (2, 0)
     points, chances = random_distribution(2, 3)
     masks = torch.tensor([[0, 0], [0, 1], [1, 0], [1, 1]]).double() / 0.75
     odds = torch.outer(chances, torch.tensor([1, 3, 3, 9]).double() / 16).flatten()

@@ -7,8 +7,7 @@ import pytest
 import torch
 from finite_oracle import assert_close, cumulants_of, probe, random_distribution
 
-from cumulantnet.runtime.frontend.joint import AddedNoise, Gate, Power, Product, Rows, Sizes
-from cumulantnet.runtime.frontend.noise import Noise
+from cumulantnet.runtime.frontend.vertices import AddedNoise, Gate, Noise, Power, Product, Rows, Sizes
 from cumulantnet.runtime.networks.activations import named_function
 from cumulantnet.runtime.propagation.rules.gate import gate_cumulants
 from cumulantnet.runtime.propagation.rules.noise import added_noise_cumulants
@@ -40,12 +39,12 @@ def by_quadrature(vertex, mean, root, nodes):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "kept", "order"),
+    ("sizes", "bypass", "order"),
     [(Sizes(3), 2, 2), (Sizes(2, 2, 3, 2), 1, 2), (Sizes(2, 3), 0, 2), (Sizes(1, 2, 2, 1), 1, 3), (Sizes(2), 1, 3)],
 )
-def test_a_product_is_exact_for_a_finite_distribution(sizes, kept, order):
-    vertex = Product(sizes, kept=kept)
-    points, chances = random_distribution(0, vertex.inputs + kept, (2,))
+def test_a_product_is_exact_for_a_finite_distribution(sizes, bypass, order):
+    vertex = Product(sizes, bypass=bypass)
+    points, chances = random_distribution(0, vertex.inputs + bypass, (2,))
     points.requires_grad_()
     found = product_cumulants(vertex, packed(cumulants_of(points, chances, 2 * order)), order)
     expected = packed(cumulants_of(torch.stack([vertex(group) for group in points]), chances, order))
@@ -55,7 +54,7 @@ def test_a_product_is_exact_for_a_finite_distribution(sizes, kept, order):
 
 @pytest.mark.parametrize("order", [4, 5])
 def test_higher_orders_of_a_gaussian_product(order):
-    vertex = Product(Sizes(1, 2, 2, 1), kept=1)
+    vertex = Product(Sizes(1, 2, 2, 1), bypass=1)
     mean, root = gaussian(1, 7, rank=3)
     points, weights = grid(3, order + 1)
     expected = cumulants_of(vertex(mean + points @ root[0].T)[None], weights[None], order)
@@ -77,7 +76,7 @@ def coins(*shape):
 
 @pytest.mark.parametrize("sizes", [Sizes(3), Sizes(2, 2), Sizes(1, 2, 2, 2)])
 def test_a_product_with_noise_is_exact_at_order_4(sizes):
-    vertex = Product(sizes, coins(*sizes.b), kept=1)
+    vertex = Product(sizes, noise=coins(*sizes.b), bypass=1)
     points, chances = random_distribution(2, vertex.inputs + 1)
     z, b, joint = with_masks(points, chances, vertex.noise)
     y = (z[..., :-1].unflatten(2, sizes.a) @ b).flatten(2)
@@ -87,7 +86,7 @@ def test_a_product_with_noise_is_exact_at_order_4(sizes):
 
 
 def test_added_noise_is_exact_at_order_4():
-    vertex = AddedNoise(coins(3), kept=1)
+    vertex = AddedNoise(coins(3), bypass=1)
     points, chances = random_distribution(2, vertex.inputs + 1)
     z, b, joint = with_masks(points, chances, vertex.noise)
     y = (z + torch.nn.functional.pad(b, (0, 1))).flatten(0, 1)
@@ -104,7 +103,7 @@ def test_the_cumulants_of_uniform_noise():
     ("name", "nodes", "tolerance"), [("sigmoid", 30, 1e-5), ("silu", 30, 1e-5), ("gelu", 40, 1e-5), ("relu", 60, 3e-3)]
 )
 def test_a_gate_is_exact_for_gaussians(name, nodes, tolerance):
-    vertex = Gate(named_function(name), 3, kept=2)
+    vertex = Gate(named_function(name), 3, bypass=2)
     mean, root = (x.requires_grad_() for x in gaussian(4, 8, rank=3))
     found, expected = gate_cumulants(vertex, mean, root @ root.mT), by_quadrature(vertex, mean, root, nodes)
     assert_close(found, expected, tolerance)
@@ -123,7 +122,7 @@ KINDS = ["softmax", "log_softmax", "layer_norm", "rms_norm"]
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_one_row_against_quadrature(kind):
-    vertex = Rows(kind, 1, 6, eps=1e-5, kept=2)
+    vertex = Rows(kind, 1, 6, eps=1e-5, bypass=2)
     mean, root = gaussian(6, 8, rank=3)
     sides = rows_cumulants(vertex, mean, root @ root.mT), by_quadrature(vertex, mean, root, 30)
     for found, expected in zip(*sides, strict=True):
@@ -133,7 +132,7 @@ def test_one_row_against_quadrature(kind):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("std", [0.0, 1e-3])
 def test_rows_with_little_noise_are_linear(kind, std):
-    vertex = Rows(kind, 2, 4, eps=1e-5, kept=1)
+    vertex = Rows(kind, 2, 4, eps=1e-5, bypass=1)
     mean, root = gaussian(7, 9, std)
     jacobian = torch.autograd.functional.jacobian(lambda z: vertex(z[None])[0], mean[0]) @ root[0]
     found = rows_cumulants(vertex, mean, root @ root.mT)
@@ -149,7 +148,7 @@ def test_equal_rows_of_a_softmax_share_their_remainder():
 
 
 def test_a_saturated_softmax_stays_a_distribution():
-    vertex = Rows("softmax", 3, 4, kept=1)
+    vertex = Rows("softmax", 3, 4, bypass=1)
     mean, root = gaussian(8, 13, std=3000.0)
     mean, cov = rows_cumulants(vertex, mean, root @ root.mT)
     p, variances = mean[0, :12], cov[0].diagonal()[:12]
@@ -160,7 +159,7 @@ def test_a_saturated_softmax_stays_a_distribution():
 
 @pytest.mark.parametrize("rank", [2, 7])
 def test_rows_have_two_derivatives_even_where_the_covariance_is_singular(rank):
-    vertex = Rows("softmax", 2, 3, kept=1)
+    vertex = Rows("softmax", 2, 3, bypass=1)
     inputs = [x.requires_grad_() for x in gaussian(9, 7, rank=rank)]
 
     def function(mean, root):
@@ -172,7 +171,7 @@ def test_rows_have_two_derivatives_even_where_the_covariance_is_singular(rank):
 
 @pytest.mark.parametrize("exponent", [-0.5, 0.5, -1.0])
 def test_a_power_is_exact_for_log_normal_units(exponent):
-    vertex = Power(exponent, 1, kept=2)
+    vertex = Power(exponent, 1, bypass=2)
     points, weights = grid(2, 16)
     s = (0.7 + 0.3 * points[:, 0]).exp()
     z = torch.stack([s, 2 * s, points[:, 1] - s], 1)

@@ -14,8 +14,7 @@ from cumulantnet.runtime.propagation.program import Cache, Env, Program, Value
 
 if TYPE_CHECKING:  # these load numba, which the torch backend does without
     from cumulantnet._support.numba_executor import Array
-    from cumulantnet.runtime.backends.capture import Capture
-    from cumulantnet.runtime.backends.recorder import Recorder
+    from cumulantnet.runtime.backends.capture import Capturer
 
 # Above this average, Python's share of a call is small, and threads and reused arrays gain more.
 _MOST_OPERATIONS_A_CALL = 1e6
@@ -71,7 +70,7 @@ class Body:
         self._program.run(NUMBA, env)
         return [env[value.index] for value in self.results]
 
-    def launch(self, run: Recorder, inputs: Sequence[Array]) -> Sequence[Array]:
+    def launch(self, run: Capturer, inputs: Sequence[Array]) -> Sequence[Array]:
         arrays = dict(zip(self.inputs, inputs, strict=True))
         for call in self._constants:
             array = arrays[call.outputs[0]] = run.empty(*call.outputs[0].shape)
@@ -82,30 +81,21 @@ class Body:
         return [arrays[value] for value in self.results]
 
 
-class Replay:
-    """A Program whose body is captured."""
-
-    def __init__(self, body: Body, capture: Capture) -> None:
-        self._body, self._capture, self.nbytes = body, capture, capture.nbytes
-
-    @classmethod
-    def of(cls, program: Program) -> Replay | None:
-        """None where the Program is too large, or a call has no launches."""
+class CapturedProgram:
+    def __init__(self, program: Program) -> None:
+        """Raises UncapturableError where the Program is too large, or a call has no launches."""
         plan = plan_of(program, NUMBA)
         is_small = plan.operations < _MOST_OPERATIONS_A_CALL * len(program.calls) and plan.peak_bytes <= _MOST_BYTES
         if not is_small or not (body := Body(program)).can_launch:
-            return None
+            raise UncapturableError
         from cumulantnet.runtime.backends.capture import Capture
 
-        try:
-            capture = Capture(body, program.dtype)
-        except UncapturableError:
-            return None
+        capture = Capture(body, program.dtype)
         tracked = [value for value, flag in zip(body.results, capture.is_tracked, strict=True) if flag]
         # Results that share no call allow a backward pass each, and one node of autograd would allow only one.
         if capture.nbytes > _MOST_BYTES or (tracked and not body.share_a_call(tracked)):
-            return None
-        return cls(body, capture)
+            raise UncapturableError
+        self._body, self._capture, self.nbytes = body, capture, capture.nbytes
 
     def run(self, env: Env, cache: Cache) -> None:
         """As `Program.run`."""

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import cumulantnet as cn
 from cumulantnet.runtime.backends import capture
-from cumulantnet.runtime.backends.recorder import Recorder, replay
+from cumulantnet.runtime.backends.capture import Capturer, replay
 from cumulantnet.runtime.propagation import lowering
 from cumulantnet.runtime.propagation.evaluation import Evaluation
 from cumulantnet.runtime.training import compiled_trainer
@@ -27,7 +27,7 @@ class Runs:
 
     def __init__(self, monkeypatch):
         self.replayed, self.is_on = [], True
-        run, forward, replay = Evaluation.run, capture._Workspace.forward, lowering.Lowered.replay
+        run, forward, replay = Evaluation.run, capture._Workspace.forward, lowering.Lowered.captured
 
         def noted_forward(*arguments):
             self.replayed[-1] = has_run = forward(*arguments)
@@ -35,7 +35,7 @@ class Runs:
 
         monkeypatch.setattr(Evaluation, "run", lambda each: self.replayed.append(False) or run(each))
         monkeypatch.setattr(capture._Workspace, "forward", noted_forward)
-        monkeypatch.setattr(lowering.Lowered, "replay", property(lambda each: self.is_on and replay.__get__(each)))
+        monkeypatch.setattr(lowering.Lowered, "captured", property(lambda each: self.is_on and replay.__get__(each)))
 
     def compare(self, function, tolerance=1e-10):
         """Both ways give the same tensors and warnings. Returns whether the second replayed, and the warnings."""
@@ -92,7 +92,7 @@ def test_factors_and_traces_are_replayed_with_their_gradients(runs, activation):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_small_products_at_the_edges_of_their_tiles(dtype):
-    random, run, cases = np.random.default_rng(0), Recorder(np.dtype(dtype)), []
+    random, run, cases = np.random.default_rng(0), Capturer(np.dtype(dtype)), []
 
     def stack(count, rows, columns):
         if random.random() < 0.5:
@@ -203,17 +203,17 @@ def test_threads_get_the_same_bits_and_never_wait(runs):
         found = list(pool.map(lambda model: with_gradients(model, x), models * 10))
     torch.testing.assert_close(found, expected * 10, rtol=0, atol=0)
     (lowered,) = lowering._remembered.values()
-    lowered.replay._capture._idle.clear()  # as in a child that was forked during a replay
+    lowered.captured._capture._idle.clear()  # as in a child that was forked during a replay
     torch.testing.assert_close(with_gradients(models[0], x), expected[0], rtol=0, atol=0)
     assert runs.replayed[-1]
 
 
 def test_captures_stay_within_their_memory(runs, monkeypatch):
-    monkeypatch.setattr("cumulantnet.runtime.propagation.replay._MOST_BYTES", 400_000)
+    monkeypatch.setattr("cumulantnet.runtime.propagation.capture._MOST_BYTES", 400_000)
     monkeypatch.setattr(lowering, "_MOST_CAPTURED_BYTES", 200_000)
     for width in (5, 6, 7, 8, 30):
         cn.propagate(network(nn.ReLU(), (2, width, 1)), gaussians(1.0), 2, "numba")
-        assert sum(each.replay.nbytes for each in lowering._remembered.values() if each.replay) <= 600_000
+        assert sum(each.captured.nbytes for each in lowering._remembered.values() if each.captured) <= 600_000
     assert runs.replayed == [True] * 4 + [False]
 
 
