@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
 from cumulantnet._base.errors import CumulantNetError, ValidityError
+from cumulantnet._base.pickling import public
 from cumulantnet.runtime.base.checks import checked_weights, whole_number
 from cumulantnet.runtime.statistics.cumulants import Cumulants
 from cumulantnet.runtime.statistics.statistics import Statistics
@@ -79,6 +80,7 @@ class _Hill:
         return np.asarray(np.maximum(pieces, 0).sum(-1))
 
 
+@public(_Hill, module="cumulantnet.densities")
 @dataclass(frozen=True, eq=False)
 class Density:
     """The distribution of one output unit: a weighted sum with one term for each group.

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from cumulantnet._base.activation_text import relu_series
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.named_activations import NAMED_ACTIVATIONS, kinks_and_slope, parameters_of
+from cumulantnet._base.pickling import public
 
 
 def finite_number(value: Any, what: str) -> float:
@@ -57,6 +58,7 @@ def _one_step(module: nn.Module, formula: Callable[[Tensor], Tensor], z: Tensor)
     return listener.run(module, formula, z) if listener.run else formula(z)
 
 
+@public()
 class Quadratic(nn.Module):
     """The activation z + alpha z^2."""
 
@@ -76,6 +78,7 @@ class Quadratic(nn.Module):
         return f"alpha={self.alpha}"
 
 
+@public()
 class Polynomial(nn.Module):
     """The activation c_0 + c_1 z + c_2 z^2 + ..., from `coefficients` = [c_0, c_1, ...]."""
 
@@ -111,6 +114,7 @@ class NamedActivation(nn.Module):
         return self.name
 
 
+@public()
 class Elementwise(nn.Module):
     """Any other activation: a torch function that acts on each entry alone and accepts float64.
 

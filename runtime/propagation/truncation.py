@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.pickling import public
 from cumulantnet.runtime.base.checks import whole_number
 
 _MOST_EXACT_ORDER = 4
@@ -13,6 +14,7 @@ _MOST_COMPONENTS = 1000
 _MOST_BUDGET = 8
 
 
+@public()
 @dataclass(frozen=True)
 class Truncation:
     """Carry the cumulants up to `order` after each activation.

@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.pickling import public
 from cumulantnet.runtime.base.checks import finite_tensor, require_semidefinite, require_symmetric, whole_number
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.base.names import Names, checked_names, entry_names, matched
@@ -399,6 +400,9 @@ class DiagonalStorage(Storage):
 
     def selected(self, columns: list[int]) -> Storage:
         return DiagonalStorage(self.mean[:, columns], self.std[:, columns])
+
+
+public(DenseStorage, PackedStorage, Subspace, DiagonalStorage)(Cumulants)
 
 
 def _digests(tensors: Sequence[Lazy]) -> Hashable | None:

@@ -14,11 +14,18 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.pickling import public
 from cumulantnet.runtime.base.checks import checked_weights, finite_tensor, whole_number
 from cumulantnet.runtime.base.class_names import numeric_values, positions_among
 from cumulantnet.runtime.base.names import checked_names, matched, quoted
 from cumulantnet.runtime.statistics.cumulants import Cumulants, Subspace
-from cumulantnet.runtime.statistics.disclosure import Provenance, exposed_groups, exposed_residual, pooled_extremes
+from cumulantnet.runtime.statistics.disclosure import (
+    Extremes,
+    Provenance,
+    exposed_groups,
+    exposed_residual,
+    pooled_extremes,
+)
 from cumulantnet.runtime.statistics.labels import label_array
 from cumulantnet.runtime.statistics.mixtures import pooled
 from cumulantnet.runtime.statistics.packing import packed_size
@@ -27,6 +34,7 @@ from cumulantnet.runtime.statistics.saving import save
 _MOST_ROWS = 2**53  # which float64 still counts exactly
 
 
+@public(Provenance, Extremes)
 class Statistics:
     """Groups (classes, or the mixture components of classes) along the one batch axis of `cumulants`.
 

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.pickling import public
 from cumulantnet._base.progress import progress
 from cumulantnet.runtime.base import memory
 from cumulantnet.runtime.base.names import Names, matched
@@ -35,6 +36,7 @@ from cumulantnet.runtime.statistics.statistics import Statistics
 Group = tuple[Any, int]  # a label, and the number of a component of that class
 
 
+@public(PowerSums)
 class Accumulator:
     """Running sums from which the cumulants of each class follow, up to `order`.
 
