@@ -1,13 +1,15 @@
 """The command line."""
 
 import contextlib
+import dataclasses
 import importlib
+import inspect
 import io
 import re
 import sys
 import warnings
-from collections.abc import Sequence
-from typing import Annotated, TextIO, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, TextIO, cast
 
 import typer
 
@@ -16,20 +18,20 @@ from cumulantnet._base.progress import logging_progress, signs_of_life
 from cumulantnet._base.text import printable_lines
 from cumulantnet.cli import outputs
 
-# Each with the kind of file that its --out names.
-_COMMANDS = {
-    "selfcheck": None,
-    "derive": None,
-    "render": outputs.DRAWING,
-    "generate": outputs.KERNEL,
-    "estimate": outputs.STATISTICS,
-    "merge": outputs.STATISTICS,
-    "train": outputs.MODEL,
-    "evaluate": None,
-    "predict": outputs.PREDICTIONS,
-    "explain": outputs.REPORT,
-    "reproduce": outputs.SUMMARY,
-    "machine": None,
+# Each with its options that name a file to write, and the kind of that file.
+_COMMANDS: dict[str, dict[str, outputs.Kind]] = {
+    "selfcheck": {},
+    "derive": {},
+    "render": {"out": outputs.DRAWING},
+    "generate": {"out": outputs.KERNEL},
+    "estimate": {"out": outputs.STATISTICS},
+    "merge": {"out": outputs.STATISTICS},
+    "train": {"out": outputs.MODEL},
+    "evaluate": {},
+    "predict": {"out": outputs.PREDICTIONS},
+    "explain": {"out": outputs.REPORT},
+    "reproduce": {"out": outputs.SUMMARY},
+    "machine": {},
 }
 _REFUSED = 2
 _INTERRUPTED = 130
@@ -72,10 +74,30 @@ def _application() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
     application.callback()(_top_level)
-    for name, kind in _COMMANDS.items():
+    for name, kinds in _COMMANDS.items():
         command = getattr(importlib.import_module(f"{__name__}.commands.{name}"), name)
-        application.command(name)(outputs.guarded(command, kind) if kind else command)
+        application.command(name, help=command.__doc__)(_flattened(command, kinds))
     return application
+
+
+def _flattened(command: Callable[..., None], kinds: Mapping[str, outputs.Kind]) -> Callable[..., None]:
+    """The command as typer sees it: a dataclass of options stands for its fields, and one that writes has --force."""
+    own = inspect.signature(command).parameters
+    groups = {name: part.annotation for name, part in own.items() if dataclasses.is_dataclass(part.annotation)}
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+    parameters = [
+        field for name, part in own.items() for field in (fields[name].values() if name in groups else [part])
+    ]
+    parameters += [outputs.FORCE] if kinds else []
+
+    def run(force: bool = False, **given: Any) -> None:
+        outputs.require_safe(given, kinds, force)
+        grouped = {name: group(**{field: given.pop(field) for field in fields[name]}) for name, group in groups.items()}
+        command(**given, **grouped)
+
+    vars(run)["__signature__"] = inspect.Signature([part.replace(kind=part.KEYWORD_ONLY) for part in parameters])
+    run.__annotations__ = {part.name: part.annotation for part in parameters}
+    return run
 
 
 def _print_version(wanted: bool) -> None:

@@ -2,17 +2,17 @@
 
 import dataclasses
 import enum
-import functools
-import inspect
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from cumulantnet._base.errors import CumulantNetError
+
+TASKS = ("xor", "hills", "digits", "mnist")
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A model that `train --out` saved, or an ONNX file.")]
 Source = Annotated[
@@ -32,7 +32,7 @@ class DecimalMark(enum.StrEnum):
 
 @dataclasses.dataclass(frozen=True)
 class DataOptions:
-    """The options that say how SOURCE is read. `reads_data` gives them to a command."""
+    """The options that say how SOURCE is read. A command takes them all as one parameter."""
 
     label: Annotated[
         str | None,
@@ -68,30 +68,6 @@ class DataOptions:
     ] = None
     data_dir: DataDir = None
 
-    @property
-    def files(self) -> list[str]:
-        """What may name a further input file, for `check_output`."""
-        return [name for name in (self.label, *(self.target or ())) if name]
-
-
-def reads_data(command: Callable[..., None]) -> Callable[..., None]:
-    """On the command line, the fields of `DataOptions` take the place of the command's parameter `data_options`."""
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    shared = inspect.signature(DataOptions).parameters
-    parameters = [
-        part.replace(kind=keyword)
-        for name, parameter in inspect.signature(command).parameters.items()
-        for part in (shared.values() if name == "data_options" else [parameter])
-    ]
-
-    @functools.wraps(command)
-    def expanded(**given: Any) -> None:
-        command(data_options=DataOptions(**{name: given.pop(name) for name in shared}), **given)
-
-    vars(expanded)["__signature__"] = inspect.Signature(parameters)
-    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return expanded
-
 
 NO_DATA_OPTIONS = DataOptions()
 InputOrder = Annotated[
@@ -123,10 +99,6 @@ Components = Annotated[
 ]
 Seed = Annotated[int, typer.Option("--seed", min=0, max=2**32 - 1, metavar="S", help="The seed of all random choices.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
-
-
-def check_output(path: Path, *inputs: str | Path | None) -> None:
-    """Superseded by `outputs.guarded`; goes once no command calls it."""
 
 
 def refuse_options(given: Mapping[str, object], reason: str) -> None:

@@ -1,11 +1,10 @@
 """The guard on `--out`: no command replaces one of its inputs, or without --force a file of another kind."""
 
-import functools
 import glob
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -13,6 +12,8 @@ import typer
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.files import status_of
+from cumulantnet.cli.options import TASKS
+from cumulantnet.studies import STUDIES
 
 
 class Kind(NamedTuple):
@@ -36,78 +37,71 @@ DRAWING = Kind(
 )
 
 _SEARCHED_BYTES = 1 << 26  # a PDF file names its creator at the end
+_DIAGRAM_ID = r"1|[r-z.]*r[r-z.]*|[a-z]-.+"  # as in the name of its file
 # The parameters of a command that may name a file which it reads.
 _INPUTS = ("model", "source", "data", "files", "label", "target")
-_Force = Annotated[bool, typer.Option("--force", help="Let --out replace a file of another kind, but never an input.")]
+FORCE = inspect.Parameter(
+    "force",
+    inspect.Parameter.KEYWORD_ONLY,
+    default=False,
+    annotation=Annotated[bool, typer.Option("--force", help="Replace a file of another kind, but never an input.")],
+)
 
 
-def guarded(command: Callable[..., None], kind: Kind) -> Callable[..., None]:
-    """The command with the option --force. Its `out` is checked before it starts."""
+def require_safe(given: Mapping[str, Any], kinds: Mapping[str, Kind], force: bool) -> None:
+    """Check each file that a command with these arguments will write, before it starts."""
+    for option, kind in kinds.items():
+        for path in _written(Path(given[option]), given, kind) if given[option] else ():
+            _require_writable(path, option)
+            if not path.exists():
+                continue
+            if any(file.exists() and path.samefile(file) for file in _read(given)):
+                raise CumulantNetError(f"--{option} {path} would overwrite an input; name another file")
+            with path.open("rb") as file:
+                start = file.read(_SEARCHED_BYTES)
+            if start and not force and not re.search(kind.signature, start):
+                raise CumulantNetError(
+                    f"{path} exists, and is no {kind.name} that cumulantnet wrote; name another file, or pass --force"
+                )
 
-    @functools.wraps(command)
-    def checked(*, force: bool, **given: Any) -> None:
-        for path in _written(given, kind) if given["out"] else ():
-            _require_writable(path)
-            if path.exists():
-                _require_replaceable(path, kind, _read(given), force)
-        command(**given)
 
-    option = inspect.Parameter("force", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_Force)
-    vars(checked)["__signature__"] = inspect.Signature([*inspect.signature(command).parameters.values(), option])
-    checked.__annotations__ = command.__annotations__ | {"force": _Force}
-    return checked
-
-
-def _written(given: Mapping[str, Any], kind: Kind) -> list[Path]:
+def _written(out: Path, given: Mapping[str, Any], kind: Kind) -> list[Path]:
     """The files that `out` stands for, as the writer will resolve them."""
-    out = Path(given["out"])
-    status_of(out)  # refuses a loop of links
-    if not out.exists():  # absent/../data.csv is data.csv
-        resolved = Path(os.path.realpath(out))
-        out = resolved if resolved.exists() else out
-    if kind is SUMMARY:
-        return [out / "summary.md"]
+    if not status_of(out) and (resolved := Path(os.path.realpath(out))).exists():  # absent/../data.csv is data.csv
+        out = resolved
+    if kind is SUMMARY:  # figures and tables have no signature, so the folder must be one of studies
+        is_ours = any(out.glob("runs/*.jsonl")) or any(out.glob("*/findings.json"))
+        found = (path for name in STUDIES if given["study"] in (name, "all") for path in out.glob(f"{name}/*"))
+        return [out / "summary.md", *(path for path in found if path.suffix in (".png", ".csv") and not is_ours)]
     if kind is not DRAWING:
         return [out]
-    if out.is_dir():
-        suffix = {"tikz": "tex", None: "svg"}.get(given["output_format"], given["output_format"])
-        out /= f"{'equation' if given['equation'] else 'sheet'}.{suffix}"
-    further_pages = out.parent.glob(f"{glob.escape(out.stem)}-[0-9]*.svg") if given["height"] else ()
-    return [out, *further_pages]
+    if not out.is_dir():
+        return [out, *(out.parent.glob(f"{glob.escape(out.stem)}-[0-9]*.svg") if given["height"] else ())]
+    suffix = {"tikz": "tex", None: "svg"}.get(given["output_format"], given["output_format"])
+    stem = "equation" if given["equation"] else "sheet"
+    return [path for path in out.glob(f"*.{suffix}") if re.fullmatch(rf"{stem}(-\d+)?|{_DIAGRAM_ID}", path.stem)]
 
 
 def _read(given: Mapping[str, Any]) -> Iterator[Path]:
     """The files that the arguments name, and those that are read along with them."""
     from cumulantnet.runtime.io.data_files import companions
 
-    for value in map(given.get, _INPUTS):
+    for option in _INPUTS:
+        value = given.get(option)
         for name in value if isinstance(value, list | tuple) else [value]:
-            if name and os.path.isfile(name):
-                yield Path(name)
-                yield from companions(Path(name))
+            if name and os.path.isfile(name) and not (option in ("source", "data") and name in TASKS):
+                yield from (Path(name), *companions(Path(name)))
     if folder := given.get("data_dir"):
         found = (path for pattern in ("*", "*/*", "*/raw/*") for path in Path(folder).glob(pattern))
         yield from (path for path in found if re.search("images|labels", path.name.lower()))
 
 
-def _require_writable(path: Path) -> None:
+def _require_writable(path: Path, option: str) -> None:
     if status_of(path) and not path.is_file():
-        raise CumulantNetError(f"--out {path} is {'a folder; name a file' if path.is_dir() else 'not a regular file'}")
+        what = "a folder; name a file" if path.is_dir() else "not a regular file"
+        raise CumulantNetError(f"--{option} {path} is {what}")
     folder = next(parent for parent in path.resolve().parents if parent.exists())
     if not folder.is_dir():
         raise CumulantNetError(f"cannot write {path}: {folder} is not a folder")
     if not os.access(folder, os.W_OK | os.X_OK):
         raise CumulantNetError(f"cannot write {path}: the folder {folder} is read-only")
-
-
-def _require_replaceable(path: Path, kind: Kind, inputs: Iterator[Path], force: bool) -> None:
-    if any(file.exists() and path.samefile(file) for file in inputs):
-        raise CumulantNetError(f"--out {path} would overwrite an input; name another file")
-    if force:
-        return
-    with path.open("rb") as file:
-        start = file.read(_SEARCHED_BYTES)
-    if start and not re.search(kind.signature, start):
-        raise CumulantNetError(
-            f"{path} exists, and is no {kind.name} that cumulantnet wrote; name another file, or pass --force"
-        )

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.text import printable
-from cumulantnet.cli.options import NO_DATA_OPTIONS, DataOptions, DecimalMark, refuse_options
+from cumulantnet.cli.options import NO_DATA_OPTIONS, TASKS, DataOptions, DecimalMark, refuse_options
 from cumulantnet.runtime.base.class_names import positions_among
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.io.data_files import read_dataset
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from cumulantnet.runtime.statistics.statistics import Statistics
     from cumulantnet.tasks import MixtureTask
 
-TASKS = ("xor", "hills", "digits", "mnist")
 # The thesis tests on 10,000 samples too, which leaves an accuracy uncertain by a quarter of a point.
 _TRAINING_SAMPLES, _TEST_SAMPLES = 10_000, 100_000
 

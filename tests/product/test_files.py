@@ -107,6 +107,10 @@ def folder(tmp_path, monkeypatch):
         ("generate --truncation 1 --backend torch --out mine.py", "mine.py"),
         *[(f"render --order 1 --out mine.{suffix}", f"mine.{suffix}") for suffix in ("svg", "tex")],
         ("render --order 1 --format tikz --equation --out .", "equation.tex"),
+        *[
+            (f"render --order 2 --format {kind} --out .", f"r.rs.{end}")
+            for kind, end in [("svg",) * 2, ("tikz", "tex")]
+        ],
     ],
 )
 def test_only_force_replaces_a_file_of_another_kind(folder, capsys, command, file):
@@ -118,11 +122,22 @@ def test_only_force_replaces_a_file_of_another_kind(folder, capsys, command, fil
     assert main(command.split()) == 0
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_an_output_may_have_the_name_of_a_task(folder):
+    assert [main(["estimate", "xor", "--out", "xor"]) for _ in range(2)] == [0, 0]
+
+
 def test_similar_files_are_of_another_kind(folder):
     (folder / "summary.md").write_text("# Minutes")
     (folder / "figure-2.svg").write_text("<svg/>")
-    before = {path: path.read_bytes() for path in folder.iterdir()}
+    (folder / "work" / "mnist").mkdir(parents=True)
+    (folder / "work" / "mnist" / "accuracy.csv").write_text("my own")
+    before = contents(folder)
     for command in (
+        "reproduce mnist --quick --out work",
         "estimate in.csv --out net",
         "train in.csv --out stats",
         "predict net xor --noise 1 --out in.csv",
@@ -130,7 +145,7 @@ def test_similar_files_are_of_another_kind(folder):
         "render --order 2 --height 72 --out figure.svg",
     ):
         assert main(command.split()) == 2
-    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    assert contents(folder) == before
 
 
 def test_not_even_force_replaces_an_input_or_its_companions(folder, capsys):
@@ -142,7 +157,7 @@ def test_not_even_force_replaces_an_input_or_its_companions(folder, capsys):
     weights = [onnx.numpy_helper.from_array(np.eye(2, dtype="f4"), "w")]
     graph = onnx.helper.make_graph([onnx.helper.make_node("MatMul", "xw", "y")], "graph", *ends, weights)
     onnx.save(onnx.helper.make_model(graph), "n.onnx", save_as_external_data=True, location="w", size_threshold=0)
-    before = {path: path.read_bytes() for path in folder.iterdir()}
+    before = contents(folder)
     for command in (
         *(f"estimate in.csv --out {name}" for name in ("absent/../in.csv", "soft", "hard", folder / "in.csv")),
         "estimate a-images-idx3-ubyte --out a-labels-idx1-ubyte",
@@ -154,7 +169,7 @@ def test_not_even_force_replaces_an_input_or_its_companions(folder, capsys):
     ):
         assert main([*command.split(), "--force"]) == 2
         assert "would overwrite an input" in capsys.readouterr().err
-    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    assert contents(folder) == before
 
 
 def test_control_characters_never_reach_the_terminal(folder, capsys):

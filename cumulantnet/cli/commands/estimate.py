@@ -14,7 +14,6 @@ from cumulantnet.cli.statistics_output import Confidential, Float32, Out, write_
 _MNIST_ROWS = [5923, 6742, 5958, 6131, 5842, 5421, 5918, 6265, 5851, 5949]
 
 
-@options.reads_data
 def estimate(
     data: Annotated[
         str,

@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from torch import nn
 
 
-@options.reads_data
 def evaluate(
     model: options.ModelFile,
     source: options.Source,

@@ -11,7 +11,6 @@ from cumulantnet.cli import options
 from cumulantnet.cli.training_settings import ObjectiveOption
 
 
-@options.reads_data
 def explain(
     model: options.ModelFile,
     source: options.Source,

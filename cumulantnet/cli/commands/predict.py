@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from torch import nn
 
 
-@options.reads_data
 def predict(
     model: options.ModelFile,
     source: options.Source,

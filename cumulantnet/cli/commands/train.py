@@ -19,7 +19,6 @@ from cumulantnet.cli.training_settings import (
 )
 
 
-@options.reads_data
 def train(
     source: Annotated[
         str,
