@@ -69,7 +69,7 @@ def _shared_slices() -> list[Repeats]:
 
 
 def standalone_source(spec: KernelSpec, backend: str, function: str | None = None) -> str:
-    """A module that needs nothing but its backend. `function`, an expression in z, fixes a general activation."""
+    """A module that needs nothing but its backend. `function`, an `Integrand` as text, fixes a general activation."""
     ir = kernel_ir(spec)
     return bundled(backend, _header(spec, backend), _definitions(ir, ir.slices, backend, function))
 
@@ -78,6 +78,8 @@ def _definitions(ir: KernelIR, slices: Sequence[Repeats], backend: str, function
     spec, printer = ir.spec, {"torch": torch_printer, "numba": numba_printer}[backend]
     has_layer = spec.family is not None and not spec.variant
     entry_points = printer.entry_points(ir, _layer_summary(spec, function), function) if has_layer else []
+    if function:
+        entry_points.append(["@functools.cache", "def _activation() -> Integrand:", f"    return {function}"])
     maps = (stage for repeats in slices for stage in slice_stages(repeats))
     return [*entry_points, *printer.definitions([*ir.stages, *maps])]
 

@@ -1,8 +1,9 @@
 """Formulas as numbers. What is evaluated is the very `Formula` that is printed."""
 
+import contextlib
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -12,17 +13,22 @@ import sympy
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.family import GENERAL, Family
 from cumulantnet._base.progress import tracked
+from cumulantnet._support.gaussian_averages import Extent, VertexError
+from cumulantnet._support.gaussian_quadrature import Integrand
+from cumulantnet._support.gaussian_series import MOST_TERMS
+from cumulantnet._support.gaussian_vertices import Request, dress, integrated
 from cumulantnet.diagrams.diagram import INDICES, Diagram
 from cumulantnet.diagrams.formulas import Factor, Formula, Vertex, formula
 from cumulantnet.diagrams.powers import Powers, from_powers, set_partitions
 from cumulantnet.diagrams.symbols import Expr
-from cumulantnet.diagrams.vertex_values import Array, hermite_coefficients
+from cumulantnet.diagrams.vertex_values import Array
 
 # The array of a factor and the index of each of its axes; None for a cumulant that the input does not hold.
 Operand = tuple[Array, Sequence[str]] | None
 _MOST_ENTRIES = 10**8
 _MOST_INDICES = 52  # of numpy's einsum
 _MOST_GENERAL_ORDER = 6
+_EDGE_TOLERANCE = 1e-7  # of the product of the two standard deviations
 
 
 def as_array(values: Any, name: str) -> Array:
@@ -101,6 +107,57 @@ def summed(values: Iterable[tuple[int, Any]], units: int, order: int) -> Array:
     return total
 
 
+class _GaussianAverages:
+    """The vertices and summed edges that a cumulant of this order can hold, by the runtime's array route."""
+
+    def __init__(self, function: Integrand, mean: Array, cov: Array, order: int) -> None:
+        request = Request(
+            [(function, len(mean))], max(2 * order - 2, 2), 0, order - 1, terms=MOST_TERMS if order > 1 else None
+        )
+        with _as_refusals():
+            self.dressing = dress(request, np, mean[None], cov[None])
+        self.cov, self.values = cov, self.dressing.found.values
+        if not np.isfinite(self.values).all():
+            raise CumulantNetError("phi must map an array to finite values of the same shape")
+
+    def vertex(self, power: int, legs: int) -> Array:
+        if legs >= self.values.shape[1]:
+            with _as_refusals():
+                self.values = self.dressing.averages(Extent(len(self.values), legs, 0, 0)).values
+        return self.values[power - 1, legs]
+
+    def summed_edge(self, first: int, second: int) -> Array:
+        """Between these powers. Pairs for which the series is too slow are integrated."""
+        dressing, (_, values, hermite) = self.dressing, self.dressing.found
+        rho = (self.cov / dressing.scale / dressing.scale[:, None]).clip(-1, 1)
+        total = np.zeros_like(rho)
+        for left, right in zip(hermite[first - 1, ::-1], hermite[second - 1, ::-1], strict=True):
+            total = (total + left[:, None] * right) * rho
+        with _as_refusals():
+            variances = [values[2 * power - 1, 0] - values[power - 1, 0] ** 2 for power in (first, second)]
+            rests = [
+                (1 - np.square(hermite[p - 1]).sum(0) / v).clip(0)
+                for p, v in zip((first, second), variances, strict=True)
+            ]
+            rests = [
+                np.where((v > 0) & (dressing.std >= dressing.scale), rest, 0)
+                for v, rest in zip(variances, rests, strict=True)
+            ]
+            is_slow = abs(rho) ** (MOST_TERMS + 1) * np.sqrt(np.outer(*rests)) > _EDGE_TOLERANCE
+            pairs = np.array(np.nonzero(is_slow & ~np.eye(len(rho), dtype=bool)))
+            total[*pairs] = integrated(dressing, pairs, rho[*pairs], (first, second))[0]
+        return total
+
+
+@contextlib.contextmanager
+def _as_refusals() -> Iterator[None]:
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except VertexError as error:
+        raise CumulantNetError(str(error)) from None
+
+
 def general_cumulant(
     order: int, diagrams: Callable[[int], Sequence[Diagram]], phi: Callable[[Array], Any], cumulants: list[Array]
 ) -> Array:
@@ -109,22 +166,13 @@ def general_cumulant(
         raise CumulantNetError(f"a general activation is evaluated up to order {_MOST_GENERAL_ORDER}, not {order}")
     mean, units = cumulants[0], len(cumulants[0])
     result, cov = zeros(units, order), cumulants[1] if len(cumulants) > 1 else zeros(units, 2)
-    std = np.sqrt(cov.diagonal().clip(0))
-    inverse = np.divide(1, std, out=np.zeros(units), where=std > 0)
-    shift, hermite = hermite_coefficients(phi, mean, std, order)
+    averages = _GaussianAverages(phi if isinstance(phi, Integrand) else Integrand(np, phi), mean, cov, order)
 
     def operand(factor: Factor) -> Operand:
         if not isinstance(factor, Vertex):
             return cumulant_operand(cumulants, factor)
         assert factor.legs is not None
-        scale = math.sqrt(math.factorial(factor.legs)) * inverse**factor.legs
-        return scale * hermite[factor.power - 1, factor.legs], factor.indices
-
-    def series(first: int, second: int) -> Array:
-        total, correlation = zeros(units, 2), (cov * inverse * inverse[:, None]).clip(-1, 1)
-        for left, right in zip(hermite[first - 1, :0:-1], hermite[second - 1, :0:-1], strict=True):
-            total = (total + left[:, None] * right) * correlation
-        return total
+        return averages.vertex(factor.power, factor.legs), factor.indices
 
     @cache
     def of_powers(powers: Powers) -> Array:
@@ -132,7 +180,7 @@ def general_cumulant(
         total = zeros(units, len(present))
         for term in (term for diagram in diagrams(len(present)) for term in diagram.terms()):
             value = formula(term, GENERAL, present)
-            total += series(*present) if value.is_series else contracted(value, len(present), operand, {})
+            total += averages.summed_edge(*present) if value.is_series else contracted(value, len(present), operand, {})
         return total.reshape([units if power else 1 for power in powers])
 
     # Coarser patterns of equal indices come later, and overwrite the entries that they share with finer ones.
@@ -141,4 +189,4 @@ def general_cumulant(
         grids = np.indices((units,) * len(blocks), sparse=True)
         where = tuple(grid for output in range(order) for grid, b in zip(grids, blocks, strict=True) if output in b)
         result[where] = sum(count * math.prod(map(of_powers, factors)) for count, factors in products)
-    return result + shift if order == 1 else result
+    return result + averages.dressing.found.shift if order == 1 else result

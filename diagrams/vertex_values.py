@@ -4,7 +4,7 @@ By parts, v_k = std^-k E[phi(mean + std u) He_k(u)] for a standard normal u. Tha
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -13,14 +13,12 @@ import sympy
 from numpy.typing import NDArray
 
 from cumulantnet._base.activation_text import ParsedActivation
-from cumulantnet._base.errors import CumulantNetError
-from cumulantnet._base.named_activations import NAMED_ACTIVATIONS, evaluated, function_source, parameters_of
+from cumulantnet._base.named_activations import NAMED_ACTIVATIONS, activation_source, evaluated, parameters_of
+from cumulantnet._support.gaussian_quadrature import Integrand
 from cumulantnet.diagrams.diagram_sum import Note
 from cumulantnet.diagrams.symbols import Expr, index, symbol
 
 Array = NDArray[np.float64]
-SERIES_TERMS = 400  # of a summed edge
-_REACH = 13  # standard deviations, beyond which every Hermite function times the density is below 1e-18
 _Z, _U = sympy.symbols("z u", real=True)
 _STEP, _BELL, _HERMITE = sympy.symbols("Phi N He")  # of mean / std, in the closed forms
 _IN_SYMPY: dict[str, Any] = {
@@ -93,37 +91,10 @@ def vertex_notes(activation: ParsedActivation) -> Iterator[Note]:
     )
 
 
-def activation_function(activation: ParsedActivation) -> Callable[[Array], Any]:
-    source = function_source(activation.name, activation.parameters, "numpy")
-    function: Callable[[Array], Any] = np.errstate(all="ignore")(eval(source, {"np": np, "math": math}))
+def activation_function(activation: ParsedActivation) -> Integrand:
+    source = activation_source(activation.name, activation.parameters, "numpy")
+    function: Integrand = eval(source, {"Integrand": Integrand, "np": np, "math": math})  # the table's text
     return function
-
-
-def hermite_coefficients(phi: Callable[[Array], Any], mean: Array, std: Array, powers: int) -> tuple[Array, Array]:
-    """E[phi] (units,), and std^k v_k / sqrt(k!) of each power of phi - E[phi] (powers, terms + 1, units)."""
-    u, weights = _nodes(mean, std)
-    values = np.asarray(phi(mean[:, None] + std[:, None] * u), dtype=float)
-    if values.shape != u.shape or not np.isfinite(values).all():
-        raise CumulantNetError("phi must map a NumPy array to finite values of the same shape")
-    shift = (weights * values).sum(1)
-    weighted = weights * (values - shift[:, None]) ** np.arange(1, powers + 1)[:, None, None]
-    rows, hermite, before = [], np.ones_like(u), np.zeros_like(u)
-    for k in range(SERIES_TERMS + 1):
-        rows.append(np.einsum("prq,rq->pr", weighted, hermite))
-        hermite, before = (u * hermite - math.sqrt(k) * before) / math.sqrt(k + 1), hermite
-    return shift, np.stack(rows, axis=1)
-
-
-def _nodes(mean: Array, std: Array) -> tuple[Array, Array]:
-    """Gauss-Legendre panels in u. They meet and grow finer at z = 0, where activations bend."""
-    steps = 2.0 ** np.arange(-4, 7)
-    bends = (np.array([0, *steps, *-steps]) - mean[:, None]) / np.where(std > 0, std, 1)[:, None]
-    even = np.tile(np.linspace(-_REACH, _REACH, 8 * _REACH + 1), (len(mean), 1))
-    edges = np.sort(np.concatenate([even, bends.clip(-_REACH, _REACH)], axis=1))[..., None]
-    points, weights = np.polynomial.legendre.leggauss(12)
-    halves = np.diff(edges, axis=1) / 2
-    u = (edges[:, :-1] + halves * (1 + points)).reshape(len(mean), -1)
-    return u, (halves * weights).reshape(u.shape) * np.exp(-u * u / 2) / math.sqrt(math.tau)
 
 
 def _parameters(activation: ParsedActivation) -> dict[str, Expr]:

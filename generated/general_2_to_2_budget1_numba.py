@@ -13,9 +13,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from cumulantnet._support.numba_door import admit, derivatives, panel_vertices_with_adjoint, relayout
+import numpy as np
+
+from cumulantnet._support.gaussian_quadrature import Integrand
 from cumulantnet._support.numba_executor import Array, Executor, Pointer
 from cumulantnet._support.numba_lanes import VECTOR_BYTES, load, store, view, zero_lanes
+from cumulantnet._support.numba_layer import admit, corrected, derivatives, layer_vertices, relayout
 from cumulantnet._support.numba_series import series, series_adjoint
 from cumulantnet._support.numba_tracing import traced, vectors
 from cumulantnet.generated.linear_4_numba import slice_r, slice_rs
@@ -46,10 +49,11 @@ def _block(run: Executor, arrays: Sequence[Array], couplings: Sequence[Any]) -> 
     x = [relayout(run, cumulant, weight.shape[1], n, packed=True) for n, cumulant in enumerate(dense, 1)]
     (z_r,) = slice_r(run, weight, x[0], bias)
     (z_rs,) = slice_rs(run, weight, x[1])
-    shift, vertices, hermite, inverse_std = panel_vertices_with_adjoint(
-        run, couplings[0], couplings[1] if couplings[1:] else (), z_r, z_rs, (2, 0, 1)
+    shift, vertices, hermite, inverse_std, correction = layer_vertices(
+        run, Integrand(np, *couplings), z_r, z_rs, (2, 0, 1)
     )
     y = activate(run, z_r, z_rs, shift, vertices, hermite, inverse_std)
+    y = corrected(run, y, correction)
     return [relayout(run, cumulant, len(weight), n, packed=False) for n, cumulant in enumerate(y, 1)]
 
 

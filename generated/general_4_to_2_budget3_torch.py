@@ -11,13 +11,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from cumulantnet._support.gaussian_quadrature import Integrand
 from cumulantnet._support.interface import ActivationKernel, Cost, Shape, Stage, StageCost, VertexCounts
 from cumulantnet._support.shapes import packed_size
-from cumulantnet._support.torch_door import admit, panel_vertices, release
+from cumulantnet._support.torch_layer import admit, release
 from cumulantnet._support.torch_series import series
 from cumulantnet._support.torch_tables import coincidence, gather
+from cumulantnet._support.torch_vertices import corrected, layer_vertices
 from cumulantnet.generated.linear_4_torch import (
     SLICE_R,
     SLICE_RRRS,
@@ -52,10 +55,11 @@ def layer(
     (z_rrss,) = slice_rrss(weight, x_rrss)
     (x_rrrs,) = arrange_rrrs(x[0], x[3])
     (z_rrrs,) = slice_rrrs(weight, x_rrrs)
-    shift, vertices, hermite, inverse_std = panel_vertices(
-        couplings[0], couplings[1] if couplings[1:] else (), z_r, z_rs, (2, 5, 1)
+    shift, vertices, hermite, inverse_std, correction = layer_vertices(
+        Integrand(torch, *couplings), z_r, z_rs, (2, 5, 1)
     )
-    return release(batch, activate(z_r, z_rs, z_rrs, z_rrss, z_rrrs, shift, vertices, hermite, inverse_std))
+    y = activate(z_r, z_rs, z_rrs, z_rrss, z_rrrs, shift, vertices, hermite, inverse_std)
+    return release(batch, corrected(y, correction))
 
 
 def activate(

@@ -13,9 +13,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from cumulantnet._support.numba_door import admit, derivatives, relayout, scalars
 from cumulantnet._support.numba_executor import Array, Executor, Pointer
 from cumulantnet._support.numba_lanes import VECTOR_BYTES, load, store, view, zero_lanes
+from cumulantnet._support.numba_layer import admit, derivatives, relayout, scalars
 from cumulantnet._support.numba_tracing import traced, vectors
 from cumulantnet.generated.linear_4_numba import slice_r
 

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from cumulantnet._support.interface import ActivationKernel, Cost, Shape, Stage, StageCost
-from cumulantnet._support.torch_door import admit, release
+from cumulantnet._support.torch_layer import admit, release
 from cumulantnet.generated.linear_4_torch import SLICE_R, slice_r
 
 
@@ -29,7 +29,8 @@ def layer(
     batch, x = admit(weight, bias, cumulants, 1)
     (z_r,) = slice_r(weight, x[0], bias)
     (alpha,) = couplings
-    return release(batch, activate(z_r, alpha))
+    y = activate(z_r, alpha)
+    return release(batch, y)
 
 
 def activate(mu: Tensor, alpha: float | Tensor) -> tuple[Tensor, ...]:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from cumulantnet._support.interface import ActivationKernel, Cost, Shape, Stage, StageCost
 from cumulantnet._support.shapes import packed_size
-from cumulantnet._support.torch_door import admit, release
+from cumulantnet._support.torch_layer import admit, release
 from cumulantnet._support.torch_tables import gather, sorted_tuples
 from cumulantnet.generated.linear_4_torch import SLICE_R, SLICE_RS, slice_r, slice_rs
 
@@ -33,7 +33,8 @@ def layer(
     (z_r,) = slice_r(weight, x[0], bias)
     (z_rs,) = slice_rs(weight, x[1])
     (alpha,) = couplings
-    return release(batch, activate(z_r, z_rs, alpha))
+    y = activate(z_r, z_rs, alpha)
+    return release(batch, y)
 
 
 def activate(mu: Tensor, Sigma: Tensor, alpha: float | Tensor) -> tuple[Tensor, ...]:

@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from cumulantnet._support.interface import ActivationKernel, Cost, Shape, Stage, StageCost
-from cumulantnet._support.torch_door import admit, release
+from cumulantnet._support.torch_layer import admit, release
 from cumulantnet._support.torch_tables import gather
 from cumulantnet.generated.linear_4_torch import SLICE_R, SLICE_RRS, SLICE_RS, arrange_rrs, slice_r, slice_rrs, slice_rs
 
@@ -34,7 +34,8 @@ def layer(
     (x_rrs,) = arrange_rrs(x[0], x[2])
     (z_rrs,) = slice_rrs(weight, x_rrs)
     (alpha,) = couplings
-    return release(batch, activate(z_r, z_rs, z_rrs, alpha))
+    y = activate(z_r, z_rs, z_rrs, alpha)
+    return release(batch, y)
 
 
 def activate(mu: Tensor, Sigma: Tensor, G3_rrs: Tensor, alpha: float | Tensor) -> tuple[Tensor, ...]:

@@ -13,9 +13,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from cumulantnet._support.numba_door import admit, derivatives, relayout, scalars
 from cumulantnet._support.numba_executor import Array, Executor, Pointer
 from cumulantnet._support.numba_lanes import VECTOR_BYTES, lane_sum, load, store, view, zero_lanes
+from cumulantnet._support.numba_layer import admit, derivatives, relayout, scalars
 from cumulantnet._support.numba_tables import gather, places, scatter
 from cumulantnet._support.numba_tracing import RunningSum, traced, vectors
 from cumulantnet._support.numba_transposes import transpose

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from cumulantnet._support.interface import ActivationKernel, Cost, Shape, Stage, StageCost
 from cumulantnet._support.shapes import packed_size
-from cumulantnet._support.torch_door import admit, release
+from cumulantnet._support.torch_layer import admit, release
 from cumulantnet._support.torch_tables import gather, sorted_tuples
 from cumulantnet.generated.linear_4_torch import SLICE_R, SLICE_RS, SLICE_RST, slice_r, slice_rs, slice_rst
 
@@ -33,7 +33,8 @@ def layer(
     (z_rs,) = slice_rs(weight, x[1])
     (z_rst,) = slice_rst(weight, x[2])
     (alpha,) = couplings
-    return release(batch, activate(z_r, z_rs, z_rst, alpha))
+    y = activate(z_r, z_rs, z_rst, alpha)
+    return release(batch, y)
 
 
 def activate(mu: Tensor, Sigma: Tensor, G3: Tensor, alpha: float | Tensor) -> tuple[Tensor, ...]:

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from cumulantnet._support.interface import ActivationKernel, Cost, Shape, Stage, StageCost
-from cumulantnet._support.torch_door import admit, release
+from cumulantnet._support.torch_layer import admit, release
 from cumulantnet._support.torch_tables import gather
 from cumulantnet.generated.linear_4_torch import (
     SLICE_R,
@@ -46,7 +46,8 @@ def layer(
     (x_rrss,) = arrange_rrss(x[0], x[3])
     (z_rrss,) = slice_rrss(weight, x_rrss)
     (alpha,) = couplings
-    return release(batch, activate(z_r, z_rs, z_rrs, z_rrss, alpha))
+    y = activate(z_r, z_rs, z_rrs, z_rrss, alpha)
+    return release(batch, y)
 
 
 def activate(mu: Tensor, Sigma: Tensor, G3_rrs: Tensor, G4_rrss: Tensor, alpha: float | Tensor) -> tuple[Tensor, ...]:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from cumulantnet._support.interface import ActivationKernel, Cost, Shape, Stage, StageCost
 from cumulantnet._support.shapes import packed_size
-from cumulantnet._support.torch_door import admit, release
+from cumulantnet._support.torch_layer import admit, release
 from cumulantnet._support.torch_tables import gather, sorted_tuples
 from cumulantnet.generated.linear_4_torch import (
     SLICE_R,
@@ -43,7 +43,8 @@ def layer(
     (z_rst,) = slice_rst(weight, x[2])
     (z_rstu,) = slice_rstu(weight, x[3])
     (alpha,) = couplings
-    return release(batch, activate(z_r, z_rs, z_rst, z_rstu, alpha))
+    y = activate(z_r, z_rs, z_rst, z_rstu, alpha)
+    return release(batch, y)
 
 
 def activate(mu: Tensor, Sigma: Tensor, G3: Tensor, G4: Tensor, alpha: float | Tensor) -> tuple[Tensor, ...]:

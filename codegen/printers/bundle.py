@@ -12,15 +12,21 @@ from cumulantnet.codegen.printers.printing import COLUMNS, wrapped
 
 _FOLDER = Path(_support.__file__).parent
 # Each file comes after those that it imports.
+_GAUSSIAN = [f"gaussian_{name}" for name in ("averages", "quadrature", "series", "pairs", "vertices")]
 _FILES = {
-    "torch": ("interface", "shapes", "panels", "torch_tables", "torch_series", "torch_contractions", "torch_door"),
+    "torch": (
+        "interface",
+        "shapes",
+        *_GAUSSIAN,
+        *(f"torch_{name}" for name in ("tables", "series", "contractions", "vertices", "layer")),
+    ),
     "numba": (
         "shapes",
-        "panels",
+        *_GAUSSIAN,
         "numba_cache",
         *(
             f"numba_{name}"
-            for name in ("lanes", "tracing", "executor", "tables", "transposes", "products", "series", "door")
+            for name in ("lanes", "tracing", "executor", "tables", "transposes", "products", "series", "layer")
         ),
     ),
 }
@@ -124,5 +130,5 @@ def bundled(backend: str, header: list[str], definitions: list[list[str]]) -> st
     for piece in (piece for piece in pieces if piece in chosen):
         is_run = previous and previous.file == piece.file and not (previous.is_block or piece.is_block)
         support, previous = support + ("\n" if is_run else "\n\n\n") + piece.text, piece
-    rule = "# ---- Support: storage, index tables and linear algebra. Nothing below knows a diagram. ----"
+    rule = "# ---- Support: storage, linear algebra and Gaussian averages. Nothing below knows a diagram. ----"
     return _module(backend, header, [imports[n] for n in imports if n in used], [*definitions, [rule]]) + support + "\n"

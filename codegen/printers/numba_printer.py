@@ -95,11 +95,13 @@ def entry_points(ir: KernelIR, summary: list[str], function: str | None) -> list
         *slice_calls(ir, lambda order: f"x[{order - 1}]", "run, "),
     ]
     if ir.vertices:
-        block.append(f"{', '.join(given)} = panel_vertices_with_adjoint(run, {vertex_arguments(ir, function)})")
+        arguments = vertex_arguments(ir, function, "np")
+        block.append(f"{', '.join(given)}, correction = layer_vertices(run, {arguments})")
     elif given:
         block.append(f"{tuple_text(given)} = scalars(run, couplings, {len(given)})")
     block += [
         f"y = activate(run, {', '.join([*slices, *given])})",
+        *(["y = corrected(run, y, correction)"] if ir.vertices else []),
         "return [relayout(run, cumulant, len(weight), n, packed=False) for n, cumulant in enumerate(y, 1)]",
     ]
     parameters = "weight: Array, bias: Array, cumulants: Sequence[Array], couplings: Sequence[Any]"

@@ -127,9 +127,9 @@ def activate_arguments(ir: KernelIR) -> tuple[list[str], list[str]]:
     return names(map(slice_array, ir.slices)), names(ir.stages[0].inputs[len(ir.slices) :])
 
 
-def vertex_arguments(ir: KernelIR, function: str | None) -> str:
-    """For `panel_vertices`. A general activation is the expression `function` in z, or else the first coupling."""
-    activation = f"lambda z: {function}, (0.0,)" if function else "couplings[0], couplings[1] if couplings[1:] else ()"
+def vertex_arguments(ir: KernelIR, function: str | None, library: str) -> str:
+    """For `layer_vertices`. A general activation is the module's own `function`, or else the couplings give it."""
+    activation = "_activation()" if function else f"Integrand({library}, *couplings)"
     return f"{activation}, z_r, z_rs, {ir.vertices}"
 
 

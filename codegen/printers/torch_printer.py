@@ -44,10 +44,11 @@ def entry_points(ir: KernelIR, summary: list[str], function: str | None) -> list
     body = [f"batch, x = admit(weight, bias, cumulants, {ir.spec.input_order})"]
     body += slice_calls(ir, lambda order: f"x[{order - 1}]")
     if ir.vertices:
-        body.append(f"{', '.join(given)} = panel_vertices({vertex_arguments(ir, function)})")
+        body.append(f"{', '.join(given)}, correction = layer_vertices({vertex_arguments(ir, function, 'torch')})")
     elif given:
         body.append(f"{tuple_text(given)} = couplings")
-    body.append(f"return release(batch, activate({', '.join([*slices, *given])}))")
+    body.append(f"y = activate({', '.join([*slices, *given])})")
+    body.append(f"return release(batch, {'corrected(y, correction)' if ir.vertices else 'y'})")
     parameters = "weight: Tensor, bias: Tensor, cumulants: Sequence[Tensor], couplings: Sequence[Any] = ()"
     return [[f"def layer({parameters}) -> tuple[Tensor, ...]:", *indent([*summary, *body])]]
 

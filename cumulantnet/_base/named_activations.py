@@ -95,6 +95,13 @@ def function_source(name: str, given: Sequence[float], backend: str) -> str:
     return f"lambda z: {spelled(row.in_torch if backend == 'torch' else row.formula, spelling)}"
 
 
+def is_familiar(given: Sequence[float]) -> bool:
+    """With larger parameters a function may bend unseen between two nodes."""
+    return all(abs(value) <= 100 for value in given)
+
+
 def activation_source(name: str, given: Sequence[float], backend: str) -> str:
-    """An expression in z, for a generated module that works alone."""
-    return function_source(name, given, backend).removeprefix("lambda z: ")
+    """The `Integrand` of a generated module."""
+    (kinks, slope), xp = kinks_and_slope(name, given), "torch" if backend == "torch" else "np"
+    known = f"is_familiar={is_familiar(given)}" if slope is None else f"slope={slope}"
+    return f"Integrand({xp}, {function_source(name, given, backend)}, {kinks}, {known})"

@@ -1,4 +1,4 @@
-"""What generated modules run on: storage, index tables and linear algebra, and no propagation formula.
+"""What generated modules run on: storage, index tables, linear algebra and Gaussian averages, and no diagram.
 
 Shipped and cached modules import it. `generate` copies what a module uses, so that it works alone.
 """

@@ -40,9 +40,11 @@ def _support_digest() -> bytes:
 
 
 def _code(function: Callable[..., Any]) -> bytes:
-    """With that of the compiled functions it calls. Later formats of marshal vary with reference counts."""
-    called = (getattr(function.__globals__.get(name), "py_func", function) for name in function.__code__.co_names)
-    return marshal.dumps(function.__code__, 2) + b"".join(_code(other) for other in called if other is not function)
+    """With the numbers and compiled functions it names. Later formats of marshal vary with reference counts."""
+    named = [function.__globals__.get(name) for name in function.__code__.co_names]
+    called = (getattr(x, "py_func", function) for x in named)
+    own = marshal.dumps(function.__code__, 2) + repr([x for x in named if isinstance(x, int | float)]).encode()
+    return own + b"".join(_code(other) for other in called if other is not function)
 
 
 def _origin(function: Callable[..., Any], options: dict[str, Any]) -> bytes:

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 import cumulantnet as cn
+from cumulantnet._support.gaussian_series import SERIES_TOLERANCE
 from cumulantnet.cli import main
-from cumulantnet.runtime.gaussian.series import TOLERANCE
 from cumulantnet.symbols import G3, W1, W2, Sigma, alpha, b1, b2, k, mu, n0, n1, r, s, t, v
 
 RANDOM = np.random.default_rng(0)
@@ -116,7 +116,8 @@ def test_general_diagrams_give_what_propagate_gives_at_repeated_indices_too():
     given = cn.Cumulants(*cumulants_of(RANDOM.exponential(size=(40, 3)), 3))
     propagated = cn.propagate(nn.Sequential(nn.Tanh()), given, 3, "torch")
     for order in (1, 2, 3):
-        allowed = TOLERANCE * float(propagated.cov.norm()) if order > 1 else 1e-7  # where propagate cuts its series
+        # That is where propagate cuts its series.
+        allowed = SERIES_TOLERANCE * float(propagated.cov.norm()) if order > 1 else 1e-7
         np.testing.assert_allclose(cn.derive(order, "tanh", 3).evaluate(given), propagated[order], atol=allowed)
 
 

@@ -109,13 +109,13 @@ def test_written_general_modules_match_the_runtime(name, activation, tmp_path):
 def test_named_functions_are_torchs(backend):
     import math
 
-    from cumulantnet._base.named_activations import activation_source
+    from cumulantnet._base.named_activations import function_source
 
     z = torch.linspace(-30, 30, 121, dtype=torch.float64)
     modules = {"relu": nn.ReLU(), "leaky_relu": nn.LeakyReLU(), "gelu": nn.GELU(), "silu": nn.SiLU(), "tanh": nn.Tanh()}
     for name, module in (modules | {"sigmoid": nn.Sigmoid(), "softplus": nn.Softplus(), "elu": nn.ELU()}).items():
         scope = {"torch": torch, "np": np, "math": math, "z": z if backend == "torch" else z.numpy()}
-        assert_close([torch.as_tensor(eval(activation_source(name, (), backend), scope))], [module(z)])
+        assert_close([torch.as_tensor(eval(function_source(name, (), backend), scope)(scope["z"]))], [module(z)])
 
 
 @pytest.mark.parametrize("backend", ["torch", "numba"])

@@ -1,29 +1,33 @@
 """Vertices by each route, and the covariance that a kernel would make of them."""
 
+import contextlib
 from unittest import mock
 
 import torch
 
+from cumulantnet._support.gaussian_vertices import dress
 from cumulantnet.runtime.gaussian import vertices
-from cumulantnet.runtime.networks.activations import activation_function
+from cumulantnet.runtime.networks.activations import ActivationFunction, activation_function
 
-ROUTES = ["compiled", "host", "device"]
+# "device" is the array route as a GPU takes it, with the covariance in torch.
+ROUTES = ["launches", "arrays", "device"]
 
 
 def tensor(values):
     return torch.tensor(values, dtype=torch.float64)
 
 
-def compute(module, mean, cov, powers=4, legs=6, series_powers=2, kept=0, route="compiled"):
-    """The routes of other devices, with float64 and without, run on the CPU too."""
+def _as_on_a_device(request, mean, cov):
+    return dress(request, torch, mean.numpy(force=True), cov.detach())
+
+
+def compute(module, mean, cov, powers=4, legs=6, series_powers=2, kept=0, route="launches"):
+    function = module if isinstance(module, ActivationFunction) else activation_function(module)
     extent = {"kept": kept, "powers": powers, "legs": legs, "series_powers": series_powers}
     with (
-        mock.patch.object(vertices, "_on_host", lambda like: like.is_cpu and "device" not in route),
-        mock.patch.object(vertices, "_has_float64", lambda like: route != "float32 device"),
+        mock.patch.object(vertices, "dress_tensors", _as_on_a_device) if route == "device" else contextlib.nullcontext()
     ):
-        return vertices.gaussian_vertices(
-            activation_function(module), mean, cov, compiled=route == "compiled", **extent
-        )
+        return vertices.gaussian_vertices(function, mean, cov, compiled=route == "launches", **extent)
 
 
 def summed_edge(result, cov, a=0, b=0):

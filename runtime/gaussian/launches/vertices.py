@@ -1,149 +1,252 @@
-"""`gaussian_vertices` on a recorder. Where that would warn or integrate twins, these launches call the run unusual."""
+"""The steps of `gaussian_vertices.dress` as compiled loops: run at once, or captured as launches.
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+A loop returns True where the work is *unusual*: a number that is not finite, a pair to integrate, a unit to survey.
+The array route then does all of it.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor
 
-from cumulantnet._support.interface import VertexCounts
+from cumulantnet._base.named_activations import NAMED_ACTIVATIONS
+from cumulantnet._support.gaussian_averages import Averages, on_host
+from cumulantnet._support.gaussian_quadrature import (
+    LOCAL_DEGREE,
+    PANEL_NODES,
+    REACH,
+    WIDEST_TRAPEZOID,
+    chebyshev_fit,
+    even_ends,
+    legendre_rule,
+    trapezoid_size,
+)
+from cumulantnet._support.gaussian_series import LENGTHS, MOST_TERMS
+from cumulantnet._support.gaussian_vertices import Dressing, Request
 from cumulantnet._support.numba_executor import Array
-from cumulantnet.runtime.backends.capture import Capturer
-from cumulantnet.runtime.gaussian import relu_pairs, series
-from cumulantnet.runtime.gaussian import vertices as ordinary
-from cumulantnet.runtime.gaussian.launches import formulas, lengths, polynomials, quadrature, relu, windows
-from cumulantnet.runtime.gaussian.launches.workspace import TERMS, Bench, Workspace
-from cumulantnet.runtime.gaussian.relu import TAIL
-from cumulantnet.runtime.gaussian.resolution import resolution
-from cumulantnet.runtime.gaussian.twins import TWIN_TOLERANCE
+from cumulantnet._support.numba_lanes import view
+from cumulantnet._support.torch_vertices import dress_tensors
+from cumulantnet.runtime.backends.capture import Capturer, doubles
+from cumulantnet.runtime.gaussian.launches import averages, series
+from cumulantnet.runtime.gaussian.launches.series import DUE, PAIRS, TERMS
+from cumulantnet.runtime.gaussian.vertices import integrand_of, request_for
 from cumulantnet.runtime.networks.activations import ActivationFunction
 
-# Each unit keeps room for the longest series. torch evaluates an activation faster, which soon makes up for its calls.
-_MOST_UNITS, _MOST_UNITS_BY_QUADRATURE = 2048, 512
-# Launches the averages of a try, given whether that is for close pairs and its number of rows.
-Averager = Callable[[Sequence[int]], None]
+Loop = Callable[..., bool]
+# torch evaluates a smooth activation in vector registers, which for more units makes up for the cost of its calls.
+_MOST_SMOOTH_UNITS = 512
+_MOST_CAPTURED_PAIRS = 2**21
+_LENGTHS, _LOCAL_FIT = np.array(LENGTHS, np.intp), np.vstack(chebyshev_fit(LOCAL_DEGREE))
 
 
 def has_launches(function: ActivationFunction, units: int) -> bool:
-    """For so many units in all groups."""
-    if function.wrapped is not None or function.expression is not None or units > _MOST_UNITS:
-        return False
-    if function.coefficients is not None or ordinary.relu_slope(function) is not None:
+    """Whether a loop gives the averages of so many units in all groups."""
+    if function.coefficients is not None or function.slope is not None:
         return True
-    is_known = function.name in formulas.NAMES and units <= _MOST_UNITS_BY_QUADRATURE
-    return is_known and resolution(function, torch.float64, torch.device("cpu")).is_complete
+    if function.name not in NAMED_ACTIVATIONS or not integrand_of(function).resolution.trusted:
+        return False
+    return units <= _MOST_SMOOTH_UNITS or any(abs(kink) < REACH for kink in function.kinks)
 
 
-def recorded_vertices(
-    run: Capturer, function: ActivationFunction, kept: int, counts: VertexCounts, mean: Array, cov: Array
+class _Launched(Dressing):
+    """Its arrays are the loops' workspace. With a recorder each has the most rows that it can need."""
+
+    run: Capturer | None
+    state: Array
+
+    def work(self, *shape: int, dtype: Any = np.float64) -> Array:
+        return np.empty(shape, dtype) if self.run is None else self.run.work(*shape, dtype=dtype)
+
+    def launch(self, loop: Loop, *arguments: Any, most: int = series.DONE) -> None:
+        """A loop of the try with the limit `most` runs only if that try is due."""
+        if self.run is not None:
+            _capture(self.run, loop, self.state, most, arguments)
+        elif loop(*arguments):
+            raise _UnusualError
+
+    def allocate(self, terms: int) -> None:
+        (powers, legs, series_powers, rows), units = self.request.extent(terms), len(self.mean)
+        shapes = (units,), (powers, legs + 1, units), (series_powers, rows, units)
+        self.found = Averages(*(self.work(*shape) for shape in shapes))
+
+    def fill(self, outputs: Sequence[Array]) -> None:
+        shift, values, hermite, inverse_std = outputs
+        given, made = (*self.found, self.inverse_std, self.stretch), (shift, values, _by_power(hermite), inverse_std)
+        self.launch(series.hand_out, self.state, self.lengths, *given, *made)
+
+    def add_cotangents(self, by_values: Array, by_hermite: Array, by_mean: Array, by_variance: Array) -> None:
+        """`by_variance` is (g, m), or (g, m, m) with the variances on its diagonal."""
+        given, step = (*self.found[1:], self.scale, self.stretch), self.shape[1] + 1 if by_variance.ndim == 3 else 1
+        cotangents = by_values, _by_power(by_hermite), by_mean, by_variance.reshape(self.shape[0], -1)
+        self.launch(series.pull_back, self.state, self.lengths, *given, *cotangents, step, int(self.run is not None))
+
+    def hand_out(self, dtype: Any) -> tuple[Array, ...]:
+        outputs = tuple(np.empty(shape, dtype) for shape in self.shapes(self.state[TERMS]))
+        self.fill(outputs)
+        return outputs
+
+    def pull_back(self, by_values: Array, by_hermite: Array) -> tuple[Array, Array]:
+        by_mean, by_variance = np.zeros((2, *self.shape), by_values.dtype)
+        self.add_cotangents(*map(np.ascontiguousarray, (by_values, by_hermite)), by_mean, by_variance)
+        return by_mean, by_variance
+
+    def shapes(self, terms: int) -> list[tuple[int, ...]]:
+        (groups, m), (_, powers, legs, series_powers, *_) = self.shape, self.request
+        return [(groups, m), (powers, legs + 1, groups, m), (series_powers, groups, terms, m), (groups, m)]
+
+
+class _UnusualError(Exception):
+    pass
+
+
+def _by_power(hermite: Array) -> Array:
+    """Each power's terms are packed at the start of its row, for the length that was chosen."""
+    plain = np.asarray(hermite)
+    return plain.reshape(len(plain), plain.shape[1] * plain.shape[2] * plain.shape[3])
+
+
+def dress_by_launches(function: ActivationFunction, request: Request, mean: Tensor, cov: Tensor) -> Dressing:
+    matrices = on_host(cov)[: len(cov) if cov.stride(0) else 1]  # one that all groups share is read once
+    try:
+        return _dress(None, function, request, *map(np.ascontiguousarray, (on_host(mean), matrices)))
+    except _UnusualError:
+        return dress_tensors(request, mean, cov)
+
+
+def captured_vertices(
+    run: Capturer, function: ActivationFunction, bypass: int, counts: tuple[int, int, int], mean: Array, cov: Array
 ) -> tuple[Array, ...]:
     """The fields of `Vertices`, for a function that `has_launches`. The correction is zero where there is none."""
-    (groups, m), (powers, legs, series_powers) = mean.shape, counts
-    is_tracked, is_polynomial = run.wants(mean) or run.wants(cov), function.coefficients is not None
-    is_adaptive, spare = bool(series_powers) and not is_polynomial, 2 * is_tracked
-    floor = ordinary.floor_of(torch.float64 if run.dtype == np.float64 else torch.float32, torch.float64, legs)
-    room = ordinary.TERM_LIMITS[-1] if is_adaptive else ordinary._fixed_terms(function, series_powers)
-    bench = _bench(
-        run, mean.shape, kept, VertexCounts(max(powers, series_powers, 2), legs + spare, series_powers), room
+    request = request_for(function, mean.shape[1], bypass, counts)._replace(
+        is_tracked=run.wants(mean) or run.wants(cov)
     )
-
-    limits = np.array([floor, series.CLOSE, series._LARGEST_CORRELATION])
-    bench.launch(lengths.spreads_loop, [is_polynomial, is_adaptive], [mean, cov, limits], mixed=True)
-    averagers = list(_averagers(bench, function, floor))
-    if is_adaptive:
-        _adapt(bench, function, averagers, cov, spare, floor)
-    else:
-        for average in averagers:
-            average([False, room + spare])
-        bench.launch(lengths.fixed_length_loop, [room])
-
-    shift, values, inverse_std = run.empty(groups, m), run.empty(powers, legs + 1, groups, m), run.empty(groups, m)
-    hermite = run.varying(bench.space.state[TERMS:], series_powers, groups, room, m)
-    window, d_hermite = [powers, legs + 1, room], np.asarray(hermite.cotangent)
-    bench.launch(windows.hand_out_loop, window, [shift, values, np.asarray(hermite), inverse_std], mixed=True)
+    dressing = _dress(run, function, request, mean, cov)
+    state, shapes = dressing.state, dressing.shapes(request.fixed_terms or MOST_TERMS)
+    shift, values, inverse_std = run.empty(*shapes[0]), run.empty(*shapes[1]), run.empty(*shapes[3])
+    hermite = run.varying(state[TERMS:], *shapes[2])
+    dressing.fill([shift, values, hermite, inverse_std])
+    run.remember(
+        lambda _: dressing.add_cotangents(*map(run.cotangent, (values, hermite, mean, cov))),
+        (mean, cov),
+        (values, hermite),
+    )
+    if not dressing.pairs.size:
+        return shift, values, hermite, inverse_std, run.empty(*cov.shape)
+    correction, pairs = run.zeros(*cov.shape), (state, dressing.pairs, dressing.corrections)
+    dressing.launch(series.scatter_corrections, *pairs, correction)
 
     def adjoint(_: Any) -> None:
-        bench.launch(windows.pull_back_loop, window, [*map(run.cotangent, (mean, cov, values)), d_hermite], mixed=True)
+        dressing.launch(series.pull_back_corrections, *pairs, *map(run.cotangent, (correction, mean, cov)))
 
-    run.remember(adjoint, (mean, cov), (values, hermite))
-    is_corrected = is_adaptive and ordinary.relu_slope(function) is not None
-    correction = _relu_correction(bench, function, floor, mean, cov) if is_corrected else run.empty(groups, m, m)
+    run.remember(adjoint, (mean, cov), (correction,))
     return shift, values, hermite, inverse_std, correction
 
 
-def _bench(run: Capturer, shape: Sequence[int], kept: int, counts: VertexCounts, terms: int) -> Bench:
-    (groups, m), units = shape, math.prod(shape)
-    room = units * (m - 1) // 2
-    space = Workspace(
-        run.unusual,
-        state=run.work(4, dtype=np.intp),
-        mean=run.work(units),
-        rho=run.work(room),
-        spread=run.work(4, units),
-        pairs=run.work(2, room, dtype=np.intp),
-        shift=run.work(units),
-        values=run.work(counts.powers, counts.legs + 1, units),
-        hermite=run.work(counts.series_powers, terms + 2, units),
-    )
-    return Bench(run, space, groups, m, m - kept)
+def _dress(run: Capturer | None, function: ActivationFunction, request: Request, mean: Array, cov: Array) -> _Launched:
+    (groups, m), fixed, (integrand, active) = mean.shape, request.fixed_terms, request.segments[0]
+    centre, std, scale, inverse_std, stretch = np.empty((5, mean.size)) if run is None else run.work(5, mean.size)
+    dressing = _Launched(request, (groups, m), centre, std, scale, inverse_std, stretch)
+    dressing.run = run
+    dressing.state = state = dressing.work(series.STATE_SIZE, dtype=np.intp)
+    dressing.lengths, least = dressing.work(2, groups, dtype=np.intp)
+    tries = [[fixed] if fixed else request.tries(groups, m, has_collinear) for has_collinear in (False, True)]
+    floor, spread = request.floor(cov.dtype == np.float32), (std, scale, inverse_std)
+    settings = floor, int(request.is_polynomial), fixed or 0, tries[0][0], tries[1][0]
+    dressing.launch(series.spreads, mean, cov, *settings, state, dressing.lengths, least, centre, *spread, stretch)
+
+    if run is not None:
+        dressing.allocate(fixed or MOST_TERMS)
+    for most in tries[0]:
+        if run is None and state[DUE] > most:
+            continue
+        _average(dressing, function, most)
+        if not fixed:
+            found = dressing.found.values[1, 0], dressing.found.hermite[0]
+            rule = *request.allowance, int(request.is_relu), int(request.series_powers == 1), active, most, _LENGTHS
+            dressing.launch(
+                series.choose_lengths, cov, *spread, *found, *rule, state, least, dressing.lengths, most=most
+            )
+    if fixed:
+        return dressing
+
+    if not has_launches(function, 0):
+        if ((std > 0) & (std < scale)).any():  # its kinks may be undeclared
+            raise _UnusualError
+    elif function.kinks:
+        jump = np.inf if function.slope is None else abs(1 - function.slope)
+        near = np.array(function.kinks), jump, m, active
+        dressing.launch(series.has_unseen_kink, centre, std, scale, dressing.found.values[1, 0], *near)
+    room = state[PAIRS] if run is None else min(groups * active * (active - 1) // 2, _MOST_CAPTURED_PAIRS)
+    if integrand.slope is not None and room:
+        if run is None:
+            request.reserve(4 * groups * cov[0].nbytes + 96 * room, "correcting near-collinear units")
+        pairs, rows, bend = dressing.work(2, room, dtype=np.intp), dressing.work(6, room), (1 - integrand.slope) ** 2
+        dressing.launch(series.correct_relus, cov, centre, *spread, bend, active, dressing.lengths, state, pairs, rows)
+        dressing.closed = state[PAIRS] if run is None else room
+        dressing.pairs, dressing.corrections = pairs[:, : dressing.closed], rows[:, : dressing.closed]
+    return dressing
 
 
-def _formula(function: ActivationFunction) -> Array:
-    return np.array([formulas.NAMES.index(function.name), *function.parameters, 0, 0], np.float64)
+def _average(dressing: _Launched, function: ActivationFunction, most: int) -> None:
+    """The averages of one try: the activation's, and then the identity's for bypass units."""
+    request, m, extent = dressing.request, dressing.shape[1], dressing.request.extent(most)
+    if dressing.run is None:
+        dressing.reserve_terms(most)
+        if not has_launches(function, len(dressing.mean)):
+            dressing.found = dressing.averages(extent)
+            return
+        dressing.allocate(most)
+    units = dressing.mean, dressing.std, dressing.scale, extent.terms, *dressing.found
+    for part, run in request.runs():
+        if part.coefficients is not None:
+            dressing.launch(averages.polynomial, np.array(part.coefficients), m, run.start, run.stop, *units, most=most)
+        elif part.slope is not None:
+            dressing.launch(averages.relu, part.slope, *units, most=most)
+        else:
+            known, highest = part.resolution, max(extent.legs, extent.terms)
+            even, formula = even_ends(highest), (averages.formula(function.name), np.array([*function.parameters, 0.0]))
+            room = max(PANEL_NODES * (len(even) + len(known.breaks)), trapezoid_size(WIDEST_TRAPEZOID, highest))
+            structure = known.pieces, known.breaks, known.length, float(known.trusted)
+            rules = even, _LOCAL_FIT, legendre_rule(PANEL_NODES), room
+            dressing.launch(averages.quadrature, *formula, *structure, *rules, m, run.stop, *units, most=most)
 
 
-def _relu_numbers(function: ActivationFunction, floor: float) -> Array:
-    return np.array([ordinary.relu_slope(function), floor, TAIL, relu_pairs._LEAST_GAP])
+def _capture(run: Capturer, loop: Loop, state: Array, most: int, arguments: Sequence[Any]) -> None:
+    """A launch holds whole numbers and addresses. So it goes through a function that puts the arguments together."""
+    sizes, arrays, texts, dtype = [most], [run.unusual, state[DUE:]], [], np.dtype(np.float64)
+    for argument in arguments:
+        pointer = f"doubles(tables[{len(arrays)}])"
+        if isinstance(argument, np.ndarray):
+            if argument.dtype == np.float32:
+                pointer, dtype = f"data[{len(arrays)}]", argument.dtype
+            elif argument.dtype == np.intp:
+                pointer = f"tables[{len(arrays)}]"
+            texts.append(f"view({pointer}, ({''.join(f'sizes[{len(sizes) + k}],' for k in range(argument.ndim))}))")
+            sizes += argument.shape
+            arrays.append(argument)
+        elif isinstance(argument, float):
+            texts.append(f"{pointer}[0]")
+            arrays.append(np.array([argument]))
+        else:
+            texts.append(f"sizes[{len(sizes)}]")
+            sizes.append(argument)
+    run.launch_allocating(_as_launch(loop, ", ".join(texts)), sizes, arrays, dtype)
 
 
-def _averagers(bench: Bench, function: ActivationFunction, floor: float) -> Iterator[Averager]:
-    """The activation for all units, and then the identity for those that are kept."""
-    if function.coefficients is not None:
-        yield _polynomial(bench, function.coefficients, 0)
-    elif ordinary.relu_slope(function) is not None:
-        yield lambda attempt: bench.launch(relu.averages_loop, attempt, [_relu_numbers(function, floor)])
-    else:
-        yield quadrature.averager(bench, function, _formula(function), floor)
-    if bench.active < bench.width:
-        yield _polynomial(bench, (0.0, 1.0), bench.active)
+_LAUNCH = """
+def launch_{name}(first, step, sizes, data, tables):
+    unusual, due = tables[0], tables[1]
+    if due[0] <= sizes[0]:
+        unusual[0] = 1  # stays if an allocation fails, whose error no caller would see
+        unusual[0] = loop({arguments})
+"""
 
 
-def _polynomial(bench: Bench, coefficients: Sequence[float], start: int) -> Averager:
-    size = (len(coefficients) - 1) * len(bench.space.values) + 1
-    arrays = np.array(coefficients, np.float64), bench.run.work(size), bench.run.work(size)
-    return lambda attempt: bench.launch(polynomials.averages_loop, [*attempt, start, len(coefficients), size], arrays)
-
-
-def _adapt(
-    bench: Bench, function: ActivationFunction, averagers: Sequence[Averager], cov: Array, spare: int, floor: float
-) -> None:
-    """The tries of `_adaptive_averages`: those for a layer without close pairs, and those for one with them."""
-    is_relu, (series_powers, _, units) = ordinary.relu_slope(function) is not None, bench.space.hermite.shape
-    for has_close in (False, True):
-        allowance, limits = ordinary.tries(function, series_powers, has_close, units, bench.width)
-        bounds = series.TOLERANCE, series.CLOSE + 1e-6 if allowance.closed else math.inf, *allowance[1:3]
-        numbers = np.array([*bounds, series.NEGLIGIBLE, TWIN_TOLERANCE])
-        for failed, most in zip((0, *limits), limits, strict=False):
-            attempt, tried = [has_close, most + spare], series._lengths(failed, most)
-            for average in averagers:
-                average(attempt)
-            sizes = *attempt, len(tried), allowance.least_terms, 0 if is_relu else units
-            bench.launch(lengths.length_loop, sizes, [tried, numbers, cov], mixed=True)
-    numbers = np.array([floor, series.TOLERANCE, 0 if is_relu else ordinary._variation(function)])
-    bench.launch(formulas.faint_units_loop, [], [_formula(function), numbers])
-
-
-def _relu_correction(bench: Bench, function: ActivationFunction, floor: float, mean: Array, cov: Array) -> Array:
-    run, room = bench.run, bench.space.pairs.shape[1]
-    slopes, scratch = run.work(6, room), [run.work(mean.size), run.work(4, room)]
-    bench.launch(relu.pairs_loop, [], [_relu_numbers(function, floor), slopes, *scratch])
-    correction = run.zeros(*cov.shape)
-    bench.launch(windows.correction_loop, [], [correction, slopes], mixed=True)
-
-    def adjoint(_: Any) -> None:
-        cotangents = map(run.cotangent, (mean, cov, correction))
-        bench.launch(windows.correction_adjoint_loop, [], [*cotangents, slopes], mixed=True)
-
-    run.remember(adjoint, (mean, cov), (correction,))
-    return correction
+@functools.cache
+def _as_launch(loop: Loop, arguments: str) -> Any:
+    """It counts as part of the loop's file, so that its machine code is renewed with the loop's."""
+    scope = {"__name__": loop.__module__, "loop": loop, "view": view, "doubles": doubles}
+    exec(compile(_LAUNCH.format(name=loop.__name__, arguments=arguments), loop.__code__.co_filename, "exec"), scope)
+    return scope[f"launch_{loop.__name__}"]

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from cumulantnet._support.gaussian_series import USUAL_TERMS
 from cumulantnet._support.interface import Cost, Shape, StageCost, VertexCounts
 from cumulantnet.runtime.backends.backends import NUMBA, Backend
-from cumulantnet.runtime.gaussian.vertices import TERM_LIMITS, gaussian_vertices
+from cumulantnet.runtime.gaussian.vertices import gaussian_vertices
 from cumulantnet.runtime.networks.activations import ActivationFunction
 
 # The length of a summed edge is chosen from the correlations, which a plan does not know. This is a usual one.
@@ -28,7 +29,7 @@ class DressedVertices:
         (groups, m), (powers, legs, series_powers) = shapes[0], self.counts
         outputs = [(groups, m), (powers, legs + 1, groups, m), (series_powers, groups, SERIES_TERMS, m), (groups, m)]
         # The averages are in float64. A longer series than the first that is tried checks the memory itself.
-        averages = groups * m * (powers * (legs + 3) + series_powers * (TERM_LIMITS[0] + 2))
+        averages = groups * m * (powers * (legs + 3) + series_powers * (USUAL_TERMS + 2))
         entries = averages * 8 // self.itemsize
         made = entries + sum(map(math.prod, outputs)) + groups * m * m
         # Close pairs, if there are any, need a matrix for their correction and four for its gradient.
@@ -45,6 +46,6 @@ class DressedVertices:
         return has_launches(self.function, math.prod(shapes[0]))
 
     def launch(self, run: Any, *inputs: Any) -> Sequence[Any]:
-        from cumulantnet.runtime.gaussian.launches.vertices import recorded_vertices
+        from cumulantnet.runtime.gaussian.launches.vertices import captured_vertices
 
-        return recorded_vertices(run, self.function, self.kept, self.counts, *inputs)
+        return captured_vertices(run, self.function, self.kept, self.counts, *inputs)

@@ -1,4 +1,4 @@
-"""At any scale and correlation, for any function, the stated accuracy is met or there is a warning."""
+"""At any scale and correlation, for any function, the stated accuracy is met or the call is refused."""
 
 import math
 import subprocess
@@ -15,10 +15,10 @@ from vertex_routes import ROUTES, compute, covariance, tensor
 import cumulantnet as cn
 
 pytestmark = pytest.mark.filterwarnings("error")
-each_host_route = pytest.mark.parametrize("route", ROUTES[:2])
+each_route = pytest.mark.parametrize("route", ROUTES)
 
 
-def order_two(module, mean, cov, route="host", kept=0):
+def order_two(module, mean, cov, route="arrays", kept=0):
     return covariance(compute(module, mean, cov, 2, 0, 1, kept, route), cov)
 
 
@@ -49,7 +49,7 @@ def ramp_covariance(ramps, means, stds, rho):
     return integrate.quad(integrand, -12, 12, points=[u for u in points if abs(u) < 12], epsabs=1e-13, limit=200)[0]
 
 
-@each_host_route
+@each_route
 @pytest.mark.parametrize("rho", [0.9901, -0.995, 0.9999, 1 - 1e-9, 1.0, -1.0])
 def test_close_relus_have_the_closed_form(rho, route):
     random = np.random.default_rng(0)
@@ -60,8 +60,8 @@ def test_close_relus_have_the_closed_form(rho, route):
         assert [found[0, 1].item(), found[1, 0].item()] == pytest.approx([expected] * 2, abs=1e-9)
 
 
-@each_host_route
-def test_many_close_relus_equal_few_and_kept_units_stay_linear(route):
+@each_route
+def test_many_close_relus_equal_few_and_bypass_units_stay_linear(route):
     generator = torch.Generator().manual_seed(0)
     mean, factor = torch.randn(3, 90, 3, dtype=torch.float64, generator=generator).split([1, 2], 2)
     factor = factor * tensor([1, 0.02])
@@ -76,7 +76,7 @@ def test_many_close_relus_equal_few_and_kept_units_stay_linear(route):
     assert close.sum() > 5 and torch.allclose(whole[:, 89, :89], (cov[:, 89] * slopes)[:, :89], atol=1e-13)
 
 
-@each_host_route
+@each_route
 @pytest.mark.parametrize("means", [[0.3, -0.5, 0.7], [0.0, 0.0, 0.0]])
 def test_derivatives_of_close_relus(means, route):
     inputs = tensor([means]).requires_grad_(), tensor([[[1, 0.05], [-2, 0.1], [0.7, -0.01]]]).requires_grad_()
@@ -88,7 +88,7 @@ def test_derivatives_of_close_relus(means, route):
     assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
 
 
-@each_host_route
+@each_route
 def test_derivatives_of_relus_of_one_input(route):
     inputs = tensor([[0.3, -0.6, 0.0, 0.4]]).requires_grad_(), tensor([[[1], [-2], [0.7], [0.5]]]).requires_grad_()
     assert torch.autograd.gradcheck(lambda mean, w: order_two(nn.ReLU(), mean, w @ w.mT, route), inputs)
@@ -107,7 +107,7 @@ def test_the_difference_of_nearly_equal_relus(backend, order):
 
 @pytest.mark.parametrize("rho", [0.995, 0.9999, -0.999999, 1.0])
 @pytest.mark.parametrize("apart", [0.0, 0.01])
-def test_the_difference_of_twins_of_another_function(rho, apart):
+def test_the_difference_of_near_collinear_units_of_another_function(rho, apart):
     hardtanh, ramps = cn.Elementwise(nn.Hardtanh(), [-1, 1]), [(1, -1), (-1, 1)]
     means, stds, sign = [0.4, math.copysign(0.4 + apart, rho)], [1.0, 1.0], math.copysign(1, rho)
     found = order_two(hardtanh, *pair(means, stds, rho))[0]
@@ -122,19 +122,19 @@ def test_equal_smooth_units_have_no_difference(std):
     assert abs(found[0, 1] / found[0, 0] - 1) < 1e-11
 
 
-def test_too_many_twins_warn():
-    with pytest.warns(cn.CumulantNetWarning, match="difference of two units"):
-        order_two(cn.Elementwise(torch.relu, [0]), tensor([[0.0] * 40]), torch.ones(1, 40, 40, dtype=torch.float64))
+def test_many_equal_units_have_no_difference():
+    found = order_two(cn.Elementwise(torch.relu, [0]), tensor([[0.0] * 40]), torch.ones(1, 40, 40, dtype=torch.float64))
+    assert (found - (1 - 1 / math.pi) / 2).abs().max() < 1e-12
 
 
-@each_host_route
+@each_route
 @pytest.mark.parametrize("std", [1e4, 1e6, 1e20])
 def test_a_saturated_tanh_is_the_sign(std, route):
     found = order_two(nn.Tanh(), *pair([0.0, 0.0], [std, std], 0.9), route)
     assert found[0, 0, 1] == pytest.approx(2 * math.asin(0.9) / math.pi, abs=5e-5)
 
 
-@each_host_route
+@each_route
 @pytest.mark.parametrize("size", [1e-25, 1e100])
 def test_the_series_does_not_depend_on_the_scale(size, route):
     mean, cov = pair([0.3, -0.2], [1.0, 2.0], 0.9)
@@ -145,7 +145,7 @@ def test_the_series_does_not_depend_on_the_scale(size, route):
     assert torch.allclose(order_two(scaled, mean, cov, route) / size**2, order_two(nn.Tanh(), mean, cov))
 
 
-@each_host_route
+@each_route
 @pytest.mark.parametrize(("mean", "std"), [(-40.0, 1.0), (0.0, 4.0), (0.0, 8.0)])
 def test_the_exponential_is_log_normal(mean, std, route):
     found = order_two(cn.Elementwise(torch.exp), *pair([mean, mean], [std, std], 0.95), route)[0]
@@ -176,7 +176,7 @@ def bump(z):
     ids=["narrow bump", "far kink", "undeclared step", "cusp", "fast wave", "far wave"],
 )
 def test_structure_that_was_not_declared(function, mean, std, first, second):
-    result = compute(cn.Elementwise(function), tensor([[mean]]), tensor([[[std**2]]]), 2, 0, 1, route="host")
+    result = compute(cn.Elementwise(function), tensor([[mean]]), tensor([[[std**2]]]), 2, 0, 1, route="arrays")
     deviation = math.sqrt(second - first**2)
     assert result.shift.item() == pytest.approx(first, abs=1e-6 * deviation)
     assert result.values[1, 0].sqrt().item() == pytest.approx(deviation, rel=1e-6)
@@ -191,22 +191,26 @@ def test_a_steep_softplus_is_resolved():
 @pytest.mark.parametrize(
     ("function", "std"), [(torch.sin, 1e5), (lambda z: 1 / (z - 0.123), 1.0), (lambda z: (z * z / 4).exp(), 1.0)]
 )
-def test_what_cannot_be_resolved_warns(function, std):
-    with pytest.warns(cn.CumulantNetWarning, match="too rough"):
-        compute(cn.Elementwise(function), tensor([[0.0]]), tensor([[[std**2]]]), 2, 0, 1, route="host")
+def test_what_cannot_be_resolved_is_refused(function, std):
+    with pytest.raises(cn.CumulantNetError, match="too rough"):
+        compute(cn.Elementwise(function), tensor([[0.0]]), tensor([[[std**2]]]), 2, 0, 1, route="arrays")
 
 
-@each_host_route
-def test_units_too_narrow_to_see_their_kink_warn(route):
+@each_route
+def test_units_too_narrow_to_see_their_kink_get_a_lower_floor_or_are_refused(route):
     mean, cov = (part.float() for part in pair([0.0, 0.0], [1e-8, 1e-8], 0.5))
-    with pytest.warns(cn.CumulantNetWarning, match="too narrow"):
-        order_two(nn.ReLU(), mean, cov, route)
+    found = order_two(nn.ReLU(), mean, cov, route)[0, 0, 1]
+    assert found / 1e-16 == pytest.approx(ramp_covariance([(1, 0)], [0, 0], [1, 1], 0.5), rel=1e-4)
+    with pytest.raises(cn.CumulantNetError, match="too narrow"):
+        order_two(nn.ReLU(), mean, cov * 1e-18, route)
+    with pytest.raises(cn.CumulantNetError, match="too narrow"):
+        compute(nn.ReLU(), mean, cov, route=route)
     assert torch.allclose(order_two(nn.ReLU(), mean + 1, cov, route), cov, atol=0)
     assert torch.allclose(order_two(nn.Tanh(), mean, cov, route), cov, atol=0)
 
 
 @pytest.mark.parametrize("module", [nn.ReLU(), nn.Tanh(), nn.ELU()], ids=str)
-def test_both_host_routes_choose_the_same_length(module):
+def test_both_routes_choose_the_same_length(module):
     generator, lengths = torch.Generator().manual_seed(0), set()
     for rank in (2, 3, 5, 10, 100):
         mean, factor = torch.randn(2, 12, rank + 1, dtype=torch.float64, generator=generator).split([1, rank], 2)
@@ -222,7 +226,7 @@ def test_the_torch_backend_does_not_import_numba():
 import sys, torch, cumulantnet as cn
 for activation in (torch.nn.ReLU(), torch.nn.Tanh(), torch.nn.ELU(), cn.Elementwise(torch.abs)):
     model = cn.mlp([1, 4, 4, 1], activation, seed=0)
-    cn.propagate(model, cn.Cumulants([0.], [[1.]]), backend="torch").cov.sum().backward()
+    cn.propagate(model, cn.Cumulants([0.], [[1.]]), 2, "torch").cov.sum().backward()
 sys.exit("numba" in sys.modules)"""
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
@@ -234,7 +238,7 @@ SINGLE = [nn.ReLU(), nn.LeakyReLU(0.1), nn.Tanh(), nn.Sigmoid(), nn.GELU(), nn.S
 def test_vertices_in_single_precision(module):
     means, stds = torch.cartesian_prod(tensor([-4, -1, -0.2, 0, 0.5, 3]), torch.logspace(-4, 2, 19).double()).T
     mean, cov = means[:, None].float(), (stds**2)[:, None, None].float()
-    single = compute(module, mean, cov, 2, 4, 1, route="float32 device")
+    single = compute(module, mean, cov, 2, 4, 1, route="device")
     double = compute(module, mean.double(), cov.double(), 2, 4, 1, route="device")
     size = (double.shift.abs() + double.values[1, 0].sqrt()).clamp(min=1)
     norms = stds[:, None] ** torch.arange(5)[:, None, None] / tensor([1, 1, 2, 6, 24]).sqrt()[:, None, None]
@@ -272,5 +276,5 @@ def test_what_close_pairs_keep_for_the_gradient_is_within_the_plan():
         return saved
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
-        cn.propagate(model, x, backend="torch")
-    assert 10 * 64 * 64 * 4 < sum(kept.values()) < cn.plan(model, x, backend="torch").peak_bytes
+        cn.propagate(model, x, 2, "torch")
+    assert 10 * 64 * 64 * 4 < sum(kept.values()) < cn.plan(model, x, 2, backend="torch").peak_bytes

@@ -1,4 +1,4 @@
-"""Among many units, each group's series is as long as that group needs."""
+"""A group's series and panels depend on that group alone."""
 
 import math
 
@@ -7,13 +7,9 @@ import torch
 from torch import nn
 from vertex_routes import ROUTES, compute, covariance
 
-from cumulantnet.runtime.gaussian import series
-
-
-@pytest.fixture(autouse=True)
-def few_units_suffice(monkeypatch):
-    monkeypatch.setattr(series, "_MOST_UNITS_ALIKE", 0)
-    monkeypatch.setattr(series, "_LEAST_WIDTH_APART", 0)
+import cumulantnet as cn
+from cumulantnet.runtime.gaussian.launches.vertices import has_launches
+from cumulantnet.runtime.networks.activations import activation_function
 
 
 def correlated(strengths, width=9):
@@ -71,3 +67,28 @@ def test_many_wide_groups_whose_short_first_try_fails():
     found = compute(nn.ReLU(), torch.zeros(16, 256, dtype=cov.dtype), cov, 2, 0, 1)
     assert found.hermite[0, 1, 8:].any() and not found.hermite[0, 0, 8:].any()
     assert ((covariance(found, cov) - expected).norm(dim=(1, 2)) < 5e-5 * expected.norm(dim=(1, 2))).all()
+
+
+@pytest.mark.parametrize("route", ROUTES[:2])
+@pytest.mark.parametrize("series_powers", [1, 2])
+@pytest.mark.parametrize(
+    "module", [nn.ReLU(), nn.Tanh(), nn.ELU(), cn.Elementwise(lambda z: (z / 3).round().tanh())], ids=str
+)
+def test_a_group_does_not_depend_on_the_others(module, series_powers, route):
+    sizes = torch.tensor([1, 30, 1e-4, 4, 1e-70, 400], dtype=torch.float64)[:, None, None]
+    cov = sizes * correlated([0.0, 0.5, 0.9, 0.9995, 0.3, 0.999], 3)
+    mean = torch.randn(6, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
+    together = compute(module, mean, cov, 3, 2, series_powers, route=route)
+    for group in range(6):
+        alone = compute(module, mean[[group]], cov[[group]], 3, 2, series_powers, route=route)
+        torch.testing.assert_close(together.values[:, :, [group]], alone.values, atol=1e-10, rtol=1e-10)
+        assert not together.hermite[:, group, alone.hermite.shape[2] :].any()
+        found, expected = covariance(together, cov)[group], covariance(alone, cov[[group]])[0]
+        assert (found - expected).norm() <= 1e-11 * expected.norm()
+
+
+def test_thousands_of_units_have_launches():
+    model = cn.mlp([3, 16, 2], nn.ReLU(), seed=0, dtype=torch.float64).requires_grad_(False)
+    x = cn.noisy(torch.randn(160, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0)), 0.5)
+    assert has_launches(activation_function(model[1]), 160 * 16)
+    torch.testing.assert_close(cn.propagate(model, x, 2, "numba").cov, cn.propagate(model, x, 2, "torch").cov)

@@ -29,7 +29,6 @@ ACTIVATIONS = {
 }
 each_activation = pytest.mark.parametrize("module", ACTIVATIONS.values(), ids=ACTIVATIONS)
 each_route = pytest.mark.parametrize("route", ROUTES)
-each_host_route = pytest.mark.parametrize("route", ROUTES[:2])
 
 
 def independent(module, means, stds, dtype=torch.float64, **extent):
@@ -134,7 +133,7 @@ def arc_cosine(rho):
     return (math.sqrt(1 - rho * rho) + (math.pi - math.acos(rho)) * rho - 1) / (2 * math.pi)
 
 
-@each_host_route
+@each_route
 def test_the_series_grows_with_the_correlation(route):
     lengths = []
     for rho in (0.0, 0.3, 0.9, 0.99, 1.0, -1.0):
@@ -146,14 +145,15 @@ def test_the_series_grows_with_the_correlation(route):
     assert lengths[0] == 2 < lengths[1] < 8 < lengths[2] < lengths[3] < lengths[4]
 
 
-@each_host_route
-def test_the_cap_warns(route):
-    with pytest.warns(cn.CumulantNetWarning, match="cut at 512 terms"):
-        compute(nn.Tanh(), tensor([[0.0, 0.0]]), torch.full((1, 2, 2), 1e4, dtype=torch.float64), route=route)
+@each_route
+def test_equal_saturated_units_covary_as_one(route):
+    cov = torch.full((1, 2, 2), 1e4, dtype=torch.float64)
+    found = covariance(compute(nn.Tanh(), tensor([[0.0, 0.0]]), cov, route=route), cov)
+    assert found[0, 0, 1].item() == pytest.approx(found[0, 0, 0].item(), abs=1e-12)
 
 
-@each_host_route
-def test_dead_units_do_not_warn(route):
+@each_route
+def test_dead_units_need_no_long_series(route):
     with warnings.catch_warnings(action="error"):
         result = compute(nn.ReLU(), tensor([[-25.0, -25.0]]), torch.ones(1, 2, 2, dtype=torch.float64), route=route)
     assert result.hermite.shape[2] == 2
@@ -192,7 +192,7 @@ def test_the_gradient_at_zero_covariance_is_the_linearisation(route):
     assert torch.allclose(gradient[0], torch.outer(slopes, slopes))
 
 
-def test_kept_units_have_the_identity():
+def test_bypass_units_have_the_identity():
     mean, cov = tensor([[0.2, -0.7], [1.0, 3.0]]), tensor([[[1, 0.5], [0.5, 4]], [[1, -1], [-1, 9]]])
     result = compute(nn.ReLU(), mean, cov, kept=1, legs=2)
     assert torch.equal(result.shift[:, 1], mean[:, 1])
@@ -201,7 +201,7 @@ def test_kept_units_have_the_identity():
 
 
 @pytest.mark.parametrize("name", ["relu", "gelu", "elu", "cubic"])
-@each_host_route
+@each_route
 def test_many_units_equal_few(name, route):
     generator = torch.Generator().manual_seed(0)
     mean = torch.randn(300, 3, generator=generator, dtype=torch.float64)
@@ -213,7 +213,7 @@ def test_many_units_equal_few(name, route):
 
 
 @pytest.mark.parametrize("name", ["relu", "tanh", "elu", "cubic", "clamp"])
-@each_host_route
+@each_route
 def test_non_finite_input_gives_non_finite_output(name, route):
     result = independent(ACTIVATIONS[name], [math.nan, 0.0, math.inf, 0.0], [1.0, math.nan, math.inf, 1.0], route=route)
     assert result.values[1, 0, 0].isfinite().tolist() == [False, False, False, True]
@@ -221,7 +221,7 @@ def test_non_finite_input_gives_non_finite_output(name, route):
 
 @pytest.mark.parametrize("name", ["relu", "gelu", "cubic", "clamp"])
 @pytest.mark.parametrize("series_powers", [0, 2])
-def test_other_devices_read_no_data(name, series_powers):
+def test_the_meta_device_gets_shapes(name, series_powers):
     mean = torch.empty(2, 5, device="meta", requires_grad=True)
     cov = torch.empty(2, 5, 5, device="meta", requires_grad=True)
     result = compute(ACTIVATIONS[name], mean, cov, kept=2, powers=1, legs=0, series_powers=series_powers)

@@ -1,14 +1,15 @@
 """What `layer` needs around the stages: dense arrays with any batch axes, and the vertices of an activation."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from cumulantnet._support.gaussian_quadrature import Integrand
+from cumulantnet._support.gaussian_vertices import MODULE_TERMS, Request, dress
 from cumulantnet._support.numba_executor import Array, Executor
 from cumulantnet._support.numba_tables import gather, places, scatter
-from cumulantnet._support.panels import LEAST_VARIANCE, SERIES_TERMS, gaussian_rule, hermite_and_vertices, panel_edges
 from cumulantnet._support.shapes import batch_shape, layouts
 
 
@@ -18,7 +19,7 @@ def admit(weight: Array, bias: Array, cumulants: Sequence[Array], order: int) ->
     batch = batch_shape([values.shape for values in arrays], order)
     dtype = np.float32 if all(values.dtype == np.float32 for values in arrays) else np.float64
     arrays[2:] = [x.reshape(math.prod(batch), *x.shape[len(batch) :]) for x in arrays[2:]]
-    # Views, because the machine tells arrays apart by identity.
+    # Views, because the executor tells arrays apart by identity.
     return batch, [np.ascontiguousarray(values, dtype).view() for values in arrays]
 
 
@@ -59,33 +60,38 @@ def derivatives(
     return d_weight, d_bias, tuple(d_cumulants)
 
 
-def panel_vertices_with_adjoint(
-    run: Executor,
-    phi: Callable[[Array], Array],
-    kinks: Sequence[float],
-    mean: Array,
-    cov: Array,
-    counts: tuple[int, int, int],
+def layer_vertices(
+    run: Executor, function: Integrand, mean: Array, cov: Array, counts: tuple[int, int, int]
 ) -> tuple[Array, ...]:
-    """E[phi], the vertices and Hermite coefficients of the powers of phi - E[phi], and 1 / std."""
-    powers, legs, series_powers = counts
-    mu, std = mean.astype(float), np.sqrt(np.maximum(np.einsum("grr->gr", cov).astype(float), LEAST_VARIANCE))
-    x, measure = rule = gaussian_rule(np, np.sort(panel_edges(np, kinks, mu, std)))
-    values = phi(mu[..., None] + std[..., None] * x)
-    shift = (values * measure).sum(-1)
-    h, v = hermite_and_vertices(np, rule, values - shift[..., None], std, powers, legs + 2, SERIES_TERMS + 2)
-    h = h[:series_powers]
-    outputs = tuple(np.ascontiguousarray(a, run.dtype) for a in (shift, v[:, :-2], h[:, :, :-2], 1 / std))
+    """What `activate` takes after its slices, and what its series misses of the covariance."""
+    is_tracked = run.wants(mean) or run.wants(cov)
+    dressing = dress(Request([(function, mean.shape[1])], *counts, is_tracked, shortest=MODULE_TERMS), np, mean, cov)
+    outputs, entries = (*dressing.hand_out(run.dtype), run.zeros(*cov.shape)), dressing.entries()
+    outputs[-1].put(entries, dressing.corrections[0])
 
     def adjoint(run: Executor) -> None:
-        # By the mean a vertex gains one leg; by the variance it gains two, and is halved.
-        d_v, d_h = map(run.cotangent, outputs[1:3])
-        j = np.arange(1, d_h.shape[2] + 1)[:, None]
-        by_mean = (d_h * np.sqrt(j + 1) * h[:, :, 1:-1]).sum((0, 2)) / std
-        by_variance = (d_h * np.sqrt((j + 1) * (j + 2)) * h[:, :, 2:]).sum((0, 2)) / std**2
-        run.cotangent(mean)[...] += (d_v * v[:, 1:-1]).sum((0, 1)) + by_mean
-        d_variance = np.einsum("grr->gr", run.cotangent(cov))
-        d_variance += ((d_v * v[:, 2:]).sum((0, 1)) + by_variance) / 2
+        d_mean, d_variance = dressing.pull_back(*map(run.cotangent, outputs[1:3]))
+        if entries.size:
+            slopes = dressing.corrections[1:] * run.cotangent(outputs[-1]).take(entries).sum(0)
+            np.add.at(d_mean.reshape(-1), dressing.pairs, slopes[:2])
+            np.add.at(d_variance.reshape(-1), dressing.pairs, slopes[2:4])
+            run.cotangent(cov).reshape(-1)[entries] += slopes[4]
+        run.cotangent(mean)[...] += d_mean
+        np.einsum("grr->gr", run.cotangent(cov))[...] += d_variance
 
     run.remember(adjoint, (mean, cov), outputs)
     return outputs
+
+
+def corrected(run: Executor, cumulants: Sequence[Array], correction: Array) -> tuple[Array, ...]:
+    if len(cumulants) < 2:
+        return tuple(cumulants)
+    mean, cov, *higher = cumulants
+    total = cov + correction
+
+    def adjoint(run: Executor) -> None:
+        for part in (cov, correction):
+            run.cotangent(part)[...] += run.cotangent(total)
+
+    run.remember(adjoint, (cov, correction), (total,))
+    return mean, total, *higher
