@@ -78,7 +78,8 @@ class _CumulantEstimator(BaseEstimator):  # type: ignore[misc]
         seed = int(check_random_state(self.random_state).randint(2**31))
 
         def describe(rows: Any) -> Statistics:
-            return self._with_rows(*(each if each is None else each[rows] for each in (samples, labels, targets)), seed)
+            classes, values = (None if each is None else each[rows] for each in (labels, targets))
+            return self._with_rows(samples[rows], classes, values, seed)
 
         stats, losses = describe(slice(None)), None
         if self._chooses_shrinkage(stats):
@@ -94,7 +95,7 @@ class _CumulantEstimator(BaseEstimator):  # type: ignore[misc]
         self.held_out_losses_ = losses
 
     def _chooses_shrinkage(self, stats: Statistics) -> bool:
-        has_curves = len(stats.class_names) > 1 and np.size(self.hidden_layer_sizes) > 0  # type: ignore[arg-type]
+        has_curves = len(stats.class_names) > 1 and np.size(self.hidden_layer_sizes) > 0
         return has_curves and self.shrinkage is None and self.order == 2 and self.method != DIAGRAMS and self.steps > 0
 
     def _with_rows(self, samples: NDArray[Any], labels: Any, targets: Any, seed: int) -> Statistics:

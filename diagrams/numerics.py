@@ -124,7 +124,7 @@ class _GaussianAverages:
         if legs >= self.values.shape[1]:
             with _as_refusals():
                 self.values = self.dressing.averages(Extent(len(self.values), legs, 0, 0)).values
-        return self.values[power - 1, legs]
+        return np.asarray(self.values[power - 1, legs])
 
     def summed_edge(self, first: int, second: int) -> Array:
         """Between these powers. Pairs for which the series is too slow are integrated."""

@@ -126,7 +126,7 @@ class PairSide(NamedTuple):
 
     def at(self, owners: Numbers, u: Numbers) -> Numbers:
         """`u` (rows, nodes) is in standard deviations, and each row belongs to the pair in `owners`."""
-        mean, std, shift, centre, deviation = (part[owners, None] for part in self[2:])  # type: ignore[index]
+        mean, std, shift, centre, deviation = (part[owners, None] for part in self[2:])
         values: Numbers = ((self.function(mean + std * u) - shift) ** self.power - centre) / deviation
         return values
 

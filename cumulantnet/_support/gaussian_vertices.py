@@ -295,7 +295,7 @@ def _correct(dressing: Dressing, rho: Correlations, pairs: Numbers) -> None:
         dressing.corrections[:, rest] = integrated(dressing, dressing.pairs[:, rest], rounded[rest], (1, 1))
     for part in pair_chunks(dressing, dressing.closed, len(order)):
         units = dressing.pairs[:, part]
-        missed = dressing.corrections[:, part] - on_host(_summed(dressing, xp, part, *arrays[2:], 1))
+        missed = dressing.corrections[:, part] - on_host(_summed(dressing, xp, part, arrays[2], arrays[3], 1))
         dressing.corrections[:, part] = in_own_units(np, missed, dressing.scale[units], dressing.inverse_std[units])
 
 

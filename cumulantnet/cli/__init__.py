@@ -83,7 +83,9 @@ def _application() -> typer.Typer:
 def _flattened(command: Callable[..., None], kinds: Mapping[str, outputs.Kind]) -> Callable[..., None]:
     """The command as typer sees it: a dataclass of options stands for its fields, and one that writes has --force."""
     own = inspect.signature(command).parameters
-    groups = {name: part.annotation for name, part in own.items() if dataclasses.is_dataclass(part.annotation)}
+    groups: dict[str, Any] = {
+        name: part.annotation for name, part in own.items() if dataclasses.is_dataclass(part.annotation)
+    }
     fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
     parameters = [
         field for name, part in own.items() for field in (fields[name].values() if name in groups else [part])

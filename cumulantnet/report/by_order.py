@@ -14,7 +14,8 @@ from torch import Tensor
 from cumulantnet._base.errors import CumulantNetWarning, ValidityError
 from cumulantnet.report.subject import Array, Subject
 from cumulantnet.runtime.analysis.densities import predicted_accuracy
-from cumulantnet.runtime.propagation.propagation import Layer, propagate_layers
+from cumulantnet.runtime.propagation.outcomes import Layer
+from cumulantnet.runtime.propagation.propagation import propagate_layers
 from cumulantnet.runtime.statistics.cumulants import Cumulants
 from cumulantnet.runtime.statistics.estimation.estimation import estimate
 from cumulantnet.runtime.statistics.objectives import CROSS_ENTROPY, gaussian_cross_entropy, sample_losses

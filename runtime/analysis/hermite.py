@@ -106,8 +106,8 @@ def square_root(cov: Tensor) -> Tensor:
 def whitening(root: Tensor) -> Tensor:
     """W with W root = 1. It is found in each input's own units, so that small inputs keep their digits."""
     scale = (1 / root.norm(dim=1)).nan_to_num(0, 0)
-    inverse: Tensor = torch.linalg.pinv(scale[:, None] * root)
-    return inverse * scale
+    inverse: Tensor = torch.linalg.pinv(scale[:, None] * root) * scale
+    return inverse
 
 
 def _signed(vectors: Tensor) -> Tensor:

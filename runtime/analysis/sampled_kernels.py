@@ -150,7 +150,7 @@ class KernelSampler:
         self._fourth = float(fourth.sum()) * count / _BLOCKS**2
         found = _corrected(kernels, corrections, squares)
         signal, noise = _signal_and_noise(_gram(stein))
-        if self._has_slopes and signal > max(2 * noise, (tolerance / 10) ** 2 * found.variance):
+        if self._has_slopes and signal > 2 * noise and signal > (tolerance / 10) ** 2 * found.variance:
             self._has_slopes = False
             return self._round(kernels, count, tolerance)
         return found

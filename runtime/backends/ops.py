@@ -158,7 +158,7 @@ class AddCorrection(Add):
 
     def in_torch(self, *inputs: Any) -> Tensor:
         cov, correction = inputs
-        return cov if correction is None else torch.add(cov, correction)  # type: ignore[no-any-return]
+        return cov if correction is None else torch.add(cov, correction)
 
 
 class _Selection(Primitive):

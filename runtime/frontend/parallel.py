@@ -95,6 +95,7 @@ def _joined(branches: Sequence[_Branch]) -> list[Symbolic]:
     vertices, inputs = [branch.vertex for branch in branches], [branch.inputs for branch in branches]
     first, others = vertices[0], vertices[1:]
     name = f"{first.name} and {others[0].name if len(others) == 1 else f'{len(others)} beside it'}"
+    vertex: Vertex
     if isinstance(first, Rows):
         masks = [torch.zeros(v.rows, v.length, dtype=torch.bool) if v.masked is None else v.masked for v in vertices]
         masked = torch.cat(masks) if any(vertex.masked is not None for vertex in vertices) else None

@@ -151,11 +151,11 @@ def _counter_notes(dataset: Dataset, inputs: Sequence[int], layout: Layout, read
     if len(samples) < _FEWEST_COUNTED_ROWS or len(inputs) == 1:
         return []
     if labels is not None:
-        is_sorted = 0 < np.count_nonzero(np.diff(labels)) < min(2 * len(dataset.class_names), len(labels) / 2)
+        is_sorted = 0 < int(np.count_nonzero(np.diff(labels))) < min(2 * len(dataset.class_names), len(labels) / 2)
     else:
         is_sorted = targets is not None and len(set(np.sign(np.diff(targets[:, 0]))) - {0}) == 1
     kept, notes = {find_column(name, layout, "--keep") for name in reading.keep}, []
-    for position in np.flatnonzero(samples[1] == samples[0] + 1):
+    for position in np.flatnonzero(samples[1] == samples[0] + 1).tolist():
         if (index := inputs[position]) not in kept and (np.diff(samples[:, position]) == 1).all():
             notes.append(f"{layout.column(index)} counts the rows; pass --ignore {index + 1}, or --keep {index + 1}")
             if is_sorted or (not layout.names[index] and not index and samples[0, position] in (0, 1)):

@@ -159,8 +159,9 @@ class Sampler:
         return torch.tensor([group in self._tails for group in groups.tolist()], dtype=torch.bool, device="cpu")
 
     def _deviations(self, normals: Tensor, groups: Tensor) -> Tensor:
-        outputs = self._forward(self._inputs[groups].rows(normals)[:, None])[:, 0]
-        return (outputs - self._centre[groups, None]).cpu() - self._sums[groups].sum(1, keepdim=True) / self.samples
+        outputs: Tensor = self._forward(self._inputs[groups].rows(normals)[:, None])[:, 0]
+        mean = self._sums[groups].sum(1, keepdim=True) / self.samples
+        return torch.sub((outputs - self._centre[groups, None]).cpu(), mean)
 
     def _with_rare_events(self, groups: Tensor, answer: Answer) -> Answer:
         """Where the variance is in doubt, only the bound 1 / sqrt(n) holds for the mean, and the tails are followed."""

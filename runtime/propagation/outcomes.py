@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -136,7 +137,7 @@ def cumulants_of(evaluation: Evaluation, values: Env, results: CumulantValues) -
         what = f"the cumulant of order {len(orders) + 1} of {results.now[0].shape[1]} units"
         orders.append(_on_request(evaluation, values, value, what))
     if len(results.now) > 1 and evaluation.objective.checked and _has_numbers(evaluation):
-        orders[1] = without_negative_rounding(orders[1], evaluation.lowered.schedule.is_safe)
+        orders[1] = without_negative_rounding(cast(Tensor, orders[1]), evaluation.lowered.schedule.is_safe)
     result = Cumulants.from_packed(orders)
     result.truncation = "exact" if isinstance(evaluation.truncation, Exact) else evaluation.truncation
     if isinstance(evaluation.truncation, Exact) and evaluation.objective.checked and not evaluation.mask:

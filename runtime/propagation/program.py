@@ -1,7 +1,7 @@
 """The Program: a list of calls of ops on numbered values. It holds shapes and no numbers."""
 
 import math
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -21,7 +21,7 @@ Env = list[Any]
 class CacheKey(NamedTuple):
     """How a value follows from the input's cumulants alone. Such a value is prepared once for each input."""
 
-    steps: Hashable
+    steps: object
     is_pooled: bool = False  # it depends on the weights of the groups too
 
 

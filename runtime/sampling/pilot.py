@@ -114,9 +114,8 @@ class Pilot:
 
     def _batches(self) -> Sequence[Tensor]:
         entries = REPLICATES * SHIFTS * max(self._inputs.dimensions, sum(self._widths))
-        return torch.arange(len(self._inputs), device="cpu").split(
-            min(max(ENTRIES_AT_ONCE // entries, 1), _MOST_GROUPS)
-        )
+        size = min(max(ENTRIES_AT_ONCE // entries, 1), _MOST_GROUPS)
+        return torch.split(torch.arange(len(self._inputs), device="cpu"), size)
 
     def _samples(self, groups: Tensor, points: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Blocks of outputs and their weights. One point in nine is shifted into the tails."""
@@ -140,7 +139,8 @@ class Pilot:
                 yield outputs, weights
 
     def _moments(self, groups: Tensor, points: int) -> list[_Moments]:
-        centre, sums = None, []
+        centre = None
+        sums: list[Tensor] = []
         for outputs, weights in self._samples(groups, points):
             if centre is None:  # sums about a sample do not cancel, and those of a constant are zero
                 centre = outputs.flatten(1, 2).median(1).values[:, None]

@@ -132,7 +132,9 @@ class RareEvents:
         return self._deviations_of(normals, groups).cpu().double().nan_to_num(0, 0, 0).clamp(-1e70, 1e70)
 
     def _batches(self, groups: Tensor, points: int) -> tuple[Tensor, ...]:
-        return groups.split(max(1, 4 * ENTRIES_AT_ONCE // (points * max(points, self._dimensions, self._outputs))))
+        return torch.split(
+            groups, max(1, 4 * ENTRIES_AT_ONCE // (points * max(points, self._dimensions, self._outputs)))
+        )
 
     def _normals(self, *shape: int) -> Tensor:
         return torch.randn(*shape, self._dimensions, generator=self._generator, dtype=torch.float32, device="cpu")

@@ -43,9 +43,11 @@ def flags_of(stats: Statistics, samples: NDArray[Any] | None = None) -> Flags | 
     guesses: list[tuple[Any, Any, float]] = [(0.0, 1.0, 1e-3)]
     if samples is not None:
         targets = 0, whole.width - samples.shape[1]
-        guesses.append((*(np.pad(each.astype(float), targets) for each in (samples.min(0), samples.max(0))), 1e-3))
+        least, most = (np.pad(each.astype(float), targets) for each in (samples.min(0), samples.max(0)))
+        guesses.append((least, most, 1e-3))
     if len(means) > 3:  # fewer would fit by chance
-        guesses.append((*_fitted_values(means - mean, variances) + mean, 1e-5))
+        least, most = _fitted_values(means - mean, variances) + mean
+        guesses.append((least, most, 1e-5))
     low, high = np.full((2, whole.width), np.nan)
     for a, b, tolerance in reversed(guesses):
         fits = np.abs(variances - (means - a) * (b - means)).max(0) < tolerance * variance
@@ -88,13 +90,14 @@ class Draws:
         self._normal = torch.Generator().manual_seed(int(self._random.integers(2**63)))
         self._means = held.mean.detach().to(like)
         self._factors: list[Tensor] = []
-        self._flags, self._flag_factors = None if subspace else flags, ()
+        self._flags = None if subspace else flags
+        self._flag_factors: tuple[Any, ...] = ()
         self._deviations = None  # of independent inputs
         if held.noise_std is not None and held.order > 1:
             self._deviations = (spread * held.noise_std.detach()).to(like).expand_as(self._means)
         elif held.order > 1:
             require_memory(self._means.nbytes * held.width, f"drawing from {len(weights)} groups", "Use a lower rank.")
-            covs = held.packed(2).detach()
+            covs = held.packed(2).detach().unbind()
             if self._flags:
                 self._flag_factors, covs = zip(*(_given_flags(cov, self._flags.columns) for cov in covs), strict=True)
             self._factors = [(spread * covariance_factor(cov)).to(like) for cov in covs]

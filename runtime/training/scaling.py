@@ -39,7 +39,8 @@ class Spread(NamedTuple):
 
     @classmethod
     def of(cls, stats: Statistics) -> "Spread":
-        return cls._checked(*(each.detach().cpu() for each in pooled_moments(stats)), stats.cumulants.width)
+        mean, variance = pooled_moments(stats)
+        return cls._checked(mean.detach().cpu(), variance.detach().cpu(), stats.cumulants.width)
 
     @classmethod
     def of_rows(cls, samples: Tensor | NDArray[Any], targets: Tensor | NDArray[Any] | None = None) -> "Spread":

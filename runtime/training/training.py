@@ -107,7 +107,7 @@ def fit(
     stats = _aligned(stats, model)
     check_backend(backend)
     require_objective_of(stats, objective)
-    options = {
+    options: dict[str, dict[str, Any]] = {
         DIAGRAMS: {"truncation": truncation, "mask": mask, "allow_invalid": allow_invalid or None},
         DRAWS: {"batch_size": batch_size, "spread": spread, "shrinkage": shrinkage},
     }
@@ -268,7 +268,9 @@ class _Training:
             return flat.to("cpu", torch.promote_types(flat.dtype, torch.float32)).numpy()
 
         watch = snapshot, self.descent.steps, self._progress, self._snapshot_every, method
-        return History(*run_steps(make_trainer, *watch, diagrams and diagrams.lowered.schedule), method, reason)
+        return History(
+            *run_steps(make_trainer, *watch, diagrams.lowered.schedule if diagrams else None), method, reason
+        )
 
     @property
     def loss_unit(self) -> float:

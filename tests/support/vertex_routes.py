@@ -21,9 +21,9 @@ def _as_on_a_device(request, mean, cov):
     return dress(request, torch, mean.numpy(force=True), cov.detach())
 
 
-def compute(module, mean, cov, powers=4, legs=6, series_powers=2, kept=0, route="launches"):
+def compute(module, mean, cov, powers=4, legs=6, series_powers=2, bypass=0, route="launches"):
     function = module if isinstance(module, ActivationFunction) else activation_function(module)
-    extent = {"kept": kept, "powers": powers, "legs": legs, "series_powers": series_powers}
+    extent = {"bypass": bypass, "powers": powers, "legs": legs, "series_powers": series_powers}
     with (
         mock.patch.object(vertices, "dress_tensors", _as_on_a_device) if route == "device" else contextlib.nullcontext()
     ):

@@ -26,9 +26,7 @@ def predict(
     ] = 0.02,
     variance_tolerance: Annotated[
         float,
-        typer.Option(
-            metavar="T", help="The relative error allowed in a variance from rare events; 1 skips them."
-        ),
+        typer.Option(metavar="T", help="The relative error allowed in a variance from rare events; 1 skips them."),
     ] = 0.25,
     out: Annotated[Path | None, typer.Option(metavar="FILE.csv", help="Write one line for each row.")] = None,
     rows: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the first N rows.")] = None,

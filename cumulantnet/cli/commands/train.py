@@ -64,7 +64,9 @@ def train(
     batch_size: Annotated[
         int | None, typer.Option(min=1, metavar="B", help="Samples: 10 by default, mnist 100. Draws: 128.")
     ] = None,
-    spread: Annotated[float | None, typer.Option(metavar="X", help="With --method draws: widen every group by this factor.")] = None,
+    spread: Annotated[
+        float | None, typer.Option(metavar="X", help="With --method draws: widen every group by this factor.")
+    ] = None,
     shrinkage: Annotated[
         float | None,
         typer.Option(

@@ -40,7 +40,7 @@ def _masked_maximum(both: Symbolic, name: str) -> Symbolic:
     if is_settled.all():
         return base
     gains = activated(both.take(low[~is_settled]) - both.take(high[~is_settled]), _RELU, name)
-    return base + filled(gains, is_settled, constant(0.0, [int(is_settled.sum())]))
+    return base + filled(gains, np.asarray(is_settled), constant(0.0, [int(is_settled.sum())]))
 
 
 def minimum(a: Any, b: Any, name: str) -> Symbolic:

@@ -31,7 +31,7 @@ from cumulantnet._support.torch_vertices import dress_tensors
 from cumulantnet.runtime.backends.capture import Capturer, doubles
 from cumulantnet.runtime.gaussian.launches import averages, series
 from cumulantnet.runtime.gaussian.launches.series import DUE, PAIRS, TERMS
-from cumulantnet.runtime.gaussian.vertices import integrand_of, request_for
+from cumulantnet.runtime.gaussian.requests import integrand_of, request_for
 from cumulantnet.runtime.networks.activations import ActivationFunction
 
 Loop = Callable[..., bool]
@@ -51,7 +51,7 @@ def has_launches(function: ActivationFunction, units: int) -> bool:
 
 
 class _Launched(Dressing):
-    """Its arrays are the loops' workspace. With a recorder each has the most rows that it can need."""
+    """Its arrays are the loops' workspace. Under capture each has the most rows that it can need."""
 
     run: Capturer | None
     state: Array
@@ -89,7 +89,7 @@ class _Launched(Dressing):
 
     def pull_back(self, by_values: Array, by_hermite: Array) -> tuple[Array, Array]:
         by_mean, by_variance = np.zeros((2, *self.shape), by_values.dtype)
-        self.add_cotangents(*map(np.ascontiguousarray, (by_values, by_hermite)), by_mean, by_variance)
+        self.add_cotangents(np.ascontiguousarray(by_values), np.ascontiguousarray(by_hermite), by_mean, by_variance)
         return by_mean, by_variance
 
     def shapes(self, terms: int) -> list[tuple[int, ...]]:

@@ -20,7 +20,7 @@ class DressedVertices:
     """From the mean and covariance of z to what `activate` takes after its slices, and the correction."""
 
     function: ActivationFunction
-    kept: int
+    bypass: int
     counts: VertexCounts
     itemsize: int
     name = "vertices"
@@ -38,7 +38,7 @@ class DressedVertices:
 
     def run(self, backend: Backend, values: Sequence[Any]) -> Sequence[Any]:
         counts = self.counts._asdict()
-        return gaussian_vertices(self.function, *values, kept=self.kept, compiled=backend is NUMBA, **counts)
+        return gaussian_vertices(self.function, *values, bypass=self.bypass, compiled=backend is NUMBA, **counts)
 
     def can_launch(self, *shapes: Shape) -> bool:
         from cumulantnet.runtime.gaussian.launches.vertices import has_launches  # loads numba
@@ -48,4 +48,4 @@ class DressedVertices:
     def launch(self, run: Any, *inputs: Any) -> Sequence[Any]:
         from cumulantnet.runtime.gaussian.launches.vertices import captured_vertices
 
-        return captured_vertices(run, self.function, self.kept, self.counts, *inputs)
+        return captured_vertices(run, self.function, self.bypass, self.counts, *inputs)

@@ -70,8 +70,10 @@ def _averages(vertex: Gate, mean: Tensor, cov: Tensor) -> tuple[Vertices, Tensor
     b, a = slice(vertex.units), slice(vertex.units, vertex.inputs)
     lengths = torch.full(mean.shape[:1], _TERM_LIMITS[-1], device=mean.device)
     for most in _TERM_LIMITS:
-        counts = {"powers": 2, "legs": _MOST_DERIVATIVES, "series_powers": 1, "terms": most + _MOST_DERIVATIVES}
-        found = gaussian_vertices(vertex.function, mean[:, b], cov[:, b, b], **counts)
+        units, terms = (mean[:, b], cov[:, b, b]), most + _MOST_DERIVATIVES
+        found = gaussian_vertices(
+            vertex.function, *units, powers=2, legs=_MOST_DERIVATIVES, series_powers=1, terms=terms
+        )
         rho = cov[:, b, b] * found.inverse_std[:, :, None] * found.inverse_std[:, None, :]
         rho = rho.diagonal_scatter(torch.zeros_like(found.shift), dim1=1, dim2=2)
         with torch.no_grad():
@@ -147,7 +149,7 @@ def _pair_covariances(vertex: Gate, units: Tensor, mean: Tensor, cov: Tensor) ->
         phi[own] = function(b[own])
     y = a * phi - (weights * a * phi).sum(2, keepdim=True)
     rest = cov[:, 2:, 2:] - slopes[:, 2:] @ slopes[:, 2:].mT  # of a, given both b
-    return (weights * y) @ y.mT + rest * ((weights * phi) @ phi.mT)
+    return torch.addcmul((weights * y) @ y.mT, rest, (weights * phi) @ phi.mT)
 
 
 class _Gate:

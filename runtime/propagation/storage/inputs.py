@@ -89,7 +89,7 @@ def input_state(builder: Builder, pooled: Collection[int] = (), sparse: bool = T
         shape = (groups, packed_size(width, order)) if order > 2 else (groups, *[width] * order)
         return given(order, shape, lambda operands: operands.source.stored(order))
 
-    def part(name: str, shape: Shape, take: Callable[[InputSource], Tensor]) -> Value:
+    def part(name: str, shape: Shape, take: Callable[[Any], Tensor]) -> Value:
         def fetch(operands: Any) -> Tensor:
             now: InputSource = operands.source
             return now.cached(CacheKey(name), lambda: as_operand(take(now), now.like))
@@ -102,11 +102,11 @@ def input_state(builder: Builder, pooled: Collection[int] = (), sparse: bool = T
         return State((Whole(mean, mean), Diagonal(variance, groups)), groups, width)
     formats: list[StorageFormat] = [Whole(mean, mean)]
     for order in range(2, source.held.order + 1):
-        stored = Whole(stored(order), mean)
+        whole = Whole(stored(order), mean)
         if order in pooled and groups > 1:
-            formats.append(_pooled(builder, stored))
+            formats.append(_pooled(builder, whole))
         else:
-            formats.append(with_supports(stored) if order == 2 and sparse else stored)
+            formats.append(with_supports(whole) if order == 2 and sparse else whole)
     if not source.subspace:
         return State(tuple(formats), groups, width)
     n = source.width

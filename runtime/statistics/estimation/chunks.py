@@ -67,12 +67,10 @@ class ChunkSource:
         if isinstance(samples, Dataset) and not isinstance(samples, IterableDataset):
             samples = DataLoader(samples, batch_size=_CHUNK_ROWS[0], generator=torch.Generator())
         self.is_stream, self._has_targets = _is_stream(samples), has_targets
-        if self.is_stream and labels is not None:
-            if not has_targets:
-                raise CumulantNetError("a stream carries its own labels: let it yield (samples, labels) pairs")
-            self._batches, self._given_targets = samples, _target_rows(labels)
-        else:
-            self._batches, self._given_targets = samples if self.is_stream else [(samples, labels)], None
+        if self.is_stream and labels is not None and not has_targets:
+            raise CumulantNetError("a stream carries its own labels: let it yield (samples, labels) pairs")
+        self._batches = samples if self.is_stream else [(samples, labels)]
+        self._given_targets = _target_rows(labels) if self.is_stream and labels is not None else None
         self.repeatable = not isinstance(self._batches, Iterator)
         batches = self._parsed()
         first = next(batches, None)

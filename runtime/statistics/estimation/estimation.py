@@ -105,7 +105,7 @@ def estimate(
     _require_feasible(source, order, rank, components, sharded=executor is not None)
 
     survey = Survey(source.inputs)
-    passes = itertools.chain([survey.seeing(source)], itertools.repeat(source))
+    passes: Iterator[Iterable[Chunk]] = itertools.chain([survey.seeing(source)], itertools.repeat(source))
 
     def unit_for(mean: Floats, std: Floats) -> Floats:
         mean, std = mean[: source.inputs], std[: source.inputs]
@@ -131,10 +131,8 @@ def estimate(
         check_classes(total.class_rows())
 
     cumulants, weights, group_labels, extremes = total.groups(unbiased)
-    cumulants, about = (
-        frame.lifted(cumulants) if frame else cumulants,
-        {"input_names": input_names, "count": total.count},
-    )
+    cumulants = frame.lifted(cumulants) if frame else cumulants
+    about: dict[str, Any] = {"input_names": input_names, "count": total.count}
     if has_targets:
         stats = Statistics.for_regression(cumulants, weights, source.targets, target_names, **about)
     else:
@@ -218,7 +216,7 @@ def _mixtures(
     if not classes:
         return {}
     count = sum(map(len, classes.values()))
-    mean = sum(rows.sum(0) for rows in classes.values()) / count
+    mean = np.sum([rows.sum(0) for rows in classes.values()], 0) / count
     unit = unit_for(mean, np.sqrt(sum(np.square(rows - mean).sum(0) for rows in classes.values()) / count))
     fit = functools.partial(fit_mixture, components=components, seed=seed, unit=unit)
     fitted = map(fit, classes.values()) if executor is None else _in_order(executor, fit, classes.values())

@@ -18,8 +18,8 @@ pytestmark = pytest.mark.filterwarnings("error")
 each_route = pytest.mark.parametrize("route", ROUTES)
 
 
-def order_two(module, mean, cov, route="arrays", kept=0):
-    return covariance(compute(module, mean, cov, 2, 0, 1, kept, route), cov)
+def order_two(module, mean, cov, route="arrays", bypass=0):
+    return covariance(compute(module, mean, cov, 2, 0, 1, bypass, route), cov)
 
 
 def pair(means, stds, rho):
@@ -66,7 +66,7 @@ def test_many_close_relus_equal_few_and_bypass_units_stay_linear(route):
     mean, factor = torch.randn(3, 90, 3, dtype=torch.float64, generator=generator).split([1, 2], 2)
     factor = factor * tensor([1, 0.02])
     mean, cov = mean[..., 0], factor @ factor.mT
-    whole = order_two(nn.ReLU(), mean, cov, route, kept=1)
+    whole = order_two(nn.ReLU(), mean, cov, route, bypass=1)
     close = cov[2, 88].abs() > 0.995 * (cov[2, 88, 88] * cov[2].diagonal()).sqrt()
     for unit in close[:88].nonzero()[:5, 0]:
         units = [int(unit), 88]

@@ -88,7 +88,7 @@ def test_unlike_functions_of_one_variable(route):
 
     raw = integrate.quad_vec(moments, -10, 10, points=[-0.4 / 3, 5.6 / 3, -0.1, -0.02], epsrel=1e-9)[0]
     expected = tensor(raw[1:, 1:] - np.outer(raw[0, 1:], raw[0, 1:]))
-    found = covariance(compute(function, mean, cov, 2, 0, 1, kept=1, route=route), cov)[0]
+    found = covariance(compute(function, mean, cov, 2, 0, 1, bypass=1, route=route), cov)[0]
     assert (found - expected).norm() < 5e-5 * expected.norm()
     difference = tensor([1, 0, -1, 0, 0, 0, 0])
     assert difference @ found @ difference == pytest.approx(float(difference @ expected @ difference), rel=0.01)

@@ -167,7 +167,7 @@ def test_first_and_second_derivatives(name):
     def invariants(mean, factor):
         """Raw moments and their derivatives, which depend on neither the shift nor the scale."""
         cov = factor @ factor.mT
-        result = compute(ACTIVATIONS[name], mean, cov, powers=2, legs=2, kept=1)
+        result = compute(ACTIVATIONS[name], mean, cov, powers=2, legs=2, bypass=1)
         first, second = result.values
         constant = tensor([1, 0, 0])[:, None, None] * result.shift
         square = second + 2 * result.shift * first + constant * result.shift
@@ -194,7 +194,7 @@ def test_the_gradient_at_zero_covariance_is_the_linearisation(route):
 
 def test_bypass_units_have_the_identity():
     mean, cov = tensor([[0.2, -0.7], [1.0, 3.0]]), tensor([[[1, 0.5], [0.5, 4]], [[1, -1], [-1, 9]]])
-    result = compute(nn.ReLU(), mean, cov, kept=1, legs=2)
+    result = compute(nn.ReLU(), mean, cov, bypass=1, legs=2)
     assert torch.equal(result.shift[:, 1], mean[:, 1])
     assert result.values[:, :, 0, 1].tolist() == [[0, 1, 0], [4, 0, 2], [0, 12, 0], [48, 0, 48]]
     assert torch.allclose(covariance(result, cov)[:, 0, 1], cov[:, 0, 1] * torch.special.ndtr(mean[:, 0]))
@@ -224,7 +224,7 @@ def test_non_finite_input_gives_non_finite_output(name, route):
 def test_the_meta_device_gets_shapes(name, series_powers):
     mean = torch.empty(2, 5, device="meta", requires_grad=True)
     cov = torch.empty(2, 5, 5, device="meta", requires_grad=True)
-    result = compute(ACTIVATIONS[name], mean, cov, kept=2, powers=1, legs=0, series_powers=series_powers)
+    result = compute(ACTIVATIONS[name], mean, cov, bypass=2, powers=1, legs=0, series_powers=series_powers)
     assert result.values.shape == (1, 1, 2, 5) and len(result.hermite) == series_powers
     (result.values.sum() + result.hermite.sum()).backward()
     assert cov.grad.is_meta and mean.grad.shape == (2, 5)
