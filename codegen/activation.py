@@ -26,7 +26,7 @@ from cumulantnet.codegen.ir import (
 )
 from cumulantnet.codegen.passes import needed, stage, with_diagonals, without_copies
 from cumulantnet.diagrams.diagram import INDICES, Diagram, letters
-from cumulantnet.diagrams.formulas import Factor, Vertex, cumulant_names
+from cumulantnet.diagrams.formulas import Factor, VertexFactor, cumulant_names
 from cumulantnet.diagrams.reduction import Atom, ReducedTerm
 
 _MOST_TERMS = 20_000
@@ -88,7 +88,7 @@ class Definitions(ABC):
 
     def _entry(self, atom: Atom) -> Access:
         if atom not in self._entries:
-            if isinstance(atom, Factor) and not isinstance(atom, Vertex):
+            if isinstance(atom, Factor) and not isinstance(atom, VertexFactor):
                 self._entries[atom] = self.cumulant("".join(atom.indices))
             else:
                 self._entries[atom] = self.locate(atom)

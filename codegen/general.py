@@ -24,7 +24,7 @@ from cumulantnet.codegen.ir import (
     product,
 )
 from cumulantnet.diagrams.diagram import INDICES, Diagram
-from cumulantnet.diagrams.formulas import Factor, Vertex
+from cumulantnet.diagrams.formulas import Factor, VertexFactor
 from cumulantnet.diagrams.powers import from_powers, pairings
 from cumulantnet.diagrams.reduction import Atom, ReducedTerm, SummedEdge, summands
 from cumulantnet.diagrams.selection import MaskablePart, centre, placements, power_diagrams
@@ -58,7 +58,7 @@ class _General(Definitions):
             self.instructions.append(Series(edge, self.cumulant("rs").array, INVERSE_STD, HERMITE, atom.powers))
             self.counts = (*self.counts[:2], max(self.counts[2], *atom.powers))
             return entry(edge, "rs")
-        assert isinstance(atom, Vertex) and atom.legs is not None
+        assert isinstance(atom, VertexFactor) and atom.legs is not None
         power, legs, index = atom.power, atom.legs, atom.indices[-1]
         self.counts = (max(self.counts[0], power), max(self.counts[1], legs), self.counts[2])
         name = f"v{legs}_{index}" if power == 1 else f"v{legs}_power{power}_{index}"

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from cumulantnet._base.spec import KernelSpec
-from cumulantnet._support.interface import Block
+from cumulantnet._support.interface import KernelInput
 
 
 @dataclass(frozen=True)
@@ -320,6 +320,6 @@ class ProductIR:
     """The fields are those of `_support.interface.ProductKernel`."""
 
     stage: StageIR
-    blocks: tuple[Block, ...]
+    blocks: tuple[KernelInput, ...]
     results: tuple[tuple[str, ...], ...]
     terms: int

@@ -14,7 +14,7 @@ from cumulantnet._base.spec import Couplings, KernelSpec
 from cumulantnet.codegen.activation import Definitions, entry, output_name, require_few_terms
 from cumulantnet.codegen.ir import UNITS, Access, Array, Gather, KernelIR, Loop, Summand, writes
 from cumulantnet.diagrams.diagram import INDICES
-from cumulantnet.diagrams.formulas import Expr, Vertex, cumulant
+from cumulantnet.diagrams.formulas import Expr, VertexFactor, cumulant
 from cumulantnet.diagrams.reduction import Atom, Coupling, dressed_vertex, summands
 from cumulantnet.diagrams.selection import polynomial_diagrams
 
@@ -39,7 +39,7 @@ class _Polynomial(Definitions):
     def locate(self, atom: Atom) -> Access:
         if isinstance(atom, Coupling):
             return self.couplings[atom.name].at(atom.unit)
-        assert isinstance(atom, Vertex) and atom.legs is not None
+        assert isinstance(atom, VertexFactor) and atom.legs is not None
         if atom.legs not in self._vertices:
             value = dressed_vertex(self.family, atom.legs, self.spec.input_order, per_unit=self.per_unit)
             self._vertices[atom.legs] = self.define(f"v{atom.legs}", 1, self.lower(value))

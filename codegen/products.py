@@ -7,12 +7,12 @@ from fractions import Fraction
 
 from cumulantnet._base.family import GENERAL
 from cumulantnet._base.spec import GateSpec, ProductSpec
-from cumulantnet._support.interface import Block
+from cumulantnet._support.interface import KernelInput
 from cumulantnet.codegen.ir import GROUPS, UNITS, Access, Array, Axis, Einsum, ProductIR, Summand, assign
 from cumulantnet.codegen.passes import stage
 from cumulantnet.diagrams.diagram import INDICES, PLAIN, Diagram
 from cumulantnet.diagrams.enumeration import gate_terms, product_diagrams
-from cumulantnet.diagrams.formulas import PRODUCT_FAMILY, Factor, Vertex, cumulant_names
+from cumulantnet.diagrams.formulas import PRODUCT_FAMILY, Factor, VertexFactor, cumulant_names
 from cumulantnet.diagrams.reduction import Atom, SummedEdge, summands
 from cumulantnet.diagrams.selection import noise_diagrams
 
@@ -38,7 +38,7 @@ def _cumulant_name(colours: str) -> str:
 
 def product_ir(spec: ProductSpec) -> ProductIR:
     """One contraction for each diagram. Its other terms are left to the sum over all orders of the outputs."""
-    blocks: dict[Array, Block] = {}
+    blocks: dict[Array, KernelInput] = {}
     sums: defaultdict[tuple[str, ...], list[Summand]] = defaultdict(list)
     for diagram in _diagrams(spec):
         (summand,) = summands(diagram, PRODUCT_FAMILY)
@@ -56,7 +56,7 @@ def product_ir(spec: ProductSpec) -> ProductIR:
                 (letters[i][a], a) for colour, i in legs for a in _AXES_OF[colour]
             ]
             array = Array(_cumulant_name(colours), tuple(axis for _, axis in axes))
-            blocks[array] = Block("noise" if is_noise else "cumulant", colours)
+            blocks[array] = KernelInput("noise" if is_noise else "cumulant", colours)
             entries.append(array.at(" ".join(letter for letter, _ in axes)))
         colours = "".join(PLAIN if legs == 1 else "y" for legs in diagram.legs)
         result = tuple("".join(own[a] for a in _AXES_OF[colour]) for own, colour in zip(letters, colours, strict=True))
@@ -89,20 +89,24 @@ def _result(words: Sequence[str]) -> Access:
 def gate_ir(spec: GateSpec) -> ProductIR:
     """Entry by entry, from the vertices of phi and its summed edges."""
     axes = [UNITS if power else _BYPASS for power in spec.powers]
-    blocks: dict[Array, Block] = {}
+    blocks: dict[Array, KernelInput] = {}
 
     def entry(atom: Atom) -> Access:
         if isinstance(atom, SummedEdge):
             digits = "".join(map(str, atom.derivatives))
-            name, block, outputs = f"edge{digits}", Block("edge", digits), [0, 1]
-        elif isinstance(atom, Vertex):
-            name, block, outputs = f"v{atom.legs}", Block("vertex", str(atom.legs)), [INDICES.index(atom.indices[0])]
+            name, block, outputs = f"edge{digits}", KernelInput("edge", digits), [0, 1]
+        elif isinstance(atom, VertexFactor):
+            name, block, outputs = (
+                f"v{atom.legs}",
+                KernelInput("vertex", str(atom.legs)),
+                [INDICES.index(atom.indices[0])],
+            )
         else:
             assert isinstance(atom, Factor)
             colours, outputs = _legs(atom)
-            name, block = _cumulant_name(colours), Block("cumulant", colours)
+            name, block = _cumulant_name(colours), KernelInput("cumulant", colours)
             if outputs[1:] == outputs[:1]:
-                name, block, outputs = f"diagonal_{colours}", Block("diagonal", colours), outputs[:1]
+                name, block, outputs = f"diagonal_{colours}", KernelInput("diagonal", colours), outputs[:1]
         array = Array(name, (GROUPS, *(axes[i] for i in outputs)))
         blocks[array] = block
         return array.at(" ".join(["g", *(INDICES[i] for i in outputs)]))

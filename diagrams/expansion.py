@@ -41,7 +41,7 @@ from cumulantnet.diagrams.formulas import (
     PRODUCT_FAMILY,
     Factor,
     Formula,
-    Vertex,
+    VertexFactor,
     formula,
     polynomial_latex,
     polynomial_text,
@@ -234,7 +234,7 @@ class Expansion(DiagramSum):
             raise CumulantNetError("a product needs the cumulants of a followed by b, so an even number of units")
 
         def operand(factor: Factor) -> numerics.Operand:
-            if isinstance(factor, Vertex):
+            if isinstance(factor, VertexFactor):
                 means = (numerics.contracted(each, 1, operand, couplings) for each in self._dressing(factor.legs or 0))
                 return sum(means, np.zeros(units)), factor.indices
             found = numerics.cumulant_operand(cumulants, factor)

@@ -39,7 +39,7 @@ class Factor:
 
 
 @dataclass(frozen=True)
-class Vertex(Factor):
+class VertexFactor(Factor):
     """The vertex of phi^power. At the end of a summed edge its `legs` are None, and it may have `further` ones."""
 
     legs: int | None
@@ -190,12 +190,12 @@ def _edge_symmetry() -> Expr:
 
 
 @cache
-def _vertex(legs: int, unit: str, power: int, is_summed: bool) -> Vertex:
+def _vertex(legs: int, unit: str, power: int, is_summed: bool) -> VertexFactor:
     name, latex = (
         "v" + (f"_{power}" if power > 1 else ""),
         f"{vertex_latex(_SUMMED if is_summed else legs, power)}({unit})",
     )
-    return Vertex(name, (unit,), latex, *((None, power, legs - 1) if is_summed else (legs, power)))
+    return VertexFactor(name, (unit,), latex, *((None, power, legs - 1) if is_summed else (legs, power)))
 
 
 def _coloured(node: Node) -> Factor:

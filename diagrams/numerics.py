@@ -18,7 +18,7 @@ from cumulantnet._support.gaussian_quadrature import Integrand
 from cumulantnet._support.gaussian_series import MOST_TERMS
 from cumulantnet._support.gaussian_vertices import Request, dress, integrated
 from cumulantnet.diagrams.diagram import INDICES, Diagram
-from cumulantnet.diagrams.formulas import Factor, Formula, Vertex, formula
+from cumulantnet.diagrams.formulas import Factor, Formula, VertexFactor, formula
 from cumulantnet.diagrams.powers import Powers, from_powers, set_partitions
 from cumulantnet.diagrams.symbols import Expr
 from cumulantnet.diagrams.vertex_values import Array
@@ -169,7 +169,7 @@ def general_cumulant(
     averages = _GaussianAverages(phi if isinstance(phi, Integrand) else Integrand(np, phi), mean, cov, order)
 
     def operand(factor: Factor) -> Operand:
-        if not isinstance(factor, Vertex):
+        if not isinstance(factor, VertexFactor):
             return cumulant_operand(cumulants, factor)
         assert factor.legs is not None
         return averages.vertex(factor.power, factor.legs), factor.indices

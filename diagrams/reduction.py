@@ -10,7 +10,7 @@ import sympy
 from cumulantnet._base.family import Family
 from cumulantnet.diagrams.diagram import Diagram
 from cumulantnet.diagrams.enumeration import bare_diagrams
-from cumulantnet.diagrams.formulas import Expr, Factor, Formula, Vertex, formula, polynomial_coefficient
+from cumulantnet.diagrams.formulas import Expr, Factor, Formula, VertexFactor, formula, polynomial_coefficient
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ Atom = Factor | Coupling | SummedEdge
 
 @dataclass(frozen=True)
 class ReducedTerm:
-    """A rational number times a product. A factor that is no `Vertex` is a cumulant."""
+    """A rational number times a product. A factor that is no `VertexFactor` is a cumulant."""
 
     weight: Fraction
     atoms: tuple[Atom, ...]
@@ -49,7 +49,7 @@ def summands(
         return [_summed_edge(value)]
     coefficient, kept = value.coefficient, list[Atom]()
     for factor, power in value.factors:
-        if isinstance(factor, Vertex) and family.is_polynomial and factor.legs == family.degree:
+        if isinstance(factor, VertexFactor) and family.is_polynomial and factor.legs == family.degree:
             coefficient *= top_vertex(family, factor.indices[0] if per_unit else "") ** power
         else:
             kept += [factor] * power
@@ -99,7 +99,7 @@ def _fraction(number: Expr) -> Fraction:
 def _summed_edge(value: Formula) -> ReducedTerm:
     """In Hermite coefficients and the correlation, each number of lines has the same weight and nothing overflows."""
     left, right, *others, line = (factor for factor, _ in value.factors)
-    assert isinstance(left, Vertex) and isinstance(right, Vertex)
+    assert isinstance(left, VertexFactor) and isinstance(right, VertexFactor)
     series = value.expr()
     (k,) = series.variables
     h_r, h_s, std_r, std_s, rho, root = sympy.symbols("h_r h_s std_r std_s rho root", positive=True)

@@ -175,7 +175,7 @@ def description(ir: KernelIR, slices: Sequence[Repeats]) -> list[list[str]]:
 
 
 def product_description(ir: ProductIR) -> list[list[str]]:
-    blocks = (f'Block("{kind}", "{legs}")' for kind, legs in ir.blocks)
+    blocks = (f'KernelInput("{kind}", "{legs}")' for kind, legs in ir.blocks)
     results = (tuple_text(f'"{word}"' for word in words) for words in ir.results)
     fields = [f"stage={described(ir.stage.name)},", f"blocks={tuple_text(blocks)},", f"results={tuple_text(results)},"]
     return [cost_function(ir.stage), ["KERNEL = ProductKernel(", *indent([*fields, f"terms={ir.terms},"]), ")"]]

@@ -30,7 +30,7 @@ class Allowance(NamedTuple):
     least_terms: int  # in a series of at least this length
 
 
-class Correlations:
+class UnitCorrelations:
     """rho = cov inverse_std inverse_std. Only its squares are held, in float32 and on the covariance's device.
 
     `cov` (groups, m, m) is an array of `xp`. A pair is two places r > s among the units of all groups.
@@ -91,7 +91,13 @@ class SeriesBound:
     """
 
     def __init__(
-        self, rho: Correlations, found: Averages, variance: Numbers, most: int, allowance: Allowance, closed: Numbers
+        self,
+        rho: UnitCorrelations,
+        found: Averages,
+        variance: Numbers,
+        most: int,
+        allowance: Allowance,
+        closed: Numbers,
     ) -> None:
         self.rho, self.squares, self.most, self.least_terms = (
             rho,
@@ -154,7 +160,7 @@ class SeriesBound:
 
 
 def serve_differences(
-    rho: Correlations, found: Averages, pairs: Numbers, least: Numbers, most: int
+    rho: UnitCorrelations, found: Averages, pairs: Numbers, least: Numbers, most: int
 ) -> tuple[Numbers, Numbers] | None:
     """Lengths from `least` on for near-collinear `pairs`, and the pairs that they leave to be integrated.
 

@@ -27,8 +27,8 @@ from cumulantnet._support.gaussian_series import (
     SERIES_TOLERANCE,
     USUAL_TERMS,
     Allowance,
-    Correlations,
     SeriesBound,
+    UnitCorrelations,
     serve_differences,
 )
 
@@ -233,9 +233,9 @@ def _dress_above(request: Request, xp: Any, mean: Numbers, cov: Any, floors: Num
     variance = on_host(cov.diagonal(0, 1, 2)).astype(float).ravel()
     std = np.sqrt(np.maximum(variance, 0))
     scale = np.maximum(std, floors.repeat(width))
-    rho = Correlations(xp, cov, 1 / scale)
+    rho = UnitCorrelations(xp, cov, 1 / scale)
     if (stretch := rho.stretch(variance)) is not None:
-        rho = Correlations(xp, cov, 1 / (scale * stretch))
+        rho = UnitCorrelations(xp, cov, 1 / (scale * stretch))
         if request.is_polynomial:  # a finite series is exact at any scale
             scale, stretch = scale * stretch, None
     dressing = Dressing(request, (groups, width), mean.astype(float).ravel(), std, scale, rho.inverse_std, stretch)
@@ -245,7 +245,7 @@ def _dress_above(request: Request, xp: Any, mean: Numbers, cov: Any, floors: Num
     return dressing, _departs_from_derivatives(dressing)
 
 
-def _choose_lengths(dressing: Dressing, rho: Correlations, variance: Numbers) -> Numbers:
+def _choose_lengths(dressing: Dressing, rho: UnitCorrelations, variance: Numbers) -> Numbers:
     """Fills in the averages and the lengths. Returns the pairs that need a correction at those lengths."""
     request, (groups, width) = dressing.request, dressing.shape
     is_curved = np.tile(request.of_units(_is_curved), groups) & (dressing.std >= dressing.scale)
@@ -273,7 +273,7 @@ def _choose_lengths(dressing: Dressing, rho: Correlations, variance: Numbers) ->
     return np.unique(np.concatenate([collinear, beyond[:, is_curved[beyond].all(0)]], 1), axis=1)
 
 
-def _correct(dressing: Dressing, rho: Correlations, pairs: Numbers) -> None:
+def _correct(dressing: Dressing, rho: UnitCorrelations, pairs: Numbers) -> None:
     if not pairs.size:
         return
     request, width = dressing.request, dressing.shape[1]

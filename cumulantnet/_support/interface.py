@@ -73,7 +73,7 @@ class LinearKernel(NamedTuple):
     trace_slices: Stage
 
 
-class Block(NamedTuple):
+class KernelInput(NamedTuple):
     """An input of the kernel of a product or a gate.
 
     `legs` has the colour of each leg of a cumulant: a, b, or z for a bypass unit. Of noise, and in a diagonal, all legs
@@ -91,7 +91,7 @@ class ProductKernel(NamedTuple):
     """
 
     stage: Stage
-    blocks: tuple[Block, ...]
+    blocks: tuple[KernelInput, ...]
     results: tuple[tuple[str, ...], ...]
     terms: int
 

@@ -1,6 +1,5 @@
 """The network's linear and quadratic kernels, and how much of the network they are."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cumulantnet._base.errors import CumulantNetError, CumulantNetWarning
+from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.report.subject import Subject
 from cumulantnet.runtime.analysis.decomposition import Decomposition, decompose
 from cumulantnet.runtime.analysis.kernel_pictures import image_address, image_shape
@@ -45,9 +44,7 @@ def kernels(subject: Subject, seed: int) -> Kernels | str:
     samples = torch.from_numpy(subject.samples)
     around = Cumulants.from_packed([samples.mean(0), torch.atleast_2d(samples.T.cov(correction=0))])
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", CumulantNetWarning)  # the fits show how good the kernels are
-            parts = decompose(subject.model, around, input_shape=subject.input_shape, seed=seed)
+        parts = decompose(subject.model, around, input_shape=subject.input_shape, seed=seed)
     except CumulantNetError as error:
         return str(error).rstrip(".")
     outputs, targets = subject.outputs(), subject.targets[subject.classes]

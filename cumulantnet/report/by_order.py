@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import SupportsFloat
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cumulantnet._base.errors import CumulantNetWarning, ValidityError
+from cumulantnet._base.errors import ValidityError
 from cumulantnet.report.subject import Array, Subject
 from cumulantnet.runtime.analysis.densities import predicted_accuracy
 from cumulantnet.runtime.propagation.outcomes import Layer
@@ -90,16 +89,16 @@ def input_descriptions(
 def predict(
     subject: Subject, stats: Statistics, truncation: int, mask: Mapping[int, Collection[str]] | None = None
 ) -> Propagated:
-    """Warnings become notes: a crude description or a missing diagram may well give invalid cumulants."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", CumulantNetWarning)
-        layers = propagate_layers(
-            subject.model, stats.cumulants, truncation, "torch", input_shape=subject.input_shape, mask=mask
-        )
-    # `project` is an option of `propagate` alone, so that advice is left out.
-    notes = (str(warning.message).partition("; project=")[0] for warning in caught)
+    """A crude description or a missing diagram may well give impossible cumulants. That is noted."""
+    given, notes = (subject.model, stats.cumulants, truncation, "torch"), []
+    run = functools.partial(propagate_layers, *given, input_shape=subject.input_shape, mask=mask)
+    try:
+        layers = run(allow_invalid=mask is not None)
+    except ValidityError as error:
+        notes.append(str(error).partition(". ")[0])  # the advice that follows is for callers of `propagate`
+        layers = run(allow_invalid=True)
     layers = [Layer(layer.name, _precise(layer.before), _precise(layer.after)) for layer in layers]
-    return Propagated(stats, layers, tuple(dict.fromkeys(notes)), subject.objective)
+    return Propagated(stats, layers, tuple(notes), subject.objective)
 
 
 def _precise(cumulants: Cumulants) -> Cumulants:

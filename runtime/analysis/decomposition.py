@@ -50,7 +50,7 @@ if TYPE_CHECKING:
 
 _MOST_ORDER = 6
 _MOST_PASSES = 20_000  # backward ones, through the propagation
-_FEWEST_DRAWS, _MOST_DRAWS = 256, 10**8
+_FEWEST_DRAWS, _MOST_DRAWS = 256, 10**7
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -23,7 +23,7 @@ from cumulantnet.runtime.frontend.graph import (
     joined,
     with_inputs,
 )
-from cumulantnet.runtime.frontend.vertices import Activation, Gate, Power, Product, Rows, Sizes
+from cumulantnet.runtime.frontend.vertices import Activation, Gate, Power, Product, Rows, Sizes, Vertex
 from cumulantnet.runtime.networks.activations import ActivationFunction, named_function, side_by_side
 
 _MOST_TERMS = 512  # of a matrix product that is written out term by term, to join unlike vertices
@@ -84,9 +84,7 @@ def _groups(layer: Sequence[VertexNode]) -> list[list[VertexNode]]:
         elif isinstance(vertex, Product) and math.prod(vertex.sizes) > max(_MOST_TERMS, vertex.inputs):
             groups[vertex.sizes[1:]].append(node)
         else:
-            groups[
-                getattr(vertex, "function", None) if isinstance(vertex, Activation | Gate | Product) else node
-            ].append(node)
+            groups["elementwise" if isinstance(vertex, Activation | Gate | Product) else node].append(node)
     return list(groups.values())
 
 

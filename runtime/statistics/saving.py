@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError
@@ -43,6 +44,9 @@ def save(
         parts, ranks = zip(*map(_compact, matrices.cpu()), strict=True)
         large[name], tensors[f"{name}.ranks"] = torch.cat(parts), torch.tensor(ranks, dtype=torch.int32)
     tensors |= {name: _converted(tensor, dtype, name) for name, tensor in large.items()}
+    if not header["sources"]:  # statistics given by hand are their own source, so that copies of the file are known
+        content = b"".join(tensor.cpu().double().contiguous().numpy().tobytes() for tensor in tensors.values())
+        header = header | {"sources": [xxhash.xxh64_hexdigest(content)]}
     write_container(path, KIND, VERSION, tensors, {"order": held.order, **header}, private=header["confidential"])
 
 

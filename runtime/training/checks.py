@@ -53,12 +53,13 @@ def check_diagrams(
     """Against samples or draws. Higher cumulants cannot be drawn from, so both sides then leave them out."""
     model, constant = run.model, constant_loss(stats, objective)
     predicted = float(losses[-3:].max())  # the last step came after the last loss, and large steps make it swing
-    if samples:
-        return _compare(
-            "the statistics", predicted, "the samples", mean_loss(model, _parts(samples), objective), constant, _CLOSURE
-        )
     if is_exact(run, stats, objective) or isinstance(run.truncation, Exact):
-        return None
+        return (
+            _check_description(predicted, mean_loss(model, _parts(samples), objective), constant) if samples else None
+        )
+    if samples:
+        measured = mean_loss(model, _parts(samples), objective)
+        return _compare("the statistics", predicted, "the samples", measured, constant, _CLOSURE)
     source, factor = "the statistics", _FACTOR
     if stats.cumulants.order > 2:
         stats, source, factor = stats.truncated(2), "the means and covariances", _FACTOR_FOR_A_STAND_IN
@@ -74,8 +75,13 @@ def check_draws(
     model: nn.Module, stats: Statistics, objective: str, shape: Sequence[int], flags: Flags | None, samples: Batch
 ) -> None:
     predicted = drawn_loss(model, stats, objective, shape, flags)
-    measured = mean_loss(model, _parts(samples), objective)
-    _compare("the statistics", predicted, "the samples", measured, constant_loss(stats, objective), _DESCRIPTION)
+    _check_description(predicted, mean_loss(model, _parts(samples), objective), constant_loss(stats, objective))
+
+
+def _check_description(predicted: float, measured: float, constant: float) -> None:
+    """The predicted loss is right for the statistics. They have misled if the samples keep under half of its gain."""
+    if not measured <= (predicted + constant) / 2:
+        _compare("the statistics", predicted, "the samples", measured, constant, _DESCRIPTION)
 
 
 def check_progress(losses: NDArray[np.float64], constant: float, unit: float) -> None:

@@ -58,7 +58,7 @@ def test_a_regression_reports_in_the_targets_own_units(run, source):
 
 def test_a_version_1_file_merges_once_its_count_is_given(run, capsys, tmp_path):
     (tmp_path / "old").write_bytes((FIXTURES / "statistics-v1.safetensors").read_bytes())
-    cn.estimate(np.eye(3), ["fir"] * 3, input_names=list("xyz")).save("new")
+    cn.estimate(np.random.default_rng(0).normal(size=(30, 3)), ["fir"] * 30, input_names=list("xyz")).save("new")
     for line, cause in [
         ("merge old new --input-order 2", "old does not say how many rows"),
         ("merge old new --count old=12", "old has order 4, but new has order 2"),
@@ -66,7 +66,7 @@ def test_a_version_1_file_merges_once_its_count_is_given(run, capsys, tmp_path):
         ("merge new ./new", "named twice"),
     ]:
         assert main([*line.split(), "--out", "both"]) == 2 and cause in capsys.readouterr().err
-    assert run("merge old new --count old=12 --input-order 2 --out both")["samples"] == 15
+    assert run("merge old new --count old=120 --input-order 2 --out both")["samples"] == 150
 
 
 def test_a_table_with_flags_is_shrunk_by_what_held_out_rows_say(run):

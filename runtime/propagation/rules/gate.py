@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from cumulantnet._base.errors import AccuracyError
 from cumulantnet._base.spec import GateSpec
-from cumulantnet._support.interface import Block as KernelBlock
+from cumulantnet._support.interface import KernelInput
 from cumulantnet._support.torch_series import series
 from cumulantnet.runtime.backends.kernels import product_kernel
 from cumulantnet.runtime.frontend.vertices import Gate, segments_of
@@ -174,7 +174,7 @@ class _Gate:
         (result,) = kernel.stage.function(*(self.block(block, values) for block in kernel.blocks))
         return cast(Tensor, result)
 
-    def block(self, block: KernelBlock, values: Tensor | None = None) -> Tensor:
+    def block(self, block: KernelInput, values: Tensor | None = None) -> Tensor:
         if block.kind == "vertex":
             return (self.values if values is None else values)[int(block.legs)]
         if block.kind == "edge":
@@ -202,7 +202,7 @@ class _Gate:
     def variance(self) -> Tensor:
         """Of a shift + a f, as the series is slow on one unit. The parts are small wherever their sum is."""
         shift, (of_f, of_square) = self.found.shift, self.found.values
-        mean_a, variance_a = self.block(KernelBlock("cumulant", "a")), self.block(KernelBlock("diagonal", "aa"))
+        mean_a, variance_a = self.block(KernelInput("cumulant", "a")), self.block(KernelInput("diagonal", "aa"))
         first = self.total(1, values=of_f)
         with_a = self.total(2, values=of_f) - mean_a * first
         return shift**2 * variance_a + 2 * shift * with_a + self.total(2, values=of_square) - first**2

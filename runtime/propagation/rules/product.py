@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from cumulantnet._base.spec import ProductSpec
-from cumulantnet._support.interface import Block as KernelBlock
-from cumulantnet._support.interface import ProductKernel, Shape
+from cumulantnet._support.interface import KernelInput, ProductKernel, Shape
 from cumulantnet.runtime.backends.kernels import product_kernel
 from cumulantnet.runtime.frontend.vertices import Product
 from cumulantnet.runtime.propagation.rules.rule import RuleResult, VertexCost, on_whole_cumulants
@@ -33,7 +32,7 @@ def product_cumulants(vertex: Product, cumulants: Sequence[Tensor], order: int) 
     dense = [x if n < 3 else unpack(x, width, n) for n, x in enumerate(cumulants[: 2 * order], 1)]
     noise = [x.to(like) for x in vertex.noise.cumulants(order)] if vertex.noise else []
 
-    def values(block: KernelBlock) -> Tensor:
+    def values(block: KernelInput) -> Tensor:
         if block.kind == "noise":
             return noise[len(block.legs) - 1]
         return dense[len(block.legs) - 1][(slice(None), *(units[colour] for colour in block.legs))].reshape(
@@ -64,7 +63,7 @@ def _kernel(vertex: Product, input_order: int, order: int) -> ProductKernel:
     return product_kernel(ProductSpec(min(input_order, order if noise else 2 * order), order, vertex.bypass > 0, noise))
 
 
-def _shape(vertex: Product, block: KernelBlock, groups: int) -> Shape:
+def _shape(vertex: Product, block: KernelInput, groups: int) -> Shape:
     """A leg of a or b has three axes, and that of a bypass unit one."""
     axes = {"a": vertex.sizes.a, "b": vertex.sizes.b, "z": (vertex.bypass,)}
     return axes["b"] if block.kind == "noise" else (groups, *(size for colour in block.legs for size in axes[colour]))

@@ -21,7 +21,7 @@ from cumulantnet.runtime.statistics.disclosure import Extremes, Provenance
 from cumulantnet.runtime.statistics.estimation.chunks import (
     Chunk,
     ChunkSource,
-    Survey,
+    ColumnSurvey,
     chunk_rows,
     gathered,
     gathered_rows,
@@ -63,7 +63,7 @@ class Accumulator:
 
     def update(self, samples: Any, labels: Any = None) -> Accumulator:
         """Add samples in any form that `estimate` takes, and return self. A refused call adds none."""
-        source, survey = ChunkSource(samples, labels), Survey()
+        source, survey = ChunkSource(samples, labels), ColumnSurvey()
         if not self._groups:
             require_sums_fit(source.width, self._order, len(source.class_rows))
         columns = matched(self._names, source.input_names, sides=("the accumulator", "the new data"))
@@ -98,7 +98,7 @@ class Accumulator:
             self._extremes[group] = extremes
         self._names = self._names or other._names
         if other._digest:
-            self._digest = Survey().digest(self._digest + other._digest) if self._digest else other._digest
+            self._digest = ColumnSurvey().digest(self._digest + other._digest) if self._digest else other._digest
         return self
 
     def statistics(self, *, unbiased: bool = False, class_names: Iterable[str] | None = None) -> Statistics:

@@ -151,7 +151,7 @@ class _Batch(NamedTuple):
     target_names: Names | None
 
 
-class Survey:
+class ColumnSurvey:
     """What a pass learns beside its sums: a digest of the rows, and the range of each of many columns."""
 
     def __init__(self, inputs: int = 0) -> None:

@@ -23,7 +23,14 @@ from cumulantnet.runtime.statistics.estimation.accumulator import (
     require_sums_fit,
     require_unbiased_order,
 )
-from cumulantnet.runtime.statistics.estimation.chunks import Chunk, ChunkSource, Survey, chunk_rows, gathered, rechunked
+from cumulantnet.runtime.statistics.estimation.chunks import (
+    Chunk,
+    ChunkSource,
+    ColumnSurvey,
+    chunk_rows,
+    gathered,
+    rechunked,
+)
 from cumulantnet.runtime.statistics.estimation.clustering import FittedMixture, fit_mixture, subsample_rows, subsamples
 from cumulantnet.runtime.statistics.estimation.joining import joined, require_classes_of
 from cumulantnet.runtime.statistics.estimation.subspaces import Frame, principal_frame
@@ -104,7 +111,7 @@ def estimate(
     given_unit = None if units is None else _checked_units(units, input_names, source.inputs)
     _require_feasible(source, order, rank, components, sharded=executor is not None)
 
-    survey = Survey(source.inputs)
+    survey = ColumnSurvey(source.inputs)
     passes: Iterator[Iterable[Chunk]] = itertools.chain([survey.seeing(source)], itertools.repeat(source))
 
     def unit_for(mean: Floats, std: Floats) -> Floats:

@@ -49,7 +49,7 @@ def test_relu_polynomial_is_the_taylor_series():
         (lambda: cn.mlp([3]), "widths"),
         (lambda: cn.mlp([3, 0, 1]), "widths"),
         (lambda: cn.mlp(3), "widths"),
-        (lambda: cn.mlp([2, 2], torch.relu), "must be a name, or a module"),
+        (lambda: cn.mlp([2, 2], torch.relu), "must be a module .* or a name"),
         (lambda: cn.mlp([2, 2], seed=-1), "seed"),
         (lambda: cn.mlp([2, 2], weight_std=-1), "negative"),
         (lambda: cn.mlp([2, 2], dtype=torch.int64), "dtype"),

@@ -139,12 +139,14 @@ def test_quantiles_are_those_of_the_model_as_it_was():
     assert torch.equal(pickle.loads(pickle.dumps(later)).quantile(0.3), expected)
 
 
-def test_a_missed_tolerance_warns():
-    with pytest.warns(cn.CumulantNetWarning, match="max_samples=2,000"):
-        p = cn.predict(deep(), cn.noisy(normals(1, 6), 1), 1e-4, max_samples=2000)
-    assert p.method == ["2,000 quasi-random samples"] and 1e-3 < p.error < 0.03
-    with pytest.warns(cn.CumulantNetWarning, match="too small .* torch.float32"):
-        cn.predict(Function(lambda x: x + 1000), cn.noisy(torch.zeros(1, 1), 1e-3))
+def test_a_missed_tolerance_is_refused():
+    with pytest.raises(cn.AccuracyError, match=r"error is 0\.00[1-9]\d* by 2,000 quasi-random .* max_samples=2,000"):
+        cn.predict(deep(), cn.noisy(normals(1, 6), 1), 1e-4, max_samples=2000)
+
+
+def test_noise_that_float32_would_lose_is_kept():
+    p = cn.predict(Function(lambda x: x + 1000), cn.noisy(torch.zeros(1, 1), 1e-5))
+    assert p.cov.item() == pytest.approx(1e-10, rel=0.05)
 
 
 @pytest.mark.parametrize(

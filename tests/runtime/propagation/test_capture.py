@@ -1,6 +1,7 @@
 """A replayed Program gives what its calls give one by one."""
 
 import copy
+import itertools
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -69,7 +70,7 @@ def gaussians(std, seed=0, width=2):
 
 
 def with_gradients(model, x, truncation=2):
-    parts = list(cn.propagate(model, x, truncation, "numba"))
+    parts = list(cn.propagate(model, x, truncation, "numba", allow_invalid=truncation != 2))
     total = sum((part * torch.arange(part.numel()).cos().view_as(part)).sum() for part in parts)
     return [*parts, *torch.autograd.grad(total, list(model.parameters()))]
 
@@ -77,9 +78,9 @@ def with_gradients(model, x, truncation=2):
 @pytest.mark.parametrize("activation", [nn.ReLU(), nn.Tanh(), *NAMED], ids=str)
 def test_one_recording_serves_every_rule_and_length_of_series(runs, activation):
     model = network(activation)
-    for std in (1.0, 0.0, 1e-3, 0.2, 4.0):
+    for std in (1.0, 0.0, 1e-3, 0.2, 0.5, 4.0):
         is_replayed, _ = runs.compare(lambda std=std: with_gradients(model, gaussians(std)))
-        assert is_replayed or std >= 1  # wide units may have twins
+        assert is_replayed or std >= 1  # wide units may be near-collinear
     assert sum(runs.replayed) > 3
 
 
@@ -134,21 +135,27 @@ def test_a_loss_with_pooled_groups(runs):
     assert runs.compare(gradients)[0]
 
 
-def test_warnings_and_errors_stay(runs):
+def test_refusals_and_unusual_units_stay(runs):
     def propagated(model, x, truncation=2):
         return runs.compare(lambda: list(cn.propagate(model.requires_grad_(False), x, truncation, "numba")), 1e-7)
 
-    found = [propagated(network(nn.ReLU(), (2, 5, 4, 4, 2), seed), gaussians(3.0), WIDE) for seed in range(8)]
-    assert any(is_replayed and "negative" in "".join(warned) for is_replayed, warned in found)
+    refusals = set()
+    for seed, runs.is_on in itertools.product(range(8), (False, True)):
+        try:
+            cn.propagate(network(nn.ReLU(), (2, 5, 4, 4, 2), seed), gaussians(3.0), WIDE, "numba")
+        except cn.ValidityError as error:
+            refusals.add((runs.replayed[-1], seed, str(error)))
+    by_ops, replayed = ({each[1:] for each in refusals if each[0] == way} for way in (False, True))
+    assert replayed <= by_ops and any("negative" in message for _, message in replayed)
 
     model = network(nn.ReLU(), dtype=torch.float32)
     assert propagated(model, gaussians(1e-8)) == (True, [])
     model[0].bias.zero_()
-    is_replayed, (warning, *_) = propagated(model, cn.Cumulants(torch.zeros(3, 2), gaussians(1e-8).cov))
-    assert not is_replayed and "lie at a kink" in warning
-
-    is_replayed, (warning, *_) = propagated(network(nn.Tanh(), (2, 40, 1)), gaussians(3e3))
-    assert not is_replayed and "was cut" in warning
+    narrow, wide = (cn.Cumulants(torch.zeros(3, 2), gaussians(std).cov) for std in (1e-8, 1))
+    assert propagated(model, narrow) == (False, [])
+    at_kink, scaled = (cn.propagate(model[:2], x, 2, "numba").cov for x in (narrow, wide))
+    torch.testing.assert_close(1e16 * at_kink, scaled, rtol=0, atol=1e-4)
+    assert propagated(network(nn.Tanh(), (2, 40, 1)), gaussians(3e3)) == (False, [])
 
     model[2].weight[0, 0] = torch.nan
     with pytest.raises(cn.CumulantNetError, match="NaN"):

@@ -1,7 +1,6 @@
 """Propagation through activations that are not polynomials, against quadrature and sampling."""
 
 import functools
-import warnings
 
 import numpy as np
 import pytest
@@ -156,7 +155,7 @@ def sampled_errors(model, shape, order):
     with torch.no_grad():
         inputs = (mean + noise @ torch.linalg.cholesky(cov).T).reshape(-1, *shape)
         outputs = torch.cat([model(chunk) for chunk in inputs.split(4096)])
-        result = cn.propagate(model, cn.Cumulants(mean, cov), order, "torch", input_shape=shape)
+        result = cn.propagate(model, cn.Cumulants(mean, cov), order, "torch", input_shape=shape, allow_invalid=True)
     spread = outputs.T.cov()
     return float((result.mean - outputs.mean(0)).norm() / spread.trace().sqrt()), relative_error(result.cov, spread)
 
@@ -178,8 +177,7 @@ def test_models_with_one_activation_agree_with_sampling(model, shape):
 @functools.cache
 def residual_errors(seed):
     model = randomised(ResidualNet(), seed)
-    with warnings.catch_warnings(action="ignore", category=cn.CumulantNetWarning):  # units that almost never fire
-        return [sampled_errors(model, (1, 4, 4), order) for order in (2, 3)]
+    return [sampled_errors(model, (1, 4, 4), order) for order in (2, 3)]
 
 
 def test_a_deep_residual_network_is_near_its_samples():

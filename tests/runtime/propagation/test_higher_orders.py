@@ -54,7 +54,9 @@ def test_the_usual_budget_is_exact_up_to_its_cost(input_order, order):
     """With each entry of the input scaled by x^cost, the error is a polynomial in x that starts above the budget."""
     x = 0.4 * np.cos(np.pi * (np.arange(14) + 0.5) / 14)
     z = [each * x.reshape(-1, *[1] * each.ndim) ** costs(each) for each in random_cumulants(2, 4, input_order)]
-    out = cn.propagate(cn.Polynomial(QUARTIC), cn.Cumulants(*z), cn.Truncation(order, wide=True), "torch")
+    out = cn.propagate(
+        cn.Polynomial(QUARTIC), cn.Cumulants(*z), cn.Truncation(order, wide=True), "torch", allow_invalid=True
+    )
     for n, expected in enumerate(polynomial_cumulants(QUARTIC, z, order), 1):
         errors = polynomial.polyfit(x, (out[n].numpy() - expected).reshape(len(x), -1), len(x) - 1)
         for error, units in zip(errors.T, np.ndindex(expected.shape[1:]), strict=True):
@@ -98,9 +100,12 @@ def test_the_next_layer_sees_the_trace_of_order_four(truncation):
     points, probabilities = on_a_grid(MEAN, COV)
     hidden = cumulants_of(points.tanh(), probabilities, 4)
     rest = cn.mlp([2, 3, 3], nn.Tanh(), 0, weight_std=2, dtype=torch.float64).requires_grad_(False)
-    found = cn.propagate(nn.Sequential(nn.Tanh(), *rest), cn.Cumulants(MEAN, COV), truncation, "torch")
+    found = cn.propagate(
+        nn.Sequential(nn.Tanh(), *rest), cn.Cumulants(MEAN, COV), truncation, "torch", allow_invalid=True
+    )
     expected, without = (
-        list(cn.propagate(rest, x, 3, "torch")) for x in (with_traced_fourth(*hidden), cn.Cumulants(*hidden[:3]))
+        list(cn.propagate(rest, x, 3, "torch", allow_invalid=True))
+        for x in (with_traced_fourth(*hidden), cn.Cumulants(*hidden[:3]))
     )
     assert_close(found, expected, SERIES_TOLERANCE)
     assert all((a - b).abs().max() > 1e-3 for a, b in zip(expected, without, strict=True))
@@ -112,6 +117,6 @@ def test_factors_of_many_layers_equal_one_dense_layer_after_another():
     model = cn.mlp([3, 5, 4, 5, 3], nn.Tanh(), 1, dtype=torch.float64).requires_grad_(False)
     found, held = cn.propagate(model, x, WIDE, "torch"), x
     for start, end in itertools.pairwise([0, 2, 4]):
-        lower, higher = (cn.propagate(model[start:end], held, order, "torch") for order in (3, 4))
+        lower, higher = (cn.propagate(model[start:end], held, order, "torch", allow_invalid=True) for order in (3, 4))
         held = with_traced_fourth(*lower, higher[4])
     assert_close(found, cn.propagate(model[4:], held, 3, "torch"), 1e-5)
