@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -21,7 +20,7 @@ from cumulantnet.runtime.propagation.validity import (
     cause,
     impossible_higher_orders,
     invalid,
-    is_indefinite,
+    mended,
     require_orders,
     tolerance,
     without_negative_rounding,
@@ -72,21 +71,15 @@ def valid_loss(run: Evaluation) -> Tensor:
 
 def valid_output(run: Evaluation) -> Cumulants:
     values, results = _values(run), run.lowered.results
-    output = cumulants_of(run, values, results.cumulants[-1])
-    _require_possible(
-        run, "the output", output, [(check.place, values[check.margin.index]) for check in results.checks]
-    )
-    return output
+    margins = [(check.place, values[check.margin.index]) for check in results.checks]
+    return cumulants_of(run, values, results.cumulants[-1], "the output", margins)
 
 
 def valid_layers(run: Evaluation) -> list[Layer]:
     values, names = _values(run), [vertex.name for vertex in run.operands.vertices]
-    *sides, output = (cumulants_of(run, values, each) for each in run.lowered.results.cumulants)
-    layers = list(map(Layer, names, sides[::2], sides[1::2]))
-    for layer in layers:
-        _require_possible(run, layer.name, layer.after)
-    _require_possible(run, "the output", output)
-    return [*layers, Layer("output", output, output)]
+    places = [*(place for name in names for place in (f"the input of {name}", name)), "the output"]
+    *sides, output = map(functools.partial(cumulants_of, run, values), run.lowered.results.cumulants, places)
+    return [*map(Layer, names, sides[::2], sides[1::2]), Layer("output", output, output)]
 
 
 def _values(run: Evaluation) -> Env:
@@ -99,50 +92,49 @@ def _has_numbers(run: Evaluation) -> bool:
     return not (run.like.is_meta or is_functorch_active())
 
 
-def _require_possible(
-    run: Evaluation, name: str, result: Cumulants, margins: Sequence[tuple[str, Tensor]] = ()
-) -> None:
-    if not _has_numbers(run):
-        return
-    schedule = run.lowered.schedule
-    if not all(_is_finite(stored.detach()) for stored in result.storage.sources if isinstance(stored, Tensor)):
-        require_finite_parameters(run.model)
-        if run.objective.checked:
-            raise ValidityError(f"the cumulants of {name} overflow {run.like.dtype}")
-    if not run.objective.checked:
-        return
-    negative = next((place for place, margin in margins if margin < 0), None)
-    if negative or (not schedule.is_safe and result.order > 1 and is_indefinite(result.cov)):
-        finding = f"a variance after {negative} is negative" if negative else f"the covariance of {name} is indefinite"
-        raise ValidityError(
-            f"{finding}, because {cause(schedule)}. project=True gives the nearest valid covariance, and "
-            "allow_invalid=True the numbers as they are."
-        )
-    if impossible := impossible_higher_orders(result):
-        raise ValidityError(
-            f"no distribution has the cumulants of {name}: {impossible}. The expansion fails here: use "
-            "Truncation(components=) or predict. allow_invalid=True gives the numbers as they are."
-        )
-
-
 def _is_finite(tensor: Tensor) -> bool:
     """A sum is quicker, but may itself overflow."""
     return math.isfinite(tensor.sum()) or bool(tensor.isfinite().all())
 
 
-def cumulants_of(evaluation: Evaluation, values: Env, results: CumulantValues) -> Cumulants:
-    batch = evaluation.operands.source.cumulants.batch_shape
-    orders: list[Lazy] = [_with_batch(values[value.index], batch) for value in results.now]
-    for value in results.later:
-        what = f"the cumulant of order {len(orders) + 1} of {results.now[0].shape[1]} units"
-        orders.append(_on_request(evaluation, values, value, what))
-    if len(results.now) > 1 and evaluation.objective.checked and _has_numbers(evaluation):
-        orders[1] = without_negative_rounding(cast(Tensor, orders[1]), evaluation.lowered.schedule.is_safe)
-    result = Cumulants.from_packed(orders)
-    result.truncation = "exact" if isinstance(evaluation.truncation, Exact) else evaluation.truncation
-    if isinstance(evaluation.truncation, Exact) and evaluation.objective.checked and not evaluation.mask:
+def cumulants_of(
+    run: Evaluation, values: Env, results: CumulantValues, name: str, margins: Sequence[tuple[str, Tensor]] = ()
+) -> Cumulants:
+    """Those of the place `name`. Unless the run allows it, what no distribution has is refused."""
+    batch, is_judged = run.operands.source.cumulants.batch_shape, run.objective.checked and _has_numbers(run)
+    now = [_with_batch(values[value.index], batch) for value in results.now]
+    if _has_numbers(run) and not all(_is_finite(each.detach()) for each in now):
+        require_finite_parameters(run.model)
+        if is_judged:
+            raise ValidityError(f"the cumulants of {name} overflow {run.like.dtype}")
+    if is_judged and (negative := next((place for place, margin in margins if margin < 0), None)):
+        raise _impossible(run, f"a variance after {negative} is negative")
+    if is_judged and len(now) > 1:
+        is_safe = run.lowered.schedule.is_safe
+        if (cov := now[1] if is_safe else mended(now[1])) is None:
+            raise _impossible(run, f"the covariance of {name} is indefinite")
+        now[1] = without_negative_rounding(cov, is_safe)
+    later = (
+        _on_request(run, values, value, f"the cumulant of order {order} of {now[0].shape[-1]} units")
+        for order, value in enumerate(results.later, len(now) + 1)
+    )
+    result = Cumulants.from_packed([*now, *later])
+    if is_judged and (finding := impossible_higher_orders(result)):
+        raise ValidityError(
+            f"no distribution has the cumulants of {name}: {finding}. The expansion fails here: use "
+            "Truncation(components=) or predict. allow_invalid=True gives the numbers as they are."
+        )
+    result.truncation = "exact" if isinstance(run.truncation, Exact) else run.truncation
+    if isinstance(run.truncation, Exact) and run.objective.checked and not run.mask:
         result.error = result.mean.new_zeros(batch)
     return result
+
+
+def _impossible(run: Evaluation, finding: str) -> ValidityError:
+    return ValidityError(
+        f"{finding}, because {cause(run.lowered.schedule)}. project=True gives the nearest valid covariance, and "
+        "allow_invalid=True the numbers as they are."
+    )
 
 
 def _with_batch(tensor: Tensor, batch: torch.Size) -> Tensor:

@@ -10,6 +10,7 @@ from cumulantnet.runtime.propagation.schedule import Schedule
 from cumulantnet.runtime.statistics.cumulants import Cumulants
 from cumulantnet.runtime.statistics.realisability import impossibility, own_cumulants
 
+_SLIGHT = 0.05
 SAFE_ALTERNATIVES = (
     "Safe alternatives: truncation 2 on Gaussian or mixture statistics (components); or, for a polynomial first "
     "layer, truncation 2 on plug-in cumulants up to order 2 x degree, which is 4 for the quadratic."
@@ -102,3 +103,15 @@ class _Projection(torch.autograd.Function):
 def nearest_valid(cov: Tensor) -> Tensor:
     """The nearest positive semidefinite matrices."""
     return _Projection.apply(_factorable(cov)).to(cov.dtype) if is_indefinite(cov) else cov  # type: ignore[no-untyped-call]
+
+
+def mended(cov: Tensor) -> Tensor | None:
+    """A valid covariance for a truncated one, or None if that would change a group's by more than slightly.
+
+    A truncation's error makes a nearly singular covariance indefinite. The truth is semidefinite, so the nearest such
+    matrix is nearer to it.
+    """
+    if (valid := nearest_valid(cov)) is cov:
+        return cov
+    change, size = (torch.linalg.matrix_norm(each.detach()) for each in (valid - cov, cov))
+    return valid if (change <= _SLIGHT * size).all() else None

@@ -13,6 +13,7 @@ from torch import nn
 import cumulantnet as cn
 from cumulantnet._base.spec import general_spec
 from cumulantnet.runtime.backends.kernels import kernel_module
+from cumulantnet.runtime.statistics.packing import pack
 
 pytestmark = pytest.mark.filterwarnings("ignore::cumulantnet.CumulantNetWarning")
 WIDE = cn.Truncation(3, wide=True)
@@ -92,7 +93,8 @@ def test_with_a_long_series_they_match_to_rounding():
 def with_traced_fourth(mean, cov, third, fourth):
     """Order 4 becomes the multiple of the three pairings that has the same full trace."""
     pairings = sum(torch.einsum(f"{pairs}->rstu", cov, cov) for pairs in ("rs,tu", "rt,su", "ru,st"))
-    return cn.Cumulants(mean, cov, third, pairings * torch.einsum("rrss", fourth) / torch.einsum("rrss", pairings))
+    closure = pairings * torch.einsum("rrss", fourth) / torch.einsum("rrss", pairings)
+    return cn.Cumulants.from_packed([mean, cov, pack(third, 3), pack(closure, 4)])  # no distribution need have them
 
 
 @pytest.mark.parametrize("truncation", [3, WIDE], ids=str)
@@ -115,8 +117,8 @@ def test_factors_of_many_layers_equal_one_dense_layer_after_another():
     """The input is correlated and skewed, and each layer's trace is taken from a run at order 4."""
     x = cn.Cumulants(*cumulants_of(*random_distribution(3, 3, count=40), 4))
     model = cn.mlp([3, 5, 4, 5, 3], nn.Tanh(), 1, dtype=torch.float64).requires_grad_(False)
-    found, held = cn.propagate(model, x, WIDE, "torch"), x
+    found, held = cn.propagate(model, x, WIDE, "torch", allow_invalid=True), x
     for start, end in itertools.pairwise([0, 2, 4]):
         lower, higher = (cn.propagate(model[start:end], held, order, "torch", allow_invalid=True) for order in (3, 4))
         held = with_traced_fourth(*lower, higher[4])
-    assert_close(found, cn.propagate(model[4:], held, 3, "torch"), 1e-5)
+    assert_close(found, cn.propagate(model[4:], held, 3, "torch", allow_invalid=True), 1e-5)
