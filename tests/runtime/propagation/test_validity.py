@@ -110,8 +110,8 @@ def test_a_bad_budget_is_refused(options):
 
 
 def test_a_slightly_indefinite_covariance_becomes_the_nearest_valid_one():
-    model = cn.mlp([4, 64, 64, 64], nn.ReLU(), seed=0, weight_std=2**0.5, bias_std=0, dtype=torch.float64)
-    given = model, cn.Cumulants(torch.zeros(4), torch.eye(4)), cn.Truncation(3, wide=True)
+    model = cn.mlp([8, 64, 64, 64], nn.ReLU(), seed=1, weight_std=2**0.5, bias_std=0, dtype=torch.float64)
+    given = model, cn.Cumulants(torch.zeros(8), torch.eye(8)), cn.Truncation(3, wide=True)
     values, vectors = torch.linalg.eigh(cn.propagate(*given, allow_invalid=True).cov)
     assert values[0] < -1e-3 * values[-1]
     torch.testing.assert_close(cn.propagate(*given).cov, vectors * values.clamp(min=0) @ vectors.T)
