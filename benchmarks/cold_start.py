@@ -21,7 +21,8 @@ print(time.process_time() - start)
 """
 FIFTH_ORDER = """
 import torch, cumulantnet as cn
-cn.propagate(cn.mlp([4] * 4, seed=0), cn.Cumulants(torch.zeros(4), torch.eye(4)), 5, {backend!r})
+model, x = cn.mlp([4] * 4, seed=0), cn.Cumulants(torch.zeros(4), torch.eye(4))
+cn.propagate(model, x, 5, {backend!r}, allow_invalid=True)
 """
 
 
