@@ -39,7 +39,8 @@ def measured(case: Case, runs: list[Callable[[], Moments]]) -> Point:
 
 def expansion(case: Case, order: int, components: int) -> Point:
     def run() -> Moments:
-        out = cn.propagate(case.model, case.noisy, cn.Truncation(order, wide=order > 2, components=components), "torch")
+        truncation = cn.Truncation(order, wide=order > 2, components=components)
+        out = cn.propagate(case.model, case.noisy, truncation, "torch", allow_invalid=True)
         return out.mean, out.cov
 
     return measured(case, [run] * (2 if components == 1 else 1))

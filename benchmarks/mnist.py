@@ -52,7 +52,7 @@ class Benchmark:
             samples, labels = self.task.train
             cn.fit_samples(model, samples, torch.eye(10)[labels], steps, lr, batch_size=100, seed=seed)
         else:
-            cn.fit(model, self.statistics(description), steps, lr)
+            cn.fit(model, self.statistics(description), steps, lr, method="diagrams")
         return 100 * tasks.accuracy(model, *self.task.test)
 
     def row(self, description: str, depth: int, activation: nn.Module, lr: float, bias_std: float = 0.75) -> None:
