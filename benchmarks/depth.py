@@ -43,7 +43,7 @@ def operations(call: Call) -> float:
     solvers = dict.fromkeys((torch.ops.aten.linalg_solve_triangular, torch.ops.aten.linalg_cholesky_ex), triangular)
     arguments = call.model, call.given, call.truncation, "torch"
     with FlopCounterMode(display=False, custom_mapping=solvers) as counter:
-        cn.propagate(*arguments)
+        cn.propagate(*arguments, allow_invalid=True)
     return counter.get_total_flops() + sum(step.operations for step in cn.plan(*arguments).steps if not step.is_product)
 
 

@@ -57,7 +57,7 @@ class Benchmark:
         path = self.folder / f"{name}{'-held-out' * self.held_out}.safetensors"
         if not path.exists():
             start = time.process_time()
-            make().save(path, torch.float32)
+            make().save(path, torch.float32, confidential=True)  # some pixels are lit in only one image of a group
             print(f"making {name}: {time.process_time() - start:.0f} s")
         stats = cn.load(path)
         print(f"{name}: {stats}, {path.stat().st_size / 1e6:.2f} MB, smallest group {stats.counts.min():.0f}")
