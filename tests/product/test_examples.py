@@ -57,3 +57,12 @@ def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
             # The blank lines make a traceback point at the page's own line.
             code = "\n" * text.count("\n", 0, block.start(1)) + block[1]
             exec(compile(code, str(page), "exec"), namespace)
+
+
+def test_the_commands_of_the_sites_page_print_what_it_shows(tmp_path, monkeypatch, capsys):
+    text = (ROOT / "docs/sites.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)[1], {})
+    for command in re.findall(r"^cumulantnet (.*)", text, re.MULTILINE):
+        assert main(shlex.split(command)) == 0, command
+    assert re.search(r"Accuracy [\d.]+%", text)[0] in capsys.readouterr().out
