@@ -29,7 +29,7 @@ from cumulantnet._support.numba_executor import Array
 from cumulantnet._support.numba_lanes import view
 from cumulantnet._support.torch_vertices import dress_tensors
 from cumulantnet.runtime.backends.capture import Capturer, doubles
-from cumulantnet.runtime.gaussian.launches import averages, series
+from cumulantnet.runtime.gaussian.launches import averages, layout, series
 from cumulantnet.runtime.gaussian.launches.series import DUE, PAIRS, TERMS
 from cumulantnet.runtime.gaussian.requests import integrand_of, request_for
 from cumulantnet.runtime.networks.activations import ActivationFunction
@@ -74,13 +74,13 @@ class _Launched(Dressing):
     def fill(self, outputs: Sequence[Array]) -> None:
         shift, values, hermite, inverse_std = outputs
         given, made = (*self.found, self.inverse_std, self.stretch), (shift, values, _by_power(hermite), inverse_std)
-        self.launch(series.hand_out, self.state, self.lengths, *given, *made)
+        self.launch(layout.hand_out, self.state, self.lengths, *given, *made)
 
     def add_cotangents(self, by_values: Array, by_hermite: Array, by_mean: Array, by_variance: Array) -> None:
         """`by_variance` is (g, m), or (g, m, m) with the variances on its diagonal."""
         given, step = (*self.found[1:], self.scale, self.stretch), self.shape[1] + 1 if by_variance.ndim == 3 else 1
         cotangents = by_values, _by_power(by_hermite), by_mean, by_variance.reshape(self.shape[0], -1)
-        self.launch(series.pull_back, self.state, self.lengths, *given, *cotangents, step, int(self.run is not None))
+        self.launch(layout.pull_back, self.state, self.lengths, *given, *cotangents, step, int(self.run is not None))
 
     def hand_out(self, dtype: Any) -> tuple[Array, ...]:
         outputs = tuple(np.empty(shape, dtype) for shape in self.shapes(self.state[TERMS]))
@@ -135,10 +135,10 @@ def captured_vertices(
     if not dressing.pairs.size:
         return shift, values, hermite, inverse_std, run.empty(*cov.shape)
     correction, pairs = run.zeros(*cov.shape), (state, dressing.pairs, dressing.corrections)
-    dressing.launch(series.scatter_corrections, *pairs, correction)
+    dressing.launch(layout.scatter_corrections, *pairs, correction)
 
     def adjoint(_: Any) -> None:
-        dressing.launch(series.pull_back_corrections, *pairs, *map(run.cotangent, (correction, mean, cov)))
+        dressing.launch(layout.pull_back_corrections, *pairs, *map(run.cotangent, (correction, mean, cov)))
 
     run.remember(adjoint, (mean, cov), (correction,))
     return shift, values, hermite, inverse_std, correction
