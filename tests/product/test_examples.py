@@ -44,13 +44,10 @@ def test_the_links_of_a_page_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], f"{file}#{anchor}"
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if "```python" in p.read_text("utf-8")], ids=lambda page: page.name)
-def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+def run_python_blocks(page):
     text = page.read_text(encoding="utf-8")
     blocks = list(re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
     assert blocks
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MPLBACKEND", "Agg")
     namespace = {"__name__": "__main__"}
     with torch.random.fork_rng():
         for block in blocks:
@@ -59,10 +56,18 @@ def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
             exec(compile(code, str(page), "exec"), namespace)
 
 
-def test_the_commands_of_the_sites_page_print_what_it_shows(tmp_path, monkeypatch, capsys):
-    text = (ROOT / "docs/sites.md").read_text(encoding="utf-8")
+@pytest.mark.parametrize("page", [p for p in PAGES if "```python" in p.read_text("utf-8")], ids=lambda page: page.name)
+def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(re.search(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)[1], {})
+    monkeypatch.setenv("MPLBACKEND", "Agg")
+    run_python_blocks(page)
+
+
+def test_the_commands_of_the_sites_page_print_what_it_shows(tmp_path, monkeypatch, capsys):
+    page = ROOT / "docs/sites.md"
+    text = page.read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    run_python_blocks(page)
     for command in re.findall(r"^cumulantnet (.*)", text, re.MULTILINE):
         assert main(shlex.split(command)) == 0, command
     assert re.search(r"Accuracy [\d.]+%", text)[0] in capsys.readouterr().out
