@@ -1,4 +1,4 @@
-"""The figures of docs/mnist.md: `python -m benchmarks.mnist [headline|table|relu ...] [--data-dir DIR]`."""
+"""The figures for docs/mnist.md: `python -m benchmarks.mnist [headline|table|relu ...] [--data-dir DIR]`."""
 
 import argparse
 import functools

@@ -1,4 +1,4 @@
-"""Checks at the door: users' numbers become tensors, and what cannot be a cumulant is refused."""
+"""Validation: users' numbers become tensors, and what cannot be a cumulant is refused."""
 
 import numbers
 from typing import Any

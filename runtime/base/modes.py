@@ -32,20 +32,6 @@ def is_last_backward() -> bool:
     return not torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-def has_saved_tensor_hooks() -> bool:
-    """Whether something, such as a checkpoint, handles the tensors that autograd saves."""
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks("cumulantnet is looking for hooks"):
-            return False
-    except RuntimeError:
-        return True
-
-
-def storage_holders(tensor: Tensor) -> int:
-    """Grows with every view of the tensor, and every NumPy array that was made from it."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
-
-
 def as_operand(tensor: Tensor, like: Tensor) -> Tensor:
     """In the dtype and on the device of `like`. What was made in inference mode is copied, for autograd to keep."""
     tensor = tensor.to(like)

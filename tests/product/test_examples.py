@@ -30,6 +30,11 @@ def test_the_example_of_a_generated_module(tmp_path, monkeypatch):
     assert max(mean_error, cov_error) < 5e-3
 
 
+def test_the_example_of_a_new_layer_rule():
+    printed = subprocess.check_output([sys.executable, ROOT / "examples/new_layer_rule.py"], text=True)
+    assert printed.split() == ["mean", "50.01,", "variance", "1.03"]  # 50 + 1 / 100, and 1 + (30 / 50)^2 / 12
+
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
