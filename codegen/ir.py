@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from cumulantnet._base.spec import KernelSpec
-from cumulantnet._support.interface import KernelInput
+from cumulantnet._support.interface import Colours, KernelInput, Part
 
 
 @dataclass(frozen=True)
@@ -323,3 +323,12 @@ class ProductIR:
     blocks: tuple[KernelInput, ...]
     results: tuple[tuple[str, ...], ...]
     terms: int
+
+
+@dataclass(frozen=True)
+class EnsembleIR:
+    """The fields are those of `_support.interface.EnsembleKernel`."""
+
+    stage: StageIR
+    vertices: tuple[tuple[Colours, Colours], ...]
+    parts: tuple[Part, ...]

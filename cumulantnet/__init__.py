@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING, Any
 from cumulantnet._base.errors import AccuracyError, CumulantNetError, CumulantNetWarning, DivergenceError, ValidityError
 
 if TYPE_CHECKING:
+    from cumulantnet.diagrams.ensembles import derive_ensemble
     from cumulantnet.diagrams.expansion import derive
     from cumulantnet.report.explanation import explain
     from cumulantnet.runtime.analysis.comparison import compare
     from cumulantnet.runtime.analysis.decomposition import decompose
+    from cumulantnet.runtime.ensembles.critical import critical
+    from cumulantnet.runtime.ensembles.ensemble import ensemble
     from cumulantnet.runtime.io.model_files import load_model, save_model
     from cumulantnet.runtime.io.statistics_files import load
     from cumulantnet.runtime.networks.activations import Elementwise, Polynomial, Quadratic, relu_polynomial
@@ -49,8 +52,11 @@ __all__ = [
     "ValidityError",
     "compare",
     "compile",
+    "critical",
     "decompose",
     "derive",
+    "derive_ensemble",
+    "ensemble",
     "estimate",
     "explain",
     "fit",
@@ -75,6 +81,9 @@ __all__ = [
 
 _MODULES = ("densities", "estimators", "machines", "plots", "symbols", "tasks")
 _HOMES = {
+    "runtime.ensembles.critical": ["critical"],
+    "runtime.ensembles.ensemble": ["ensemble"],
+    "diagrams.ensembles": ["derive_ensemble"],
     "sweeps.sweeps": ["sweep"],
     "diagrams.expansion": ["derive"],
     "report.explanation": ["explain"],

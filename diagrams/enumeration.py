@@ -73,12 +73,12 @@ def general_diagrams(
     """
 
     def is_absorbed(row: Counts) -> bool:
-        return sum(row) <= rules.absorbed and not _joins_outputs(row)
+        return 0 < sum(row) <= rules.absorbed and not _joins_outputs(row)
 
     @cache
     def least_cost(row: Counts) -> int:
         """An absorbed cumulant must still gain a leg."""
-        return rules.counting(plain((*row, 1) if is_absorbed(row) else row))
+        return rules.counting(plain((*row, 1) if is_absorbed(row) else row)) if any(row) else 0
 
     def growth(cumulants: Incidence, outputs: int) -> Iterator[Incidence]:
         is_barred = is_absorbed if outputs == order - 1 else lambda row: False

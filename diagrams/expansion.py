@@ -55,7 +55,7 @@ from cumulantnet.diagrams.vertex_values import Array
 _MAX_BUDGET = 12
 _MAX_DIAGRAMS = 25_000
 _DRESSED_VERTEX = r"$v_k(r) = \langle \phi^{(k)}(z_r) \rangle$"
-_Sum = TypeVar("_Sum", "Expansion", "NetworkExpansion")
+_Sum = TypeVar("_Sum", bound=Any)
 
 
 @overload
@@ -102,18 +102,18 @@ def derive(
     With `depth`, it is the cumulant of a network with that many activations, each between two linear maps.
     `alpha_order` and `budget` then hold in each layer, and `truncation` is the order carried between layers.
     """
-    order = _integer("order", order, 1, MAX_ORDER)
-    input_order = None if input_order is None else _integer("input_order", input_order, 1)
-    alpha_order = None if alpha_order is None else _integer("alpha_order", alpha_order, 0)
-    budget = None if budget is None else _integer("budget", budget, 0, _MAX_BUDGET)
+    order = checked_integer("order", order, 1, MAX_ORDER)
+    input_order = None if input_order is None else checked_integer("input_order", input_order, 1)
+    alpha_order = None if alpha_order is None else checked_integer("alpha_order", alpha_order, 0)
+    budget = None if budget is None else checked_integer("budget", budget, 0, _MAX_BUDGET)
     is_product = isinstance(activation, str) and activation.strip() == PRODUCT_FAMILY.name
     family, activation = (
         PRODUCT_FAMILY if is_product else _with_values(parse_activation(activation)),
         activation.strip(),
     )
     if depth is not None:
-        depth = _integer("depth", depth, 1, MOST_DEPTH)
-        truncation = None if truncation is None else _integer("truncation", truncation, order)
+        depth = checked_integer("depth", depth, 1, MOST_DEPTH)
+        truncation = None if truncation is None else checked_integer("truncation", truncation, order)
         if is_product or not family.is_polynomial:
             raise CumulantNetError(
                 f"only polynomials compose to a finite formula, and {activation} is none: derive one layer, use a "
@@ -125,14 +125,14 @@ def derive(
         layers = Layers(family, input_order, truncation, alpha_order, budget)
         with progress("Composing diagrams"):
             composed = network_diagrams(order, depth, layers)
-        return _with_diagrams(NetworkExpansion(order, activation, depth, (), layers), composed)
+        return with_diagrams(NetworkExpansion(order, activation, depth, (), layers), composed)
     if truncation is not None:
         raise CumulantNetError("truncation is the order between layers, and needs a depth; one layer has input_order")
     if not family.is_polynomial and budget is None:
         budget = min(Budget.least(input_order or 2, order).on(order), _MAX_BUDGET)
     with progress("Listing diagrams"):
         diagrams = _diagrams(order, family, input_order, alpha_order, budget, dressed)
-    return _with_diagrams(Expansion(order, activation, input_order, alpha_order, budget, (), family), diagrams)
+    return with_diagrams(Expansion(order, activation, input_order, alpha_order, budget, (), family), diagrams)
 
 
 def _diagrams(
@@ -447,13 +447,13 @@ def _as_svg(undrawn: Drawable, diagram: Diagram) -> str:
     return str(drawings_as_svg([undrawn._entry(diagram)])[0])
 
 
-def _with_diagrams(empty: _Sum, diagrams: Sequence[Diagram]) -> _Sum:
+def with_diagrams(empty: _Sum, diagrams: Sequence[Diagram]) -> _Sum:
     """Each of them can show itself in a notebook."""
     as_svg = partial(_as_svg, empty)
     return replace(empty, diagrams=tuple(replace(diagram, _as_svg=as_svg) for diagram in diagrams))
 
 
-def _integer(name: str, value: object, least: int, most: float = math.inf) -> int:
+def checked_integer(name: str, value: object, least: int, most: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
         bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
         raise CumulantNetError(f"{name} must be an integer {bounds}, not {value!r}")

@@ -1,4 +1,4 @@
-"""The thesis's equations, typed as published, against what `derive` or a kernel makes of the diagrams."""
+"""Published equations, typed as published, against what `derive` or a kernel makes of the diagrams."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import sympy
 
 from cumulantnet.diagrams.diagram import INDICES
+from cumulantnet.diagrams.ensembles import derive_ensemble
 from cumulantnet.diagrams.expansion import derive
 from cumulantnet.diagrams.formulas import Expr, cumulant
+from cumulantnet.diagrams.symbols import layer_width
 
 _ALPHA = sympy.Symbol("alpha")
 # The quadratic's cumulant, multiplied out, from its order, the input's order and the highest power of alpha.
@@ -107,3 +109,32 @@ def checks(derived: Derivation = _by_derive) -> Iterator[Check]:
         terms = [term for n in orders for term in sympy.Add.make_args(gaussian[n]) if _ends(term, n) == ends]
         published = sum(_over_permutations(family, order) for order in orders)
         yield Check(f"Eq. 141{letter}", f"{subject}, orders 2 to 5", sympy.Add(*terms), published)
+
+
+def _by_derive_ensemble(m: int) -> Expr:
+    """For one input, where each sum has one term: through first order, in symbols without indices."""
+    terms = derive_ensemble(m, 1).expr.replace(sympy.Sum, lambda summand, *limits: summand)
+    return terms.xreplace({entry: sympy.Symbol(entry.base.name) for entry in terms.atoms(sympy.Indexed)})
+
+
+def ensemble_checks(derived: Callable[[int], Expr] = _by_derive_ensemble) -> Iterator[Check]:
+    """Roberts, Yaida and Hanin's recursions for one input, with any cubic as the activation."""
+    z, kernel, gain, bias, vertex, shift, before = sympy.symbols("z K C_W C_b V G1 n_before")
+    width, sigma = layer_width(""), sympy.Poly(sympy.symbols("c:4"), z).as_expr()
+
+    def mean(polynomial: Expr) -> Expr:
+        terms = sympy.Poly(polynomial, z).terms()
+        return sympy.Add(*(c * sympy.factorial2(n - 1) * kernel ** (n // 2) for (n,), c in terms if n % 2 == 0))
+
+    parallel = gain / (2 * kernel**2) * mean(sigma**2 * (z**2 - kernel))
+    bend = gain * mean(sigma**2 * ((z**2 / kernel) ** 2 - 6 * z**2 / kernel + 3))
+    first, second = bias + gain * mean(sigma**2), gain**2 * (mean(sigma**4) - mean(sigma**2) ** 2)
+    published = {
+        "kernel": first + (parallel * shift + bend * vertex / (8 * kernel**2)) / before,
+        "four-point vertex": (second + width / before * parallel**2 * vertex) / width,
+    }
+    values = {f"F1_{legs}": first.diff(kernel, legs) for legs in range(3)}
+    values |= {"F2_0": second, "mu": shift / before, "Sigma": vertex / before}
+    for m, (subject, expected) in enumerate(published.items(), 1):
+        found = derived(m).xreplace({sympy.Symbol(name): value for name, value in values.items()})
+        yield Check("Roberts et al.", f"{subject}, first order in 1/width", found, expected)

@@ -10,6 +10,7 @@ from cumulantnet.diagrams.composition import CUMULANT, IN, ends, is_mean, networ
 from cumulantnet.diagrams.diagram import BARE, DRESSED, GAUSSIAN, INDICES, PRODUCT, Diagram
 from cumulantnet.diagrams.draw.sketch import Entry, Line, Mark, Sketch, SketchNode, Style
 from cumulantnet.diagrams.formulas import (
+    Expr,
     Formula,
     coefficient_latex,
     coupling_latex,
@@ -25,7 +26,7 @@ _LONGEST_LABEL = 7  # characters of a coefficient; a longer one gets a name
 def entry(diagram: Diagram, family: Family, powers: tuple[int, ...] | None = None, vertex: Sequence[str] = ()) -> Entry:
     """The outputs carry these `powers` of the activation. `vertex` has the sentences that define v_k."""
     rules, is_series = diagram.rules, diagram.has_summed_edge
-    nodes = [_circle(sum(counts)) for counts in diagram.cumulants]
+    nodes = [circle(sum(counts)) for counts in diagram.cumulants]
     lines: list[Line] = []
     definitions = [*(vertex if rules.absorbed else ()), *[r"a band is $k$ parallel lines"] * is_series]
     definitions += ["legs of $a$ are dashed"] * (rules == PRODUCT)
@@ -38,7 +39,7 @@ def entry(diagram: Diagram, family: Family, powers: tuple[int, ...] | None = Non
         style: Style = "band" if is_series else "solid"
         for e, node in enumerate(diagram.nodes):
             lines += [Line(len(nodes) - 1, e, "dashed" if colour == "a" else style) for colour in node[i]]
-    return _described(diagram, Sketch(tuple(nodes), tuple(lines)), formula(diagram, family, powers), definitions)
+    return described(diagram, Sketch(tuple(nodes), tuple(lines)), formula(diagram, family, powers), definitions)
 
 
 def network_entry(diagram: Diagram, depth: int, family: Family) -> Entry:
@@ -60,16 +61,16 @@ def network_entry(diagram: Diagram, depth: int, family: Family) -> Entry:
             elif colour != CUMULANT or is_mean(diagram, end):
                 stop = add(SketchNode("circle", "m" if colour == CUMULANT else "b", column))
             elif (stop := circles.get(end, -1)) < 0:
-                stop = circles[end] = add(replace(_circle(sum(map(len, diagram.nodes[end]))), column=column))
+                stop = circles[end] = add(replace(circle(sum(map(len, diagram.nodes[end]))), column=column))
             lines.append(Line(start, stop))
 
     for output in range(diagram.order):
         follow(output, add(SketchNode("end", INDICES[output], 0)), 1)
     value = network_formula(diagram, depth, family)
-    return _described(diagram, Sketch(tuple(nodes), tuple(lines)), value, definitions)
+    return described(diagram, Sketch(tuple(nodes), tuple(lines)), value, definitions)
 
 
-def _circle(order: int) -> SketchNode:
+def circle(order: int) -> SketchNode:
     return SketchNode("circle", {1: r"\mu", 2: r"\Sigma"}.get(order, str(order)))
 
 
@@ -84,15 +85,18 @@ def _label(family: Family, legs: int, definitions: list[str]) -> str:
     return name
 
 
-def _described(diagram: Diagram, drawn: Sketch, value: Formula, definitions: Sequence[str]) -> Entry:
+def described(
+    diagram: Diagram, drawn: Sketch, value: Formula, definitions: Sequence[str], weight: Expr = None
+) -> Entry:
+    """`weight` is what the drawing is multiplied by, if not the diagram's own."""
     sign, *pieces = value.pieces()
-    count, weight, is_series = diagram.multiplicity, diagram.weight, value.is_series
+    count, weight, is_series = diagram.multiplicity, weight or sympy.Rational(diagram.weight), value.is_series
     return Entry(
         drawn,
         diagram.id,
         title=value.text().removeprefix("+ "),
         formula=(*[sign] * (sign == "-"), *pieces),
-        factor=tuple(pieces[:2] if is_series else [sympy.latex(sympy.Rational(weight))] * (weight != 1)),
+        factor=tuple(pieces[:2] if is_series else [sympy.latex(weight)] * (weight != 1)),
         caption=f"{diagram.id} · factor {'1/k!' if is_series else weight} · {count:,} term{'s' * (count > 1)}",
         multiplicity=count,
         definitions=tuple(dict.fromkeys(definitions)),

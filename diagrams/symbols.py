@@ -62,6 +62,6 @@ def index(name: str) -> Expr:
     return sympy.Symbol(name, integer=True)  # so it differs from a coupling of the same name
 
 
-def layer_width(layer: int) -> Expr:
+def layer_width(layer: int | str) -> Expr:
     """n0 counts the inputs."""
     return sympy.Symbol(f"n{layer}", integer=True, positive=True)

@@ -3,6 +3,7 @@
 import ast
 import sys
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,7 @@ _FILES = {
         "shapes",
         *_GAUSSIAN,
         *(f"torch_{name}" for name in ("tables", "series", "contractions", "vertices", "layer")),
+        *(f"ensemble_{name}" for name in ("chain", "edges", "integrals", "pairs")),
     ),
     "numba": (
         "shapes",
@@ -115,10 +117,10 @@ def importing(backend: str, header: list[str], definitions: list[list[str]], els
     return _module(backend, header, [homes[n] for n in _free_names(definitions) if n in homes], definitions) + "\n"
 
 
-def bundled(backend: str, header: list[str], definitions: list[list[str]]) -> str:
-    """The text of a module with a copy of its support. The derivation comes first, for the reader."""
+def bundled(backend: str, header: list[str], definitions: list[list[str]], last: Sequence[str] = ()) -> str:
+    """The text of a module with a copy of its support. The derivation comes first, and what runs at once `last`."""
     pieces, imports = _support_pieces(backend)
-    used, chosen = _free_names(definitions), set[_Piece]()
+    used, chosen = _free_names([*definitions, [*last]]), set[_Piece]()
     while True:
         files = {piece.file for piece in chosen}
         more = [p for p in pieces if p not in chosen and (p.defines & used if p.defines else p.file in files)]
@@ -130,5 +132,6 @@ def bundled(backend: str, header: list[str], definitions: list[list[str]]) -> st
     for piece in (piece for piece in pieces if piece in chosen):
         is_run = previous and previous.file == piece.file and not (previous.is_block or piece.is_block)
         support, previous = support + ("\n" if is_run else "\n\n\n") + piece.text, piece
+    support += "\n\n\n" * bool(last) + "\n".join(wrapped(last))
     rule = "# ---- Support: storage, linear algebra and Gaussian averages. Nothing below knows a diagram. ----"
     return _module(backend, header, [imports[n] for n in imports if n in used], [*definitions, [rule]]) + support + "\n"

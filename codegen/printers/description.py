@@ -10,6 +10,7 @@ from cumulantnet.codegen.ir import (
     Axis,
     Contract,
     Einsum,
+    EnsembleIR,
     Gather,
     Instruction,
     KernelIR,
@@ -179,6 +180,13 @@ def product_description(ir: ProductIR) -> list[list[str]]:
     results = (tuple_text(f'"{word}"' for word in words) for words in ir.results)
     fields = [f"stage={described(ir.stage.name)},", f"blocks={tuple_text(blocks)},", f"results={tuple_text(results)},"]
     return [cost_function(ir.stage), ["KERNEL = ProductKernel(", *indent([*fields, f"terms={ir.terms},"]), ")"]]
+
+
+def ensemble_description(ir: EnsembleIR) -> list[list[str]]:
+    vertices = [f"{vertex},".replace("'", '"') for vertex in ir.vertices]
+    parts = [f"Part{tuple(part)},".replace("'", '"') for part in ir.parts]
+    fields = [f"{ir.stage.name},", "vertices=(", *indent(vertices), "),", "parts=(", *indent(parts), "),"]
+    return [["KERNEL = EnsembleKernel(", *indent(fields), ")"]]
 
 
 def slice_names(repeats: Repeats) -> list[str]:

@@ -108,7 +108,19 @@ class GateSpec:
         return "gate_" + "".join(map(str, self.powers))
 
 
-Spec = KernelSpec | ProductSpec | GateSpec
+@dataclass(frozen=True)
+class EnsembleSpec:
+    """A layer's recursion for averages over weights, through 1/width^order, for the cumulants of these colours."""
+
+    order: int
+    wanted: tuple[tuple[str, ...], ...]
+
+    @property
+    def name(self) -> str:
+        return "_".join([f"ensemble_{self.order}", *map("".join, self.wanted)])
+
+
+Spec = KernelSpec | ProductSpec | GateSpec | EnsembleSpec
 
 
 def linear_spec(order: int) -> KernelSpec:

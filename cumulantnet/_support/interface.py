@@ -96,6 +96,36 @@ class ProductKernel(NamedTuple):
     terms: int
 
 
+# In averages over weights, a variable is the covariance of two fields: z, or one of its tangents t and s.
+COLOURS = ("zz", "tt", "ss", "zt", "zs", "ts")
+Colours = tuple[str, ...]
+
+
+class Part(NamedTuple):
+    """One power of 1/width in a cumulant of variables."""
+
+    colours: Colours
+    power: int
+
+
+class EnsembleKernel(NamedTuple):
+    """`recursion` takes the `vertices`, named by the colours of outer lines and legs, and then the `parts`."""
+
+    recursion: Callable[..., tuple[Any, ...]]
+    vertices: tuple[tuple[Colours, Colours], ...]
+    parts: tuple[Part, ...]
+
+
+def is_even(colours: Sequence[str]) -> bool:
+    """A tangent is as likely as its negative, so whatever is odd in it vanishes."""
+    return not any("".join(colours).count(tangent) % 2 for tangent in "ts")
+
+
+def passes_tangents(outer: Sequence[str], legs: Sequence[str]) -> bool:
+    """A layer is linear in each tangent, so a vertex vanishes if its legs take more of one than it gives."""
+    return is_even([*outer, *legs]) and all("".join(legs).count(each) <= "".join(outer).count(each) for each in "ts")
+
+
 # Compressed factors are the sum of <arm, middle> over these pairs of legs. Each but the last has weights.
 LEGS = ("unit", "cp_factor", "rest")
 COMPRESSED_TERMS = (("cp_factor", "unit"), ("unit", "cp_factor"), ("unit", "unit"), ("unit", "rest"))

@@ -39,8 +39,9 @@ def _powers(rho: Tensor, terms: int) -> Tensor:
 def _horner(rho: Tensor, left: Tensor, right: Tensor) -> Tensor:
     *lower, (left_j, right_j) = zip(left[..., None].unbind(1), right[:, :, None].unbind(1), strict=True)
     total = left_j * right_j
+    in_place = not torch._C._are_functorch_transforms_active()
     for left_j, right_j in reversed(lower):
-        total = torch.addcmul(total * rho, left_j, right_j)
+        total = total.mul_(rho).addcmul_(left_j, right_j) if in_place else torch.addcmul(total * rho, left_j, right_j)
     return total
 
 

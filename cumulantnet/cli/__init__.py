@@ -30,6 +30,7 @@ _COMMANDS: dict[str, dict[str, outputs.Kind]] = {
     "evaluate": {},
     "predict": {"out": outputs.PREDICTIONS},
     "explain": {"out": outputs.REPORT},
+    "ensemble": {"out": outputs.LAYERS, "plot": outputs.PLOT},
     "reproduce": {"out": outputs.SUMMARY},
     "machine": {},
 }

@@ -16,8 +16,8 @@ from cumulantnet import generated
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.files import cache_folder, write_atomically
 from cumulantnet._base.progress import logging_progress, progress
-from cumulantnet._base.spec import SHARED_LINEAR, GateSpec, KernelSpec, ProductSpec, Spec, linear_spec
-from cumulantnet._support.interface import ActivationKernel, LinearKernel, ProductKernel, Stage
+from cumulantnet._base.spec import SHARED_LINEAR, EnsembleSpec, GateSpec, KernelSpec, ProductSpec, Spec, linear_spec
+from cumulantnet._support.interface import ActivationKernel, EnsembleKernel, LinearKernel, ProductKernel, Stage
 
 # Of the torch modules that have been met, by their names. Any of them may hold stages of the shared one.
 _specs = {f"{generated.__name__}.{SHARED_LINEAR.name}_torch": SHARED_LINEAR}
@@ -36,6 +36,15 @@ def check_mask(ids: tuple[str, ...], specs: tuple[KernelSpec, ...]) -> None:
 @cache
 def product_kernel(spec: ProductSpec | GateSpec) -> ProductKernel:
     kernel: ProductKernel = kernel_module(spec, "torch").KERNEL
+    return kernel
+
+
+@cache
+def ensemble_kernel(spec: EnsembleSpec) -> EnsembleKernel | None:
+    """None where nothing that is wanted starts at so low an order."""
+    if spec.order < max(len(spec.wanted[0]) - 1, 1):
+        return None
+    kernel: EnsembleKernel = kernel_module(spec, "torch").KERNEL
     return kernel
 
 

@@ -41,7 +41,7 @@ def read_stack(model: nn.Module, shape: Shape, width: int) -> list[Operation] | 
         return None
     operations: list[Operation] = []
     pending = Affine(None, None, "input")
-    for path, layer in _leaves(model):
+    for path, layer in leaves(model):
         kind: type = type(layer)
         if not _is_plain(layer):
             return None
@@ -112,7 +112,7 @@ def _is_plain(layer: nn.Module) -> bool:
     return "forward" not in vars(layer) and not has_hooks(layer)
 
 
-def _leaves(layer: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def leaves(layer: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     waiting = [("", layer)]
     while waiting:
         path, layer = waiting.pop()

@@ -286,7 +286,9 @@ def test_usage_errors_have_status_2_and_help_lists_every_command(capsys):
     assert "--steps" in capsys.readouterr().err
     assert main(["--help"]) == 0
     listed = [line.split()[0] for line in capsys.readouterr().out.partition("Commands:\n")[2].splitlines()]
-    commands = "selfcheck derive render generate estimate merge train evaluate predict explain reproduce machine"
+    commands = (
+        "selfcheck derive render generate estimate merge train evaluate predict explain ensemble reproduce machine"
+    )
     assert " ".join(listed) == commands
 
 

@@ -10,7 +10,7 @@ import torch
 
 import cumulantnet as cn
 from cumulantnet.cli import main
-from cumulantnet.studies import STUDIES, mnist, polynomials, synthetic, untrained
+from cumulantnet.studies import STUDIES, disorder, mnist, polynomials, synthetic
 from cumulantnet.studies.study import ACCURACY
 
 
@@ -91,7 +91,7 @@ def test_the_width_study_s_closed_form_matches_quadrature():
     nodes = synthetic.quadrature(cn.Statistics(source, [1], [[0]]), degree=8)
     values, weights = synthetic.outputs(model, nodes.cumulants.mean), nodes.weights.numpy()
     second, third, fourth = (weights @ (values - weights @ values) ** n for n in (2, 3, 4))
-    assert untrained.output_cumulants(model) == pytest.approx([second, third, fourth - 3 * second**2])
+    assert disorder.output_cumulants(model) == pytest.approx([second, third, fourth - 3 * second**2])
 
 
 def test_pixels_are_removed_from_the_edge_first():

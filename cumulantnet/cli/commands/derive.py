@@ -1,11 +1,15 @@
 """cumulantnet derive"""
 
+import dataclasses
 import enum
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from cumulantnet.cli import options
+
+if TYPE_CHECKING:
+    from cumulantnet.diagrams.diagram_sum import DiagramSum
 
 Order = Annotated[int, typer.Option("--order", min=1, metavar="N", help="The order of the output cumulant.")]
 InputOrder = Annotated[
@@ -23,6 +27,36 @@ Depth = Annotated[
 Truncation = Annotated[
     int | None, typer.Option("--truncation", min=1, metavar="K", help="With --depth: the order carried between layers.")
 ]
+Ensemble = Annotated[
+    bool, typer.Option("--ensemble", help="Averages over weights: the kernel's recursion, through order --budget.")
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Derivation:
+    """The options that say which sum of diagrams is meant."""
+
+    order: Order
+    input_order: InputOrder = None
+    alpha_order: options.AlphaOrder = None
+    activation: options.Activation = "quadratic"
+    dressed: Dressed = False
+    budget: Budget = None
+    depth: Depth = None
+    truncation: Truncation = None
+    ensemble: Ensemble = False
+
+    def derived(self) -> "DiagramSum":
+        from cumulantnet.diagrams import ensembles, expansion
+
+        given = {name: value for name, value in vars(self).items() if name != "ensemble"}
+        if not self.ensemble:
+            return expansion.derive(**given)  # type: ignore[no-any-return]
+        unused = {
+            name: value for name, value in given.items() if name not in ("order", "budget") and value != "quadratic"
+        }
+        options.refuse_options({f"--{k.replace('_', '-')}": v for k, v in unused.items()}, "has no place in --ensemble")
+        return ensembles.derive_ensemble(self.order, max(self.order - 1, 1) if self.budget is None else self.budget)
 
 
 class FormulaFormat(enum.StrEnum):
@@ -32,14 +66,7 @@ class FormulaFormat(enum.StrEnum):
 
 
 def derive(
-    order: Order,
-    input_order: InputOrder = None,
-    alpha_order: options.AlphaOrder = None,
-    activation: options.Activation = "quadratic",
-    dressed: Dressed = False,
-    budget: Budget = None,
-    depth: Depth = None,
-    truncation: Truncation = None,
+    derivation: Derivation,
     output_format: Annotated[FormulaFormat, typer.Option("--format", help="How to print it.")] = FormulaFormat.text,
     all_terms: Annotated[bool, typer.Option("--all-terms", help="Write out every term, however many.")] = False,
     short: Annotated[bool, typer.Option("--short", help="Write one term a diagram, and [m] for its m terms.")] = False,
@@ -53,16 +80,13 @@ def derive(
     no_notes: Annotated[bool, typer.Option("--no-notes", help="LaTeX: leave out the conditions.")] = False,
 ) -> None:
     """Print one cumulant of the output of an activation or a network. It is written in those of the input."""
-    from cumulantnet.diagrams import expansion
     from cumulantnet.diagrams.draw.drawable import TEXT_WIDTH
 
     if output_format is not FormulaFormat.latex:
         options.refuse_options(
             {"--width": width, "--environment": environment, "--no-notes": no_notes}, "needs --format latex"
         )
-    result = expansion.derive(
-        order, activation, input_order, alpha_order, dressed=dressed, budget=budget, depth=depth, truncation=truncation
-    )
+    result = derivation.derived()
     if output_format is FormulaFormat.latex:
         width, environment = TEXT_WIDTH if width is None else width, environment or "aligned"
         typer.echo(

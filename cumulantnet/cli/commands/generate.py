@@ -9,10 +9,13 @@ import typer
 from cumulantnet._base.activation_text import parse_activation
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.files import write_atomically
+from cumulantnet._base.limits import require_at_most
 from cumulantnet._base.named_activations import activation_source
 from cumulantnet._base.progress import progress
 from cumulantnet._base.spec import KernelSpec, general_spec
 from cumulantnet.cli import options
+
+_MOST_ENSEMBLE_ORDER = 4
 
 
 class ModuleBackend(StrEnum):
@@ -29,10 +32,19 @@ def generate(
     ] = None,
     alpha_order: options.AlphaOrder = None,
     activation: options.Activation = "quadratic",
+    ensemble: Annotated[
+        bool, typer.Option("--ensemble", help="Averages over weights, through 1/width^N, in torch.")
+    ] = False,
 ) -> None:
     """Write one layer's kernel as a self-contained Python module."""
     from cumulantnet.codegen.compiler import standalone_source
 
+    if ensemble:
+        options.refuse_options(
+            {"--input-order": input_order, "--alpha-order": alpha_order}, "has no place in --ensemble"
+        )
+        _write_ensemble(truncation, backend, out, activation)
+        return
     parsed, taken = parse_activation(activation), input_order or truncation
     if parsed.family.is_polynomial:
         if parsed.parameters and parsed.family.couplings:
@@ -49,4 +61,23 @@ def generate(
         )
     with progress("Deriving the kernel"):
         write_atomically(out, standalone_source(spec, backend.value, function))
+    typer.echo(f"Wrote {out}")
+
+
+def _write_ensemble(order: int, backend: ModuleBackend, out: Path, activation: str) -> None:
+    from cumulantnet.codegen.compiler import standalone_ensemble_source
+
+    require_at_most(order, _MOST_ENSEMBLE_ORDER, "--truncation of --ensemble")
+    if backend is not ModuleBackend.torch:
+        raise CumulantNetError("the contractions of --ensemble run in torch: use --backend torch")
+    parsed = parse_activation(activation)
+    if parsed.name == "general" or (parsed.family.couplings and not parsed.parameters):
+        raise CumulantNetError("--ensemble needs a particular --activation, such as tanh or quadratic(0.5)")
+    if parsed.family.is_polynomial:
+        numbers = tuple(map(float, parsed.numeric_coefficients()))
+        function = f"Integrand(torch, lambda z: sum(c * z**k for k, c in enumerate({numbers})), coefficients={numbers})"
+    else:
+        function = activation_source(parsed.name, parsed.parameters, "torch")
+    with progress("Deriving the kernel"):
+        write_atomically(out, standalone_ensemble_source(order, function))
     typer.echo(f"Wrote {out}")

@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from cumulantnet.cli import options
-from cumulantnet.cli.commands.derive import Budget, Depth, Dressed, InputOrder, Order, Truncation
+from cumulantnet.cli.commands.derive import Derivation
 
 
 class DrawingFormat(enum.StrEnum):
@@ -17,17 +16,10 @@ class DrawingFormat(enum.StrEnum):
 
 
 def render(
-    order: Order,
+    derivation: Derivation,
     out: Annotated[
         Path, typer.Option("--out", metavar="PATH", help="A .svg, .pdf or .tex file, or a folder for a file a diagram.")
     ],
-    input_order: InputOrder = None,
-    alpha_order: options.AlphaOrder = None,
-    activation: options.Activation = "quadratic",
-    dressed: Dressed = False,
-    budget: Budget = None,
-    depth: Depth = None,
-    truncation: Truncation = None,
     output_format: Annotated[
         DrawingFormat | None, typer.Option("--format", help="Default: that of the file's name; svg in a folder.")
     ] = None,
@@ -39,11 +31,7 @@ def render(
     height: Annotated[float | None, typer.Option("--height", metavar="PT", help="That of a page, in points.")] = None,
 ) -> None:
     """Draw the diagrams of one output cumulant. They go on a sheet or into an equation."""
-    from cumulantnet.diagrams.expansion import derive
-
-    expansion = derive(
-        order, activation, input_order, alpha_order, dressed=dressed, budget=budget, depth=depth, truncation=truncation
-    )
+    expansion = derivation.derived()
     paths = expansion.render(
         out,
         output_format,

@@ -11,14 +11,16 @@ def selfcheck() -> None:
     from rich.text import Text
 
     from cumulantnet._base.progress import progress
+    from cumulantnet.codegen.ensembles import kernel_recursion
     from cumulantnet.codegen.polynomial import kernel_cumulant
-    from cumulantnet.diagrams.selfcheck import checks
+    from cumulantnet.diagrams.selfcheck import checks, ensemble_checks
     from cumulantnet.machines._identities import identities
 
     rows: list[tuple[str, str, str, list[bool]]] = []
     differences = []
     with progress("Deriving the published equations"):
         pairs = list(zip(checks(), checks(kernel_cumulant), strict=True))
+        pairs += zip(ensemble_checks(), ensemble_checks(kernel_recursion), strict=True)
     for check, in_kernel in pairs:
         rests = {"derived": check.difference, "kernel": in_kernel.difference}
         rows.append((check.equation, check.subject, str(check.term_count), [rest == 0 for rest in rests.values()]))
