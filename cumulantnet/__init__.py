@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from cumulantnet.runtime.networks.activations import Elementwise, Polynomial, Quadratic, relu_polynomial
     from cumulantnet.runtime.networks.models import mlp
     from cumulantnet.runtime.prediction.prediction import predict
+    from cumulantnet.runtime.prediction.sensitivity.indices import sensitivity
     from cumulantnet.runtime.propagation.compilation import compile
     from cumulantnet.runtime.propagation.propagation import loss, plan, propagate, propagate_layers
     from cumulantnet.runtime.propagation.schedule import required_orders
@@ -76,11 +77,13 @@ __all__ = [
     "required_orders",
     "sample",
     "save_model",
+    "sensitivity",
     "sweep",
 ]
 
 _MODULES = ("densities", "estimators", "machines", "plots", "symbols", "tasks")
 _HOMES = {
+    "runtime.prediction.sensitivity.indices": ["sensitivity"],
     "runtime.ensembles.critical": ["critical"],
     "runtime.ensembles.ensemble": ["ensemble"],
     "diagrams.ensembles": ["derive_ensemble"],

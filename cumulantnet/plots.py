@@ -19,17 +19,19 @@ from torch import Tensor, nn
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.limits import require_at_most
+from cumulantnet._base.text import printable
 from cumulantnet.runtime.analysis.densities import MOST_BINS, Density, as_array, finite_vector
 from cumulantnet.runtime.base.checks import whole_number
 from cumulantnet.runtime.statistics.labels import label_array, predicted_classes
 from cumulantnet.sweeps.results import Sweep
 
 if TYPE_CHECKING:
+    from cumulantnet.runtime.prediction.sensitivity.indices import Sensitivity
     from cumulantnet.runtime.training.training import History
 
-__all__ = ["decision_regions", "histogram", "panels", "sweep", "training"]
+__all__ = ["decision_regions", "histogram", "panels", "sensitivity", "sweep", "training"]
 
-_MOST_PANELS = 1000
+_MOST_PANELS, _MOST_BARS = 1000, 20
 # Okabe and Ito's palette, which readers with a colour deficiency can tell apart, and three more.
 COLOURS = (
     "#0072B2",
@@ -190,6 +192,23 @@ def sweep(results: Sweep, x: str, y: str, *, by: str | Sequence[str] = (), ax: A
     ax.set(xlabel=_literal(x), ylabel=_literal(y))
     if keys or results.diverged:
         _legend(ax, entries)
+    return ax
+
+
+def sensitivity(result: "Sensitivity", output: int = 0, *, shapley: bool = False, ax: Axes | None = None) -> Axes:
+    """Bars for one output's indices, with their standard errors: the 20 inputs of the largest total, from the top."""
+    output = whole_number(output, "output", 0, len(result.first) - 1)
+    kinds = {"first order": (result.first, result.error), "total": (result.total, result.error)}
+    kinds |= {"Shapley": (result.shapley, result.shapley_error)} if shapley else {}
+    shown = result.total[output].argsort(descending=True, stable=True)[:_MOST_BARS].tolist()
+    ax, height = ax or panels(size=(4.4, max(3.3, 0.3 * len(shown))))[1][0], 0.8 / len(kinds)
+    bars = {}
+    for place, (kind, (shares, error)) in enumerate(kinds.items()):
+        centres = np.arange(len(shown)) + height * (place + 0.5) - 0.4
+        bars[kind] = ax.barh(centres, shares[output, shown].tolist(), height, xerr=error or None, color=COLOURS[place])
+    ax.set_yticks(range(len(shown)), [_literal(printable(result.names[i])) for i in shown])
+    ax.set(xlabel="share of the variance", xlim=(0, None), ylim=(len(shown) - 0.5, -0.5))
+    _legend(ax, bars)
     return ax
 
 

@@ -28,6 +28,7 @@ class Allowance(NamedTuple):
     negligible: float  # one of this share of the input's variance,
     widest: float  # which counts up to here,
     least_terms: int  # in a series of at least this length
+    tolerance: float  # on the relative error, in any layer
 
 
 class UnitCorrelations:
@@ -113,7 +114,7 @@ class SeriesBound:
         noise = allowance.negligible * np.minimum(variance.reshape(own.shape), allowance.widest) / size
         self.noise, self.powers = np.vecdot(noise, noise), rho.squares * rho.squares
         least = np.sqrt(self._total(rho.squares, self.summed[0])) - np.sqrt(self._total(self.powers, self._rest(1)))
-        self.budget = SERIES_TOLERANCE**2 * (np.vecdot(self.variance, self.variance) + np.maximum(least, 0) ** 2)
+        self.budget = allowance.tolerance**2 * (np.vecdot(self.variance, self.variance) + np.maximum(least, 0) ** 2)
 
     def _rest(self, terms: Any) -> Any:
         return np.maximum(self.variance - self.summed[terms - 1, self.groups], 0)

@@ -48,6 +48,7 @@ class Request(NamedTuple):
     is_tracked: bool = False  # derivatives will be asked for
     terms: int | None = None  # a fixed length, for a caller that answers for its accuracy
     shortest: int = LENGTHS[0]
+    tolerance: float = SERIES_TOLERANCE
     reserve: Callable[[int, str], None] = lambda nbytes, what: None  # may refuse a large allocation
 
     def extent(self, terms: int) -> Extent:
@@ -77,10 +78,10 @@ class Request(NamedTuple):
     @property
     def allowance(self) -> Allowance:
         if self.is_relu:
-            return Allowance(NEGLIGIBLE, math.inf, LENGTHS[0])
+            return Allowance(NEGLIGIBLE, math.inf, LENGTHS[0], self.tolerance)
         # Small values may be all that a function has, so they get a fair series first.
         variation = min(1.0 if f.has_closed_form else f.resolution.variation for f in self.curved)
-        return Allowance(NEGLIGIBLE * variation**2, 1.0, USUAL_TERMS)
+        return Allowance(NEGLIGIBLE * variation**2, 1.0, USUAL_TERMS, self.tolerance)
 
     def tries(self, groups: int, width: int, has_collinear: bool) -> list[int]:
         """Limits on the length of the series. They decide the time that it takes to find, and not the length."""

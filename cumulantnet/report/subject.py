@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet.runtime.base.class_names import look_measured
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.base.names import checked_names
 from cumulantnet.runtime.frontend.network import Affine, Operation, read_network, sample_shape
@@ -75,6 +76,11 @@ class Subject:
         found, positions = sorted_classes(row_labels)
         if len(found) < 2:
             raise CumulantNetError("the labels hold one class, and an explanation compares two or more")
+        if getattr(model, "target_names", None) or _are_measurements(found, positions, len(targets)):
+            raise CumulantNetError(
+                "an explanation compares classes, and these labels are numbers to predict: "
+                "for a regression, use cn.sensitivity or cn.decompose"
+            )
         indices = model_classes(found, len(targets), names)
         order = np.argsort(indices)
         shown = tuple(str(found[k] if names is None else names[indices[k]]) for k in order)
@@ -148,3 +154,9 @@ def _gathered(samples: Any, labels: Any) -> tuple[Array, NDArray[Any]]:
     if not all_labels:
         raise CumulantNetError("an explanation compares classes, so it needs labels")
     return np.concatenate([chunk.samples for chunk in chunks]), np.concatenate(all_labels)
+
+
+def _are_measurements(found: NDArray[Any], positions: NDArray[np.intp], classes: int) -> bool:
+    if found.dtype.kind not in "iuf" or len(found) <= classes:
+        return False
+    return bool((found % 1).any()) or look_measured(found.tolist(), np.bincount(positions).tolist())

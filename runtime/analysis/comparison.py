@@ -16,6 +16,7 @@ from cumulantnet.runtime.base.checks import finite_tensor, whole_number
 from cumulantnet.runtime.frontend.network import Operation, read_network
 from cumulantnet.runtime.frontend.vertices import on_samples
 from cumulantnet.runtime.networks.models import private_generator
+from cumulantnet.runtime.propagation.arguments import are_arguments, by_key, flattened
 from cumulantnet.runtime.propagation.evaluation import shape_of_samples
 from cumulantnet.runtime.propagation.propagation import propagate_layers
 from cumulantnet.runtime.propagation.truncation import TruncationLike
@@ -102,14 +103,34 @@ def compare(
     count: int | None = None,
     seed: int = 0,
     input_order: int | None = None,
-    input_shape: Sequence[int] | None = None,
+    input_shape: Any = None,
 ) -> Comparison:
     """Propagate `source`, push samples through the same model, and compare each layer.
 
-    `source` is Cumulants or Statistics, whose groups form a mixture. The samples are `count` draws from its
-    Gaussians (100,000 by default), unless `samples` gives real data. `source` may also be that data itself,
+    `source` is Cumulants or Statistics, whose groups form a mixture, or a tuple or dict as for `propagate`.
+    The samples are `count` draws from its Gaussians (100,000 by default),
+    unless `samples` gives real data. `source` may also be that data itself,
     a (count, ...) array or tensor; then its own cumulants up to `input_order` (2 by default) are propagated.
     """
+    if isinstance(source, Cumulants) or (
+        are_arguments(source) and any(isinstance(each, Cumulants) for each in by_key(source).values())
+    ):
+        options = truncation, backend, samples, count, seed, input_order
+        return flattened(model, source, input_shape, lambda model, x, shape: _compare(model, x, *options, shape))
+    return _compare(model, source, truncation, backend, samples, count, seed, input_order, input_shape)
+
+
+def _compare(
+    model: nn.Module,
+    source: Any,
+    truncation: TruncationLike,
+    backend: str,
+    samples: Any,
+    count: int | None,
+    seed: int,
+    input_order: int | None,
+    input_shape: Sequence[int] | None,
+) -> Comparison:
     if not isinstance(source, Cumulants | Statistics):
         if samples is not None:
             raise CumulantNetError("with samples=, the source must be Cumulants or Statistics")
@@ -140,12 +161,13 @@ def compare(
         count, batches = len(samples), _slices(samples, width)
 
     with torch.no_grad():
+        operations = read_network(model, width, input_shape)
         layers = propagate_layers(model, stats.cumulants, truncation, backend, input_shape=input_shape)
         if layers[-1].after.order < 2:
             raise CumulantNetError("a comparison needs covariances: use a truncation of order 2 or more")
         predictions = [_pooled(layer.after, stats.weights) for layer in layers]
         moments = [SampleMoments(layer.after.width) for layer in layers]
-        operations, device = read_network(model, width, input_shape), layers[-1].after.mean.device
+        device = layers[-1].after.mean.device
         _push(operations, batches, moments, device, private_generator(whole_number(seed, "seed", 0) % 2**64))
     results = (
         LayerComparison(layer.name, predicted, *sampled.result())

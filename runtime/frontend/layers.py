@@ -1,5 +1,6 @@
 """What both ways of reading a model know about layers."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -7,6 +8,22 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from cumulantnet._base.errors import CumulantNetError
+
+
+class SeveralOutputsError(CumulantNetError):
+    """A model returns a tuple or a dict. Callers that take such models then join its outputs."""
+
+
+def arguments_advice(model: nn.Module) -> str:
+    """For a model that cannot be called with one tensor."""
+    try:
+        parameters = inspect.signature(getattr(model, "function", model.forward)).parameters.values()
+    except (TypeError, ValueError):
+        return ""
+    needed = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if len(needed := getattr(model, "argument_names", needed)) < 2:
+        return ""
+    return f". Its forward takes {', '.join(needed)}: give propagate, predict or compile a tuple or dict of them"
 
 
 def keeps_forward(layer: nn.Module, kind: type[nn.Module]) -> bool:

@@ -6,6 +6,7 @@ import torch
 
 from cumulantnet._base.named_activations import is_familiar
 from cumulantnet._support.gaussian_quadrature import Integrand
+from cumulantnet._support.gaussian_series import SERIES_TOLERANCE
 from cumulantnet._support.gaussian_vertices import Request
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.networks.activations import ActivationFunction, named_function
@@ -13,11 +14,16 @@ from cumulantnet.runtime.networks.activations import ActivationFunction, named_f
 
 @functools.lru_cache(maxsize=256)
 def request_for(
-    function: ActivationFunction, width: int, bypass: int, counts: tuple[int, int, int], terms: int | None = None
+    function: ActivationFunction,
+    width: int,
+    bypass: int,
+    counts: tuple[int, int, int],
+    terms: int | None = None,
+    tolerance: float = SERIES_TOLERANCE,
 ) -> Request:
     segments = [*(function.segments or [(function, width - bypass)]), (named_function("polynomial", 0, 1), bypass)]
     runs = tuple((integrand_of(part), units) for part, units in segments if units)
-    return Request(runs, *counts, terms=terms, reserve=_reserve)
+    return Request(runs, *counts, terms=terms, tolerance=tolerance, reserve=_reserve)
 
 
 @functools.lru_cache(maxsize=64)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._support.gaussian_averages import VertexError
+from cumulantnet._support.gaussian_series import SERIES_TOLERANCE
 from cumulantnet._support.torch_vertices import Vertices as Vertices
 from cumulantnet._support.torch_vertices import dress_tensors, tensor_vertices
 from cumulantnet.runtime.gaussian.requests import request_for
@@ -26,6 +27,7 @@ def gaussian_vertices(
     legs: int,
     series_powers: int,
     terms: int | None = None,
+    tolerance: float = SERIES_TOLERANCE,
     compiled: bool = False,
 ) -> Vertices:
     """The vertices for `mean` (g, m) and `cov` (g, m, m). The last `bypass` units have the identity for phi.
@@ -33,7 +35,7 @@ def gaussian_vertices(
     `terms` fixes the length of the series, for a caller that answers for its accuracy.
     With `compiled`, the launches give the same numbers sooner on the CPU. Without it numba is never imported.
     """
-    request = request_for(function, mean.shape[1], bypass, (powers, legs, series_powers), terms)
+    request = request_for(function, mean.shape[1], bypass, (powers, legs, series_powers), terms, tolerance)
     try:
         if compiled and mean.is_cpu and not function.segments:
             from cumulantnet.runtime.gaussian.launches.vertices import dress_by_launches

@@ -2,13 +2,15 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from cumulantnet._base.errors import AccuracyError
-from cumulantnet._base.progress import progress
+from cumulantnet._base.errors import AccuracyError, CumulantNetError
+from cumulantnet._base.progress import progress, tracked
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.base.parts import cat_rows
 from cumulantnet.runtime.sampling.forward import Forward
@@ -17,6 +19,7 @@ from cumulantnet.runtime.sampling.points import ENTRIES_AT_ONCE, REPLICATES, Poi
 
 _MOST_KEPT = 2**25  # entries; more are drawn anew for each question
 _FEWEST_BEYOND, _WANTED_BEYOND = 10, 20  # samples past a quantile
+_WANTED_HITS, _MOST_GROWTH = 50, 16
 
 
 class SampledOutputs:
@@ -49,15 +52,39 @@ class SampledOutputs:
                 task.advance(len(outputs))
         self._kept, self._wins = kept, wins
 
-    @torch.no_grad()
     def _draw(self, inputs: Inputs, seed: int) -> Tensor:
+        return torch.cat(list(self._blocks(inputs, self.samples, seed)), 1)
+
+    @torch.no_grad()
+    def _blocks(self, inputs: Inputs, samples: int, seed: int) -> Iterator[Tensor]:
         forward, points = self._forward.as_it_was(seed), Points(len(inputs), inputs.dimensions, seed)
-        blocks = points.up_to(self.samples // REPLICATES, torch.arange(len(inputs), device="cpu"), forward.outputs)
-        rows = (inputs.rows(normals.flatten(1, 2)).unflatten(1, normals.shape[1:3]) for normals in blocks)
-        outputs = torch.cat([forward(part).flatten(1, 2) for part in rows], 1)
-        if outputs.isnan().any():
-            raise forward.not_finite()
-        return outputs
+        for normals in points.up_to(samples // REPLICATES, torch.arange(len(inputs), device="cpu"), forward.outputs):
+            outputs = forward(inputs.rows(normals.flatten(1, 2)).unflatten(1, normals.shape[1:3])).flatten(1, 2)
+            if outputs.isnan().any():
+                raise forward.not_finite()
+            yield outputs
+
+    def all(self) -> Tensor:
+        entries = len(self._inputs) * self.samples * self._forward.outputs
+        require_memory(16 * entries, "holding all samples of the output", "Pass fewer inputs, or a larger tolerance.")
+        return torch.cat(list(self._batches()))
+
+    def probability(self, event: Callable[[Tensor], Any]) -> Tensor:
+        """(2, groups): the chance, and its standard error."""
+        found, most = [], self._max_samples // REPLICATES * REPLICATES
+        is_certain = self._inputs.is_point & (not self._forward.is_random)
+        for group, outputs in enumerate(outputs for batch in self._batches() for outputs in batch):
+            count, hits = self.samples, _hits(event, outputs)
+            while min(hits, count - hits) < _WANTED_HITS and count < most and not is_certain[group]:
+                growth = min(2 * _WANTED_HITS // max(min(hits, count - hits), 1), _MOST_GROWTH)
+                count = min(count * growth, most)
+                blocks = self._blocks(self._inputs[group : group + 1], count, self._seed + group + count)
+                hits = sum(_hits(event, block[0]) for block in tracked(blocks, "Sampling a rare event"))
+            if hits < _FEWEST_BEYOND and not is_certain[group]:
+                raise _too_rare(hits, count, f" for input {group} (counted from 0)" * (len(self._inputs) > 1))
+            error = math.sqrt(hits * (count - hits) / count + 2) / count
+            found.append((hits / count, 0.0 if is_certain[group] else error))
+        return torch.tensor(found, dtype=torch.float64, device="cpu").T.contiguous()
 
     @property
     def wins(self) -> Tensor:
@@ -105,6 +132,32 @@ class SampledOutputs:
         found = cat_rows((_sorted(outputs)[..., places] for outputs in self._batches()), len(self._inputs))
         low, values, high = found.unflatten(2, (len(levels), 3)).permute(3, 2, 0, 1)
         return values, (high - low) / 4
+
+
+def _hits(event: Callable[[Tensor], Any], outputs: Tensor) -> int:
+    if not callable(event):
+        raise CumulantNetError(
+            f"an event is a function of the outputs, such as lambda y: y[:, 0] > 1, not {event!r:.60}"
+        )
+    truths = event(outputs.clone())
+    truths = torch.as_tensor(truths) if isinstance(truths, np.ndarray) else truths
+    if (
+        not isinstance(truths, Tensor)
+        or truths.dtype != torch.bool
+        or truths.shape not in ((len(outputs),), (len(outputs), 1))
+    ):
+        found = f"{truths.dtype} of shape {tuple(truths.shape)}" if isinstance(truths, Tensor) else f"{truths!r:.60}"
+        raise CumulantNetError(f"an event must give True or False for each row of {tuple(outputs.shape)}, not {found}")
+    return int(truths.sum())
+
+
+def _too_rare(hits: int, count: int, where: str) -> AccuracyError:
+    from scipy.special import betaincinv
+
+    return AccuracyError(
+        f"the event is too rare to measure{where}: {hits} of {count:,} samples meet it, so its chance is below "
+        f"{betaincinv(hits + 1, count - hits, 0.95):.2g} with 95% confidence. Allow more max_samples"
+    )
 
 
 def _sorted(outputs: Tensor) -> Tensor:

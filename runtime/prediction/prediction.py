@@ -1,7 +1,7 @@
 """`predict`: the output's distribution to a stated error, by whichever method gets there first."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from cumulantnet._base.errors import AccuracyError, CumulantNetError
 from cumulantnet._base.limits import require_at_most
@@ -21,13 +22,15 @@ from cumulantnet.runtime.prediction.distribution import SampledOutputs
 from cumulantnet.runtime.prediction.expansions import Expansions, readable_network
 from cumulantnet.runtime.prediction.sampler import Answer, Goal
 from cumulantnet.runtime.prediction.search import Search
+from cumulantnet.runtime.prediction.sources import Transported, as_module, transported, with_gaussians
+from cumulantnet.runtime.propagation.arguments import Arguments, Joint, are_arguments, flattened
 from cumulantnet.runtime.propagation.evaluation import shape_of_samples
 from cumulantnet.runtime.sampling.forward import Forward
 from cumulantnet.runtime.sampling.inputs import Inputs
 from cumulantnet.runtime.sampling.points import ENTRIES_AT_ONCE, REPLICATES, checked_tolerance
 from cumulantnet.runtime.sampling.precision import sampled_model, weight_type
 from cumulantnet.runtime.sampling.rare_events import total_variance
-from cumulantnet.runtime.statistics.cumulants import Cumulants
+from cumulantnet.runtime.statistics.cumulants import Cumulants, OutputPart
 from cumulantnet.runtime.statistics.objectives import SQUARED_ERROR, checked_objective, cut_of, objective_of
 from cumulantnet.runtime.statistics.statistics import Statistics
 
@@ -50,6 +53,24 @@ class Prediction:
     method: Any  # a str, in lists as deep as the input has batch axes
     _distribution: SampledOutputs
     _no_classes: str | None  # why a single output gives no chances
+    _parts: Sequence[OutputPart]
+
+    def part(self, key: int | str) -> Cumulants:
+        """The mean and covariance of one of the model's outputs, by its place or its name."""
+        return Cumulants.from_packed([self.mean, self.cov]).replace(parts=self._parts).part(key)
+
+    @property
+    def samples(self) -> Tensor:
+        """(..., draws, outputs): those that chances and quantiles rest on."""
+        return self._distribution.all().to(self.mean).reshape(*self.error.shape, -1, self.mean.shape[-1])
+
+    def probability(self, event: Callable[[Tensor], Any]) -> tuple[Tensor, Tensor]:
+        """For each input, the chance of `event`, which maps (draws, outputs) to truths, and its standard error.
+
+        A rare event gets more draws. One that `max_samples` do not meet ten times raises `AccuracyError`.
+        """
+        value, error = self._distribution.probability(event).to(self.mean).view(2, *self.error.shape)
+        return value, error
 
     @property
     def probabilities(self) -> Tensor:
@@ -89,23 +110,25 @@ class Prediction:
 @without_autocast
 @torch.no_grad()
 def predict(
-    model: nn.Module,
-    x: Cumulants,
+    model: nn.Module | Callable[..., Any],
+    x: Arguments | Distribution,
     tolerance: float = 0.02,
     seed: int = 0,
     *,
     variance_tolerance: float = 0.25,
     max_samples: int = 1_000_000,
     objective: str | None = None,
-    input_shape: Sequence[int] | None = None,
+    input_shape: Any = None,
 ) -> Prediction:
-    """The distribution of `model(x)` for Gaussian x, with its mean within `tolerance` output standard deviations.
+    """The distribution of `model(x)`, with its mean within `tolerance` output standard deviations.
+
+    x is Gaussian Cumulants or a distribution of torch, or a tuple or dict of such and of arguments without noise.
 
     Each group gets the cheapest method that meets the tolerance in `max_samples` passes through the model, or the call
     raises `AccuracyError`. Where rare events carry the variance, they are followed until its relative error is within
     `variance_tolerance`. `objective` says how to read a single output, if the model does not. It gives no gradients.
     """
-    if not isinstance(x, Cumulants):
+    if not (isinstance(x, Cumulants | Distribution) or are_arguments(x)):
         hint = "stats.cumulants" if isinstance(x, Statistics) else "cn.noisy(inputs, std)"
         raise CumulantNetError(f"expected Cumulants, not {type(x).__name__}: pass {hint}")
     goal = Goal(
@@ -113,19 +136,43 @@ def predict(
         checked_tolerance(variance_tolerance, "variance_tolerance"),
         whole_number(max_samples, "max_samples", _FEWEST_SAMPLES, most=_MOST_SAMPLES),
     )
-    seeds = np.random.default_rng(whole_number(seed, "seed", 0))
-    shape = sample_shape(model, x.width, shape_of_samples(model, x, input_shape))
+    module, seed = as_module(model), whole_number(seed, "seed", 0)
+    objective = objective_of(module) if objective is None else checked_objective(objective)
+    x, transports = with_gaussians(x)
+
+    def predicted(flat: nn.Module, given: Cumulants, shape: Any, batch: torch.Size | None = None) -> Prediction:
+        batch = given.batch_shape if batch is None else batch
+        return _predicted(flat, given, shape, batch, goal, seed, objective, _no_classes(module, objective))
+
+    if not transports:
+        return flattened(module, x, input_shape, predicted)
+    drawn, whole = transported(module, x, transports, input_shape)
+    return predicted(drawn, drawn.gaussian(whole), None, whole.batch_shape)
+
+
+def _predicted(
+    model: nn.Module,
+    x: Cumulants,
+    input_shape: Sequence[int] | None,
+    batch: torch.Size,
+    goal: Goal,
+    seed: int,
+    objective: str | None,
+    no_classes: str | None,
+) -> Prediction:
+    seeds, shape = np.random.default_rng(seed), sample_shape(model, x.width, shape_of_samples(model, x, input_shape))
     x = x.aligned(getattr(model, "input_names", None))
-    objective = objective_of(model) if objective is None else checked_objective(objective)
     forward, inputs = sampled_model(model, shape, x, _next(seeds), goal.tolerance)
     count = max(math.ceil(goal.tolerance**-2), _FEWEST_FOR_QUANTILES)
     distribution = SampledOutputs(forward, inputs, count, goal.max_samples, cut_of(objective), _next(seeds))
     answer, methods = _search(forward, inputs, goal, seeds)
     answer, like = _rounded(answer, forward, inputs, weight_type(model, x), goal.tolerance)
-    mean, cov, error, cov_error = (part.to(like).reshape((*x.batch_shape, *part.shape[1:])) for part in answer)
-    method = np.array(methods).reshape(x.batch_shape).tolist()
-    no_classes = _no_classes(model, objective) if forward.outputs == 1 else None
-    return Prediction(mean, cov, error, cov_error, method, distribution, no_classes)
+    mean, cov, error, cov_error = (part.to(like).reshape((*batch, *part.shape[1:])) for part in answer)
+    method = np.array(methods).reshape(batch).tolist()
+    parts = model.parts if isinstance(model, Joint | Transported) else ()
+    return Prediction(
+        mean, cov, error, cov_error, method, distribution, no_classes if forward.outputs == 1 else None, parts
+    )
 
 
 def _next(seeds: np.random.Generator) -> int:
@@ -148,7 +195,8 @@ def _search(forward: Forward, inputs: Inputs, goal: Goal, seeds: np.random.Gener
     step = max(1, min(ENTRIES_AT_ONCE // (4 * REPLICATES * inputs.dimensions), ENTRIES_AT_ONCE // outputs**2, 512))
     what = f"the covariance of {outputs} outputs for {groups} inputs"
     require_memory(8 * (2 * groups + 8 * min(step, groups)) * outputs**2, what, "Pass fewer inputs at a time.")
-    network = readable_network(forward, inputs, groups * min(goal.tolerance**-2, goal.max_samples))
+    samples = groups * min(goal.tolerance**-2, goal.max_samples)
+    network = None if isinstance(forward.model, Transported) else readable_network(forward, inputs, samples)
     expansions = Expansions(network, forward.like, inputs) if network else None
     answers, methods = [], []
     with progress("Predicting", groups if groups > step else None) as task:

@@ -10,6 +10,7 @@ from torch import Tensor
 from cumulantnet._base.errors import AccuracyError, CumulantNetError
 from cumulantnet.runtime.base.modes import is_functorch_active
 from cumulantnet.runtime.frontend.vertices import on_samples
+from cumulantnet.runtime.propagation.arguments import Joint
 from cumulantnet.runtime.propagation.evaluation import Evaluation
 from cumulantnet.runtime.propagation.outcomes import Layer, valid_layers, valid_loss, valid_output
 from cumulantnet.runtime.propagation.truncation import Truncation
@@ -108,6 +109,8 @@ def _checked_cumulants(
     forward, inputs = _sampled(run, gaussian)
 
     def judge(found: dict[str, Cumulants]) -> Verdict:
+        if isinstance(run.model, Joint) and len(found) == 1:
+            return _judge_parts(run.model, found["the output"], forward, inputs)
         claims = [_claim(name, each) for name, each in found.items()]
         widths = [each.width for each in found.values()]
         return Pilot(_states(run, forward, hidden_steps(run)), inputs, widths, run.like.dtype).judge(claims)
@@ -124,6 +127,33 @@ def _checked_cumulants(
             _require_small_change("the covariance of the output", change, COV_LIMIT)
     pairs = zip(found.values(), verdict.errors, strict=True)
     return run, [each.replace(error=error.to(each.mean).reshape(each.batch_shape)) for each, error in pairs]
+
+
+def _judge_parts(joint: Joint, whole: Cumulants, forward: Forward, inputs: Inputs) -> Verdict:
+    """Each output on its own scale, and then all of them with any inputs, each part in its own standard deviations."""
+    parts = {
+        f"output {place if name is None else name!r}": span for place, (name, span, _) in enumerate(joint.parts) if span
+    }
+    claims = [_claim(name if len(parts) > 1 else "the output", whole.selected(span)) for name, span in parts.items()]
+    mean, cov = _claim("", whole)[1:]
+    variances = torch.ones_like(mean) if cov is None else cov.diagonal(dim1=1, dim2=2)
+    sizes = [*map(len, parts.values()), *[whole.width - joint.parts[-1].span.stop] * joint.cross]
+    totals = torch.stack([part.sum(1) for part in variances.split(sizes, 1)], 1)
+    scales = totals.rsqrt().nan_to_num(0, 0).repeat_interleave(torch.tensor(sizes, device=mean.device), 1)
+    claims.append(
+        Claim("the joint output", mean * scales, None if cov is None else cov * scales[..., None] * scales[:, None])
+    )
+
+    def observe(rows: Tensor, groups: Tensor) -> Tensor:
+        outputs = forward(rows)
+        return torch.cat([outputs[..., : joint.parts[-1].span.stop], outputs * scales[groups, None, None]], 3)
+
+    verdict = Pilot(observe, inputs, [claim.mean.shape[1] for claim in claims], mean.dtype).judge(claims)
+    if verdict.objection is not None:
+        return verdict
+    shares = totals[:, : len(parts)].T.cpu()
+    squares = (torch.stack(list(verdict.errors[:-1])) ** 2 * shares).sum(0) / shares.sum(0)
+    return Verdict(None, [squares.nan_to_num(0).sqrt()])
 
 
 @torch.no_grad()

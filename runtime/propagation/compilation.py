@@ -1,12 +1,15 @@
 """`compile`: `propagate` or `loss` for loops, with the model read once."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from cumulantnet._base.errors import CumulantNetError
+from cumulantnet._base.errors import AccuracyError, CumulantNetError
 from cumulantnet.runtime.base.modes import without_autocast
+from cumulantnet.runtime.frontend.layers import SeveralOutputsError
+from cumulantnet.runtime.propagation.arguments import Arguments, Joint, are_arguments, bind, by_key, joined
 from cumulantnet.runtime.propagation.checked import checked_loss, checked_output
 from cumulantnet.runtime.propagation.evaluation import Evaluation
 from cumulantnet.runtime.propagation.outcomes import valid_loss, valid_output
@@ -23,17 +26,18 @@ _EXPECTED_CALLS = 100_000  # what "auto" weighs the time to compile against
 @without_autocast
 def compile(
     model: nn.Module,
-    given: Cumulants | Statistics,
+    given: Arguments | Statistics,
     truncation: TruncationLike | None = None,
     backend: str = "auto",
     *,
     objective: str = SQUARED_ERROR,
-    input_shape: Sequence[int] | None = None,
+    input_shape: Any = None,
     mask: Mask = None,
     project: bool = False,
     order: int | None = None,
     allow_invalid: bool = False,
-) -> "Compiled":
+    cross: bool = False,
+) -> "Compiled | CompiledJoint":
     """A module that gives `propagate` of Cumulants, or `loss` of Statistics, for inputs shaped like `given`.
 
     It uses the model's weights as they are at each call, and is differentiable by them and by its input. With no
@@ -41,16 +45,71 @@ def compile(
     """
     options: dict[str, Any] = {"backend": backend, "input_shape": input_shape, "mask": mask, "objective": objective}
     options |= {"project": project, "order": order, "allow_invalid": allow_invalid}
-    if isinstance(given, Statistics) and (project or order is not None):
-        raise CumulantNetError("project and order are for Cumulants, and Statistics give a loss: pass stats.cumulants")
-    if isinstance(given, Cumulants) and objective != SQUARED_ERROR:
+    if isinstance(given, Statistics):
+        if project or order is not None or cross:
+            raise CumulantNetError(
+                "project and order are for Cumulants, as is cross. Statistics give a loss: pass stats.cumulants"
+            )
+        return _compiled(model, given, truncation, options)
+    if objective != SQUARED_ERROR:
         raise CumulantNetError("an objective needs Statistics, which have targets, and not Cumulants")
-    if is_named(truncation, mask):
+    if not (are_arguments(given) or cross):
+        with contextlib.suppress(SeveralOutputsError):
+            return _compiled(model, given, truncation, options)
+    return CompiledJoint(model, given, truncation, options, bool(cross))
+
+
+def _compiled(model: nn.Module, given: Any, truncation: TruncationLike | None, options: dict[str, Any]) -> "Compiled":
+    if is_named(truncation, options["mask"]):
         return Compiled(model, given, truncation, options, marks_exact=False)
     run = prepared(model, given, None, **options)
-    run = (checked_loss(run, objective) if isinstance(given, Statistics) else checked_output(run))[0]
+    run = (checked_loss(run, options["objective"]) if isinstance(given, Statistics) else checked_output(run))[0]
     # The check vouches for the mean and the covariance alone.
-    return Compiled(model, given, run.truncation, options | {"order": order or 2}, marks_exact=True)
+    return Compiled(model, given, run.truncation, options | {"order": options["order"] or 2}, marks_exact=True)
+
+
+class CompiledJoint(nn.Module):
+    """For several arguments or outputs. The model is read again when an argument changes that is no sample."""
+
+    def __init__(self, model: nn.Module, given: Any, truncation: Any, options: dict[str, Any], cross: bool) -> None:
+        super().__init__()
+        self.model, self.training, self._cross, self._shapes = model, model.training, cross, options["input_shape"]
+        self._bind(given, lambda joint, whole: _compiled(joint, whole, truncation, options | {"input_shape": None}))
+        self.truncation, self._signature = self._inner[1].truncation, _signatures(by_key(given))
+
+    def _bind(self, given: Any, compiled: Callable[[Joint, Cumulants], "Compiled"]) -> None:
+        try:
+            joint, whole = bind(self.model, given, self._shapes, self._cross, for_loops=True)
+            inner = compiled(joint, whole)
+        except CumulantNetError as error:  # an argument without noise may meet an operation that has no rule
+            if isinstance(error, AccuracyError):
+                raise
+            joint, whole = bind(self.model, given, self._shapes, self._cross)
+            inner = compiled(joint, whole)
+        fixed = {key: value for key, value in by_key(given).items() if key not in joint.columns}
+        self._inner = joint, inner, fixed  # in a tuple, so that the model stays the one submodule
+
+    def forward(self, given: Any) -> Cumulants:
+        arguments = by_key(
+            given if are_arguments(given) or not isinstance(given, Cumulants) else aligned(self.model, given)
+        )
+        if (found := _signatures(arguments)) != self._signature:
+            raise CumulantNetError(f"compiled for {self._signature}, and called with {found}: compile again for those")
+        if not all(_is_same(arguments[key], value) for key, value in self._inner[2].items()):
+            self._bind(given, self._inner[1].for_other)
+        joint, inner, _ = self._inner
+        return joint.split(inner(joined(joint, arguments)))
+
+
+def _signatures(arguments: Mapping[Any, Any]) -> dict[Any, str]:
+    return {
+        key: str(_signature(value) if isinstance(value, Cumulants) else getattr(value, "shape", "no array"))
+        for key, value in arguments.items()
+    }
+
+
+def _is_same(value: Any, before: Any) -> bool:
+    return value is before or (type(value) is type(before) and isinstance(value, int | float | str) and value == before)
 
 
 class Compiled(nn.Module):
@@ -89,6 +148,9 @@ class Compiled(nn.Module):
         if self._marks_exact and run.lowered.schedule.is_exact:
             output.error = output.mean.new_zeros(output.batch_shape)
         return output
+
+    def for_other(self, model: nn.Module, given: Cumulants) -> "Compiled":
+        return Compiled(model, given, self.truncation, self._options | {"input_shape": None}, self._marks_exact)
 
     def _evaluation(self, given: Cumulants | Statistics) -> Evaluation:
         reading = self._reading

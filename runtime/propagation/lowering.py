@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import torch
+
 from cumulantnet.runtime.backends.backends import UncapturableError
 from cumulantnet.runtime.backends.kernels import activation_kernel
 from cumulantnet.runtime.backends.ops import KernelStage
@@ -36,6 +38,7 @@ RULES: dict[type, VertexRule] = {
     Rows: rows_rule,
     Power: power_rule,
 }
+_JOINT_TOLERANCE = 1e-8  # of summed edges, where nothing else is neglected
 _MOST_REMEMBERED, _MOST_CAPTURED_BYTES = 128, 2**26
 
 # Rough seconds on one core. What numba saves in each run:
@@ -102,6 +105,8 @@ def lowered(operands: Operands, truncation: Truncation, mask: Mask, objective: O
 def lower(operands: Operands, truncation: Truncation, mask: Mask, objective: Objective) -> Lowered:
     source = operands.source
     planned = schedule(operands.vertices, source.cumulants.order, truncation, mask, objective.order(truncation))
+    if objective.is_joint and planned.is_exact and source.like.dtype == torch.float64:
+        planned = replace(planned, blocks=tuple(replace(block, tolerance=_JOINT_TOLERANCE) for block in planned.blocks))
     builder = Builder(operands, source.like)
     is_shallow = len(planned.blocks) == len(planned.specs) == 1
     pooled = (

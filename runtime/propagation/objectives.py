@@ -95,6 +95,8 @@ class Objective(ABC):
     project: bool = field(default=False, kw_only=True)  # each covariance becomes the nearest valid one
     # To skip inputs that do not vary, and to pool. Without them the Program can be captured at any size.
     shortcuts: bool = field(default=True, kw_only=True)
+    # Its parts may differ in scale, and a bound on the whole covariance would not hold the small ones.
+    is_joint: bool = field(default=False, kw_only=True)
     pools = False  # whether it is linear in the cumulants of the groups
 
     def order(self, truncation: Truncation) -> int:

@@ -1,13 +1,24 @@
 """`propagate`, `loss` and `plan`: what a network does to a distribution, and what finding out costs."""
 
+import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.checks import whole_number
 from cumulantnet.runtime.base.modes import without_autocast
+from cumulantnet.runtime.frontend.layers import SeveralOutputsError
+from cumulantnet.runtime.propagation.arguments import (
+    Arguments,
+    Joint,
+    are_arguments,
+    bind,
+    each_group,
+    flattened,
+    stacked,
+)
 from cumulantnet.runtime.propagation.checked import checked_layers, checked_loss, checked_output
 from cumulantnet.runtime.propagation.costs import Plan
 from cumulantnet.runtime.propagation.evaluation import Evaluation
@@ -23,20 +34,24 @@ from cumulantnet.runtime.statistics.statistics import Statistics
 @without_autocast
 def propagate(
     model: nn.Module,
-    cumulants: Cumulants,
+    cumulants: Arguments,
     truncation: TruncationLike | None = None,
     backend: str = "auto",
     *,
-    input_shape: Sequence[int] | None = None,
+    input_shape: Any = None,
     mask: Mask = None,
     project: bool = False,
     order: int | None = None,
     allow_invalid: bool = False,
+    cross: bool = False,
 ) -> Cumulants:
     """The cumulants of `model(x)`, given those of x. Differentiable, in the model's dtype and on its device.
 
     With no `truncation`, the mean and covariance are exact, or come from the cheapest expansion that a pilot sample
     confirms, or are refused with an `AccuracyError`. The result's `.truncation` and `.error` say which.
+
+    A tuple or dict gives several independent arguments. The result is the joint of all outputs, and `.part` picks one.
+    With `cross`, its `.cross` is the covariance of input and output.
 
     `input_shape` is the shape of one sample, for a model that takes images. `mask` switches diagrams off by their ids,
     everywhere or as {activation: ids}. A result that no distribution has raises `ValidityError`, unless
@@ -44,27 +59,52 @@ def propagate(
     that order, and what only higher ones need is skipped.
     """
     options: dict[str, Any] = {"project": project, "order": order, "allow_invalid": allow_invalid}
-    run = prepared(model, _expect(cumulants, Cumulants), truncation, backend, input_shape, mask, **options)
-    return valid_output(run) if is_named(truncation, mask) else checked_output(run)[1]
+
+    def evaluation(model: nn.Module, given: Cumulants, shape: Any = None) -> Evaluation:
+        return prepared(model, given, truncation, backend, shape, mask, **options)
+
+    def output(run: Evaluation) -> Cumulants:
+        return valid_output(run) if is_named(truncation, mask) else checked_output(run)[1]
+
+    if not (are_arguments(_expect(cumulants, Cumulants)) or cross):
+        with contextlib.suppress(SeveralOutputsError):
+            return output(evaluation(model, cast(Cumulants, cumulants), input_shape))
+    joint, whole = bind(model, cumulants, input_shape, bool(cross))
+    try:
+        run = evaluation(joint, whole)
+    except CumulantNetError:
+        if all(column.is_noisy for column in joint.columns.values()):
+            raise
+        options |= {"input_shape": input_shape, "mask": mask, "cross": cross}
+        groups = [propagate(model, own, truncation, backend, **options) for own in each_group(joint, cumulants)]
+        return stacked(groups, whole.batch_shape)
+    return joint.split(output(run))
 
 
 @without_autocast
 def propagate_layers(
     model: nn.Module,
-    cumulants: Cumulants,
+    cumulants: Arguments,
     truncation: TruncationLike | None = None,
     backend: str = "auto",
     *,
-    input_shape: Sequence[int] | None = None,
+    input_shape: Any = None,
     mask: Mask = None,
     project: bool = False,
     allow_invalid: bool = False,
 ) -> list[Layer]:
     """As `propagate`, but with the cumulants at every activation, and last those of the output. Each is checked."""
-    given, named = aligned(model, _expect(cumulants, Cumulants)), is_named(truncation, mask)
-    demand = EveryLayer(not allow_invalid, None if named else 2, project=bool(project))
-    run = Evaluation(model, given, demand, 2 if truncation is None else truncation, backend, input_shape, mask)
-    return valid_layers(run) if named else checked_layers(run)[1]
+    named = is_named(truncation, mask)
+    demand, rule = (
+        EveryLayer(not allow_invalid, None if named else 2, project=bool(project)),
+        2 if truncation is None else truncation,
+    )
+
+    def layers(model: nn.Module, given: Cumulants, shape: Any) -> list[Layer]:
+        run = Evaluation(model, aligned(model, given), demand, rule, backend, shape, mask)
+        return valid_layers(run) if named else checked_layers(run)[1]
+
+    return flattened(model, _expect(cumulants, Cumulants), input_shape, layers)
 
 
 @without_autocast
@@ -92,7 +132,7 @@ def loss(
 @without_autocast
 def plan(
     model: nn.Module,
-    given: Cumulants | Statistics,
+    given: Arguments | Statistics,
     truncation: TruncationLike = 2,
     backend: str = "auto",
     *,
@@ -107,13 +147,16 @@ def plan(
 
     Nothing is run. The gradient is counted unless this is called under `torch.no_grad()`.
     """
-    options: dict[str, Any] = {
-        "objective": objective,
-        "project": project,
-        "order": order,
-        "allow_invalid": allow_invalid,
-    }
-    return prepared(model, given, truncation, backend, input_shape, mask, **options).plan
+    options: dict[str, Any] = {"objective": objective, "project": project, "order": order}
+
+    def planned(model: nn.Module, given: Cumulants | Statistics, shape: Any) -> Plan:
+        return prepared(model, given, truncation, backend, shape, mask, allow_invalid=allow_invalid, **options).plan
+
+    return (
+        planned(model, given, input_shape)
+        if isinstance(given, Statistics)
+        else flattened(model, given, input_shape, planned)
+    )
 
 
 def prepared(
@@ -139,7 +182,7 @@ def prepared(
         demand = loss_objective(objective, given, not allow_invalid)
     else:
         highest = whole_number(order, "order") if order is not None else 2 if truncation is None else None
-        demand = Output(not allow_invalid, highest, project=bool(project))
+        demand = Output(not allow_invalid, highest, project=bool(project), is_joint=isinstance(model, Joint))
     return Evaluation(
         model, given, demand, 2 if truncation is None else truncation, backend, input_shape, mask, repeats
     )
@@ -158,8 +201,8 @@ def aligned(model: nn.Module, given: Cumulants | Statistics) -> Cumulants | Stat
     return given.aligned(known.get("input_names"), known.get("class_names"), known.get("target_names"))
 
 
-def _expect(given: Cumulants | Statistics, kind: type) -> Cumulants | Statistics:
-    if not isinstance(given, kind):
+def _expect(given: Any, kind: type) -> Any:
+    if not (isinstance(given, kind) or (kind is Cumulants and are_arguments(given))):
         hint = ": pass stats.cumulants" if isinstance(given, Statistics) else ""
         raise CumulantNetError(f"expected {kind.__name__}, not {type(given).__name__}{hint}")
     return given

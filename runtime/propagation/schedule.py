@@ -13,6 +13,7 @@ from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.family import GENERAL, QUADRATIC, Family, polynomial_family
 from cumulantnet._base.limits import require_at_most
 from cumulantnet._base.spec import Couplings, Fourth, KernelSpec, Third, general_spec
+from cumulantnet._support.gaussian_series import SERIES_TOLERANCE
 from cumulantnet.runtime.backends.kernels import check_mask
 from cumulantnet.runtime.frontend.network import Activation, own_shape, read_network
 from cumulantnet.runtime.frontend.vertices import AddedNoise, Gate, Vertex, powers_of, segments_of
@@ -61,6 +62,7 @@ class Block:
     spec: KernelSpec | None  # the kernel of an activation
     parts: tuple["Block", ...] = ()  # of a gate beyond order 2: its activation and its product
     chain: Chain | None = None
+    tolerance: float = SERIES_TOLERANCE  # of its summed edges
 
 
 @dataclass(frozen=True)

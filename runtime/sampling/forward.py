@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.parts import cat_rows
+from cumulantnet.runtime.frontend.layers import SeveralOutputsError, arguments_advice
 from cumulantnet.runtime.networks.models import private_generator
 from cumulantnet.runtime.sampling.inputs import Inputs
 
@@ -38,7 +39,7 @@ class Forward:
     output_dtype: torch.dtype
 
     def __init__(self, model: nn.Module, shape: Sequence[int], like: Tensor, inputs: Inputs, seed: int) -> None:
-        _require_separate_samples(model)
+        require_separate_samples(model)
         self.model, self.shape, self.like = model, tuple(shape), like
         self._seeds = np.random.default_rng(seed)
         self._weights: dict[str, Tensor] | None = None  # in place of the model's own
@@ -76,7 +77,7 @@ class Forward:
         """The model of the first call, though it may have been trained since."""
         earlier = copy.copy(self)
         earlier._seeds = np.random.default_rng(seed)
-        _require_separate_samples(self.model)
+        require_separate_samples(self.model)
         for earlier._weights in (None, self._copies):
             with self._seeded(0), contextlib.suppress(CumulantNetError):
                 if self._has_own_generator or earlier._gives_the_answer():
@@ -91,9 +92,12 @@ class Forward:
             else:
                 outputs = self.model(samples)
         except (RuntimeError, ValueError, TypeError, IndexError) as error:
-            raise CumulantNetError(f"the model fails on samples of shape {self.shape}: {error}") from error
+            raise CumulantNetError(
+                f"the model fails on samples of shape {self.shape}: {error}" + f"{arguments_advice(self.model)}"
+            ) from error
         if not isinstance(outputs, Tensor) or outputs.is_complex():
-            raise CumulantNetError(f"the model must return one tensor of real numbers, not {outputs!r:.60}")
+            kind = SeveralOutputsError if isinstance(outputs, tuple | list | dict) else CumulantNetError
+            raise kind(f"the model must return one tensor of real numbers, not {outputs!r:.60}")
         if len(rows) > 1 and outputs.shape[:1] != (len(rows),):
             raise CumulantNetError(f"the model gives the shape {tuple(outputs.shape)} for {len(rows)} samples")
         self.output_dtype = outputs.dtype if outputs.is_floating_point() else torch.float64
@@ -133,7 +137,7 @@ class Forward:
                 generator.set_state(state)
 
 
-def _require_separate_samples(model: nn.Module) -> None:
+def require_separate_samples(model: nn.Module) -> None:
     """Before any call, which would change the running statistics."""
     for name, layer in model.named_modules():
         if isinstance(layer, _BatchNorm) and layer.training:

@@ -73,7 +73,7 @@ class Inputs:
 
     @cached_property
     def _root(self) -> Tensor:
-        return _root(self.spread)
+        return covariance_root(self.spread)
 
     def rows(self, normals: Tensor) -> Tensor:
         """(groups, count, dimensions) to (groups, count, width)."""
@@ -108,10 +108,10 @@ class _Frame:
 
     @cached_property
     def root(self) -> Tensor:
-        return _root(self.residual[None])[0]
+        return covariance_root(self.residual[None])[0]
 
 
-def _root(cov: Tensor) -> Tensor:
+def covariance_root(cov: Tensor) -> Tensor:
     """R with cov = R R^T. A singular matrix goes by its correlations, so that small inputs keep their digits."""
     root: Tensor
     root, failed = torch.linalg.cholesky_ex(cov)

@@ -27,10 +27,10 @@ def checked_tolerance(value: float, name: str) -> float:
 
 
 class Points:
-    def __init__(self, groups: int, dimensions: int, seed: int) -> None:
+    def __init__(self, groups: int, dimensions: int, seed: int, replicates: int = REPLICATES) -> None:
         self._generator = torch.Generator().manual_seed(seed)
         self._sobol = SobolEngine(min(dimensions, SobolEngine.MAXDIM))
-        self._shifts = self._random_digits(groups, REPLICATES, 1, dimensions)
+        self._shifts = self._random_digits(groups, replicates, 1, dimensions)
 
     @property
     def count(self) -> int:
@@ -41,7 +41,7 @@ class Points:
         """The further points of these groups, in blocks (groups, replicates, points, dimensions)."""
         shifts, even = self._shifts[groups], self._sobol.dimension
         dimensions = shifts.shape[-1]
-        step = max(1, ENTRIES_AT_ONCE // (len(groups) * REPLICATES * max(dimensions, outputs)))
+        step = max(1, ENTRIES_AT_ONCE // (len(groups) * shifts.shape[1] * max(dimensions, outputs)))
         while size := min(step, count - self.count):
             digits = (self._sobol.draw(size, dtype=torch.float64) * _HALF_RANGE).int() * 2 - _HALF_RANGE
             digits = digits ^ shifts[..., :even]

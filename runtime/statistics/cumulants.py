@@ -8,7 +8,7 @@ import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,6 +31,14 @@ Conversion = Callable[[Tensor], Tensor]
 _USE_THE_SUBSPACE = "The reduced form is in stats.subspace.cumulants."
 
 
+class OutputPart(NamedTuple):
+    """One item of a model's tuple or dict of outputs, among their flattened entries."""
+
+    name: Hashable | None
+    span: range
+    sample_shape: tuple[int, ...] | None
+
+
 class Cumulants:
     """The cumulants of orders 1 to `order` of a random vector of `width` entries.
 
@@ -51,6 +59,9 @@ class Cumulants:
     """Of a result of `propagate`: the `Truncation` that was used."""
     error: Tensor | None = None
     """Of a result of `propagate`: for each group, the mean's estimated error. None where it was not checked."""
+    cross: Tensor | None = None
+    """Of a result of `propagate` with `cross=True`: Cov(x, y), as (..., noisy inputs, outputs)."""
+    parts: Sequence[OutputPart] = ()
 
     def __init__(
         self,
@@ -130,12 +141,27 @@ class Cumulants:
     def to(self, *arguments: Any, **options: Any) -> Cumulants:
         """In another dtype or on another device, as `Tensor.to` takes them."""
         storage = self.storage.converted(lambda tensor: tensor.to(*arguments, **options))
-        return self.replace(storage=storage, error=None if self.error is None else self.error.to(*arguments, **options))
+        extras = {name: getattr(self, name) for name in ("error", "cross") if getattr(self, name) is not None}
+        return self.replace(storage=storage, **{name: x.to(*arguments, **options) for name, x in extras.items()})
 
     def selected(self, columns: Sequence[int]) -> Cumulants:
         """Those of x[columns]."""
         names = None if self.names is None else tuple(self.names[column] for column in columns)
-        return self.replace(storage=self.storage.selected(list(columns)), names=names, sample_shape=None)
+        storage, cross = self.storage.selected(list(columns)), None if self.cross is None else self.cross[..., columns]
+        return self.replace(storage=storage, names=names, sample_shape=None, cross=cross, parts=())
+
+    def part(self, key: Hashable) -> Cumulants:
+        """Those of one of a model's outputs, by its place or its name."""
+        parts = self.parts or [OutputPart(None, range(self.width), self.sample_shape)]
+        found = [part for part in parts if key is not None and part.name == key]
+        if not found and isinstance(key, int) and -len(parts) <= key < len(parts):
+            found = [parts[key]]
+        if not found:
+            known = ", ".join(repr(place if part.name is None else part.name) for place, part in enumerate(parts))
+            raise CumulantNetError(f"there is no output {key!r}: the outputs are {known}")
+        if not found[0].span:
+            raise CumulantNetError(f"the output {key!r} holds no tensor")
+        return self.selected(found[0].span).replace(sample_shape=found[0].sample_shape)
 
     def aligned(self, input_names: Sequence[str] | None) -> Cumulants:
         """With the entries in the order of a model's inputs, where both have names. Other names are refused."""
@@ -402,7 +428,7 @@ class DiagonalStorage(Storage):
         return DiagonalStorage(self.mean[:, columns], self.std[:, columns])
 
 
-public(DenseStorage, PackedStorage, Subspace, DiagonalStorage)(Cumulants)
+public(OutputPart, DenseStorage, PackedStorage, Subspace, DiagonalStorage)(Cumulants)
 
 
 def _digests(tensors: Sequence[Lazy]) -> Hashable | None:

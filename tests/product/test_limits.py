@@ -100,6 +100,8 @@ CASES = {
     "components of Truncation": ("components", lambda n: cn.Truncation(2, components=n)),
     "budget of Truncation": ("budget", lambda n: cn.Truncation(2, budget=n)),
     "max_samples of predict": ("max_samples", lambda n: cn.predict(network(), gaussian(), max_samples=n)),
+    "Inputs for Shapley effects": ("Shapley", lambda n: cn.sensitivity(nn.Linear(n, 1), gaussian(n)).shapley),
+    "max_samples of sensitivity": ("max_samples", lambda n: cn.sensitivity(network(), gaussian(), max_samples=n)),
     "levels of a prediction's quantile": (
         "levels",
         lambda n: cn.predict(nn.Linear(2, 1), gaussian()).quantile(np.linspace(0, 1, n)),

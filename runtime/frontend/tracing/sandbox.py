@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.frontend.layers import layer_name, require_features
+from cumulantnet.runtime.frontend.layers import arguments_advice, layer_name, require_features
 from cumulantnet.runtime.frontend.tracing.tape import Place, substituted, tensors_in
 
 # The number that stands in for each draw.
@@ -244,7 +244,7 @@ class Places:
         advice = ". If the model takes samples with more axes, state the shape of one as input_shape="
         return Place(self._name(module), line).refusal(
             f"it fails on a batch of {count} with samples of shape {own}: {str(error).rstrip('.')}"
-            f"{advice if len(shape) == 1 else ''}"
+            f"{arguments_advice(self._model) or (advice if len(shape) == 1 else '')}"
         )
 
     def _name(self, module: nn.Module) -> str:

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.frontend.aten import DECOMPOSITIONS
-from cumulantnet.runtime.frontend.layers import has_global_hooks, has_hooks, layer_name
+from cumulantnet.runtime.frontend.layers import SeveralOutputsError, has_global_hooks, has_hooks, layer_name
 from cumulantnet.runtime.frontend.maps import widest_float
 from cumulantnet.runtime.frontend.tracing.sandbox import (
     DRAWS,
@@ -113,7 +113,7 @@ class _Tracer(Sandbox):
         if self._refusal:  # the model has caught it
             raise self._refusal
         if not isinstance(output, Tensor) or not self.is_traced(output):
-            raise CumulantNetError(
+            raise (SeveralOutputsError if isinstance(output, tuple | list | dict) else CumulantNetError)(
                 f"cannot propagate through {layer_name('', self.model)}: "
                 f"it must return one tensor that depends on its input"
             )

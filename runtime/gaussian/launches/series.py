@@ -156,6 +156,7 @@ def choose_lengths(
     negligible: float,
     widest: float,
     least_terms: int,
+    tolerance: float,
     is_relu: int,
     has_one_power: int,
     active: int,
@@ -203,7 +204,7 @@ def choose_lengths(
                     for r in range(m):
                         work[3 + known, r] = remainder[r]
                     known, summed = known + 1, tried[known]
-                budget = (SERIES_TOLERANCE**2 * norm + (noise if tried[choice] >= least_terms else 0.0)) / 2
+                budget = (tolerance**2 * norm + (noise if tried[choice] >= least_terms else 0.0)) / 2
                 if _pair_sum(cov, matrix, work, 3 + choice, tried[choice] + 1, closed, budget) > budget:
                     failing = choice
                 else:

@@ -116,10 +116,16 @@ def dress_by_launches(function: ActivationFunction, request: Request, mean: Tens
 
 
 def captured_vertices(
-    run: Capturer, function: ActivationFunction, bypass: int, counts: tuple[int, int, int], mean: Array, cov: Array
+    run: Capturer,
+    function: ActivationFunction,
+    bypass: int,
+    counts: tuple[int, int, int],
+    tolerance: float,
+    mean: Array,
+    cov: Array,
 ) -> tuple[Array, ...]:
     """The fields of `Vertices`, for a function that `has_launches`. The correction is zero where there is none."""
-    request = request_for(function, mean.shape[1], bypass, counts)._replace(
+    request = request_for(function, mean.shape[1], bypass, counts, None, tolerance)._replace(
         is_tracked=run.wants(mean) or run.wants(cov)
     )
     dressing = _dress(run, function, request, mean, cov)

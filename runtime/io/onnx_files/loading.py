@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet.runtime.base.container import FilePath, container_kind
 from cumulantnet.runtime.base.memory import require_memory
-from cumulantnet.runtime.io.onnx_files.model import OnnxModel, OnnxNode
+from cumulantnet.runtime.io.onnx_files.model import OnnxInput, OnnxModel, OnnxNode
 from cumulantnet.runtime.io.onnx_files.operators import OPERATORS
 from cumulantnet.runtime.networks.models import private_generator
 
@@ -32,9 +32,9 @@ def load_onnx(path: FilePath) -> OnnxModel:
     name = os.fspath(path)
     file = _parsed(name)
     try:
-        model, sizes = _model(file)
+        model = _model(file)
         with torch.no_grad(), torch.random.fork_rng([]), _without_noise(model):
-            _settle_first_axis(model, sizes)
+            _settle_first_axis(model)
     except CumulantNetError as error:
         raise CumulantNetError(f"cannot load {name}: {error}") from error
     return model
@@ -87,17 +87,17 @@ def _needed(file: Any) -> list[Any]:
     return nodes[::-1]
 
 
-def _model(file: Any) -> tuple[OnnxModel, list[int]]:
-    """With the sizes of its input, which are 0 where the file leaves them open."""
+def _model(file: Any) -> OnnxModel:
     graph = file.graph
     opset = max((entry.version for entry in file.opset_import if entry.domain in _STANDARD), default=0)
     if opset < _OLDEST_OPSET:
         raise CumulantNetError(f"it has opset {opset}; convert it to {_OLDEST_OPSET} or later")
     arrays = {tensor.name: _array(tensor) for tensor in graph.initializer}
-    inputs = [item for item in graph.input if item.name not in arrays]
-    if len(inputs) != 1 or len(graph.output) != 1:
-        found = (", ".join(str(item.name) for item in items) or "none" for items in (inputs, graph.output))
-        raise CumulantNetError("a model needs one input and one output, and it has {} and {}".format(*found))
+    inputs = [_input(item) for item in graph.input if item.name not in arrays]
+    dtype = next((each.dtype for each in inputs if each.dtype.is_floating_point), None)
+    if dtype is None:
+        raise CumulantNetError("its input is no tensor of real numbers")
+    outputs = [item.name for item in graph.output]
     nodes, stored = [], set(arrays)
     for node in _needed(file):
         attributes = {item.name: _attribute(item) for item in node.attribute}
@@ -105,19 +105,25 @@ def _model(file: Any) -> tuple[OnnxModel, list[int]]:
             arrays[node.output[0]] = np.asarray(next(iter(attributes.values()), None))
         else:
             nodes.append(_node(node, attributes, opset, arrays))
-    nodes = _with_safe_softmax(nodes, arrays, graph.output[0].name)
+    nodes = _with_safe_softmax(nodes, arrays, outputs)
     weights = {name for node in nodes for name in node.inputs[: _WEIGHTED.get(node.operator, 0)]} & stored
-    kind, ends = inputs[0].type.tensor_type, (inputs[0].name, graph.output[0].name)
-    dtype = _dtype(kind.elem_type)
-    read = {ends[1], *(name for node in nodes for name in node.inputs)}
+    read = {*outputs, *(name for node in nodes for name in node.inputs)}
     tensors = {name: _tensor(array, dtype, name in weights) for name, array in arrays.items() if name in read}
+    return OnnxModel(nodes, tensors, inputs, outputs).eval()
+
+
+def _input(item: Any) -> OnnxInput:
+    from onnx import TensorProto
+
+    kind = item.type.tensor_type
+    dtypes = dict.fromkeys((TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16), torch.float32)
+    dtypes |= {TensorProto.DOUBLE: torch.float64, TensorProto.BOOL: torch.bool}
+    dtypes |= {TensorProto.INT64: torch.int64, TensorProto.INT32: torch.int32}
+    if kind.elem_type not in dtypes:
+        raise CumulantNetError(f"its input {item.name} is no tensor of real numbers")
     if any(axis.HasField("dim_value") and not axis.dim_value for axis in kind.shape.dim):
         raise CumulantNetError("its input has an axis of length 0")
-    sizes = [max(axis.dim_value, 0) for axis in kind.shape.dim]
-    shape = tuple(sizes[len(sizes) != 1 :])
-    input_shape = shape if shape and min(shape) > 0 else None
-    batch = None if len(sizes) == 1 else 1
-    return OnnxModel(nodes, tensors, ends, input_shape, batch).eval(), sizes
+    return OnnxInput(item.name, tuple(max(axis.dim_value, 0) for axis in kind.shape.dim), dtypes[kind.elem_type])
 
 
 def _node(node: Any, attributes: dict[str, Any], opset: int, arrays: dict[str, Any]) -> OnnxNode:
@@ -140,7 +146,7 @@ def _node(node: Any, attributes: dict[str, Any], opset: int, arrays: dict[str, A
     return OnnxNode(operator, attributes, node.input, node.output)
 
 
-def _with_safe_softmax(nodes: list[OnnxNode], arrays: dict[str, Any], output: str) -> list[OnnxNode]:
+def _with_safe_softmax(nodes: list[OnnxNode], arrays: dict[str, Any], outputs: list[str]) -> list[OnnxNode]:
     """torch exports masked attention as Where(IsNaN(p), 0, p), which zeroes the rows that are masked throughout."""
     makers = {node.outputs[0]: node for node in nodes}
     for position, node in enumerate(nodes):
@@ -151,7 +157,7 @@ def _with_safe_softmax(nodes: list[OnnxNode], arrays: dict[str, Any], output: st
         is_guarded = is_zero and test and (test.operator, test.inputs) == ("IsNaN", node.inputs[2:])
         if is_guarded and softmax and softmax.operator == "Softmax":
             nodes[position] = OnnxNode("Softmax", softmax.attributes | {"safe": True}, softmax.inputs, node.outputs)
-    read = {output, *(name for node in nodes for name in node.inputs)}
+    read = {*outputs, *(name for node in nodes for name in node.inputs)}
     return [node for node in nodes if not read.isdisjoint(node.outputs)]
 
 
@@ -176,14 +182,6 @@ def _attribute(attribute: Any) -> Any:
     return items if isinstance(value, list) else items[0]
 
 
-def _dtype(code: int) -> torch.dtype:
-    from onnx import TensorProto
-
-    if code not in (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16):
-        raise CumulantNetError("its input is no tensor of real numbers")
-    return torch.float64 if code == TensorProto.DOUBLE else torch.float32
-
-
 def _tensor(array: Any, dtype: torch.dtype, is_weight: bool) -> Tensor:
     if array.dtype.kind in "OSUc":
         raise CumulantNetError("it holds a constant that is not made of real numbers")
@@ -203,72 +201,103 @@ def _without_noise(model: OnnxModel) -> Iterator[None]:
         node.attributes = attributes
 
 
-def _settle_first_axis(model: OnnxModel, sizes: list[int]) -> None:
+def _settle_first_axis(model: OnnxModel) -> None:
     """Run the graph, so that a node which cannot run is named now, and see whether its first axis is a batch."""
-    if not sizes:
+    if not any(each.sizes for each in model.inputs):
         raise CumulantNetError("its input is a single number, with no axis for a batch")
-    shape = _running_shape(model, sizes)
-    if len(sizes) == 1 or sizes[0] == 1:
+    shapes, is_fixed = _running_shapes(model), all(all(each.sizes) for each in model.inputs)
+    if model.batch is None or (lead := model.inputs[model.have_batch.index(True)].sizes[0]) == 1:
         return
-    trials = [_noise(model, (sizes[0] or 3, *shape[1:]), is_signed) for is_signed in (False, True)]
+    shapes = [
+        (lead or 3, *shape[1:]) if has_batch else shape
+        for shape, has_batch in zip(shapes, model.have_batch, strict=True)
+    ]
+    trials = [_noise(model, shapes, is_signed) for is_signed in (False, True)]
     try:
-        wholes = [model.values(trial)[model.ends[1]] for trial in trials]
+        wholes = [model.outputs(trial) for trial in trials]
     except CumulantNetError:
         return  # an open batch that only runs with one sample
     pairs = list(zip(trials, wholes, strict=True))
-    for model.batch in dict.fromkeys((1, shape[0])):  # a fixed batch is dropped where nothing needs it
-        if all(_runs_row_by_row(model, trial, whole, exactly=all(sizes)) for trial, whole in pairs):
+    for model.batch in dict.fromkeys((1, lead or 1)):  # a fixed batch is dropped where nothing needs it
+        if all(_runs_row_by_row(model, trial, whole, exactly=is_fixed) for trial, whole in pairs):
             return
-    if not all(sizes):
+    if not is_fixed:
         raise CumulantNetError(
             f"its first axis is no batch: {_mixing(model, trials[0])}. Export it with the batch first, or fixed sizes"
         )
-    model.batch, model.input_shape = None, shape
+    model.batch, model.have_batch = None, [False] * len(shapes)
+    model.input_shape = shapes[0] if len(shapes) == 1 else None
 
 
-def _running_shape(model: OnnxModel, sizes: list[int]) -> tuple[int, ...]:
-    """An input's shape that the graph runs on. Open sizes are tried from usual ones and those of the weights."""
+def _running_shapes(model: OnnxModel) -> list[tuple[int, ...]]:
+    """Shapes of the inputs that the graph runs on. Open sizes are tried from usual ones and those of the weights."""
     stored = (size for weight in model.parameters() for size in weight.shape)
     usual = list(dict.fromkeys([*_USUAL_SIZES, *stored]))[: 3 * len(_USUAL_SIZES)]
-    choices = [[size] if size else usual if axis or len(sizes) == 1 else [1] for axis, size in enumerate(sizes)]
-    shapes = list(itertools.islice(itertools.product(*choices), 10_000))
-    shapes.sort(key=lambda shape: (len(set(shape[-2:])), math.prod(shape)))
+    each_input = (
+        itertools.product(
+            *([size] if size else usual if axis or not has_batch else [1] for axis, size in enumerate(each.sizes))
+        )
+        for each, has_batch in zip(model.inputs, model.have_batch, strict=True)
+    )
+    trials = list(itertools.islice(itertools.product(*(itertools.islice(each, 10_000) for each in each_input)), 10_000))
+    trials.sort(
+        key=lambda shapes: (len({size for shape in shapes for size in shape[-2:]}), sum(map(math.prod, shapes)))
+    )
     errors = []
-    for shape in shapes[:_MOST_TRIALS]:
+    for shapes in trials[:_MOST_TRIALS]:
         try:
-            model.values(_noise(model, shape))
+            model.values(_noise(model, shapes))
         except CumulantNetError as error:
-            errors.append(f"{error}{'' if len(shapes) == 1 else f'; tried on {shape}, as the file leaves sizes open'}")
+            tried = f"; tried on {', '.join(map(str, shapes))}, as the file leaves sizes open"
+            errors.append(f"{error}{tried * (len(trials) > 1)}")
         else:
-            return shape
+            return list(shapes)
     raise CumulantNetError(next((error for error in errors if "not supported" in error), errors[0]))
 
 
-def _noise(model: OnnxModel, shape: tuple[int, ...], is_signed: bool = False) -> Tensor:
-    require_memory(8 * math.prod(shape), f"an input of shape {shape}")
+def _noise(model: OnnxModel, shapes: Sequence[tuple[int, ...]], is_signed: bool = False) -> list[Tensor]:
+    """Whole numbers are zeros, which any index may be."""
+    require_memory(8 * sum(map(math.prod, shapes)), f"an input of shape {max(shapes, key=math.prod)}")
     like = next((tensor for tensor in model.state_dict().values() if tensor.is_floating_point()), torch.empty(0))
-    uniform = torch.rand(shape, generator=private_generator(0), device="cpu").to(like)
-    return 10 * uniform - 5 if is_signed else uniform
+    generator, found = private_generator(0), []
+    for shape, each in zip(shapes, model.inputs, strict=True):
+        uniform = torch.rand(shape, generator=generator, device="cpu").to(like)
+        found.append(
+            (10 * uniform - 5 if is_signed else uniform)
+            if each.dtype.is_floating_point
+            else (0 * uniform).to(each.dtype)
+        )
+    return found
 
 
-def _runs_row_by_row(model: OnnxModel, samples: Tensor, whole: Tensor, exactly: bool) -> bool:
+def _runs_row_by_row(model: OnnxModel, given: list[Tensor], wholes: list[Tensor], exactly: bool) -> bool:
     """Whether each sample alone gives its part of the batch's output: the same numbers, and `exactly` the same axes."""
-    rows = slice(None) if model.batch == 1 else slice(None, None, -(-len(samples) // 16))
+    count = len(given[model.have_batch.index(True)])
+    rows = slice(None) if model.batch == 1 else slice(None, None, -(-count // 16))
     try:
-        ours = model(samples[rows]).double()
-        parts = whole.reshape(len(samples), *ours.shape[1:]).double()
+        found = model.on_batch(
+            [x[rows] if has_batch else x for x, has_batch in zip(given, model.have_batch, strict=True)]
+        )
+        for ours, whole in zip(found, wholes, strict=True):
+            parts = whole.reshape(count, *ours.shape[1:]).double()
+            largest = float(parts.nan_to_num(0, 0, 0).abs().max()) if parts.numel() else 0
+            if (exactly and parts.squeeze().shape != whole.squeeze().shape) or not torch.allclose(
+                ours.double(), parts[rows], 1e-4, 1e-4 * largest, equal_nan=True
+            ):
+                return False
     except (CumulantNetError, RuntimeError):
         return False
-    if exactly and parts.squeeze().shape != whole.squeeze().shape:
-        return False
-    largest = float(parts.nan_to_num(0, 0, 0).abs().max()) if parts.numel() else 0
-    return torch.allclose(ours, parts[rows], 1e-4, 1e-4 * largest, equal_nan=True)
+    return True
 
 
-def _mixing(model: OnnxModel, samples: Tensor) -> str:
+def _mixing(model: OnnxModel, given: list[Tensor]) -> str:
     """The first node with an entry that depends on two samples."""
-    changed = [samples.index_fill(0, torch.tensor([row]), 2) for row in (0, 1)]
-    plain, first, second = (model.values(given, keep_all=True) for given in (samples, *changed))
+    varies = [has_batch and x.is_floating_point() for x, has_batch in zip(given, model.have_batch, strict=True)]
+    changed = [
+        [x.index_fill(0, torch.tensor([row]), 2) if own else x for x, own in zip(given, varies, strict=True)]
+        for row in (0, 1)
+    ]
+    plain, first, second = (model.values(each, keep_all=True) for each in (given, *changed))
     for position, node in enumerate(model.nodes):
         name = next(filter(None, node.outputs))
         if ((first[name] != plain[name]) & (second[name] != plain[name])).any():

@@ -62,7 +62,8 @@ def dense_activation(block: Block, state: State, linear: LoweredMap) -> RuleResu
     mapped = state.mapped(linear, kernel.slices, spec.factored)
     slices = [mapped.slices[wanted.indices] for wanted in kernel.slices]
     if kernel.vertices:
-        op = DressedVertices(block.vertex.function, block.vertex.bypass, kernel.vertices, builder.dtype.itemsize)
+        vertex = block.vertex
+        op = DressedVertices(vertex.function, vertex.bypass, kernel.vertices, builder.dtype.itemsize, block.tolerance)
         *constants, correction = builder.run(op, mapped.slices["r"], mapped.slices["rs"])
     else:
         constants = _couplings(builder, block)

@@ -23,6 +23,7 @@ class DressedVertices:
     bypass: int
     counts: VertexCounts
     itemsize: int
+    tolerance: float
     name = "vertices"
 
     def cost(self, *shapes: Shape) -> StageCost:
@@ -37,7 +38,7 @@ class DressedVertices:
         return StageCost([*outputs, (groups, m, m)], [cost], [Cost("", entries=2 * entries)])
 
     def run(self, backend: Backend, values: Sequence[Any]) -> Sequence[Any]:
-        counts = self.counts._asdict()
+        counts: dict[str, Any] = self.counts._asdict() | {"tolerance": self.tolerance}
         return gaussian_vertices(self.function, *values, bypass=self.bypass, compiled=backend is NUMBA, **counts)
 
     def can_launch(self, *shapes: Shape) -> bool:
@@ -48,4 +49,4 @@ class DressedVertices:
     def launch(self, run: Any, *inputs: Any) -> Sequence[Any]:
         from cumulantnet.runtime.gaussian.launches.vertices import captured_vertices
 
-        return captured_vertices(run, self.function, self.bypass, self.counts, *inputs)
+        return captured_vertices(run, self.function, self.bypass, self.counts, self.tolerance, *inputs)
