@@ -31,6 +31,7 @@ STUDIES = {
     "relu-series": Study("polynomials:relu_series", "The series of ReLU (Appendix A.2)"),
     "all-diagrams": Study("hills:all_diagrams", "Beyond the thesis: all diagrams at orders 3 and 4 against Eq. 97"),
     "mnist-gap": Study("mnist:gap_closed", "Beyond the thesis: the MNIST gap closed"),
+    "flows": Study("flows:run", "The outlook: invertible networks, and the couplings that they learn"),
     "medians": Study("medians:run", "Medians against values that were reproduced independently"),
     "engel": Study("engel:run", "Engel's letter: correlations between hidden units"),
 }

@@ -17,6 +17,7 @@ from cumulantnet.runtime.statistics.packing import packed_size
 from cumulantnet.studies.study import ACCURACY, Context, Finding, averaged, depth_and_width, grid, save_sweep, trend
 from cumulantnet.sweeps.results import Sweep
 
+_BIAS_STD = 0.0  # Chapter 6 states none. With the 0.75 of Section 2.4, accuracy does not grow with depth.
 # What `estimate` is asked for. The 8 x 8 digits have too few pixels and samples for the full sizes.
 _DESCRIPTIONS: dict[str, dict[str, Any]] = {
     "classes": {},
@@ -64,7 +65,15 @@ def _statistics(source: tuple[bool, str | None], method: str, pixels: tuple[int,
 
 
 def image_run(
-    quick: bool, folder: str | None, checksum: int, seed: int, method: str, depth: int, width: int, removed: float
+    quick: bool,
+    folder: str | None,
+    checksum: int,
+    bias_std: float,
+    seed: int,
+    method: str,
+    depth: int,
+    width: int,
+    removed: float,
 ) -> dict[str, Any]:
     """1200 steps, on batches of 100 or on statistics. The checksum ties a stored run to its data."""
     dataset, found = _load(quick, folder)
@@ -73,7 +82,7 @@ def image_run(
     (samples, labels), (test_samples, test_labels) = dataset.train, dataset.test
     pixels = kept_pixels(samples.shape[1], removed, seed) if removed else np.arange(samples.shape[1])
     targets = np.eye(labels.max() + 1, dtype=np.float32)[labels]
-    model, reason = cn.mlp([len(pixels), *[width] * depth, targets.shape[1]], seed=seed), ""
+    model, reason = cn.mlp([len(pixels), *[width] * depth, targets.shape[1]], seed=seed, bias_std=bias_std), ""
     as_published: dict[str, Any] = {"scale": False, "check": False}
     try:
         if method == "samples":
@@ -90,7 +99,8 @@ def _image_sweep(
 ) -> Sweep:
     source = _source(context)
     settings = grid(sizes, method=methods, removed=removed)
-    return context.sweep(functools.partial(image_run, *source, _load(*source)[1]), settings, context.seeds(10, 2))
+    run = functools.partial(image_run, *source, _load(*source)[1], _BIAS_STD)
+    return context.sweep(run, settings, context.seeds(10, 2))
 
 
 def _gallery(rows: Mapping[str, NDArray[Any]]) -> Figure:
@@ -116,14 +126,14 @@ def gap(context: Context) -> list[Finding]:
     """Chapter 6: MNIST learnt from class means and covariances, and the gap to learning from samples."""
     _draw_images(context)
     width, widths = context.size((100, (25, 50, 250)), (20, (10, 30)))
-    sizes = [(depth, width) for depth in (1, 2, 3, 4)] + [(1, other) for other in widths]
+    sizes = [(depth, width) for depth in (1, 2, 3, 4)] + [(4, other) for other in widths]
     runs = _image_sweep(context, _METHODS, sizes)
     save_sweep(context, "fig19", runs, ACCURACY)
-    context.save_figure("fig19", depth_and_width(runs, ACCURACY, "method", width=width, depth=1))
+    context.save_figure("fig19", depth_and_width(runs, ACCURACY, "method", width=width, depth=4))
 
     figure, axes = plots.panels(1, 2)
     findings, name = [], _data_name(context)
-    for ax, x, (key, value) in zip(axes, ("depth", "width"), (("width", width), ("depth", 1)), strict=True):
+    for ax, x, (key, value) in zip(axes, ("depth", "width"), (("width", width), ("depth", 4)), strict=True):
         means = []
         for method in _METHODS:
             chosen = runs.where(method=method, **{key: value})
@@ -139,7 +149,7 @@ def gap(context: Context) -> list[Finding]:
         findings.append(Finding(f"The gap (points) over the same {x}s", "4 to 5", gaps, seeds))
     context.save_figure("fig20", figure)
     largest = max(row["sd"] for row in runs.summary(ACCURACY))
-    best = _image_sweep(context, ["samples"], [(4, widths[-1])])
+    best = runs.where(method="samples", depth=4, width=widths[-1])
     return [
         *findings,
         Finding("Largest standard deviation (points)", "below 0.5", f"{largest:.2f}", seeds),

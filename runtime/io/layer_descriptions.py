@@ -7,8 +7,10 @@ from torch.nn import functional
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.limits import require_at_most
+from cumulantnet.runtime.analysis.flows import Flow
 from cumulantnet.runtime.frontend.layers import has_hooks, keeps_forward, layer_name
 from cumulantnet.runtime.networks.activations import NamedActivation, Polynomial, Quadratic
+from cumulantnet.runtime.networks.invertible import InvertibleAffine, QuadraticCoupling
 
 _MOST_NESTING = 100
 
@@ -75,6 +77,8 @@ _ARGUMENTS: dict[type[nn.Module], str] = {
     nn.Threshold: "threshold value inplace",
     nn.TransformerEncoderLayer: _ENCODER,
     nn.TransformerEncoder: "",
+    Flow: "",
+    **dict.fromkeys((InvertibleAffine, QuadraticCoupling), "width"),
 }
 # These may have a weight and no bias, though only newer releases of torch take that as an argument.
 _NORMS = (*_family("BatchNorm{}d", ""), *_family("InstanceNorm{}d", ""), nn.GroupNorm)
@@ -131,7 +135,7 @@ def build(description: dict[str, Any]) -> nn.Module:
     if kind in _NORMS and not description["arguments"].get("bias", True):  # versions 1 and 2 do not say
         layer.register_parameter("bias", None)
     layer.train(bool(description["training"]))
-    for key, child in description["layers"] if kind is nn.Sequential else ():
+    for key, child in description["layers"] if issubclass(kind, nn.Sequential) else ():
         layer.add_module(key, build(child))
     return layer
 

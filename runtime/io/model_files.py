@@ -16,7 +16,7 @@ from cumulantnet.runtime.base.names import checked_names
 from cumulantnet.runtime.frontend.network import checked_shape
 from cumulantnet.runtime.io.layer_descriptions import build, describe, require_shallow
 from cumulantnet.runtime.io.onnx_files.loading import load_onnx
-from cumulantnet.runtime.statistics.objectives import checked_objective
+from cumulantnet.runtime.statistics.objectives import LIKELIHOOD, checked_objective
 
 FORMAT_VERSION = 3
 
@@ -89,7 +89,7 @@ def _labels(class_names: Any, input_names: Any, input_shape: Any, target_names: 
         "class_names": checked_names(class_names, "class_names"),
         "input_names": checked_names(input_names, "input_names"),
         "target_names": checked_names(target_names, "target_names"),
-        "objective": None if objective is None else checked_objective(objective),
+        "objective": None if objective is None else checked_objective(objective, LIKELIHOOD),
     }
 
 

@@ -52,6 +52,13 @@ def private_generator(seed: int | None) -> torch.Generator:
     return generator
 
 
+def checked_dtype(dtype: torch.dtype | None) -> torch.dtype:
+    dtype = torch.get_default_dtype() if dtype is None else dtype
+    if dtype not in (torch.float32, torch.float64):
+        raise CumulantNetError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}")
+    return dtype
+
+
 def mlp(
     widths: Iterable[int],
     activation: nn.Module | str = _THESIS_ACTIVATION,
@@ -79,10 +86,7 @@ def mlp(
         )
     if min(finite_number(weight_std, "weight_std"), finite_number(bias_std, "bias_std")) < 0:
         raise CumulantNetError("weight_std and bias_std must not be negative")
-    dtype = torch.get_default_dtype() if dtype is None else dtype
-    if dtype not in (torch.float32, torch.float64):
-        raise CumulantNetError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}")
-    shapes = list(itertools.pairwise(map(int, sizes)))
+    dtype, shapes = checked_dtype(dtype), list(itertools.pairwise(map(int, sizes)))
     entries = [inputs * outputs for inputs, outputs in shapes]
     require_memory(dtype.itemsize * sum(entries) + 16 * max(entries), "holding the weights", "Use narrower layers.")
 

@@ -16,10 +16,10 @@ from cumulantnet.runtime.propagation.outcomes import Layer, valid_layers, valid_
 from cumulantnet.runtime.propagation.truncation import Truncation
 from cumulantnet.runtime.sampling.forward import Forward
 from cumulantnet.runtime.sampling.inputs import Inputs
-from cumulantnet.runtime.sampling.pilot import COV_LIMIT, LOSS_LIMIT, Claim, Pilot, Verdict
+from cumulantnet.runtime.sampling.pilot import COV_LIMIT, LIKELIHOOD_LIMIT, LOSS_LIMIT, Claim, Pilot, Verdict
 from cumulantnet.runtime.sampling.precision import sampled_model
 from cumulantnet.runtime.statistics.cumulants import Cumulants
-from cumulantnet.runtime.statistics.objectives import SQUARED_ERROR, sample_losses
+from cumulantnet.runtime.statistics.objectives import CROSS_ENTROPY, LIKELIHOOD, sample_losses
 from cumulantnet.runtime.statistics.statistics import Statistics
 
 Result = TypeVar("Result")
@@ -32,6 +32,10 @@ _CANDIDATES = (
 _MOST_COST = 100  # times that of order 2
 _FREE_OPERATIONS = 1e9  # a small network spends its time in Python, whatever its plan
 _CALLS, _ROWS_A_CALL = 16, 64
+DEEP_LIKELIHOOD = (
+    "higher cumulants give the likelihood exactly only at depth 1, and cannot be drawn from to check it: describe the "
+    "data by Gaussian components, or name a truncation"
+)
 _WAYS_ON = "Use cn.predict, which samples to a stated error, or name a truncation, which is not checked."
 
 
@@ -64,10 +68,12 @@ def checked_loss(run: Evaluation, objective: str) -> tuple[Run, Tensor]:
     stats, schedule = run.given, run.lowered.schedule
     assert isinstance(stats, Statistics)
     # The cross-entropy takes the logits as Gaussian, which they are only without a vertex.
-    has_no_closure = objective == SQUARED_ERROR or (not schedule.blocks and stats.cumulants.order <= 2)
+    has_no_closure = objective != CROSS_ENTROPY or (not schedule.blocks and stats.cumulants.order <= 2)
     if run.like.is_meta or (schedule.is_exact and has_no_closure):
         return run, valid_loss(run)
     _require_checkable(run, stats.cumulants)
+    if objective == LIKELIHOOD and stats.cumulants.order > 2:
+        raise AccuracyError(DEEP_LIKELIHOOD)
     gaussian = stats.truncated(2)
     forward, inputs = _sampled(run, gaussian.cumulants)
     width, targets = stats.cumulants.width, stats.targets.detach().to(inputs.mean)
@@ -83,7 +89,9 @@ def checked_loss(run: Evaluation, objective: str) -> tuple[Run, Tensor]:
     rounding = 64 * torch.finfo(run.like.dtype).eps * size
 
     def judge(value: Tensor) -> Verdict:
-        return pilot.judge_loss(value.detach(), shares, rounding)
+        return pilot.judge_loss(
+            value.detach(), shares, rounding, LIKELIHOOD_LIMIT if objective == LIKELIHOOD else LOSS_LIMIT
+        )
 
     if stats.cumulants.order <= 2:
         return _cheapest(run, valid_loss, judge)[:2]

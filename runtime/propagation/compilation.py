@@ -17,7 +17,13 @@ from cumulantnet.runtime.propagation.propagation import aligned, is_named, prepa
 from cumulantnet.runtime.propagation.schedule import Mask
 from cumulantnet.runtime.propagation.truncation import TruncationLike
 from cumulantnet.runtime.statistics.cumulants import Cumulants
-from cumulantnet.runtime.statistics.objectives import SQUARED_ERROR, require_objective_of
+from cumulantnet.runtime.statistics.objectives import (
+    LIKELIHOOD,
+    SQUARED_ERROR,
+    against_zero,
+    in_own_terms,
+    require_objective_of,
+)
 from cumulantnet.runtime.statistics.statistics import Statistics
 
 _EXPECTED_CALLS = 100_000  # what "auto" weighs the time to compile against
@@ -45,6 +51,7 @@ def compile(
     """
     options: dict[str, Any] = {"backend": backend, "input_shape": input_shape, "mask": mask, "objective": objective}
     options |= {"project": project, "order": order, "allow_invalid": allow_invalid}
+    given = against_zero(model, given) if objective == LIKELIHOOD else given
     if isinstance(given, Statistics):
         if project or order is not None or cross:
             raise CumulantNetError(
@@ -136,14 +143,15 @@ class Compiled(nn.Module):
     def forward(self, given: Cumulants | Statistics) -> Cumulants | Tensor:
         if not isinstance(given, Cumulants | Statistics):
             raise CumulantNetError(f"compiled for {self._signature}, and called with {type(given).__name__}")
-        given = aligned(self.model, given)
+        objective = self._options["objective"]
+        given = aligned(self.model, against_zero(self.model, given) if objective == LIKELIHOOD else given)
         if (found := _signature(given)) != self._signature:
             raise CumulantNetError(f"compiled for {self._signature}, and called with {found}: compile again for those")
         if (shape := _cumulants(given).sample_shape) not in self._sample_shapes:
             raise CumulantNetError(f"compiled for samples of shape {self._options['input_shape']}, not {shape}")
         if isinstance(given, Statistics):
-            require_objective_of(given, self._options["objective"])
-            return valid_loss(self._evaluation(given))
+            require_objective_of(given, objective)
+            return in_own_terms(objective, self.model, valid_loss(self._evaluation(given)))
         output = valid_output(run := self._evaluation(given))
         if self._marks_exact and run.lowered.schedule.is_exact:
             output.error = output.mean.new_zeros(output.batch_shape)

@@ -27,7 +27,7 @@ from cumulantnet.runtime.propagation.outcomes import Layer, valid_layers, valid_
 from cumulantnet.runtime.propagation.schedule import Mask
 from cumulantnet.runtime.propagation.truncation import TruncationLike
 from cumulantnet.runtime.statistics.cumulants import Cumulants
-from cumulantnet.runtime.statistics.objectives import SQUARED_ERROR
+from cumulantnet.runtime.statistics.objectives import LIKELIHOOD, SQUARED_ERROR, against_zero, in_own_terms
 from cumulantnet.runtime.statistics.statistics import Statistics
 
 
@@ -110,7 +110,7 @@ def propagate_layers(
 @without_autocast
 def loss(
     model: nn.Module,
-    stats: Statistics,
+    stats: Statistics | Cumulants,
     truncation: TruncationLike | None = None,
     backend: str = "auto",
     *,
@@ -121,12 +121,15 @@ def loss(
 ) -> Tensor:
     """The expected squared error of Eq. 55, or the "cross_entropy" of Gaussian logits: a scalar for any optimiser.
 
+    For a flow, "likelihood" gives the expected -log p(x), also of Cumulants.
     With no `truncation` it is exact, checked or refused, as in `propagate`. A negative variance raises
     `ValidityError`, unless `allow_invalid`.
     """
     options: dict[str, Any] = {"objective": objective, "allow_invalid": allow_invalid}
-    run = prepared(model, _expect(stats, Statistics), truncation, backend, input_shape, mask, **options)
-    return valid_loss(run) if is_named(truncation, mask) else checked_loss(run, objective)[1]
+    stats = stats if objective == LIKELIHOOD else _expect(stats, Statistics)
+    run = prepared(model, stats, truncation, backend, input_shape, mask, **options)
+    value = valid_loss(run) if is_named(truncation, mask) else checked_loss(run, objective)[1]
+    return in_own_terms(objective, model, value)
 
 
 @without_autocast
@@ -176,7 +179,7 @@ def prepared(
     """For the loss of Statistics or the output of Cumulants. A check starts from order 2."""
     if not isinstance(given, Cumulants | Statistics):
         raise CumulantNetError(f"expected Cumulants or Statistics, not {type(given).__name__}")
-    given = aligned(model, given)
+    given = aligned(model, against_zero(model, given) if objective == LIKELIHOOD else given)
     demand: Objective
     if isinstance(given, Statistics):
         demand = loss_objective(objective, given, not allow_invalid)

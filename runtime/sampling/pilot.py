@@ -15,6 +15,7 @@ from cumulantnet.runtime.sampling.tails import SHIFTS, importance_weights, tail_
 
 # In output standard deviations, as a share of the covariance's norm, and as a share of the loss.
 MEAN_LIMIT, COV_LIMIT, LOSS_LIMIT = 0.1, 0.3, 0.25
+LIKELIHOOD_LIMIT = 0.05  # of |f(x)|^2, which is 0.025 nats a dimension in a trained flow
 
 _POINTS = (64, 256, 1024, 4096)  # of a replicate, in each round
 _STANDARD_ERRORS = 2.5
@@ -95,7 +96,7 @@ class Pilot:
         return Verdict(None, list(errors))
 
     @torch.no_grad()
-    def judge_loss(self, loss: Tensor, shares: Tensor, rounding: float) -> Verdict:
+    def judge_loss(self, loss: Tensor, shares: Tensor, rounding: float, limit: float) -> Verdict:
         """Of the mean of a single output, averaged over the groups."""
         shares, claimed = shares.cpu().double(), loss.cpu().double().reshape(1, 1)
         for points in _POINTS:
@@ -103,12 +104,12 @@ class Pilot:
             means = torch.cat([self._moments(groups, each)[0].means for groups in self._batches()])
             totals = torch.tensordot(shares, means, 1)[None]
             deviation = _deviation(totals, claimed, totals.mean((1, 2)), rounding)
-            if _objection(deviation, LOSS_LIMIT, is_last=points == _POINTS[-1]) is not None:
+            if _objection(deviation, limit, is_last=points == _POINTS[-1]) is not None:
                 noise = float(totals.std()) / REPLICATES**0.5
                 return Verdict(
                     f"the loss is {float(claimed):.3g}, and {float(totals.mean()):.3g} ± {noise:.1g} on samples"
                 )
-            if deviation.confirms(LOSS_LIMIT):
+            if deviation.confirms(limit):
                 break
         return Verdict(None)
 

@@ -3,27 +3,52 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from cumulantnet._base.errors import CumulantNetError
+from cumulantnet.runtime.networks.invertible import Invertible, require_flow
+from cumulantnet.runtime.statistics.cumulants import Cumulants
 from cumulantnet.runtime.statistics.statistics import Statistics
 
 SQUARED_ERROR, CROSS_ENTROPY = "squared_error", "cross_entropy"
-OBJECTIVES = (SQUARED_ERROR, CROSS_ENTROPY)
+OBJECTIVES = (SQUARED_ERROR, CROSS_ENTROPY)  # those that have targets
+LIKELIHOOD = "likelihood"
 
 _MOST_POINTS, _LEAST_POINTS = 2**12, 2**5
 _LOGITS_AT_ONCE, _LOGITS_A_STEP = 2**24, 2**18
 _REACH, _NODES = 8.0, 513  # of the trapezoid rule, in standard deviations
 
 
-def checked_objective(objective: Any) -> str:
-    if not isinstance(objective, str) or objective not in OBJECTIVES:
-        raise CumulantNetError(f'objective must be "{SQUARED_ERROR}" or "{CROSS_ENTROPY}", not {objective!r}')
+def checked_objective(objective: Any, *others: str) -> str:
+    if not isinstance(objective, str) or objective not in (*OBJECTIVES, *others):
+        choices = " or ".join(f'"{name}"' for name in (*OBJECTIVES, *others))
+        raise CumulantNetError(f"objective must be {choices}, not {objective!r}")
     return objective
+
+
+def against_zero(model: nn.Module, given: Any) -> Statistics:
+    """A flow's likelihood is its squared error against zero, whatever the classes. Groups of Cumulants count alike."""
+    if isinstance(given, Cumulants):
+        groups = given.batch_shape.numel()
+        packed = (given.packed(n).reshape(groups, -1) for n in range(1, given.order + 1))
+        tensors = [each.view(groups, given.width, -1) if n == 2 else each for n, each in enumerate(packed, 1)]
+        cumulants = Cumulants.from_packed(tensors).replace(is_gaussian=given.is_gaussian, names=given.names)
+        weights = given.mean.new_ones(groups)
+    elif isinstance(given, Statistics):
+        cumulants, weights = given.cumulants, given.given_weights
+    else:
+        raise CumulantNetError(f"expected Statistics or Cumulants, not {type(given).__name__}")
+    require_flow(model, cumulants.width)
+    return Statistics(cumulants, weights, torch.zeros_like(cumulants.mean))
+
+
+def in_own_terms(objective: str, model: nn.Module, value: Tensor) -> Tensor:
+    """From what the diagrams give to the objective."""
+    return cast(Invertible, model).in_nats(value) if objective == LIKELIHOOD else value
 
 
 def objective_of(model: nn.Module) -> str | None:
@@ -68,7 +93,7 @@ def cut_of(objective: str | None) -> float:
 
 
 def require_objective_of(stats: Statistics, objective: Any) -> None:
-    if checked_objective(objective) == CROSS_ENTROPY:
+    if checked_objective(objective, LIKELIHOOD) == CROSS_ENTROPY:
         if stats.joint:
             raise CumulantNetError("cross-entropy is for classes, and these are the statistics of a regression")
         if (targets := stats.own_targets) is not None:
@@ -93,7 +118,7 @@ def require_outputs(outputs: int, targets: int, objective: str) -> None:
 def sample_losses(outputs: Tensor, targets: Tensor, objective: str) -> Tensor:
     """(count, outputs) and their targets -> (count,)."""
     require_outputs(outputs.shape[1], targets.shape[1], objective)
-    if objective == SQUARED_ERROR:
+    if objective != CROSS_ENTROPY:
         return (outputs - targets).square().sum(1)
     return functional.cross_entropy(as_logits(outputs), _as_probabilities(targets).to(outputs), reduction="none")
 

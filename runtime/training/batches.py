@@ -13,7 +13,15 @@ from cumulantnet.runtime.base.checks import finite_tensor
 from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.base.modes import as_operand
 from cumulantnet.runtime.base.names import column_names, matched
-from cumulantnet.runtime.statistics.objectives import CROSS_ENTROPY, names_of, require_probabilities, sample_losses
+from cumulantnet.runtime.networks.invertible import require_flow
+from cumulantnet.runtime.statistics.objectives import (
+    CROSS_ENTROPY,
+    LIKELIHOOD,
+    in_own_terms,
+    names_of,
+    require_probabilities,
+    sample_losses,
+)
 from cumulantnet.runtime.statistics.statistics import Statistics
 from cumulantnet.runtime.training.draws import Draws, Flags
 
@@ -37,7 +45,7 @@ class Batch(NamedTuple):
             except RuntimeError:
                 found = f"{outputs.shape[1]} outputs, but the targets name the class {int(targets.max())}"
                 raise CumulantNetError(f"the model has {found}, counted from 0") from None
-        return sample_losses(outputs, targets, objective).sum() / len(outputs)
+        return in_own_terms(objective, model, sample_losses(outputs, targets, objective).sum() / len(outputs))
 
 
 def outputs_of(model: nn.Module, samples: Tensor) -> Tensor:
@@ -52,9 +60,19 @@ def first_parameter(model: nn.Module) -> Tensor:
     return next(parameter for parameter in model.parameters() if parameter.is_floating_point())
 
 
-def checked_batch(samples: Tensor | ArrayLike, targets: Tensor | ArrayLike, model: nn.Module, objective: str) -> Batch:
+def checked_batch(
+    samples: Tensor | ArrayLike, targets: Tensor | ArrayLike | None, model: nn.Module, objective: str
+) -> Batch:
     """In the data's own precision. The columns of data frames are put in the model's order."""
-    x, t = finite_tensor(samples, "samples").detach(), finite_tensor(targets, "targets").detach()
+    if (targets is None) != (objective == LIKELIHOOD):
+        raise CumulantNetError(f'the objective "{LIKELIHOOD}", which is for flows, takes no targets; the others do')
+    x = finite_tensor(samples, "samples").detach()
+    if targets is None:
+        if x.ndim != 2 or not len(x):
+            raise CumulantNetError(f"expected rows (count, width), not a tensor of {tuple(x.shape)}")
+        require_flow(model, x.shape[1])
+        return Batch(x[:, matched(names_of(model)[0], column_names(samples)) or slice(None)], torch.zeros_like(x))
+    t = finite_tensor(targets, "targets").detach()
     if x.ndim < 2 or t.ndim not in (1, 2) or len(x) != len(t) or not x.numel():
         shapes = f"{tuple(x.shape)} and {tuple(t.shape)}"
         raise CumulantNetError(f"expected samples (count, ...) and targets (count, outputs), not {shapes}")

@@ -14,7 +14,7 @@ from cumulantnet.runtime.propagation.objectives import loss_objective
 from cumulantnet.runtime.propagation.outcomes import loss_of
 from cumulantnet.runtime.propagation.regression import target_variance
 from cumulantnet.runtime.propagation.truncation import Exact
-from cumulantnet.runtime.statistics.objectives import CROSS_ENTROPY, SQUARED_ERROR, evaluating
+from cumulantnet.runtime.statistics.objectives import CROSS_ENTROPY, evaluating
 from cumulantnet.runtime.statistics.statistics import Statistics
 from cumulantnet.runtime.training.batches import Batch, DrawnBatches, checked_batch, first_parameter
 from cumulantnet.runtime.training.draws import Flags
@@ -44,7 +44,7 @@ def samples_to_check(check: Any, model: nn.Module, objective: str) -> Batch | No
 def is_exact(run: Evaluation, stats: Statistics, objective: str) -> bool:
     """The cross-entropy takes the logits as Gaussian, which they are only without a vertex, or for points."""
     schedule, order = run.lowered.schedule, stats.cumulants.order
-    return schedule.is_exact and (objective == SQUARED_ERROR or order == 1 or (order == 2 and not schedule.blocks))
+    return schedule.is_exact and (objective != CROSS_ENTROPY or order == 1 or (order == 2 and not schedule.blocks))
 
 
 def check_diagrams(
@@ -55,10 +55,10 @@ def check_diagrams(
     predicted = float(losses[-3:].max())  # the last step came after the last loss, and large steps make it swing
     if is_exact(run, stats, objective) or isinstance(run.truncation, Exact):
         return (
-            _check_description(predicted, mean_loss(model, _parts(samples), objective), constant) if samples else None
+            _check_description(predicted, mean_loss(model, in_parts(samples), objective), constant) if samples else None
         )
     if samples:
-        measured = mean_loss(model, _parts(samples), objective)
+        measured = mean_loss(model, in_parts(samples), objective)
         return _compare("the statistics", predicted, "the samples", measured, constant, _CLOSURE)
     source, factor = "the statistics", _FACTOR
     if stats.cumulants.order > 2:
@@ -75,7 +75,7 @@ def check_draws(
     model: nn.Module, stats: Statistics, objective: str, shape: Sequence[int], flags: Flags | None, samples: Batch
 ) -> None:
     predicted = drawn_loss(model, stats, objective, shape, flags)
-    _check_description(predicted, mean_loss(model, _parts(samples), objective), constant_loss(stats, objective))
+    _check_description(predicted, mean_loss(model, in_parts(samples), objective), constant_loss(stats, objective))
 
 
 def _check_description(predicted: float, measured: float, constant: float) -> None:
@@ -131,7 +131,7 @@ def mean_loss(model: nn.Module, batches: Iterable[Batch], objective: str) -> flo
     return total / count
 
 
-def _parts(samples: Batch) -> Iterable[Batch]:
+def in_parts(samples: Batch) -> Iterable[Batch]:
     return map(Batch, *(each.split(_ROWS_AT_ONCE) for each in samples))
 
 

@@ -17,7 +17,9 @@ from cumulantnet.runtime.base.checks import whole_number
 from cumulantnet.runtime.base.modes import without_autocast
 from cumulantnet.runtime.base.names import column_names
 from cumulantnet.runtime.frontend.network import sample_shape
+from cumulantnet.runtime.networks.invertible import require_flow
 from cumulantnet.runtime.networks.models import private_generator
+from cumulantnet.runtime.propagation.checked import DEEP_LIKELIHOOD
 from cumulantnet.runtime.propagation.evaluation import Evaluation, shape_of_samples
 from cumulantnet.runtime.propagation.objectives import SquaredError, loss_objective
 from cumulantnet.runtime.propagation.outcomes import Loss, loss_of
@@ -26,10 +28,14 @@ from cumulantnet.runtime.propagation.truncation import TruncationLike
 from cumulantnet.runtime.propagation.validity import require_orders
 from cumulantnet.runtime.sampling.forward import require_finite_parameters, tensors_of
 from cumulantnet.runtime.statistics.cumulants import Cumulants
+from cumulantnet.runtime.statistics.estimation.estimation import estimate
 from cumulantnet.runtime.statistics.objectives import (
     CROSS_ENTROPY,
+    LIKELIHOOD,
     SQUARED_ERROR,
+    against_zero,
     checked_objective,
+    in_own_terms,
     names_of,
     remember,
     require_objective_of,
@@ -40,6 +46,7 @@ from cumulantnet.runtime.training.batches import Batch, Batches, DrawnBatches, c
 from cumulantnet.runtime.training.compiled_trainer import compiled_trainer
 from cumulantnet.runtime.training.descent import Descent, OptimiserLike, ScheduleLike, size_of
 from cumulantnet.runtime.training.draws import Flags, flags_of
+from cumulantnet.runtime.training.likelihood import Start, check_likelihood, likelihood_now, order_for_a_start
 from cumulantnet.runtime.training.loop import run_steps
 from cumulantnet.runtime.training.scaling import ScaledEnds, Spread, scale_ends
 from cumulantnet.runtime.training.shrinkage import linear_chances, shrinkage_from_statistics
@@ -96,7 +103,8 @@ def fit(
     `method="diagrams"` follows `loss` at the `truncation`, by default 2. `"draws"` takes fresh batches of `batch_size`
     rows from the groups, widened by `spread`, with labels moved toward a linear model's by the share `shrinkage`.
     `"auto"` takes the diagrams where they are exact or the statistics hold higher orders. With `scale`, data that is
-    far from order one is trained on in scaled units; the model ends in the data's own.
+    far from order one is trained on in scaled units; the model ends in the data's own. A new flow starts from the
+    data's first three cumulants instead.
 
     A result that draws, or `check=(samples, targets)`, do not bear out raises `AccuracyError`, and the model gets its
     old weights back. A negative variance raises `ValidityError`, unless `allow_invalid`, and a loss that is not finite
@@ -104,7 +112,7 @@ def fit(
     """
     descent = Descent(whole_number(steps, "steps", 0, _MOST_STEPS), lr, weight_decay, schedule, optimiser)
     training, seed = _Training(model, objective, descent, progress, snapshot_every), whole_number(seed, "seed", least=0)
-    stats = _aligned(stats, model)
+    stats = _aligned(against_zero(model, stats) if objective == LIKELIHOOD else stats, model)
     check_backend(backend)
     require_objective_of(stats, objective)
     options: dict[str, dict[str, Any]] = {
@@ -123,7 +131,7 @@ def fit(
         return next(draws(1)), checks.constant_loss(stats, objective)
 
     with training.session(input_names=stats.input_names, class_names=classes, target_names=stats.target_names):
-        if scale and (ends := training.scale(Spread.of(stats), flags, probe)):
+        if scale and objective != LIKELIHOOD and (ends := training.scale(Spread.of(stats), flags, probe)):
             stats, samples = ends.scaling.statistics(stats), samples and ends.scaling.batch(samples)
             flags = flags and flags_of(stats)
 
@@ -134,9 +142,11 @@ def fit(
                 return Evaluation(model, stats, demand, 2 if rule is None else rule, backend, shape, mask, steps)
 
         run, reason = _choose(method, reason, diagrams, stats, objective, flags, bool(samples) or not check)
+        if objective == LIKELIHOOD:
+            training.place(stats, scale, lambda: likelihood_now(model, stats, run))
         if run:
             history = training.run(_on_diagrams(run, training, not allow_invalid), DIAGRAMS, reason, run)
-            if is_checked:
+            if is_checked and objective != LIKELIHOOD:
                 checks.check_diagrams(run, stats, objective, history.loss, samples)
         else:
             size = _DRAWS_A_BATCH if batch_size is None else whole_number(batch_size, "batch_size")
@@ -144,9 +154,12 @@ def fit(
             draws = DrawnBatches(stats, shape, first_parameter(model), size, seed, widening, flags)
             share = _shrink(draws, stats, shrinkage, bool(classes), bool(flags), descent.steps, seed)
             history = dataclasses.replace(training.run(training.on(draws), DRAWS, reason), shrinkage=share)
-            if is_checked and samples:
+            if is_checked and samples and objective != LIKELIHOOD:
                 checks.check_draws(model, stats, objective, shape, flags, samples)
-        if is_checked:
+        if is_checked and training.start:
+            training.start.check(predicted := likelihood_now(model, stats, run))
+            check_likelihood(model, stats, run, predicted, samples)
+        elif is_checked:
             checks.check_progress(history.loss, checks.constant_loss(stats, objective), training.loss_unit)
         return training.in_own_units(history)
 
@@ -155,7 +168,7 @@ def fit(
 def fit_samples(
     model: nn.Module,
     samples: Tensor | ArrayLike,
-    targets: Tensor | ArrayLike,
+    targets: Tensor | ArrayLike | None = None,
     steps: int = 2000,
     lr: float = 1e-3,
     *,
@@ -171,7 +184,10 @@ def fit_samples(
     progress: bool = False,
     snapshot_every: int | None = None,
 ) -> History:
-    """As `fit`, on shuffled batches (Eq. 40). `targets` is (count, outputs), or for cross-entropy class indices."""
+    """As `fit`, on shuffled batches (Eq. 40). `targets` is (count, outputs), or for cross-entropy class indices.
+
+    The likelihood takes none.
+    """
     descent = Descent(whole_number(steps, "steps", 0, _MOST_STEPS), lr, weight_decay, schedule, optimiser)
     training, like = _Training(model, objective, descent, progress, snapshot_every), first_parameter(model)
     check_backend(backend)
@@ -189,7 +205,15 @@ def fit_samples(
         def spread_of(batch: Batch) -> Spread:
             return Spread.of_rows(batch.samples, batch.targets if is_regression else None)
 
-        if scale and spread_of(few).is_off and (ends := training.scale(spread_of(rows), None, probe)):
+        some = Batch(*(each[:: len(each) // checks.MOST_CHECKED_SAMPLES + 1] for each in rows))
+
+        def loss_now() -> float:
+            return checks.mean_loss(model, checks.in_parts(some), objective)
+
+        if objective == LIKELIHOOD:
+            order = order_for_a_start(some.samples.shape[1])
+            training.place(against_zero(model, estimate(some.samples.double(), order=order)), scale, loss_now)
+        elif scale and spread_of(few).is_off and (ends := training.scale(spread_of(rows), None, probe)):
             rows = ends.scaling.batch(rows)
         batches = Batches(*rows.to(like), size, seed)
 
@@ -205,7 +229,10 @@ def fit_samples(
             return training.on(batches)()
 
         history = training.run(make_trainer, SAMPLES)
-        if check and descent.steps >= checks.LEAST_CHECKED_STEPS:
+        is_checked = check and descent.steps >= checks.LEAST_CHECKED_STEPS
+        if is_checked and training.start:
+            training.start.check(loss_now())
+        elif is_checked:
             constant = checks.constant_loss_of(rows.targets, None, objective)
             checks.check_progress(history.loss, constant, training.loss_unit)
         return training.in_own_units(history)
@@ -218,8 +245,14 @@ class _Training:
         self, model: nn.Module, objective: str, descent: Descent, progress: bool, snapshot_every: int | None
     ) -> None:
         self.model, self.parameters, self.descent = model, _trainable(model), descent
-        self.objective, self._progress, self._snapshot_every = checked_objective(objective), progress, snapshot_every
+        self.objective, self._progress, self._snapshot_every = (
+            checked_objective(objective, LIKELIHOOD),
+            progress,
+            snapshot_every,
+        )
         self.ends: ScaledEnds | None = None
+        self.start: Start | None = None
+        self._first_loss: float | None = None
 
     @contextlib.contextmanager
     def session(self, **names: Sequence[str] | None) -> Iterator[None]:
@@ -252,6 +285,12 @@ class _Training:
             self.ends = scale_ends(self.model, spread, flags, batch.samples, has_learnt)
         return self.ends
 
+    def place(self, stats: Statistics, may_move: bool, loss: Callable[[], float]) -> None:
+        """A flow that is new and has nothing frozen jumps to its start, as part of the first step."""
+        self.start, is_new = Start(stats), getattr(self.model, "objective", None) != LIKELIHOOD
+        if may_move and is_new and self.descent.steps and len(self.parameters) == len(list(self.model.parameters())):
+            self._first_loss = self.start.take(require_flow(self.model, stats.cumulants.width), loss)
+
     def on(self, batches: Batches | DrawnBatches) -> Callable[[], Trainer]:
         return lambda: on_batches(self.model, self.objective, self.parameters, self.descent, batches)
 
@@ -277,6 +316,8 @@ class _Training:
         return self.ends.loss_unit if self.ends else 1.0
 
     def in_own_units(self, history: History) -> History:
+        if self._first_loss is not None:
+            history.loss[0] = self._first_loss
         return dataclasses.replace(history, loss=history.loss * self.loss_unit) if self.ends else history
 
 
@@ -338,6 +379,8 @@ def _choose(
         return diagrams() if method == DIAGRAMS else None, reason
     if (order := stats.cumulants.order) > 2:
         run = diagrams()
+        if objective == LIKELIHOOD and not (needs_no_draws or run.lowered.schedule.is_exact):
+            raise AccuracyError(DEEP_LIKELIHOOD)
         # Draws check the means and covariances alone, and would miss a series in the higher orders that fails.
         first = next(iter(run.lowered.schedule.specs), None)
         if first and first.family and not first.family.is_polynomial and not needs_no_draws:
@@ -387,7 +430,8 @@ def _on_diagrams(run: Evaluation, training: _Training, checked: bool) -> Callabl
 
     def evaluate(_: object) -> Loss:
         run.refresh()
-        return loss_of(run)
+        found = loss_of(run)
+        return Loss(in_own_terms(training.objective, run.model, found.value), found.margins)
 
     def make_trainer() -> Trainer:
         can_compile = training.objective == SQUARED_ERROR and not stats.joint and descent.is_plain_adam

@@ -133,6 +133,8 @@ CASES = {
         lambda _: cn.ensemble(network(), np.ones((500, 2)), order=1).cumulant(2),
     ),
     "order of derive_ensemble": ("order", lambda n: cn.derive_ensemble(1, n)),
+    "depth of a flow": ("depth", lambda n: cn.flow(2, n)),
+    "order of couplings": ("order", lambda n: cn.flow(2).couplings(n)),
     "Settings times seeds": ("seeds", lambda n: cn.sweep(experiment, [{}], n)),
     "workers": ("workers", lambda n: cn.sweep(experiment, [{}], 1, workers=n)),
     "--seeds of reproduce": ("--seeds", lambda n: command(f"reproduce xor --seeds {n} --out results")),
