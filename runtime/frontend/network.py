@@ -15,6 +15,7 @@ from cumulantnet.runtime.frontend.liveness import GraphLayout, layout_of, signat
 from cumulantnet.runtime.frontend.lowering import lower
 from cumulantnet.runtime.frontend.maps import Affine
 from cumulantnet.runtime.frontend.parallel import join_parallel
+from cumulantnet.runtime.frontend.reuse import Given, Reused
 from cumulantnet.runtime.frontend.stacks import read_stack
 from cumulantnet.runtime.frontend.tracing.checking import check
 from cumulantnet.runtime.frontend.tracing.interpreter import build_graph
@@ -49,7 +50,7 @@ class Reader:
     def __call__(self) -> list[Operation]:
         is_checked = self._has_checked_gradients or not torch.is_grad_enabled()
         if self._trace is not None and not self._trace.tape.reads_constants and is_checked:
-            return self._trace.operations()
+            return self._trace.reused(self._trace.tape.given, self._trace.operations)
         if (operations := read_stack(self._model, self._shape, self._width)) is not None:
             return operations
         with untransformed(self._model) as stand_ins:
@@ -73,12 +74,12 @@ class Reader:
 
 class _Trace:
     def __init__(self, tape: Tape) -> None:
-        self.tape = tape
+        self.tape, self.reused = tape, Reused()
         self._signature: list[object] = []
         self._layout = GraphLayout((), ())
 
-    def operations(self) -> list[Operation]:
-        nodes = ancestry([join_parallel(fuse(build_graph(self.tape).node, self.tape.like))])
+    def operations(self, given: Given | None = None) -> list[Operation]:
+        nodes = ancestry([join_parallel(fuse(build_graph(self.tape, given or self.tape.given).node, self.tape.like))])
         if (signature := signature_of(nodes)) != self._signature:
             self._signature, self._layout = signature, layout_of(nodes)
         return lower(nodes, self._layout, math.prod(self.tape.shape), self.tape.like)

@@ -1,7 +1,7 @@
 """Chances and quantiles. No list of cumulants fixes them, so they always come from samples of the real model."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,7 +23,7 @@ _WANTED_HITS, _MOST_GROWTH = 50, 16
 
 
 class SampledOutputs:
-    """About `samples` outputs a group, drawn when they are first needed. Errors are those of independent samples.
+    """About `samples` outputs a group, completed when first needed. Errors are those of independent samples.
 
     Above `cut`, a single output names the second of two classes.
     """
@@ -33,6 +33,14 @@ class SampledOutputs:
         self.samples, self._cut = min(samples, max_samples) // REPLICATES * REPLICATES, cut
         self._kept: list[Tensor] = []
         self._wins: Tensor | None = None
+        self._drawn: defaultdict[int, list[Tensor]] = defaultdict(list)  # by the search for the mean
+
+    def keep(self, groups: Tensor, outputs: Tensor, before: int) -> None:
+        """Take outputs (groups, replicates, points, outputs) that follow `before` points, and spare drawing as many."""
+        room, forward = self.samples // REPLICATES - before, self._forward
+        if room > 0 and not forward.is_random and len(self._inputs) * self.samples * forward.outputs <= _MOST_KEPT:
+            for group, own in zip(groups.tolist(), outputs[:, :, :room].transpose(1, 2).flatten(1, 2), strict=True):
+                self._drawn[group].append(own)
 
     def _batches(self) -> Iterator[Tensor]:
         """(groups, samples, outputs)."""
@@ -45,15 +53,22 @@ class SampledOutputs:
         wins = self._inputs.mean.new_empty(len(self._inputs), max(self._forward.outputs, 2))
         with progress("Sampling the outputs", len(self._inputs)) as task:
             for start in range(0, len(self._inputs), step):
-                outputs = self._draw(self._inputs[start : start + step], self._seed + start)
+                outputs = self._draw(range(len(self._inputs))[start : start + step])
                 kept += [outputs] if len(self._inputs) * entries <= _MOST_KEPT else []
                 wins[start : start + step] = self._winners(outputs).mean(1)
                 yield outputs
                 task.advance(len(outputs))
         self._kept, self._wins = kept, wins
+        self._drawn.clear()
 
-    def _draw(self, inputs: Inputs, seed: int) -> Tensor:
-        return torch.cat(list(self._blocks(inputs, self.samples, seed)), 1)
+    def _draw(self, groups: range) -> Tensor:
+        parts = [self._drawn[group] for group in groups]
+        held = min(sum(map(len, own)) for own in parts)
+        blocks = [torch.stack([torch.cat(own)[:held] for own in parts])] if held else []
+        if held < self.samples:
+            inputs = self._inputs[groups.start : groups.stop]
+            blocks += self._blocks(inputs, self.samples - held, self._seed + groups.start)
+        return torch.cat(blocks, 1)
 
     @torch.no_grad()
     def _blocks(self, inputs: Inputs, samples: int, seed: int) -> Iterator[Tensor]:

@@ -20,7 +20,7 @@ from cumulantnet.runtime.base.modes import without_autocast
 from cumulantnet.runtime.frontend.network import sample_shape
 from cumulantnet.runtime.prediction.distribution import SampledOutputs
 from cumulantnet.runtime.prediction.expansions import Expansions, readable_network
-from cumulantnet.runtime.prediction.sampler import Answer, Goal
+from cumulantnet.runtime.prediction.sampler import Answer, Goal, Keep
 from cumulantnet.runtime.prediction.search import Search
 from cumulantnet.runtime.prediction.sources import Transported, as_module, transported, with_gaussians
 from cumulantnet.runtime.propagation.arguments import Arguments, Joint, are_arguments, flattened
@@ -165,7 +165,7 @@ def _predicted(
     forward, inputs = sampled_model(model, shape, x, _next(seeds), goal.tolerance)
     count = max(math.ceil(goal.tolerance**-2), _FEWEST_FOR_QUANTILES)
     distribution = SampledOutputs(forward, inputs, count, goal.max_samples, cut_of(objective), _next(seeds))
-    answer, methods = _search(forward, inputs, goal, seeds)
+    answer, methods = _search(forward, inputs, goal, seeds, distribution.keep)
     answer, like = _rounded(answer, forward, inputs, weight_type(model, x), goal.tolerance)
     mean, cov, error, cov_error = (part.to(like).reshape((*batch, *part.shape[1:])) for part in answer)
     method = np.array(methods).reshape(batch).tolist()
@@ -190,7 +190,9 @@ def _no_classes(model: nn.Module, objective: str | None) -> str | None:
     return None
 
 
-def _search(forward: Forward, inputs: Inputs, goal: Goal, seeds: np.random.Generator) -> tuple[Answer, list[str]]:
+def _search(
+    forward: Forward, inputs: Inputs, goal: Goal, seeds: np.random.Generator, keep: Keep
+) -> tuple[Answer, list[str]]:
     groups, outputs = len(inputs), forward.outputs
     step = max(1, min(ENTRIES_AT_ONCE // (4 * REPLICATES * inputs.dimensions), ENTRIES_AT_ONCE // outputs**2, 512))
     what = f"the covariance of {outputs} outputs for {groups} inputs"
@@ -202,7 +204,7 @@ def _search(forward: Forward, inputs: Inputs, goal: Goal, seeds: np.random.Gener
     with progress("Predicting", groups if groups > step else None) as task:
         for start in range(0, groups, step):
             search = Search(forward, inputs[start : start + step], goal)
-            search.run(expansions, _next(seeds), start)
+            search.run(expansions, _next(seeds), start, keep)
             worst = int(search.best.error.argmax())
             if (error := float(search.best.error[worst])) > goal.tolerance:
                 raise AccuracyError(

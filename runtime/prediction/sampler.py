@@ -1,7 +1,7 @@
 """Means and covariances from quasi-random samples, with the error that the replicates' scatter shows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,9 @@ _SAMPLES_IN_DOUBT = 4096  # these are cheaper than following rare events, and of
 # Independent samples pass this multiple of their expected error once in 50,000 cases.
 _SIGN_OF_SHARED_DRAWS = 1.8
 _ROWS_FOR_SLOPES = 128
+
+
+Keep = Callable[[Tensor, Tensor, int], None]  # `SampledOutputs.keep`
 
 
 class Goal(NamedTuple):
@@ -104,8 +107,9 @@ def _whole_nets(points: float) -> int:
 class Sampler:
     """The groups that still run have all had the same number of samples. `first` numbers them in a refusal."""
 
-    def __init__(self, forward: Forward, inputs: Inputs, goal: Goal, seed: int, first: int) -> None:
+    def __init__(self, forward: Forward, inputs: Inputs, goal: Goal, seed: int, first: int, keep: Keep) -> None:
         self._forward, self._inputs, self._goal, self._seed, self._first = forward, inputs, goal, seed, first
+        self._keep = keep
         self.control: Control | None = None
         self._start()
 
@@ -141,6 +145,7 @@ class Sampler:
                 self._controls[groups] += controls.cpu()
             else:
                 outputs = forward(rows)
+            self._keep(self._first + groups, outputs, self._points.count - outputs.shape[2])
             if is_first:  # sums about a centre do not cancel, and those of a constant are zero
                 origin = outputs[:, 0, 0]
                 self._centre[groups], is_first = origin + (outputs - origin[:, None, None]).mean((1, 2)), False

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from cumulantnet.runtime.networks.models import private_generator
 from cumulantnet.runtime.prediction.expansions import Expansions, with_errors
-from cumulantnet.runtime.prediction.sampler import Answer, Control, Goal, Sampler, first_points, has_control
+from cumulantnet.runtime.prediction.sampler import Answer, Control, Goal, Keep, Sampler, first_points, has_control
 from cumulantnet.runtime.sampling.forward import Forward
 from cumulantnet.runtime.sampling.inputs import Inputs
 from cumulantnet.runtime.sampling.points import REPLICATES
@@ -34,13 +34,13 @@ class Search:
         self.methods = [""] * groups
         self._open = torch.arange(groups, device="cpu")
 
-    def run(self, expansions: Expansions | None, seed: int, first: int) -> None:
+    def run(self, expansions: Expansions | None, seed: int, first: int, keep: Keep) -> None:
         self._evaluate_points()
         if self._open.numel() and expansions and expansions.is_exact:
             self._expand_exactly(expansions)
         if not self._open.numel():
             return
-        sampler = Sampler(self._forward, self._inputs, self._goal, seed, first)
+        sampler = Sampler(self._forward, self._inputs, self._goal, seed, first, keep)
         most_points = self._max_samples // REPLICATES
         errors = self._sample(sampler, min(first_points(self._tolerance), most_points))
         if self._open.numel() and expansions:

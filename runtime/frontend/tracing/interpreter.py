@@ -1,5 +1,6 @@
 """From a tape to a graph, with the parameters as they are now."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -24,16 +25,16 @@ from cumulantnet.runtime.frontend.tracing.tape import (
 Key = tuple[int, bool]
 
 
-def build_graph(tape: Tape) -> Symbolic:
+def build_graph(tape: Tape, given: Mapping[int, Tensor]) -> Symbolic:
     """The model's output for one sample."""
-    return _Interpreter(tape).output()
+    return _Interpreter(tape, given).output()
 
 
 class _Interpreter:
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: Tape, given: Mapping[int, Tensor]) -> None:
         self._tape = tape
         self._tensors = {
-            register: given.clone() if register in tape.written else given for register, given in tape.given.items()
+            register: tensor.clone() if register in tape.written else tensor for register, tensor in given.items()
         }
         self._views: dict[tuple[Node | bytes, ...], Node] = {}
         copies, size = len(tape.probe), tape.probe[0].numel()
