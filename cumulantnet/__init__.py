@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from cumulantnet.report.explanation import explain
     from cumulantnet.runtime.analysis.comparison import compare
     from cumulantnet.runtime.analysis.decomposition import decompose
-    from cumulantnet.runtime.analysis.flows import flow
+    from cumulantnet.runtime.analysis.flows import Flow, flow
     from cumulantnet.runtime.ensembles.critical import critical
     from cumulantnet.runtime.ensembles.ensemble import ensemble
     from cumulantnet.runtime.io.model_files import load_model, save_model
@@ -47,6 +47,7 @@ __all__ = [
     "Cumulants",
     "DivergenceError",
     "Elementwise",
+    "Flow",
     "Polynomial",
     "Quadratic",
     "Statistics",
@@ -85,7 +86,7 @@ __all__ = [
 
 _MODULES = ("densities", "estimators", "machines", "plots", "symbols", "tasks")
 _HOMES = {
-    "runtime.analysis.flows": ["flow"],
+    "runtime.analysis.flows": ["Flow", "flow"],
     "runtime.prediction.sensitivity.indices": ["sensitivity"],
     "runtime.ensembles.critical": ["critical"],
     "runtime.ensembles.ensemble": ["ensemble"],

@@ -7,14 +7,13 @@ import torch
 
 import cumulantnet as cn
 from cumulantnet import plots
-from cumulantnet.runtime.analysis.flows import Flow
 from cumulantnet.studies.study import Context, Finding, save_sweep
 
 _WIDTH, _CLOSE = 4, 0.02
 _KL = "KL (nats)"
 
 
-def _taught(seed: int, rows: int, steps: int) -> tuple[Flow, Flow]:
+def _taught(seed: int, rows: int, steps: int) -> tuple[cn.Flow, cn.Flow]:
     """The student sees four cumulants: those of so many rows, or the exact ones for 0."""
     teacher, student = (cn.flow(_WIDTH, seed=2 * seed + each, dtype=torch.float64) for each in (0, 1))
     teacher.requires_grad_(False)
@@ -42,7 +41,7 @@ def run(context: Context) -> list[Finding]:
     return [*findings, _bent_density(context, steps)]
 
 
-def _draw_couplings(context: Context, teacher: Flow, student: Flow) -> None:
+def _draw_couplings(context: Context, teacher: cn.Flow, student: cn.Flow) -> None:
     figure, axes = plots.panels(2, 3, size=(3.4, 2.0))
     pairs = zip(teacher.couplings(4)[2:], student.couplings(4)[2:], strict=True)
     for column, (true, learnt) in enumerate(pairs):

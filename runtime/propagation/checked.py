@@ -33,8 +33,8 @@ _MOST_COST = 100  # times that of order 2
 _FREE_OPERATIONS = 1e9  # a small network spends its time in Python, whatever its plan
 _CALLS, _ROWS_A_CALL = 16, 64
 DEEP_LIKELIHOOD = (
-    "higher cumulants give the likelihood exactly only at depth 1, and cannot be drawn from to check it: describe the "
-    "data by Gaussian components, or name a truncation"
+    "higher cumulants give the likelihood exactly only at depth 1 and order 4, and cannot be drawn from to check it: "
+    "describe the data by Gaussian components, or name a truncation"
 )
 _WAYS_ON = "Use cn.predict, which samples to a stated error, or name a truncation, which is not checked."
 

@@ -84,3 +84,19 @@ def test_an_event_that_is_too_rare_is_refused_with_a_bound():
     for event in (lambda y: y[:, 0], lambda y: True, 0.5):
         with pytest.raises(cn.CumulantNetError, match="an event"):
             p.probability(event)
+
+
+def test_the_samples_of_the_mean_serve_the_chances_too():
+    rows = []
+
+    def model(x):
+        rows.append(len(x))
+        return x.sign()
+
+    x = cn.noisy(torch.zeros(3, 40), 1.0)
+    p = cn.predict(model, x)
+    for_the_mean = min(int(method.split()[0].replace(",", "")) for method in p.method)
+    rows.clear()
+    assert p.samples.shape == (3, 2496, 40) and for_the_mean >= 256
+    assert sum(rows) <= 3 * max(2496 - for_the_mean, 0) + 8
+    assert len(p.samples.flatten(0, 1).unique(dim=0)) == 3 * 2496

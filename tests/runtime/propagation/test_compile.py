@@ -186,3 +186,34 @@ def test_a_detached_input_is_refused_once_it_needs_a_gradient():
     layer = cn.compile(Detaching(*stack(nn.ReLU(), (2, 4, 2))), x, 2, "torch")
     with pytest.raises(cn.CumulantNetError, match="detach"):
         layer(cn.Cumulants(x.mean.requires_grad_(), x.cov))
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba"])
+def test_calls_that_share_their_matrices_each_have_their_own_gradients(backend):
+    class Step(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.rate = cn.mlp([2, 5, 2], "tanh", 0), nn.Parameter(torch.tensor(0.3))
+
+        def forward(self, x):
+            return x + self.rate.exp() * self.net(x)
+
+    model, x = Step().double(), cn.Cumulants([0.1, -0.2], [[1.0, 0.2], [0.2, 0.5]])
+    compiled, weights = cn.compile(model, x, 2, backend), list(model.parameters())
+
+    def derivatives(call):
+        with torch.no_grad():
+            plain = call(x).cov
+        one, other = call(call(x)).cov.sum(), call(x).mean.sum()
+        found = [torch.autograd.grad(each, weights) for each in (one, other, call(x).mean.sum())]
+        rows = torch.autograd.grad(call(x).mean, weights, torch.eye(2).double(), is_grads_batched=True)
+        for _ in range(2):
+            (slope,) = torch.autograd.grad(call(x).mean.sum(), model.rate, create_graph=True)
+            found.append(torch.autograd.grad(slope, weights))
+        return plain, found, rows
+
+    for _ in range(2):
+        assert_close(derivatives(compiled), derivatives(lambda given: cn.propagate(model, given, 2, backend)))
+        compiled(x)
+        model.rate.data += 0.5
+        assert_close(compiled(x).cov, cn.propagate(model, x, 2, backend).cov)

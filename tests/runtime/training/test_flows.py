@@ -1,6 +1,7 @@
 import copy
 import itertools
 import math
+import pickle
 
 import numpy as np
 import pandas as pd
@@ -128,6 +129,7 @@ def test_no_weights_make_it_singular():
 
 def test_it_is_saved_and_loaded(tmp_path):
     model = flow(3, 2)
+    assert_close(pickle.loads(pickle.dumps(model)).sample(2), model.sample(2))
     cn.save_model(model, tmp_path / "flow.safetensors", objective="likelihood")
     for loaded in map(cn.load_model, (tmp_path / "flow.safetensors", FIXTURES / "flow-v3.safetensors")):
         assert_close(loaded.couplings(3), model.couplings(3))
