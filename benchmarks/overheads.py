@@ -60,9 +60,15 @@ def main() -> None:
     print(f"{processor()}, 1 thread, in CPU time")
     print(rollout(False), rollout(True), sep="\n", flush=True)
     layers = nn.Conv2d(1, 8, 5, 2), nn.ReLU(), nn.Conv2d(8, 16, 3, 2), nn.ReLU(), nn.Flatten(), nn.Linear(400, 10)
-    cases = ("8 x 8", pooling(), torch.rand(1, 8, 8)), ("28 x 28", nn.Sequential(*layers), torch.rand(1, 1, 28, 28))
-    for case in cases:
-        print(*(chances(*case, tolerance) for tolerance in (0.02, 0.01)), sep="\n", flush=True)
+    stages = [(nn.Conv2d(*channels, 3), nn.ReLU(), nn.MaxPool2d(2)) for channels in ((1, 16), (16, 32))]
+    models = {
+        "8 x 8, pooled": pooling(),
+        "28 x 28, strided": nn.Sequential(*layers),
+        "28 x 28, pooled": nn.Sequential(*stages[0], *stages[1], nn.Flatten(), nn.Linear(800, 10)),
+    }
+    for (name, model), shape in zip(models.items(), [(8, 8), (1, 28, 28), (1, 28, 28)], strict=True):
+        for tolerance in (0.02, 0.01):
+            print(chances(name, model, torch.rand(1, *shape), tolerance), flush=True)
 
 
 if __name__ == "__main__":

@@ -146,20 +146,20 @@ def fit(
             training.place(stats, scale, lambda: likelihood_now(model, stats, run))
         if run:
             history = training.run(_on_diagrams(run, training, not allow_invalid), DIAGRAMS, reason, run)
-            if is_checked and objective != LIKELIHOOD:
-                checks.check_diagrams(run, stats, objective, history.loss, samples)
         else:
             size = _DRAWS_A_BATCH if batch_size is None else whole_number(batch_size, "batch_size")
             widening = 1 if spread is None else size_of(spread, "spread")
             draws = DrawnBatches(stats, shape, first_parameter(model), size, seed, widening, flags)
             share = _shrink(draws, stats, shrinkage, bool(classes), bool(flags), descent.steps, seed)
             history = dataclasses.replace(training.run(training.on(draws), DRAWS, reason), shrinkage=share)
-            if is_checked and samples and objective != LIKELIHOOD:
-                checks.check_draws(model, stats, objective, shape, flags, samples)
         if is_checked and training.start:
             training.start.check(predicted := likelihood_now(model, stats, run))
             check_likelihood(model, stats, run, predicted, samples)
         elif is_checked:
+            if run:
+                checks.check_diagrams(run, stats, objective, history.loss, samples)
+            elif samples:
+                checks.check_draws(model, stats, objective, shape, flags, samples)
             checks.check_progress(history.loss, checks.constant_loss(stats, objective), training.loss_unit)
         return training.in_own_units(history)
 
@@ -211,8 +211,8 @@ def fit_samples(
             return checks.mean_loss(model, checks.in_parts(some), objective)
 
         if objective == LIKELIHOOD:
-            order = order_for_a_start(some.samples.shape[1])
-            training.place(against_zero(model, estimate(some.samples.double(), order=order)), scale, loss_now)
+            stats = estimate(rows.samples.double(), order=order_for_a_start(rows.samples.shape[1]))
+            training.place(against_zero(model, stats), scale, loss_now)
         elif scale and spread_of(few).is_off and (ends := training.scale(spread_of(rows), None, probe)):
             rows = ends.scaling.batch(rows)
         batches = Batches(*rows.to(like), size, seed)
