@@ -35,7 +35,8 @@ class InvertibleAffine(nn.Module):
         return self.generator.matrix_exp() @ self.frame
 
     def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.linear(x - self.centre, self.weight, self.bias)
+        x = x - self.centre
+        return nn.functional.linear(x, self.weight.to(x.dtype), self.bias.to(x.dtype))
 
     def inverse(self, h: Tensor) -> Tensor:
         weight = torch.linalg.solve(self.frame, (-self.generator).matrix_exp())
@@ -59,7 +60,7 @@ class QuadraticCoupling(nn.Module):
     def _bend(self, h: Tensor) -> Tensor:
         kept = h[..., : self.kept]
         products = (kept[..., None] * kept[..., None, :]).flatten(-2)
-        return nn.functional.pad(nn.functional.linear(products, self.chi.flatten(1)), (self.kept, 0))
+        return nn.functional.pad(nn.functional.linear(products, self.chi.flatten(1).to(h.dtype)), (self.kept, 0))
 
     def forward(self, h: Tensor) -> Tensor:
         return h + self._bend(h)
@@ -114,6 +115,19 @@ class Invertible(nn.Sequential):
         if rows.shape[-1:] != (self.width,):
             raise CumulantNetError(f"the flow takes rows of {self.width} numbers, not a tensor of {tuple(rows.shape)}")
         return rows
+
+
+class InFloat64(nn.Module):
+    """A flow, as its diagrams read it. Whitening a fourth cumulant loses the fourth power of the data's condition."""
+
+    def __init__(self, flow: nn.Module) -> None:
+        super().__init__()
+        self._flow = (flow,)  # no submodule, so that the buffer gives the type
+        self.register_buffer("like", next(flow.parameters()).new_zeros(1, dtype=torch.float64))
+
+    def forward(self, x: Tensor) -> Tensor:
+        z: Tensor = self._flow[0](x)
+        return z
 
 
 def require_flow(model: nn.Module, width: int) -> Invertible:

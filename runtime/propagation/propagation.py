@@ -27,7 +27,7 @@ from cumulantnet.runtime.propagation.outcomes import Layer, valid_layers, valid_
 from cumulantnet.runtime.propagation.schedule import Mask
 from cumulantnet.runtime.propagation.truncation import TruncationLike
 from cumulantnet.runtime.statistics.cumulants import Cumulants
-from cumulantnet.runtime.statistics.objectives import LIKELIHOOD, SQUARED_ERROR, against_zero, in_own_terms
+from cumulantnet.runtime.statistics.objectives import LIKELIHOOD, SQUARED_ERROR, against_zero, as_read, in_own_terms
 from cumulantnet.runtime.statistics.statistics import Statistics
 
 
@@ -182,7 +182,7 @@ def prepared(
     given = aligned(model, against_zero(model, given) if objective == LIKELIHOOD else given)
     demand: Objective
     if isinstance(given, Statistics):
-        demand = loss_objective(objective, given, not allow_invalid)
+        model, demand = as_read(objective, model), loss_objective(objective, given, not allow_invalid)
     else:
         highest = whole_number(order, "order") if order is not None else 2 if truncation is None else None
         demand = Output(not allow_invalid, highest, project=bool(project), is_joint=isinstance(model, Joint))

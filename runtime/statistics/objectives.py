@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet.runtime.networks.invertible import Invertible, require_flow
+from cumulantnet.runtime.networks.invertible import InFloat64, Invertible, require_flow
 from cumulantnet.runtime.statistics.cumulants import Cumulants
 from cumulantnet.runtime.statistics.statistics import Statistics
 
@@ -48,7 +48,12 @@ def against_zero(model: nn.Module, given: Any) -> Statistics:
 
 def in_own_terms(objective: str, model: nn.Module, value: Tensor) -> Tensor:
     """From what the diagrams give to the objective."""
-    return cast(Invertible, model).in_nats(value) if objective == LIKELIHOOD else value
+    return cast(Invertible, model).in_nats(value).to(next(model.parameters())) if objective == LIKELIHOOD else value
+
+
+def as_read(objective: str, model: nn.Module) -> nn.Module:
+    """The model whose diagrams give the objective."""
+    return InFloat64(model) if objective == LIKELIHOOD else model
 
 
 def objective_of(model: nn.Module) -> str | None:

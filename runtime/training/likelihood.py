@@ -21,6 +21,7 @@ _WIDEST_BENT_START = 64
 _MOST_STARTS, _MOST_TRIED, _ROUNDS, _OPERATIONS_A_ROUND = 64, 6, 300, 2**24
 _NATS_A_DIMENSION = 0.05  # that a check allows
 _LEAST_EIGENVALUE = 1e-12  # of the correlation matrix
+_MOST_ROUNDING = 0.01  # of the whitened fourth cumulant
 _LEAST_RESIDUALS = (0.3, 0.03, 1e-5)  # variances left across a bend, which the third cumulant alone may underrate
 
 
@@ -41,6 +42,11 @@ class Start:
         if values[0] < max(_LEAST_EIGENVALUE, 4 * torch.finfo(data.mean.dtype).eps):
             raise CumulantNetError(
                 "the data has no density: a column is constant, or a linear function of the others. Leave it out"
+            )
+        if stats.cumulants.order > 3 and torch.finfo(stats.cumulants.mean.dtype).eps > _MOST_ROUNDING * values[0] ** 2:
+            raise AccuracyError(
+                f"the columns are so closely correlated that rounding to {stats.cumulants.mean.dtype} hides their "
+                "fourth cumulant: decorrelate the rows before estimating, or train on them"
             )
         self.gaussian_loss = float(len(std) * (1 + math.log(2 * math.pi)) + values.log().sum()) / 2
         self.gaussian_loss += float(std.log().sum())

@@ -34,6 +34,7 @@ from cumulantnet.runtime.statistics.objectives import (
     LIKELIHOOD,
     SQUARED_ERROR,
     against_zero,
+    as_read,
     checked_objective,
     in_own_terms,
     names_of,
@@ -137,9 +138,12 @@ def fit(
 
         def diagrams() -> Evaluation:
             fresh = private_generator(seed % 2**64) if objective == CROSS_ENTROPY else None
-            demand, rule = loss_objective(objective, stats, not allow_invalid, fresh), truncation
+            demand, rule = (
+                loss_objective(objective, stats, not allow_invalid, fresh),
+                2 if truncation is None else truncation,
+            )
             with torch.enable_grad():
-                return Evaluation(model, stats, demand, 2 if rule is None else rule, backend, shape, mask, steps)
+                return Evaluation(as_read(objective, model), stats, demand, rule, backend, shape, mask, steps)
 
         run, reason = _choose(method, reason, diagrams, stats, objective, flags, bool(samples) or not check)
         if objective == LIKELIHOOD:
@@ -431,7 +435,7 @@ def _on_diagrams(run: Evaluation, training: _Training, checked: bool) -> Callabl
     def evaluate(_: object) -> Loss:
         run.refresh()
         found = loss_of(run)
-        return Loss(in_own_terms(training.objective, run.model, found.value), found.margins)
+        return Loss(in_own_terms(training.objective, training.model, found.value), found.margins)
 
     def make_trainer() -> Trainer:
         can_compile = training.objective == SQUARED_ERROR and not stats.joint and descent.is_plain_adam

@@ -109,6 +109,15 @@ def test_training_takes_data_in_any_units(source):
     assert divergence(teacher, student) < 0.03
 
 
+def test_closely_correlated_columns_keep_their_digits_or_are_refused():
+    model = cn.flow(2)
+    rows = flow(2, bend=2).sample(2000) @ torch.tensor([[1.0, 1.0], [0.0, 0.01]], dtype=torch.float64)
+    cn.fit(model, stats := cn.estimate(rows, order=4), steps=20, **LIKELIHOOD)
+    assert_close(cn.loss(model, stats, **LIKELIHOOD), -model.log_prob(rows).mean(), atol=1e-4, rtol=0)
+    with pytest.raises(cn.AccuracyError, match="rounding"):
+        cn.fit(cn.flow(2), stats.cumulants.to(torch.float32), **LIKELIHOOD)
+
+
 def test_a_trained_flow_goes_on_from_where_it_is_and_keeps_its_columns():
     rows, model = pd.DataFrame(flow(3).sample(500).numpy(), columns=list("abc")), flow(3, seed=1)
     cn.fit_samples(model, rows, steps=5, **LIKELIHOOD)
