@@ -47,10 +47,11 @@ class Reader:
         self._trace: _Trace | None = None
 
     @without_autocast
-    def __call__(self) -> list[Operation]:
+    def __call__(self, has_new_weights: bool = False) -> list[Operation]:
         is_checked = self._has_checked_gradients or not torch.is_grad_enabled()
         if self._trace is not None and not self._trace.tape.reads_constants and is_checked:
-            return self._trace.reused(self._trace.tape.given, self._trace.operations)
+            known = self._trace
+            return known.operations() if has_new_weights else known.reused(known.tape.given, known.operations)
         if (operations := read_stack(self._model, self._shape, self._width)) is not None:
             return operations
         with untransformed(self._model) as stand_ins:

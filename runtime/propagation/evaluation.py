@@ -1,7 +1,7 @@
 """The driver: model -> operands -> Program -> backend, and then its cost or its values."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Self
 
 import torch
@@ -51,7 +51,7 @@ class Evaluation:
         self.shape = sample_shape(model, cumulants.width, shape_of_samples(model, cumulants, input_shape))
         self._programs: dict[Hashable, Lowered] = {}
         # A traced model is judged by whether its input needs a gradient.
-        self._readers: dict[bool, Callable[[], Sequence[Any]]] = {}
+        self._readers: dict[bool, Reader] = {}
         self._lasting: Sequence[Any] | None = None
         network = self._network(cumulants)
         self.like = checked_like(network[::2], cumulants.mean)
@@ -76,20 +76,20 @@ class Evaluation:
     def refresh(self) -> None:
         """Take the model's weights as they are now. What was prepared from the input stays."""
         source = self.operands.source
-        self._bind(self._network(source.cumulants), source)
+        self._bind(self._network(source.cumulants, has_new_weights=True), source)
 
     def _copy(self) -> Self:
         other = object.__new__(type(self))  # `copy.copy` would take a twentieth of a small call
         vars(other).update(vars(self))
         return other
 
-    def _network(self, cumulants: Cumulants) -> Sequence[Any]:
+    def _network(self, cumulants: Cumulants, has_new_weights: bool = False) -> Sequence[Any]:
         if self._lasting:
             return self._lasting
         is_tracked = any(isinstance(x, Tensor) and x.requires_grad for x in cumulants.storage.sources)
         if is_tracked not in self._readers:
             self._readers[is_tracked] = Reader(self.model, math.prod(self.shape), self.shape, is_tracked)
-        return self._readers[is_tracked]()
+        return self._readers[is_tracked](has_new_weights)
 
     def _take(self, given: Cumulants | Statistics, network: Sequence[Any]) -> None:
         self.given, self._targets, self.target_variance = given, 0, 0.0
