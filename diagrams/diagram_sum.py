@@ -7,15 +7,16 @@ import json
 import re
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from functools import cached_property
-from typing import Any, NamedTuple, overload
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeVar, overload
 
 import sympy
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.progress import tracked
 from cumulantnet.diagrams.diagram import INDICES, Diagram
-from cumulantnet.diagrams.draw.drawable import RELABELLINGS, TEXT_WIDTH, Drawable, checked_points
+from cumulantnet.diagrams.draw.drawable import RELABELLINGS, TEXT_WIDTH, Drawable, checked_points, drawings_as_svg
 from cumulantnet.diagrams.draw.picture import THIN_SPACE, tex_width, words, wrapped
 from cumulantnet.diagrams.draw.sketch import Heading
 from cumulantnet.diagrams.formulas import Formula, cumulant_names
@@ -23,6 +24,7 @@ from cumulantnet.diagrams.symbols import Expr, index
 
 _TERMS_WRITTEN_OUT = 100  # a longer formula shows one term a diagram unless all are asked for
 _MOST_TERMS = 1_000_000
+_Sum = TypeVar("_Sum", bound=Any)
 _NOTEBOOK_DRAWINGS = 64
 _ENVIRONMENTS = ("aligned", "align", "align*")
 _FONT_SIZE = 10  # points
@@ -227,6 +229,16 @@ class DiagramSum(Drawable):
                 f"{len(self.terms):,} terms are too many to write out (the limit is {_MOST_TERMS:,}); "
                 "use the diagrams, or iterate over the terms"
             )
+
+
+def _as_svg(undrawn: Drawable, diagram: Diagram) -> str:
+    return str(drawings_as_svg([undrawn._entry(diagram)])[0])
+
+
+def with_diagrams(empty: _Sum, diagrams: Sequence[Diagram]) -> _Sum:
+    """Each of them can show itself in a notebook."""
+    as_svg = partial(_as_svg, empty)
+    return replace(empty, diagrams=tuple(replace(diagram, _as_svg=as_svg) for diagram in diagrams))
 
 
 def input_note(variable: str, input_order: int) -> Note:

@@ -16,10 +16,10 @@ import sympy
 
 from cumulantnet.diagrams.composition import IN, OUT
 from cumulantnet.diagrams.diagram import INDICES, Diagram, Node, Rules, legs_of
-from cumulantnet.diagrams.diagram_sum import DiagramSum, Note
+from cumulantnet.diagrams.diagram_sum import DiagramSum, Note, with_diagrams
 from cumulantnet.diagrams.draw.sketch import Entry, Line, Sketch, SketchNode
 from cumulantnet.diagrams.enumeration import general_diagrams
-from cumulantnet.diagrams.expansion import checked_integer, with_diagrams
+from cumulantnet.diagrams.expansion import checked_integer
 from cumulantnet.diagrams.formulas import Factor, Formula, cumulant_names
 from cumulantnet.diagrams.sketches import circle, described
 from cumulantnet.diagrams.symbols import layer_width

@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 import numpy as np
 import sympy
@@ -27,8 +27,7 @@ from cumulantnet.diagrams.composition import (
     product_count,
 )
 from cumulantnet.diagrams.diagram import INDICES, Diagram
-from cumulantnet.diagrams.diagram_sum import DiagramSum, Note, cut_notes, input_note
-from cumulantnet.diagrams.draw.drawable import Drawable, drawings_as_svg
+from cumulantnet.diagrams.diagram_sum import DiagramSum, Note, cut_notes, input_note, with_diagrams
 from cumulantnet.diagrams.draw.sketch import Entry
 from cumulantnet.diagrams.enumeration import (
     MAX_ORDER,
@@ -55,7 +54,6 @@ from cumulantnet.diagrams.vertex_values import Array
 _MAX_BUDGET = 12
 _MAX_DIAGRAMS = 25_000
 _DRESSED_VERTEX = r"$v_k(r) = \langle \phi^{(k)}(z_r) \rangle$"
-_Sum = TypeVar("_Sum", bound=Any)
 
 
 @overload
@@ -441,16 +439,6 @@ class NetworkExpansion(DiagramSum):
 
 def _circles(variable: str) -> str:
     return rf"$\mu$, $\Sigma$ and a circled $n$, or $G^{{(n)}}$, are the cumulants of ${variable}$"
-
-
-def _as_svg(undrawn: Drawable, diagram: Diagram) -> str:
-    return str(drawings_as_svg([undrawn._entry(diagram)])[0])
-
-
-def with_diagrams(empty: _Sum, diagrams: Sequence[Diagram]) -> _Sum:
-    """Each of them can show itself in a notebook."""
-    as_svg = partial(_as_svg, empty)
-    return replace(empty, diagrams=tuple(replace(diagram, _as_svg=as_svg) for diagram in diagrams))
 
 
 def checked_integer(name: str, value: object, least: int, most: float = math.inf) -> int:

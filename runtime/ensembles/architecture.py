@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from cumulantnet._base.errors import CumulantNetError
-from cumulantnet._base.named_activations import is_familiar
 from cumulantnet._support.ensemble_chain import RandomLayer
 from cumulantnet._support.ensemble_pairs import Network
 from cumulantnet._support.gaussian_quadrature import Integrand
@@ -18,6 +17,7 @@ from cumulantnet.runtime.base.checks import finite_tensor
 from cumulantnet.runtime.frontend.layers import has_hooks, keeps_forward, layer_name
 from cumulantnet.runtime.frontend.network import Activation, Affine, read_network
 from cumulantnet.runtime.frontend.stacks import leaves
+from cumulantnet.runtime.gaussian.requests import integrand_with
 from cumulantnet.runtime.networks.activations import (
     MODULE_FUNCTIONS,
     ActivationFunction,
@@ -148,6 +148,4 @@ def integrand(function: ActivationFunction) -> Integrand:
 
 @functools.lru_cache(maxsize=64)
 def _integrand(function: ActivationFunction) -> Integrand:
-    is_known = function.wrapped is None and is_familiar(function.parameters)
-    slope, coefficients = function.slope, function.coefficients
-    return Integrand(torch, function, function.kinks, slope=slope, coefficients=coefficients, is_familiar=is_known)
+    return integrand_with(function, function)

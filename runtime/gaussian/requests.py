@@ -1,6 +1,7 @@
 """An activation as both routes take it: what to integrate, and which averages are wanted."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 
@@ -28,8 +29,13 @@ def request_for(
 
 @functools.lru_cache(maxsize=64)
 def integrand_of(function: ActivationFunction) -> Integrand:
+    return integrand_with(function, torch.no_grad()(function.__call__))
+
+
+def integrand_with(function: ActivationFunction, phi: Callable[[torch.Tensor], torch.Tensor]) -> Integrand:
+    """`phi` evaluates the function, with gradients or without."""
     is_known = function.wrapped is None and is_familiar(function.parameters)
-    phi, slope, coefficients = torch.no_grad()(function.__call__), function.slope, function.coefficients
+    slope, coefficients = function.slope, function.coefficients
     return Integrand(torch, phi, function.kinks, slope=slope, coefficients=coefficients, is_familiar=is_known)
 
 

@@ -95,10 +95,8 @@ def propagate_layers(
 ) -> list[Layer]:
     """As `propagate`, but with the cumulants at every activation, and last those of the output. Each is checked."""
     named = is_named(truncation, mask)
-    demand, rule = (
-        EveryLayer(not allow_invalid, None if named else 2, project=bool(project)),
-        2 if truncation is None else truncation,
-    )
+    demand = EveryLayer(not allow_invalid, None if named else 2, project=bool(project))
+    rule = 2 if truncation is None else truncation
 
     def layers(model: nn.Module, given: Cumulants, shape: Any) -> list[Layer]:
         run = Evaluation(model, aligned(model, given), demand, rule, backend, shape, mask)

@@ -93,7 +93,7 @@ class Forward:
                 outputs = self.model(samples)
         except (RuntimeError, ValueError, TypeError, IndexError) as error:
             raise CumulantNetError(
-                f"the model fails on samples of shape {self.shape}: {error}" + f"{arguments_advice(self.model)}"
+                f"the model fails on samples of shape {self.shape}: {error}{arguments_advice(self.model)}"
             ) from error
         if not isinstance(outputs, Tensor) or outputs.is_complex():
             kind = SeveralOutputsError if isinstance(outputs, tuple | list | dict) else CumulantNetError

@@ -138,10 +138,8 @@ def fit(
 
         def diagrams() -> Evaluation:
             fresh = private_generator(seed % 2**64) if objective == CROSS_ENTROPY else None
-            demand, rule = (
-                loss_objective(objective, stats, not allow_invalid, fresh),
-                2 if truncation is None else truncation,
-            )
+            demand = loss_objective(objective, stats, not allow_invalid, fresh)
+            rule = 2 if truncation is None else truncation
             with torch.enable_grad():
                 return Evaluation(as_read(objective, model), stats, demand, rule, backend, shape, mask, steps)
 
@@ -249,11 +247,8 @@ class _Training:
         self, model: nn.Module, objective: str, descent: Descent, progress: bool, snapshot_every: int | None
     ) -> None:
         self.model, self.parameters, self.descent = model, _trainable(model), descent
-        self.objective, self._progress, self._snapshot_every = (
-            checked_objective(objective, LIKELIHOOD),
-            progress,
-            snapshot_every,
-        )
+        self.objective = checked_objective(objective, LIKELIHOOD)
+        self._progress, self._snapshot_every = progress, snapshot_every
         self.ends: ScaledEnds | None = None
         self.start: Start | None = None
         self._first_loss: float | None = None

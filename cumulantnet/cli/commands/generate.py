@@ -1,6 +1,7 @@
 """`cumulantnet generate`: write a kernel as a module that works on its own."""
 
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -37,47 +38,46 @@ def generate(
     ] = False,
 ) -> None:
     """Write one layer's kernel as a self-contained Python module."""
-    from cumulantnet.codegen.compiler import standalone_source
+    from cumulantnet.codegen.compiler import standalone_ensemble_source, standalone_source
 
     if ensemble:
         options.refuse_options(
             {"--input-order": input_order, "--alpha-order": alpha_order}, "has no place in --ensemble"
         )
-        _write_ensemble(truncation, backend, out, activation)
-        return
+        require_at_most(truncation, _MOST_ENSEMBLE_ORDER, "--truncation of --ensemble")
+        source = partial(standalone_ensemble_source, truncation, _ensemble_activation(activation, backend))
+    else:
+        spec, function = _layer(activation, backend, truncation, input_order, alpha_order)
+        source = partial(standalone_source, spec, backend.value, function)
+    with progress("Deriving the kernel"):
+        write_atomically(out, source())
+    typer.echo(f"Wrote {out}")
+
+
+def _layer(
+    activation: str, backend: ModuleBackend, truncation: int, input_order: int | None, alpha_order: int | None
+) -> tuple[KernelSpec, str | None]:
+    """With the source of an activation that is no polynomial."""
     parsed, taken = parse_activation(activation), input_order or truncation
     if parsed.family.is_polynomial:
         if parsed.parameters and parsed.family.couplings:
             raise CumulantNetError(f"a kernel takes its couplings at each call: use --activation {parsed.name}")
-        spec, function = KernelSpec(parsed.family, taken, truncation, alpha_order), None
-    elif alpha_order is not None:
+        return KernelSpec(parsed.family, taken, truncation, alpha_order), None
+    if alpha_order is not None:
         raise CumulantNetError(f"--alpha-order needs a polynomial activation, and {parsed.name} is none")
-    elif input_order == 1:
+    if input_order == 1:
         raise CumulantNetError(f"the vertices of {parsed.name} need a covariance: use --input-order 2 or more")
-    else:
-        spec = general_spec(max(taken, 2), truncation)
-        function = (
-            None if parsed.name == "general" else activation_source(parsed.name, parsed.parameters, backend.value)
-        )
-    with progress("Deriving the kernel"):
-        write_atomically(out, standalone_source(spec, backend.value, function))
-    typer.echo(f"Wrote {out}")
+    spec = general_spec(max(taken, 2), truncation)
+    return spec, None if parsed.name == "general" else activation_source(parsed.name, parsed.parameters, backend.value)
 
 
-def _write_ensemble(order: int, backend: ModuleBackend, out: Path, activation: str) -> None:
-    from cumulantnet.codegen.compiler import standalone_ensemble_source
-
-    require_at_most(order, _MOST_ENSEMBLE_ORDER, "--truncation of --ensemble")
+def _ensemble_activation(activation: str, backend: ModuleBackend) -> str:
     if backend is not ModuleBackend.torch:
         raise CumulantNetError("the contractions of --ensemble run in torch: use --backend torch")
     parsed = parse_activation(activation)
     if parsed.name == "general" or (parsed.family.couplings and not parsed.parameters):
         raise CumulantNetError("--ensemble needs a particular --activation, such as tanh or quadratic(0.5)")
-    if parsed.family.is_polynomial:
-        numbers = tuple(map(float, parsed.numeric_coefficients()))
-        function = f"Integrand(torch, lambda z: sum(c * z**k for k, c in enumerate({numbers})), coefficients={numbers})"
-    else:
-        function = activation_source(parsed.name, parsed.parameters, "torch")
-    with progress("Deriving the kernel"):
-        write_atomically(out, standalone_ensemble_source(order, function))
-    typer.echo(f"Wrote {out}")
+    if not parsed.family.is_polynomial:
+        return activation_source(parsed.name, parsed.parameters, "torch")
+    numbers = tuple(map(float, parsed.numeric_coefficients()))
+    return f"Integrand(torch, lambda z: sum(c * z**k for k, c in enumerate({numbers})), coefficients={numbers})"
