@@ -9,7 +9,7 @@ from cumulantnet._base.spec import SHARED_LINEAR, EnsembleSpec, GateSpec, Kernel
 from cumulantnet.codegen.affine import Repeats, readout_stages, slice_stages
 from cumulantnet.codegen.ensembles import ensemble_ir
 from cumulantnet.codegen.factors import factor_stages
-from cumulantnet.codegen.general import general_ir
+from cumulantnet.codegen.general import general_ir, heavier_stage
 from cumulantnet.codegen.ir import KernelIR
 from cumulantnet.codegen.polynomial import polynomial_ir
 from cumulantnet.codegen.printers import numba_printer, torch_printer
@@ -29,7 +29,7 @@ def kernel_ir(spec: KernelSpec) -> KernelIR:
     if spec.family is None:
         _check_order("a linear map carries", spec.order, MAX_INPUT_ORDER)
         slices = tuple((1,) * order for order in range(1, spec.order + 1))
-        return KernelIR(spec, (*readout_stages(), *factor_stages()), slices)
+        return KernelIR(spec, (*readout_stages(), *factor_stages(), heavier_stage()), slices)
     if spec.family.is_polynomial:
         _check_order("a polynomial's kernel gives", spec.order, MAX_POLYNOMIAL_ORDER)
         _check_order("one vertex takes", min(spec.input_order, spec.family.degree or 1), MAX_INPUT_ORDER)

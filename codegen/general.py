@@ -6,7 +6,7 @@ from dataclasses import replace
 from fractions import Fraction
 
 from cumulantnet._base.family import GENERAL
-from cumulantnet._base.spec import Fourth, KernelSpec
+from cumulantnet._base.spec import Fourth, KernelSpec, general_spec
 from cumulantnet.codegen.activation import Definitions, entry, nest, on_units, output_name, require_few_terms
 from cumulantnet.codegen.affine import Repeats
 from cumulantnet.codegen.ir import (
@@ -18,6 +18,7 @@ from cumulantnet.codegen.ir import (
     Gather,
     KernelIR,
     Series,
+    StageIR,
     Summand,
     Tabulate,
     assign,
@@ -27,7 +28,7 @@ from cumulantnet.diagrams.diagram import INDICES, Diagram
 from cumulantnet.diagrams.formulas import Factor, VertexFactor
 from cumulantnet.diagrams.powers import from_powers, pairings
 from cumulantnet.diagrams.reduction import Atom, ReducedTerm, SummedEdge, summands
-from cumulantnet.diagrams.selection import MaskablePart, centre, placements, power_diagrams
+from cumulantnet.diagrams.selection import MaskablePart, heavier_stars, placements, power_diagrams, stars
 
 # The result does not depend on the shift of phi or on the scale of z, so no derivative is taken by them.
 SHIFT, INVERSE_STD = (Array(name, (GROUPS, UNITS), constant=True) for name in ("shift", "inverse_std"))
@@ -153,7 +154,7 @@ class _General(Definitions):
                 gains = (entry(gain, index) for index in "rrs")
                 coinciding.append(product(*gains, self.cumulant("rrs"), weight=diagram.weight, note=note))
                 continue
-            around = {INDICES[centre(term)]: term for term in diagram.terms()}
+            around = dict(stars(diagram))
             (arm,) = self.part(around["s"], "rs", note)
             parts[cp_factor].append(product(*arm.factors, APART.at("r s"), note=note))
             parts[cp_weight] += [replace(each, weight=diagram.weight) for each in self.part(around["r"], "r", note)]
@@ -184,6 +185,22 @@ def _outputs(builder: _General) -> Iterator[Array]:
         yield from builder.factors() if builder.spec.factored and order == 3 else [builder.output(order)]
     if builder.spec.fourth is Fourth.TRACE:
         yield from builder.traces()
+
+
+def heavier_stage() -> StageIR:
+    """What deep networks fold into their factors."""
+
+    def joined(atom: Atom) -> Atom:
+        assert isinstance(atom, Factor)
+        return replace(atom, indices=tuple(index.replace("t", "s") for index in atom.indices))
+
+    builder, terms = _General(general_spec(4, 3)), []
+    for star in heavier_stars():
+        found = (replace(each, atoms=tuple(map(joined, each.atoms))) for each in summands(star, GENERAL))
+        terms += builder.lower(found, star.id)
+    summary = "The stars of cost 3 on three units, with the centre at r and both arms on s."
+    stage, _ = builder.activate(summary, [], [VERTICES], [builder.define("heavier", 2, terms)])
+    return replace(stage, name="heavier_stars")
 
 
 def general_ir(spec: KernelSpec) -> KernelIR:

@@ -1,12 +1,12 @@
 """Which diagrams a truncation keeps."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from cumulantnet._base.errors import CumulantNetError
 from cumulantnet._base.spec import Fourth, KernelSpec
-from cumulantnet.diagrams.diagram import BARE, Diagram, letters
+from cumulantnet.diagrams.diagram import BARE, INDICES, Diagram, letters
 from cumulantnet.diagrams.enumeration import (
     bare_diagrams,
     dressed_diagrams,
@@ -54,16 +54,29 @@ def noise_diagrams(order: int, input_order: int, noise_order: int, bypass: bool)
     return [d for d in product_diagrams(order, order, bypass) if all(is_possible("".join(node)) for node in d.nodes)]
 
 
-def centre(star: Diagram) -> int:
-    """The diagrams on three distinct units that lead in 1/width are stars. All arms reach this output."""
-    (found,) = (i for i in range(star.order) if all(node[i] for node in star.nodes))
-    return found
+def centre(diagram: Diagram) -> int | None:
+    """Of the outputs that all nodes reach, the one with the most legs. A diagram that has one is a *star*."""
+    reached = [i for i in range(diagram.order) if all(node[i] for node in diagram.nodes)]
+    busiest = [i for i in reached if diagram.legs[i] == max(diagram.legs[j] for j in reached)]
+    return busiest[0] if len(busiest) == 1 else None
+
+
+def stars(diagram: Diagram) -> Iterator[tuple[str, Diagram]]:
+    """Each term with the index of its centre, if it has one."""
+    return ((INDICES[found], term) for term in diagram.terms() if (found := centre(term)) is not None)
+
+
+def heavier_stars() -> list[Diagram]:
+    """The terms on three units that have their centre at r, and cost one more than those which factors hold."""
+    heavier = (diagram for diagram in general_diagrams(3, 3, input_order=4) if diagram.cost == 3)
+    return [term for diagram in heavier for index, term in stars(diagram) if index == "r"]
 
 
 def placements(indices: str) -> Counter[tuple[str, str]]:
     """The terms of the star of covariances at these three indices, as the centre's index and those of the arms."""
     (star,) = general_diagrams(3, 2, input_order=2)
-    return Counter((indices[i], indices[:i] + indices[i + 1 :]) for i in map(centre, star.terms()))
+    places = (INDICES.index(index) for index, _ in stars(star))
+    return Counter((indices[i], indices[:i] + indices[i + 1 :]) for i in places)
 
 
 @dataclass(frozen=True)

@@ -802,6 +802,154 @@ def _trace_slices_d_z_rs(first: int, step: int, sizes: Pointer, data: Pointer, _
         d_level[g] += lane_sum(d_level_g)
 
 
+def heavier_stars(run: Executor, Sigma: Array, G3_rrs: Array, G4_rrss: Array, vertices: Array) -> tuple[Array, ...]:
+    """The stars of cost 3 on three units, with the centre at r and both arms on s.
+
+    Takes Sigma (groups, m, m), G3_rrs (groups, m, m), G4_rrss (groups, m, m), vertices (powers, legs, groups, m).
+    Gives heavier (groups, m, m).
+    """
+    groups, m, powers, legs = Sigma.shape[0], Sigma.shape[1], vertices.shape[0], vertices.shape[1]
+    G3_rss = run.empty(groups, m, m)
+    transpose(run, G3_rss, G3_rrs)
+    heavier = run.empty(groups, m, m)
+    run.launch(
+        traced(_heavier_stars_heavier), (groups, m, powers, legs), (heavier, vertices, Sigma, G3_rrs, G3_rss, G4_rrss),
+        55 * groups * m * m
+    )
+
+    def adjoint(run: Executor) -> None:
+        d_heavier = run.cotangent(heavier)
+        d_vertices = run.cotangent(vertices)
+        d_Sigma = run.cotangent(Sigma)
+        d_G3_rrs = run.cotangent(G3_rrs)
+        d_G3_rss = run.zeros(groups, m, m)
+        d_G4_rrss = run.cotangent(G4_rrss)
+        run.launch(
+            traced(_heavier_stars_d_G4_rrss), (groups, m, powers, legs),
+            (d_vertices, d_Sigma, d_G3_rrs, d_G3_rss, d_G4_rrss, vertices, Sigma, d_heavier, G3_rrs, G4_rrss, G3_rss),
+            239 * groups * m * m
+        )
+        scatter(run, d_G3_rrs, d_G3_rss, places(m, "r s", "s r"))
+
+    run.remember(adjoint, (Sigma, G3_rrs, G4_rrss, vertices), (heavier,))
+    return (heavier,)
+
+
+def _heavier_stars_heavier(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    groups, m, powers, legs = sizes[0], sizes[1], sizes[2], sizes[3]
+    heavier = view(data[0], (groups, m, m))
+    vertices = view(data[1], (powers, legs, groups, m))
+    Sigma = view(data[2], (groups, m, m))
+    G3_rrs = view(data[3], (groups, m, m))
+    G3_rss = view(data[4], (groups, m, m))
+    G4_rrss = view(data[5], (groups, m, m))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for g in range(groups):
+        for r in range(first, m, step):
+            v3_r = vertices[0, 3, g, r]
+            v2_r = vertices[0, 2, g, r]
+            for s, live in vectors(zero, m):
+                v2_s = load(zero, vertices, (0, 2, g, s), live)
+                v1_s = load(zero, vertices, (0, 1, g, s), live)
+                S_rs = load(zero, Sigma, (g, r, s), live)
+                G_rrs = load(zero, G3_rrs, (g, r, s), live)
+                G_rss = load(zero, G3_rss, (g, r, s), live)
+                G_rrss = load(zero, G4_rrss, (g, r, s), live)
+                heavier_rs = 1 / 2 * v3_r * v1_s * v2_s * S_rs * S_rs * S_rs  # g:rs.rs.rt
+                heavier_rs += 1 / 2 * v3_r * v1_s * v2_s * S_rs * S_rs * S_rs  # g:rs.rs.rt
+                heavier_rs += 1 / 2 * v3_r * v1_s * v1_s * G_rrs * S_rs  # g:rt.rrs
+                heavier_rs += 1 / 2 * v3_r * v1_s * v1_s * G_rrs * S_rs  # g:rt.rrs
+                heavier_rs += 1 / 2 * v2_r * v1_s * v2_s * G_rss * S_rs  # g:st.rrs
+                heavier_rs += 1 / 2 * v2_r * v1_s * v2_s * G_rss * S_rs  # g:st.rrs
+                heavier_rs += 1 / 2 * v2_r * v1_s * v1_s * G_rrss  # g:rrst
+                heavier_rs += 1 / 4 * v3_r * v1_s * v2_s * G_rrss * S_rs  # g:rt.rrss
+                heavier_rs += 1 / 4 * v3_r * v1_s * v2_s * G_rrss * S_rs  # g:rt.rrss
+                store(heavier_rs, heavier, (g, r, s), live)
+
+
+def _heavier_stars_d_G4_rrss(first: int, step: int, sizes: Pointer, data: Pointer, _: Pointer) -> None:
+    groups, m, powers, legs = sizes[0], sizes[1], sizes[2], sizes[3]
+    d_vertices = view(data[0], (powers, legs, groups, m))
+    d_Sigma = view(data[1], (groups, m, m))
+    d_G3_rrs = view(data[2], (groups, m, m))
+    d_G3_rss = view(data[3], (groups, m, m))
+    d_G4_rrss = view(data[4], (groups, m, m))
+    vertices = view(data[5], (powers, legs, groups, m))
+    Sigma = view(data[6], (groups, m, m))
+    d_heavier = view(data[7], (groups, m, m))
+    G3_rrs = view(data[8], (groups, m, m))
+    G4_rrss = view(data[9], (groups, m, m))
+    G3_rss = view(data[10], (groups, m, m))
+    zero = zero_lanes(data[0], VECTOR_BYTES)
+    for g in range(first, groups, step):
+        for r in range(m):
+            d_v3_r = RunningSum(zero)
+            v3_r = vertices[0, 3, g, r]
+            v2_r = vertices[0, 2, g, r]
+            d_v2_r = RunningSum(zero)
+            for s, live in vectors(zero, m):
+                v2_s = load(zero, vertices, (0, 2, g, s), live)
+                v1_s = load(zero, vertices, (0, 1, g, s), live)
+                S_rs = load(zero, Sigma, (g, r, s), live)
+                d_heavier_rs = load(zero, d_heavier, (g, r, s), live)
+                G_rrs = load(zero, G3_rrs, (g, r, s), live)
+                G_rrss = load(zero, G4_rrss, (g, r, s), live)
+                d_v3_r += 1 / 2 * v1_s * v2_s * S_rs * S_rs * S_rs * d_heavier_rs  # g:rs.rs.rt
+                d_v3_r += 1 / 2 * v1_s * v2_s * S_rs * S_rs * S_rs * d_heavier_rs  # g:rs.rs.rt
+                d_v3_r += 1 / 2 * v1_s * v1_s * G_rrs * S_rs * d_heavier_rs  # g:rt.rrs
+                d_v3_r += 1 / 2 * v1_s * v1_s * G_rrs * S_rs * d_heavier_rs  # g:rt.rrs
+                d_v3_r += 1 / 4 * v1_s * v2_s * G_rrss * S_rs * d_heavier_rs  # g:rt.rrss
+                d_v3_r += 1 / 4 * v1_s * v2_s * G_rrss * S_rs * d_heavier_rs  # g:rt.rrss
+                G_rss = load(zero, G3_rss, (g, r, s), live)
+                d_v2_s = load(zero, d_vertices, (0, 2, g, s), live)
+                d_v2_s += 1 / 2 * v3_r * v1_s * S_rs * S_rs * S_rs * d_heavier_rs  # g:rs.rs.rt
+                d_v2_s += 1 / 2 * v3_r * v1_s * S_rs * S_rs * S_rs * d_heavier_rs  # g:rs.rs.rt
+                d_v2_s += 1 / 2 * v2_r * v1_s * G_rss * S_rs * d_heavier_rs  # g:st.rrs
+                d_v2_s += 1 / 2 * v2_r * v1_s * G_rss * S_rs * d_heavier_rs  # g:st.rrs
+                d_v2_s += 1 / 4 * v3_r * v1_s * G_rrss * S_rs * d_heavier_rs  # g:rt.rrss
+                d_v2_s += 1 / 4 * v3_r * v1_s * G_rrss * S_rs * d_heavier_rs  # g:rt.rrss
+                store(d_v2_s, d_vertices, (0, 2, g, s), live)
+                d_v1_s = load(zero, d_vertices, (0, 1, g, s), live)
+                d_v1_s += 1 / 2 * v3_r * v2_s * S_rs * S_rs * S_rs * d_heavier_rs  # g:rs.rs.rt
+                d_v1_s += 1 / 2 * v3_r * v2_s * S_rs * S_rs * S_rs * d_heavier_rs  # g:rs.rs.rt
+                d_v1_s += v3_r * v1_s * G_rrs * S_rs * d_heavier_rs  # g:rt.rrs
+                d_v1_s += v3_r * v1_s * G_rrs * S_rs * d_heavier_rs  # g:rt.rrs
+                d_v1_s += 1 / 2 * v2_r * v2_s * G_rss * S_rs * d_heavier_rs  # g:st.rrs
+                d_v1_s += 1 / 2 * v2_r * v2_s * G_rss * S_rs * d_heavier_rs  # g:st.rrs
+                d_v1_s += v2_r * v1_s * G_rrss * d_heavier_rs  # g:rrst
+                d_v1_s += 1 / 4 * v3_r * v2_s * G_rrss * S_rs * d_heavier_rs  # g:rt.rrss
+                d_v1_s += 1 / 4 * v3_r * v2_s * G_rrss * S_rs * d_heavier_rs  # g:rt.rrss
+                store(d_v1_s, d_vertices, (0, 1, g, s), live)
+                d_S_rs = load(zero, d_Sigma, (g, r, s), live)
+                d_S_rs += 3 / 2 * v3_r * v1_s * v2_s * S_rs * S_rs * d_heavier_rs  # g:rs.rs.rt
+                d_S_rs += 3 / 2 * v3_r * v1_s * v2_s * S_rs * S_rs * d_heavier_rs  # g:rs.rs.rt
+                d_S_rs += 1 / 2 * v3_r * v1_s * v1_s * G_rrs * d_heavier_rs  # g:rt.rrs
+                d_S_rs += 1 / 2 * v3_r * v1_s * v1_s * G_rrs * d_heavier_rs  # g:rt.rrs
+                d_S_rs += 1 / 2 * v2_r * v1_s * v2_s * G_rss * d_heavier_rs  # g:st.rrs
+                d_S_rs += 1 / 2 * v2_r * v1_s * v2_s * G_rss * d_heavier_rs  # g:st.rrs
+                d_S_rs += 1 / 4 * v3_r * v1_s * v2_s * G_rrss * d_heavier_rs  # g:rt.rrss
+                d_S_rs += 1 / 4 * v3_r * v1_s * v2_s * G_rrss * d_heavier_rs  # g:rt.rrss
+                store(d_S_rs, d_Sigma, (g, r, s), live)
+                d_G_rrs = load(zero, d_G3_rrs, (g, r, s), live)
+                d_G_rrs += 1 / 2 * v3_r * v1_s * v1_s * S_rs * d_heavier_rs  # g:rt.rrs
+                d_G_rrs += 1 / 2 * v3_r * v1_s * v1_s * S_rs * d_heavier_rs  # g:rt.rrs
+                store(d_G_rrs, d_G3_rrs, (g, r, s), live)
+                d_v2_r += 1 / 2 * v1_s * v2_s * G_rss * S_rs * d_heavier_rs  # g:st.rrs
+                d_v2_r += 1 / 2 * v1_s * v2_s * G_rss * S_rs * d_heavier_rs  # g:st.rrs
+                d_v2_r += 1 / 2 * v1_s * v1_s * G_rrss * d_heavier_rs  # g:rrst
+                d_G_rss = load(zero, d_G3_rss, (g, r, s), live)
+                d_G_rss += 1 / 2 * v2_r * v1_s * v2_s * S_rs * d_heavier_rs  # g:st.rrs
+                d_G_rss += 1 / 2 * v2_r * v1_s * v2_s * S_rs * d_heavier_rs  # g:st.rrs
+                store(d_G_rss, d_G3_rss, (g, r, s), live)
+                d_G_rrss = load(zero, d_G4_rrss, (g, r, s), live)
+                d_G_rrss += 1 / 2 * v2_r * v1_s * v1_s * d_heavier_rs  # g:rrst
+                d_G_rrss += 1 / 4 * v3_r * v1_s * v2_s * S_rs * d_heavier_rs  # g:rt.rrss
+                d_G_rrss += 1 / 4 * v3_r * v1_s * v2_s * S_rs * d_heavier_rs  # g:rt.rrss
+                store(d_G_rrss, d_G4_rrss, (g, r, s), live)
+            d_vertices[0, 3, g, r] += lane_sum(d_v3_r)
+            d_vertices[0, 2, g, r] += lane_sum(d_v2_r)
+
+
 def slice_r(run: Executor, weight: Array, x: Array, bias: Array) -> tuple[Array, ...]:
     """The mean of z = W x + b (Eq. 7).
 

@@ -132,6 +132,30 @@ def trace_slices(z_rs: Tensor, level: Tensor) -> tuple[Tensor, ...]:
     return (z_rrss, z_rrrs)
 
 
+def heavier_stars(Sigma: Tensor, G3_rrs: Tensor, G4_rrss: Tensor, vertices: Tensor) -> tuple[Tensor, ...]:
+    """The stars of cost 3 on three units, with the centre at r and both arms on s.
+
+    Takes Sigma (groups, m, m), G3_rrs (groups, m, m), G4_rrss (groups, m, m), vertices (powers, legs, groups, m).
+    Gives heavier (groups, m, m).
+    """
+    G3_rss = G3_rrs.mT.contiguous()
+    v3_r = vertices[0, 3, :, :, None]
+    v2_s = vertices[0, 2, :, None, :]
+    v1_s = vertices[0, 1, :, None, :]
+    v2_r = vertices[0, 2, :, :, None]
+    heavier = 1 / 2 * v3_r * v1_s * v2_s * Sigma * Sigma * Sigma  # g:rs.rs.rt
+    heavier = heavier + 1 / 2 * v3_r * v1_s * v2_s * Sigma * Sigma * Sigma  # g:rs.rs.rt
+    heavier = heavier + 1 / 2 * v3_r * v1_s * v1_s * G3_rrs * Sigma  # g:rt.rrs
+    heavier = heavier + 1 / 2 * v3_r * v1_s * v1_s * G3_rrs * Sigma  # g:rt.rrs
+    heavier = heavier + 1 / 2 * v2_r * v1_s * v2_s * G3_rss * Sigma  # g:st.rrs
+    heavier = heavier + 1 / 2 * v2_r * v1_s * v2_s * G3_rss * Sigma  # g:st.rrs
+    heavier = heavier + 1 / 2 * v2_r * v1_s * v1_s * G4_rrss  # g:rrst
+    heavier = heavier + 1 / 4 * v3_r * v1_s * v2_s * G4_rrss * Sigma  # g:rt.rrss
+    heavier = heavier + 1 / 4 * v3_r * v1_s * v2_s * G4_rrss * Sigma  # g:rt.rrss
+
+    return (heavier,)
+
+
 def slice_r(weight: Tensor, x: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
     """The mean of z = W x + b (Eq. 7).
 
@@ -479,6 +503,27 @@ def _trace_slices_cost(z_rs: Shape, level: Shape) -> StageCost:
     )
 
 
+def _heavier_stars_cost(Sigma: Shape, G3_rrs: Shape, G4_rrss: Shape, vertices: Shape) -> StageCost:
+    groups, m, powers, legs = Sigma[0], Sigma[1], vertices[0], vertices[1]
+    return StageCost(
+        [(groups, m, m)],
+        [
+            Cost("gather G3_rss", groups * m * m, entries=groups * m * m),
+            Cost(
+                "loop heavier", 46 * groups * m * m, entries=groups * m * m, saved=28 * groups * m * m,
+                live=3 * groups * m * m
+            ),
+        ],
+        [
+            Cost(
+                "loop d_vertices, d_Sigma, d_G3_rrs,  ...", 200 * groups * m * m,
+                entries=powers * legs * groups * m + 4 * groups * m * m
+            ),
+            Cost("gather d_G3_rrs", groups * m * m, tables=m * m),
+        ],
+    )
+
+
 def _slice_r_cost(weight: Shape, x: Shape, bias: Shape) -> StageCost:
     m, n, groups = weight[0], weight[1], x[0]
     return StageCost(
@@ -810,4 +855,5 @@ KERNEL = LinearKernel(
     carry_factors=Stage(carry_factors, _carry_factors_cost),
     pair_factors=Stage(pair_factors, _pair_factors_cost),
     trace_slices=Stage(trace_slices, _trace_slices_cost),
+    heavier_stars=Stage(heavier_stars, _heavier_stars_cost),
 )

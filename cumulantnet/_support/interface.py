@@ -71,6 +71,7 @@ class LinearKernel(NamedTuple):
     carry_factors: Stage
     pair_factors: Stage
     trace_slices: Stage
+    heavier_stars: Stage
 
 
 class KernelInput(NamedTuple):

@@ -27,6 +27,7 @@ from cumulantnet.runtime.propagation.schedule import Block
 from cumulantnet.runtime.propagation.storage import bands
 from cumulantnet.runtime.propagation.storage.compressed import CompressedThird
 from cumulantnet.runtime.propagation.storage.factored import FactoredThird, TracedFourth, without_overshoot
+from cumulantnet.runtime.propagation.storage.folding import folded
 from cumulantnet.runtime.propagation.storage.local import Diagonal, Local, Sparse, carried
 from cumulantnet.runtime.propagation.storage.state import LoweredMap, Mapped, State, StorageFormat, for_all_groups
 from cumulantnet.runtime.propagation.storage.whole import Whole, whole_state
@@ -81,8 +82,9 @@ def dense_activation(block: Block, state: State, linear: LoweredMap) -> RuleResu
     if spec.factored:
         mean, cov, gain, cp_factor, repeated, cp_weight = outputs
         third = FactoredThird(mapped.factors, gain, cp_factor, repeated, cp_weight)
-        if chain and (mapped.store or chain.share(linear.outputs)):
-            third = CompressedThird(**vars(third), cov=cov, entering=mapped, chain=chain)
+        if chain and (is_deep or mapped.store or chain.share(linear.outputs)):
+            fold = folded(builder, mapped, gain, constants[1]) if is_deep else None
+            third = CompressedThird(**vars(third), cov=cov, entering=mapped, chain=chain, fold=fold)
         outputs, higher = [mean, cov], [third, *higher]
     formats = (*(Whole(cumulant, outputs[0]) for cumulant in outputs), *higher)
     return RuleResult(State(formats, state.groups, linear.outputs), mapped.slices.get("rs"))

@@ -53,6 +53,19 @@ class Activated(NamedTuple):
     cov: Tensor
     variance: Tensor
     third: Tensor
+    fold: Tensor
+
+    def with_fold(self, remainder: Tensor) -> tuple[Tensor, Tensor]:
+        """`repeated` and `cp_weight`, where the factors and the `remainder` take on the heavier stars.
+
+        Entries with equal indices were exact, so `repeated` gives back what they gain.
+        """
+        added, heavier = self.fold.unbind(1)
+        older, variance = self.gain * remainder, self.cov.diagonal(dim1=1, dim2=2)
+        along = (heavier[:, None] * self.cp_factor).baddbmm(added[..., None], self.gain[:, None], alpha=2)
+        variances = torch.stack([variance, -self.gain.square() * self.variance], 2)
+        repeated = self.repeated.baddbmm(variances, torch.stack([older + added, older], 1), alpha=-1)
+        return repeated.addcmul(along, self.cp_factor, value=-1), self.cp_weight + heavier
 
     def trace(self, metric: Tensor) -> Tensor:
         """The sum over r of its G[r, r, s], for values that are scaled by `metric`."""
@@ -95,7 +108,8 @@ class Store:
             FactorFamily([leg.advanced(gain, triangle, multiply) for leg in each.legs], each.weights)
             for each in self.families
         ]
-        families.append(newborn(made.cp_factor, made.repeated, made.cp_weight, made.gain * made.variance, metric))
+        repeated, cp_weight = made.with_fold(self.remainder)
+        families.append(newborn(made.cp_factor, repeated, cp_weight, made.gain * made.variance, metric))
         missing = made.trace(metric)
         if (share := chain.share(weight.shape[1])) and not weight.is_meta:
             # Older families change slowly, so every second layer looks at them.
@@ -218,6 +232,7 @@ class CompressedThird(FactoredThird):
     cov: Value
     entering: Mapped
     chain: Chain
+    fold: Value | None
 
     def slice(self, linear: LoweredMap, wanted: Slice, mapped: Mapped) -> Value:
         builder, store, slices = linear.builder, self.entering.store, self.entering.slices
@@ -230,6 +245,7 @@ class CompressedThird(FactoredThird):
             self.cov,
             diagonal(builder, slices["rs"]),
             third,
+            self.fold or builder.full((self.cov.shape[0], 2, linear.inputs), 0.0),
         )
         entered = [store] if store else [value for family in self.older for value in family]
         op = _Carry(self.chain, is_whole=wanted.indices == "rst")
