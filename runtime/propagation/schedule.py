@@ -23,7 +23,6 @@ from cumulantnet.runtime.statistics.cumulants import Cumulants
 # Compressing takes longer than it saves below this width, and with fewer layers than _LAYERS + _UNITS / width.
 _NARROWEST, _LAYERS, _UNITS = 128, 8, 2048
 _USUAL_COMPRESSION = 1.0
-_LONG_RATIO = 1 / 20  # of depth to width
 
 
 class Chain(NamedTuple):
@@ -39,11 +38,10 @@ class Chain(NamedTuple):
     def share(self, width: int) -> float:
         """Of the terms' squared norm, what may be lost to save 4 width^3 operations in a layer.
 
-        Over the width, the loss keeps in step with the truncation's own error. Past _LONG_RATIO that error is mostly
-        in the old factors, so that keeping them gains little.
+        Over the width, the loss keeps in step with the truncation's own error.
         """
         compression = _USUAL_COMPRESSION * self.is_deep(width) if self.compression is None else self.compression
-        return compression * (1 + (self.length / width / _LONG_RATIO) ** 3) / width if width >= _NARROWEST else 0.0
+        return compression / width if width >= _NARROWEST else 0.0
 
 
 Mask = Collection[str] | Mapping[int, Collection[str]] | None

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -60,12 +60,16 @@ def activation_rule(block: Block, state: State, linear: LoweredMap) -> RuleResul
 def dense_activation(block: Block, state: State, linear: LoweredMap) -> RuleResult:
     assert block.spec is not None
     builder, spec, kernel = linear.builder, block.spec, activation_kernel(block.spec)
-    mapped = state.mapped(linear, kernel.slices, spec.factored)
-    slices = [mapped.slices[wanted.indices] for wanted in kernel.slices]
     if kernel.vertices:
         vertex = block.vertex
         op = DressedVertices(vertex.function, vertex.bypass, kernel.vertices, builder.dtype.itemsize, block.tolerance)
-        *constants, correction = builder.run(op, mapped.slices["r"], mapped.slices["rs"])
+        dressed = cache(partial(builder.run, op))
+        linear.vertices = lambda mean, cov: dressed(mean, cov)[1]
+        linear.tolerance = block.tolerance if block.position else 0  # a first layer stays exact
+    mapped = state.mapped(linear, kernel.slices, spec.factored)
+    slices = [mapped.slices[wanted.indices] for wanted in kernel.slices]
+    if kernel.vertices:
+        *constants, correction = dressed(mapped.slices["r"], mapped.slices["rs"])
     else:
         constants = _couplings(builder, block)
     outputs = list(builder.stage(kernel.activate, *slices, *constants))

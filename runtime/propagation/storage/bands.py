@@ -160,8 +160,14 @@ def through_rows(linear: Callable[[Tensor], Tensor], lines: int, band: Tensor) -
     is_recomputed = lines < band.shape[3] and torch.is_grad_enabled()
     each = partial(checkpoint, mapped, use_reentrant=False, preserve_rng_state=False) if is_recomputed else mapped
     halves = [each(band, first) for first in range(0, band.shape[3], lines)]
-    half = (torch.cat(halves, 2) if halves[1:] else halves[0]).flatten(1, 3)
-    return linear(half.mT.flatten(0, 1)).reshape(len(band), half.shape[2], -1)
+    return on_columns(linear, (torch.cat(halves, 2) if halves[1:] else halves[0]).flatten(1, 3))
+
+
+def on_columns(linear: Callable[[Tensor], Tensor], half: Tensor) -> Tensor:
+    """From S W^T to W S W^T. All groups are transposed as one matrix, for which torch has a far quicker loop."""
+    groups, n, m = half.shape
+    columns = half.reshape(groups * n, m).T.contiguous().view(m * groups, n)
+    return linear(columns).reshape(m, groups, m).transpose(0, 1).contiguous()
 
 
 def through_matrix(weight: Tensor, band: Tensor) -> Tensor:

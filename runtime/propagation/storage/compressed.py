@@ -2,14 +2,12 @@
 
 A chain of layers stretches few directions and shrinks the others. A basis is sent through the same chain and made
 orthonormal at each layer, which sorts its rows by how much they were stretched. So old legs need only the first rows.
-
-Dropped terms are small, but their traces, the sums over r of G[r, r, s], add up, and the next activation reads the
-trace above all. A closure makes up for it: the remainder e, which stands for e x covariance in the three places of e.
+Units that are off are not held, and G[r, r, s] is multiplied out only where r bends.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +20,6 @@ from cumulantnet.runtime.base.memory import require_memory
 from cumulantnet.runtime.propagation.program import Value
 from cumulantnet.runtime.propagation.schedule import Chain
 from cumulantnet.runtime.propagation.storage.cp_factors import (
-    TERMS,
     FactorFamily,
     Full,
     Held,
@@ -35,6 +32,8 @@ from cumulantnet.runtime.propagation.storage.cp_factors import (
     newborn,
 )
 from cumulantnet.runtime.propagation.storage.factored import FactoredThird, packed_third
+from cumulantnet.runtime.propagation.storage.live import HeldUnits, among, held_units, with_block
+from cumulantnet.runtime.propagation.storage.remainder import remainder_for, repeated_slice, trace
 from cumulantnet.runtime.propagation.storage.state import LoweredMap, Mapped, diagonal
 from cumulantnet.runtime.statistics.packing import packed_size
 
@@ -44,28 +43,34 @@ _LEAST_REACH = 1e-4
 
 
 class Activated(NamedTuple):
-    """What an activation gave, and the variances and the G[r, r, s] that entered it."""
+    """What an activation gave, and the covariance and the G[r, r, s] that entered it."""
 
     gain: Tensor
     cp_factor: Tensor
     repeated: Tensor
     cp_weight: Tensor
     cov: Tensor
-    variance: Tensor
+    entering_cov: Tensor
     third: Tensor
-    fold: Tensor
+    fold: Tensor  # (groups, width, 2): what the remainder and the cp_weight gain
 
-    def with_fold(self, remainder: Tensor) -> tuple[Tensor, Tensor]:
-        """`repeated` and `cp_weight`, where the factors and the `remainder` take on the heavier stars.
+    def on(self, units: Tensor | None) -> "Activated":
+        fold = among(self.fold, units, 1)
+        return Activated(*(among(part, units, *range(1, part.ndim)) for part in self[:-1]), fold)
 
-        Entries with equal indices were exact, so `repeated` gives back what they gain.
+    def family(self, remainder: Tensor, metric: Tensor) -> tuple[FactorFamily[Leg], Tensor]:
+        """Its own factors, and the remainder that it passes on.
+
+        Entries with equal indices are exact, so `repeated` gives back what the fold and the remainder add there.
         """
-        added, heavier = self.fold.unbind(1)
-        older, variance = self.gain * remainder, self.cov.diagonal(dim1=1, dim2=2)
-        along = (heavier[:, None] * self.cp_factor).baddbmm(added[..., None], self.gain[:, None], alpha=2)
-        variances = torch.stack([variance, -self.gain.square() * self.variance], 2)
-        repeated = self.repeated.baddbmm(variances, torch.stack([older + added, older], 1), alpha=-1)
-        return repeated.addcmul(along, self.cp_factor, value=-1), self.cp_weight + heavier
+        gain, (added, heavier) = self.gain, self.fold.unbind(2)
+        passed = gain * remainder + added
+        before = repeated_slice(remainder, self.entering_cov) * gain.square()[..., None]
+        change = repeated_slice(passed, self.cov).addcmul(before, gain[:, None], value=-1)
+        change.diagonal(dim1=1, dim2=2).div_(3)
+        repeated = (self.repeated - change).addcmul(self.cp_factor.square(), heavier[:, None], value=-1)
+        missing = gain * self.entering_cov.diagonal(dim1=1, dim2=2)
+        return newborn(self.cp_factor, repeated, self.cp_weight + heavier, missing, metric), passed
 
     def trace(self, metric: Tensor) -> Tensor:
         """The sum over r of its G[r, r, s], for values that are scaled by `metric`."""
@@ -78,17 +83,20 @@ class Activated(NamedTuple):
 
 @dataclass(frozen=True)
 class Store:
-    """The third cumulant of z."""
+    """The third cumulant of z on the `held` units."""
 
     families: Sequence[Held]
-    basis: Tensor  # (groups, rank, width)
-    remainder: Tensor  # (groups, width)
+    basis: Tensor  # (groups, rank, held)
+    remainder: Tensor  # (groups, held)
+    held: HeldUnits
+    outline: Tensor  # (groups, width): the remainder that would stand for all of it
 
     @classmethod
     def of(cls, factors: Sequence[Tensor], like: Tensor) -> "Store":
         """From factors that are not compressed. `like` is (1, width)."""
         families = [inherited(*factors[start : start + 4]) for start in range(0, len(factors), 4)]
-        return cls(families, like.new_zeros(1, 0, like.shape[1]), torch.zeros_like(like))
+        zeros = torch.zeros_like(like)
+        return cls(families, like.new_zeros(1, 0, like.shape[1]), zeros, HeldUnits(), zeros)
 
     @property
     def rank(self) -> int:
@@ -99,27 +107,34 @@ class Store:
     def entries(self) -> int:
         return sum(leg.values.numel() for family in self.families for leg in family.legs)
 
-    def carried(self, backend: Backend, made: Activated, weight: Tensor, chain: Chain) -> "Store":
+    def carried(self, backend: Backend, made: Activated, weight: Tensor, chain: Chain, held: HeldUnits) -> "Store":
         """The third cumulant of weight @ phi(z). It is pruned in between, where `_metric` scales the values."""
-        multiply, metric = multiplier(backend), _metric(weight, made.variance)
+        share = 0 if weight.is_meta else chain.share(weight.shape[1])
+        made, weight = made.on(self.held.units), among(weight, self.held.units, 1)
+        multiply, metric = multiplier(backend), _metric(weight, made.entering_cov.diagonal(dim1=1, dim2=2))
         gain = made.gain * metric
         basis, triangle = self._orthonormal(gain, multiply)
         families: list[FactorFamily[Leg]] = [
             FactorFamily([leg.advanced(gain, triangle, multiply) for leg in each.legs], each.weights)
             for each in self.families
         ]
-        repeated, cp_weight = made.with_fold(self.remainder)
-        families.append(newborn(made.cp_factor, repeated, cp_weight, made.gain * made.variance, metric))
-        missing = made.trace(metric)
-        if (share := chain.share(weight.shape[1])) and not weight.is_meta:
-            # Older families change slowly, so every second layer looks at them.
-            families = Pruner(basis, multiply).pruned(families, share, spared=chain.place % 2 * len(self.families))
-        for family in families:
-            missing = missing - trace(family, basis, multiply)
-        remainder = remainder_for(missing, made.cov, metric)
-        onward = weight.mT.contiguous() / metric[..., None]
+        own, remainder = made.family(self.remainder, metric)
+        families.append(own)
+        lost = torch.zeros_like(gain)[:, None]
+        if share:
+            spared = chain.place % 2 * len(self.families)  # older families change slowly
+            pruned = Pruner(basis, multiply).pruned(families, share, spared)
+            for family in families[spared:]:
+                lost = lost + trace(family, basis, multiply)
+            for family in pruned[spared:]:
+                lost = lost - trace(family, basis, multiply)
+            families = pruned
+        restored, outline = remainder_for(torch.cat([lost, made.trace(metric)], 1), made.cov, metric).unbind(1)
+        to_held = among(weight, held.units, 0).mT
+        onward = to_held.contiguous() / metric[..., None]
         mapped = [FactorFamily([leg.mapped(onward, multiply) for leg in each.legs], each.weights) for each in families]
-        return Store(merged(mapped, len(weight)), multiply(basis, onward), remainder @ weight.mT)
+        remainder = (remainder + restored) @ to_held
+        return Store(merged(mapped, onward.shape[2]), multiply(basis, onward), remainder, held, outline @ weight.mT)
 
     def _orthonormal(self, gain: Tensor, multiply: Multiply) -> tuple[Tensor, Tensor]:
         """The basis after the activation, and the triangle that turns it back into the old one times `gain`."""
@@ -135,24 +150,27 @@ class Store:
         triangle = torch.linalg.cholesky_ex(gram).L
         return torch.linalg.solve_triangular(triangle, rows, upper=False), triangle
 
-    def _in_full(self, family: Held, multiply: Multiply) -> list[Tensor]:
+    def _in_full(self, family: Held, multiply: Multiply, bent: int | None = None) -> list[Tensor]:
         return [
-            leg.values if isinstance(leg, Full) else multiply(leg.values, self.basis[:, : leg.rank])
+            leg.values[..., :bent] if isinstance(leg, Full) else multiply(leg.values, self.basis[:, : leg.rank, :bent])
             for leg in family.legs
         ]
 
     def repeated(self, backend: Backend, cov: Tensor) -> Tensor:
-        """G[r, r, s], given the covariance of z."""
-        multiply, basis = multiplier(backend), self.basis[:, : self.rank]
-        total, in_basis = repeated_slice(self.remainder, cov), torch.zeros_like(basis)
+        """G[r, r, s], given the covariance of z. Where r does not bend or s is not held, it is the outline's."""
+        (units, bent), multiply, basis = self.held, multiplier(backend), self.basis[:, : self.rank]
+        total = repeated_slice(self.remainder, among(cov, units, 1, 2))[:, :bent]
+        in_basis = basis.new_zeros(basis[..., :bent].shape)
         for family in self.families:
-            partners = backend.call(linear_kernel().pair_factors, [*self._in_full(family, multiply), family.weights])
+            legs = self._in_full(family, multiply, bent)
+            partners = backend.call(linear_kernel().pair_factors, [*legs, family.weights])
             for leg, partner in zip(family.legs, partners, strict=True):
                 if isinstance(leg, Short):
                     in_basis[:, : leg.rank] += multiply(leg.values.mT, partner)
                 else:
                     total = multiply(partner.mT, leg.values, total)
-        return multiply(in_basis.mT, basis, total)
+        total = multiply(in_basis.mT, basis, total)
+        return total if units is None else with_block(repeated_slice(self.outline, cov), units[:bent], units, total)
 
     def whole(self, backend: Backend, cov: Tensor) -> Tensor:
         """Every entry, packed."""
@@ -172,54 +190,6 @@ def _metric(weight: Tensor, variance: Tensor) -> Tensor:
     return reach.sqrt() * divisor(variance.detach().abs().mean(1, keepdim=True)).rsqrt()
 
 
-_STEPS = 12  # each at least halves the error of the vector
-
-
-def trace(family: FactorFamily[Leg], basis: Tensor, multiply: Multiply) -> Tensor:
-    """Of shape (groups, 1, width). The rows of `basis` are orthonormal."""
-    legs, ranks = family.legs, [leg.rank if isinstance(leg, Short) else None for leg in family.legs]
-
-    @cache
-    def coordinates(place: int) -> Tensor:
-        return legs[place].coordinates(basis[:, : max(filter(None, ranks))], multiply)
-
-    @cache
-    def overlap(a: int, b: int) -> Tensor:
-        if a == b:
-            return legs[a].squares
-        if rank := min(filter(None, (ranks[a], ranks[b])), default=0):
-            return (coordinates(a)[..., :rank] * coordinates(b)[..., :rank]).sum(2)
-        one, other = legs[a], legs[b]
-        assert not isinstance(one, Short) and isinstance(other, Full)
-        return one.along(other.values)
-
-    shares = [torch.zeros_like(family.weights[0])] * len(legs)
-    for weight, (arm, middle) in zip([*family.weights, torch.ones_like(shares[0])], TERMS, strict=True):
-        shares[middle] = shares[middle].addcmul(weight, overlap(arm, arm))
-        shares[arm] = shares[arm].addcmul(weight, overlap(*sorted((arm, middle))), value=2)
-    first, *others = (leg.summed(share, basis) for leg, share in zip(legs, shares, strict=True))
-    return sum(others, first)
-
-
-def remainder_for(missing: Tensor, cov: Tensor, metric: Tensor) -> Tensor:
-    """The vector with this trace, which is one of values that are scaled by `metric`."""
-    squares = metric.square()[..., None]
-    total = divisor((squares * cov.diagonal(dim1=1, dim2=2).abs()[..., None]).sum(1, keepdim=True))
-    # The trace of e x cov is (total + 2 cov) e, and the eigenvalues of that lie between 1 and 3 totals.
-    step = cov * (-squares / total)
-    step.diagonal(dim1=1, dim2=2).add_(0.5)
-    first: Tensor = missing / (2 * total * metric[:, None])
-    vector = first
-    for _ in range(_STEPS - 1):
-        vector = torch.baddbmm(first, vector, step)
-    return vector[:, 0]
-
-
-def repeated_slice(remainder: Tensor, cov: Tensor) -> Tensor:
-    """Its part of G[r, r, s]."""
-    return (cov.diagonal(dim1=1, dim2=2)[..., None] * remainder[:, None]).addcmul(remainder[..., None], cov, value=2)
-
-
 # For a plan, measured: how the size follows the share, how often an entry is copied, and the other operations on it.
 _SIZE, _SIZE_EXPONENT, _LEAST_SHARE = 0.55, -0.3, 1e-12
 _COPIES, _NEWBORN_COPIES, _PASSES = 16, 8, 100
@@ -237,19 +207,13 @@ class CompressedThird(FactoredThird):
     def slice(self, linear: LoweredMap, wanted: Slice, mapped: Mapped) -> Value:
         builder, store, slices = linear.builder, self.entering.store, self.entering.slices
         third = slices.get("rrs") or builder.full(self.cov.shape, 0.0)
-        made = (
-            self.gain,
-            self.cp_factor,
-            self.repeated,
-            self.cp_weight,
-            self.cov,
-            diagonal(builder, slices["rs"]),
-            third,
-            self.fold or builder.full((self.cov.shape[0], 2, linear.inputs), 0.0),
-        )
+        fold = self.fold or builder.full((*self.gain.shape, 2), 0.0)
+        made = self.gain, self.cp_factor, self.repeated, self.cp_weight, self.cov, slices["rs"], third, fold
         entered = [store] if store else [value for family in self.older for value in family]
         op = _Carry(self.chain, is_whole=wanted.indices == "rst")
-        mapped.store, found = builder.run(op, linear.weight, mapped.slices["rs"], *made, *entered)
+        mean, cov = mapped.slices["r"], mapped.slices["rs"]
+        vertices = linear.vertices(mean, cov) if linear.vertices and not op.is_whole else builder.full((0,), 0.0)
+        mapped.store, found = builder.run(op, linear.weight, cov, vertices, *made, *entered)
         if not op.is_whole:
             mapped.spare["rrs"] = found
         return diagonal(builder, found) if wanted.indices == "rrr" else found
@@ -284,7 +248,7 @@ class _Carry:
 
     def run(self, backend: Backend, values: Sequence[Any]) -> Sequence[Any]:
         """Each group has a store of its own, since what is pruned depends on its numbers."""
-        weight, cov, *others = values
+        weight, cov, vertices, *others = values
         made, entered = others[: len(Activated._fields)], others[len(Activated._fields) :]
         activated = [Activated(*parts) for parts in _by_group(made)]
         if len(entered) == 1:
@@ -296,7 +260,11 @@ class _Carry:
             m, n = weight.shape
             needed = sum(_working_entries(1, m, n, store.entries // (3 * n)) for store in stores) * weight.itemsize
             require_memory(needed, "carrying factors that do not shrink", "Raise compression, or use fewer groups.")
-        stores = [store.carried(backend, own, weight, self.chain) for store, own in zip(stores, activated, strict=True)]
+        held = [HeldUnits()] * len(cov)
+        if (share := self.chain.share(len(weight))) and vertices.numel() and not weight.is_meta:
+            held = list(map(partial(held_units, share), vertices[0].unbind(1), cov.diagonal(dim1=1, dim2=2)))
+        parts = zip(stores, activated, held, strict=True)
+        stores = [store.carried(backend, own, weight, self.chain, units) for store, own, units in parts]
         read = Store.whole if self.is_whole else Store.repeated
         found = [read(store, backend, own) for store, (own,) in zip(stores, _by_group([cov]), strict=True)]
         return stores, torch.cat(found) if found[1:] else found[0]

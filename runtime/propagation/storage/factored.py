@@ -14,6 +14,7 @@ from cumulantnet._support.interface import Slice
 from cumulantnet.runtime.backends.kernels import linear_kernel
 from cumulantnet.runtime.backends.ops import Add
 from cumulantnet.runtime.propagation.program import Builder, Value
+from cumulantnet.runtime.propagation.storage.live import mapped_from
 from cumulantnet.runtime.propagation.storage.state import Factors, LoweredMap, Mapped, diagonal
 from cumulantnet.runtime.statistics.packing import pack, packed_size, unpack
 
@@ -33,7 +34,8 @@ class FactoredThird:
         *opened, total = builder.stage(kernel.open_factors, weight, self.cp_factor, self.repeated, self.cp_weight)
         factors = [(*opened, self.cp_weight)]
         for older in self.older:
-            *carried, part = builder.stage(kernel.carry_factors, weight, self.gain, *older)
+            given = (self.gain, (1,)), *((factor, (1,)) for factor in older[:3]), (older[3], ())
+            *carried, part = mapped_from(linear, mapped.live, kernel.carry_factors, *given)
             factors.append((*carried, older[3]))
             total = _sum(builder, total, part)
         mapped.factors, mapped.spare["rrs"] = tuple(factors), total

@@ -17,14 +17,15 @@ _RIDGE = 1e-3  # where all correlations are equal, the two shapes cannot be told
 
 
 def folded(builder: Builder, entering: Mapped, gain: Value, vertices: Value) -> Value | None:
-    """What the remainder and the cp_weight gain, (groups, 2, units). None before there are higher orders."""
+    """What the remainder and the cp_weight gain, (groups, units, 2). None before there are higher orders."""
     if not {"rrs", "rrss"} <= entering.slices.keys():
         return None
     cov, (groups, units) = entering.slices["rs"], gain.shape
-    (stars,) = builder.stage(linear_kernel().heavier_stars, cov, *map(entering.slices.get, ("rrs", "rrss")), vertices)
+    slices = [entering.slices[indices] for indices in ("rs", "rrs", "rrss")]
+    (stars,) = builder.stage(linear_kernel().heavier_stars, *slices, vertices)
     entries = groups * units**2
     return builder.compute(
-        "fold", fitted, stars, cov, gain, shape=(groups, 2, units), operations=14 * entries, scratch=3 * entries
+        "fold", fitted, stars, cov, gain, shape=(groups, units, 2), operations=14 * entries, scratch=3 * entries
     )
 
 
@@ -41,4 +42,4 @@ def fitted(stars: Tensor, cov: Tensor, gain: Tensor) -> Tensor:
     mean, mean_square = (torch.bmm(x, passed[..., None])[..., 0] / total for x in (squares, squares.square()))
     level = (stars.sum(2) - stars.diagonal(dim1=1, dim2=2)) / total
     slope = (torch.linalg.vecdot(stars, squares) / total - level * mean) / divisor((1 + _RIDGE) * mean_square - mean**2)
-    return torch.stack([level - slope * mean, slope * inverse], 1)
+    return torch.stack([level - slope * mean, slope * inverse], 2)

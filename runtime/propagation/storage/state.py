@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol, runtime_checkable
@@ -20,6 +20,10 @@ Factors = tuple[Value, ...]
 
 class LoweredMap:
     """A linear map from `inputs` to `outputs` units. Its matrix enters the Program only if a form asks for it."""
+
+    # Where an activation reads the result: its vertices, given the mean and covariance, and the error that it allows.
+    vertices: Callable[[Value, Value], Value] | None = None
+    tolerance = 0.0
 
     def __init__(self, builder: Builder, inputs: int, position: int | None = None) -> None:
         """The map at this position of the operands, or else the identity."""
@@ -71,6 +75,7 @@ class Mapped:
     slices: dict[str, Value] = field(default_factory=dict)
     factors: tuple[Factors, ...] = ()
     store: Value | None = None  # holds the factors where they are compressed
+    live: Value | None = None  # the inputs that are not off
     spare: dict[str, Value] = field(default_factory=dict)  # slices that a stage gave along with another
 
 

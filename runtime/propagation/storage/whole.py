@@ -1,5 +1,6 @@
 """Cumulants with every entry stored: dense up to order 2, and packed from order 3 on."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +10,9 @@ from torch import Tensor
 from cumulantnet._support.interface import Slice
 from cumulantnet.runtime.frontend.maps import Operator
 from cumulantnet.runtime.propagation.program import Value
+from cumulantnet.runtime.propagation.storage.bands import on_columns
 from cumulantnet.runtime.propagation.storage.factored import factors_of
+from cumulantnet.runtime.propagation.storage.live import live_inputs, mapped_from
 from cumulantnet.runtime.propagation.storage.state import Factors, LoweredMap, Mapped, State, diagonal
 
 
@@ -24,9 +27,14 @@ class Whole:
             return x
         if wanted.order <= 2 and (linear.operator or linear.is_shift):
             return self._without_matrix(linear, wanted)
+        if wanted.order == 1:
+            return builder.stage(wanted.map, linear.weight, x, linear.bias)[0]
+        if wanted.order == 2:
+            mapped.live = live_inputs(linear, x)
+        axes = [wanted.order] if wanted.order > 2 and not wanted.arrange else Counter(wanted.indices).values()
         if wanted.arrange:
             (x,) = builder.stage(wanted.arrange, self.mean, x, cached=True)
-        return builder.stage(wanted.map, linear.weight, x, *([linear.bias] if wanted.order == 1 else []))[0]
+        return mapped_from(linear, mapped.live, wanted.map, (x, tuple(axes)))[0]
 
     def _without_matrix(self, linear: LoweredMap, wanted: Slice) -> Value:
         builder, operator, x = linear.builder, linear.operator, self.cumulant
@@ -56,9 +64,8 @@ class Whole:
 
 def mapped_covariance(operator: Operator, cov: Tensor) -> Tensor:
     """The map on the rows, and then on the columns."""
-    groups, n, m = len(cov), operator.inputs, operator.outputs
-    half = operator.linear(cov.reshape(groups * n, n)).reshape(groups, n, m)
-    return operator.linear(half.mT.reshape(groups * m, n)).reshape(groups, m, m)
+    half = operator.linear(cov.flatten(0, 1)).unflatten(0, cov.shape[:2])
+    return on_columns(operator.linear, half)
 
 
 def whole_state(cumulants: Sequence[Value]) -> State:

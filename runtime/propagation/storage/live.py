@@ -1,0 +1,138 @@
+"""Skips what does not bend: units that are off leave the products, and linear ones read no third cumulant.
+
+Which these are shows only in a run. So a plan counts every unit.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cumulantnet._support.interface import Cost, Shape, Stage, StageCost
+from cumulantnet.runtime.backends.backends import Backend
+from cumulantnet.runtime.backends.ops import KernelStage
+from cumulantnet.runtime.propagation.program import Value
+from cumulantnet.runtime.propagation.storage.state import LoweredMap
+from cumulantnet.runtime.statistics.packing import selected_positions
+
+# Less would not repay the copies: the operations of a stage on one group, and the share of its inputs that are off.
+_LEAST_OPERATIONS, _LEAST_OFF = 2.5e8, 1 / 4
+
+
+def _beyond(sizes: Tensor, share: float) -> Tensor:
+    """False for the smallest entries of each row, as long as they hold less than this share of its sum."""
+    rising, order = sizes.sort(stable=True)
+    is_small = rising.cumsum(-1) < share * sizes.sum(-1, keepdim=True)
+    return torch.empty_like(is_small).scatter_(-1, order, ~is_small)
+
+
+def among(x: Tensor, units: Tensor | None, *axes: int) -> Tensor:
+    """None stands for all units."""
+    for axis in axes if units is not None else ():
+        x = x.index_select(axis, units)
+    return x
+
+
+def live_inputs(linear: LoweredMap, cov: Value) -> Value | None:
+    """None where all count. They do for a gradient, which need not be small where a unit's share is."""
+    if not linear.tolerance or linear.builder.device.type != "cpu" or cov.tracked or linear.weight.tracked:
+        return None
+    (groups, n, _), m = cov.shape, linear.outputs
+    function, work = partial(live_units, linear.tolerance), groups * n * (3 * n + 4 * m)
+    return linear.builder.compute(
+        "live units", function, linear.weight, cov, shape=(groups, n), operations=work, scratch=n * (n + m)
+    )
+
+
+def live_units(tolerance: float, weight: Tensor, cov: Tensor) -> Tensor:
+    """Without the others, the covariance changes by less than `tolerance` of its Frobenius norm.
+
+    There each unit is scaled by its reach: its weights, each over what its output would get from independent inputs.
+    So a unit stays if any output depends on it, however small that output is.
+    """
+    squares, variance = weight.square(), cov.diagonal(dim1=1, dim2=2).abs()
+    reach = (variance @ squares.mT).clamp(min=torch.finfo(cov.dtype).tiny ** 0.75).reciprocal() @ squares
+    shares, live = reach * variance, torch.ones_like(variance, dtype=torch.bool)
+    is_promising = (shares < tolerance * shares.sum(1, keepdim=True)).sum(1) >= _LEAST_OFF * weight.shape[1]
+    for group in is_promising.nonzero()[:, 0].tolist():
+        own, scale = cov[group], reach[group]
+        live[group] = _beyond(torch.linalg.vecdot(own * scale, own) * scale, tolerance**2 / 2)  # rows and columns
+    return live | (live.sum(1, keepdim=True) > (1 - _LEAST_OFF) * weight.shape[1])
+
+
+def mapped_from(
+    linear: LoweredMap, live: Value | None, stage: Stage, *inputs: tuple[Value, tuple[int, ...]]
+) -> tuple[Value, ...]:
+    """A stage that takes the weight and then these values. Each has the orders of its packed axes over the inputs."""
+    values, axes = zip(*inputs, strict=True)
+    cost = stage.cost(linear.weight.shape, *(value.shape for value in values))
+    is_large = sum(step.operations for step in cost.forward) >= _LEAST_OPERATIONS * values[0].shape[0]
+    if live and is_large and not any(value.tracked for value in values):
+        return linear.builder.run(_OnLiveInputs(KernelStage(stage), axes), linear.weight, *values, live)
+    return linear.builder.stage(stage, linear.weight, *values)
+
+
+@dataclass(frozen=True)
+class _OnLiveInputs:
+    """A kernel knows no sizes, so each group can take it on its own live inputs."""
+
+    op: KernelStage
+    axes: tuple[tuple[int, ...], ...]
+
+    @property
+    def name(self) -> str:
+        return self.op.name
+
+    def cost(self, *shapes: Shape) -> StageCost:
+        cost = self.op.cost(*shapes[:-1])
+        copies = math.prod(shapes[0]) + sum(math.prod(shape[1:]) for shape in shapes[1:])
+        return cost._replace(forward=[*cost.forward, Cost("live units", entries=copies)])
+
+    def run(self, backend: Backend, inputs: Sequence[Any]) -> Sequence[Any]:
+        weight, *values, live = inputs
+        if live.all():
+            return self.op.run(backend, [weight, *values])
+        results: list[Tensor] = []
+        for group, is_live in enumerate(live):
+            units = is_live.nonzero()[:, 0]
+            parts = [_cut(value[group], units, orders)[None] for value, orders in zip(values, self.axes, strict=True)]
+            found = self.op.run(backend, [weight.index_select(1, units), *parts])
+            if len(live) == 1:
+                return found
+            results = results or [part.new_empty(len(live), *part.shape[1:]) for part in found]
+            for result, part in zip(results, found, strict=True):
+                result[group] = part[0]
+        return results
+
+
+def _cut(x: Tensor, units: Tensor, orders: Sequence[int]) -> Tensor:
+    for axis, order in enumerate(orders):
+        x = x.index_select(axis, units if order == 1 else selected_positions(units.tolist(), order))
+    return x
+
+
+def with_block(matrices: Tensor, rows: Tensor, columns: Tensor, block: Tensor) -> Tensor:
+    """In place."""
+    return matrices.index_copy_(1, rows, matrices.index_select(1, rows).index_copy_(2, columns, block))
+
+
+class HeldUnits(NamedTuple):
+    """The units that are not off, of which the first are `bent`. None stands for all."""
+
+    units: Tensor | None = None
+    bent: int | None = None
+
+
+def held_units(share: float, vertices: Tensor, variance: Tensor) -> HeldUnits:
+    """For one group's v_k, (legs, units). Order 3 passes a unit through v_1, and acts on it through v_2 and v_3.
+
+    The units that are left out hold less than `share` of the squares of either.
+    """
+    squares = [(v.square() * variance.abs() ** k / math.factorial(k + 1)) for k, v in enumerate(vertices.detach()[1:4])]
+    passes, bends = (_beyond(sizes, share) for sizes in (squares[0], sum(squares[1:], 0 * variance)))
+    bent, linear = bends.nonzero()[:, 0], (passes & ~bends).nonzero()[:, 0]
+    return HeldUnits() if len(bent) in (0, len(variance)) else HeldUnits(torch.cat([bent, linear]), len(bent))
