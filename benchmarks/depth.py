@@ -29,7 +29,7 @@ class Case(NamedTuple):
     chunks: int  # of the reference
 
 
-CASES = [Case(256, 32, 4, 2), Case(1024, 16, 1, 16)]
+CASES = [Case(256, 32, 4, 2), Case(1024, 16, 1, 40)]
 # A call, with a place for its depth, and the lesser of two depths.
 GROWTH = {"loss and gradient": ("deep_loss 300 {}", 3), "propagate": ("deep 256 {} 0", 10)}
 
@@ -104,7 +104,7 @@ def main() -> None:
     warnings.simplefilter("ignore", cn.CumulantNetWarning)
     torch.set_num_threads(1)
     print(f"{processor()}, 1 thread, in CPU time")
-    print("The first run samples references, 1.2e14 operations in all, and keeps them in the cache folder.")
+    print("The first run samples references, 2.8e14 operations in all, and keeps them in the cache folder.")
     for case in CASES:
         for seed in range(case.seeds if arguments.only in f"Width {case.width}, depth {case.depth}" else 0):
             print(*report(case, seed), sep="\n", flush=True)

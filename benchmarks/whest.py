@@ -1,4 +1,4 @@
-"""The networks of `depth` in the harness of the package whestbench, which must be installed: `python -m benchmarks.whest`."""
+"""The networks of `depth` in the harness of whestbench, if it is installed: `python -m benchmarks.whest`."""
 
 import argparse
 import warnings

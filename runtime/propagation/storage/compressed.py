@@ -55,8 +55,8 @@ class Activated(NamedTuple):
     fold: Tensor  # (groups, width, 2): what the remainder and the cp_weight gain
 
     def on(self, units: Tensor | None) -> "Activated":
-        fold = among(self.fold, units, 1)
-        return Activated(*(among(part, units, *range(1, part.ndim)) for part in self[:-1]), fold)
+        parts = [among(part, units, *range(1, part.ndim)) for part in self[:-1]]
+        return Activated._make([*parts, among(self.fold, units, 1)])
 
     def family(self, remainder: Tensor, metric: Tensor) -> tuple[FactorFamily[Leg], Tensor]:
         """Its own factors, and the remainder that it passes on.
@@ -236,7 +236,7 @@ class _Carry:
         (m, n), groups = shapes[0], shapes[1][0]
         families = min(self.chain.place + 1, max(1, _SIZE * (self.chain.share(n) or _LEAST_SHARE) ** _SIZE_EXPONENT))
         rank = round(families * n)
-        products = groups * m * (7 * (m + n) * rank - 4 * n * n)
+        products = groups * m * (4 * (m + n) * rank - 3 * n * n)
         store, found = (groups, m, 3 * rank), (groups, packed_size(m, 3)) if self.is_whole else (groups, m, m)
         entries = _working_entries(groups, m, n, rank)
         if self.is_whole:

@@ -32,8 +32,8 @@ def _beyond(sizes: Tensor, share: float) -> Tensor:
 
 def among(x: Tensor, units: Tensor | None, *axes: int) -> Tensor:
     """None stands for all units."""
-    for axis in axes if units is not None else ():
-        x = x.index_select(axis, units)
+    for axis in axes:
+        x = x if units is None else x.index_select(axis, units)
     return x
 
 
@@ -132,7 +132,8 @@ def held_units(share: float, vertices: Tensor, variance: Tensor) -> HeldUnits:
 
     The units that are left out hold less than `share` of the squares of either.
     """
-    squares = [(v.square() * variance.abs() ** k / math.factorial(k + 1)) for k, v in enumerate(vertices.detach()[1:4])]
-    passes, bends = (_beyond(sizes, share) for sizes in (squares[0], sum(squares[1:], 0 * variance)))
+    legs, variance = torch.arange(len(vertices[1:4]), device=variance.device), variance.detach().abs()
+    squares = vertices.detach()[1:4].square() * variance ** legs[:, None] / (legs + 1).cumprod(0)[:, None]
+    passes, bends = _beyond(torch.stack([squares[:1].sum(0), squares[1:].sum(0)]), share)
     bent, linear = bends.nonzero()[:, 0], (passes & ~bends).nonzero()[:, 0]
     return HeldUnits() if len(bent) in (0, len(variance)) else HeldUnits(torch.cat([bent, linear]), len(bent))

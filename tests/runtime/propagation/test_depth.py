@@ -14,9 +14,14 @@ from torch.utils.flop_counter import FlopCounterMode
 import cumulantnet as cn
 from cumulantnet.runtime.backends import backends
 from cumulantnet.runtime.backends.backends import NUMBA
+from cumulantnet.runtime.backends.kernels import linear_kernel
 from cumulantnet.runtime.propagation import lowering, schedule
-from cumulantnet.runtime.propagation.storage.compressed import remainder_for
+from cumulantnet.runtime.propagation.rules import activation as activation_rule
+from cumulantnet.runtime.propagation.storage import compressed
 from cumulantnet.runtime.propagation.storage.factored import _implied_fourth, _without_overshoot
+from cumulantnet.runtime.propagation.storage.folding import fitted
+from cumulantnet.runtime.propagation.storage.live import HeldUnits
+from cumulantnet.runtime.propagation.storage.remainder import remainder_for
 
 WIDTH = 128
 
@@ -164,9 +169,59 @@ def test_the_remainder_has_the_missing_trace():
     generator = torch.Generator().manual_seed(0)
     root, missing, metric = (torch.rand(2, rows, 6, dtype=torch.float64, generator=generator) for rows in (3, 1, 1))
     cov, metric = root.mT @ root, metric[:, 0] + 0.1
-    once = torch.einsum("grs,gt->grst", cov, remainder_for(missing, cov, metric))
+    once = torch.einsum("grs,gt->grst", cov, remainder_for(missing, cov, metric)[:, 0])
     third = once + once.transpose(1, 3) + once.transpose(2, 3)
     assert gap(torch.einsum("grrs,gr,gs->gs", third, metric**2, metric), missing[:, 0]) < 1e-3
+
+
+def random_covariance(width, inputs):
+    root = torch.randn(width, inputs, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    return root @ root.T / inputs
+
+
+def test_the_fold_is_exact_for_stars_of_its_two_shapes():
+    cov = random_covariance(30, 8)
+    gain, a, b = torch.randn(3, 30, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
+    stars = (gain**2 * (a[:, None] * cov.diag() + b[:, None] * cov**2)).fill_diagonal_(99)
+    assert gap(fitted(stars[None], cov[None], gain[None])[0], torch.stack([a, b], 1)) < 0.01
+
+
+def test_the_fold_passes_a_fluctuating_scale_through_a_relu():
+    """A scale of small variance v gives any values the third cumulant 2 v mean x cov, and relu(s z) = s relu(z)."""
+    v, mean, cov = 0.01, torch.linspace(-2, 2, 200, dtype=torch.float64), random_covariance(200, 2000)
+    variance, remainder = cov.diag(), 2 * v * mean
+    std, t = variance.sqrt(), mean / variance.sqrt()
+    gain, density = torch.special.ndtr(t), (-t * t / 2).exp() / math.sqrt(2 * math.pi)
+    vertices = torch.stack([mean * gain + std * density, gain, density / std, -t * density / variance])
+    third = variance[:, None] * remainder + 2 * remainder[:, None] * cov
+    fourth = 4 * v * (variance[:, None] * variance + 2 * cov**2)
+    (stars,) = linear_kernel().heavier_stars.function(cov[None], third[None], fourth[None], vertices[None, :, None])
+    added = fitted(stars, cov[None], gain[None])[0, :, 0]
+    assert gap(gain * remainder + added, 2 * v * vertices[0]) < 0.02 < 0.2 < gap(gain * remainder, 2 * v * vertices[0])
+
+
+def test_the_fold_brings_a_deep_network_nearer_to_its_samples(monkeypatch):
+    model, x = network([WIDTH] * 27, seed=3, bias_std=0.0, dtype=torch.float32), standard(WIDTH, torch.float32)
+    half = torch.randn(20_000, WIDTH, generator=torch.Generator().manual_seed(0))
+    truth = model(torch.cat([half, -half])).mean(0)
+
+    def error():
+        monkeypatch.setattr(lowering, "_remembered", {})
+        return gap(cn.propagate(model, x, wide(), "torch", order=1, allow_invalid=True).mean, truth)
+
+    usual = error()
+    monkeypatch.setattr(activation_rule, "folded", lambda *_: None)
+    assert usual < 0.8 * error()
+
+
+def test_units_that_do_not_bend_cost_less_and_change_little(deep, monkeypatch):
+    usual, less = products(*deep, wide())
+    monkeypatch.setattr(compressed, "held_units", lambda *_: HeldUnits())
+    with_all, more = products(*deep, wide())
+    gaussian = cn.propagate(*deep, 2, "torch")
+    assert less < 0.85 * more
+    assert gap(usual.mean, with_all.mean) < gap(gaussian.mean, with_all.mean) / 10
+    assert gap(usual.cov, with_all.cov) < gap(gaussian.cov, with_all.cov) / 10
 
 
 def test_the_implied_fourth_order_is_that_of_a_bent_gaussian():

@@ -1,0 +1,118 @@
+"""Units that are off leave the products, within the stated bound."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import cumulantnet as cn
+from cumulantnet._support.gaussian_series import SERIES_TOLERANCE
+from cumulantnet.runtime.propagation import lowering
+from cumulantnet.runtime.propagation.storage import live
+
+WIDE = cn.Truncation(3, wide=True)
+
+
+def network(width=24, activation=nn.ReLU, weight_std=1.4):
+    widths = [30, width, width, width, 3]
+    model = cn.mlp(widths, activation(), 0, weight_std=weight_std, bias_std=0.1, dtype=torch.float64)
+    return model.requires_grad_(False)
+
+
+def images(count=3, std=0.03):
+    return cn.noisy(torch.randn(3, 30, dtype=torch.float64, generator=torch.Generator().manual_seed(0))[:count], std)
+
+
+def gap(a, b):
+    return float((a - b).norm() / b.norm())
+
+
+@pytest.fixture
+def kept_and_dropped(monkeypatch):
+    """A call's result and its operations: with every unit, and where every layer counts as large."""
+
+    def both(call):
+        for least in (math.inf, 0):
+            monkeypatch.setattr(live, "_LEAST_OPERATIONS", least)
+            monkeypatch.setattr(lowering, "_remembered", {})
+            with FlopCounterMode(display=False) as counter:
+                result = call()
+            yield result, counter.get_total_flops()
+
+    return both
+
+
+@pytest.mark.parametrize(
+    ("truncation", "backend"),
+    [(2, "numba"), (WIDE, "numba"), *((each, "torch") for each in (2, 3, 4, WIDE, cn.Truncation(2, components=3)))],
+)
+def test_every_order_loses_next_to_nothing(truncation, backend, kept_and_dropped):
+    model, x = network(), images()
+    (kept, more), (dropped, less) = kept_and_dropped(
+        lambda: cn.propagate(model, x, truncation, backend, allow_invalid=True)
+    )
+    assert 0 < gap(dropped.cov, kept.cov) < SERIES_TOLERANCE
+    std = float(kept.cov.diagonal(dim1=1, dim2=2).mean().sqrt())
+    for order, (found, expected) in enumerate(zip(dropped, kept, strict=True), 1):
+        assert (found - expected).abs().max() < 1e-3 * std**order
+    assert backend == "numba" or less < 0.9 * more
+
+
+def test_saturated_units_are_off_too(kept_and_dropped):
+    model, x = network(64, nn.Tanh, 12), images(std=1e-3)
+    (kept, more), (dropped, less) = kept_and_dropped(lambda: cn.propagate(model, x, 2, "torch"))
+    assert gap(dropped.cov, kept.cov) < 2 * SERIES_TOLERANCE  # two layers drop units
+    assert less < 0.9 * more
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_bound_holds_and_is_nearly_reached(seed):
+    generator = torch.Generator().manual_seed(seed)
+    root, weight = torch.randn(2, 200, 200, dtype=torch.float64, generator=generator)
+    root *= torch.logspace(-12, 0, 200, dtype=torch.float64)[:, None]
+    cov = root @ root.T
+    is_live = live.live_units(1e-4, weight, cov[None])[0]
+    scale = (weight**2 / (weight**2 * cov.diag()).sum(1, keepdim=True)).sum(0).sqrt()
+    scaled = cov * scale * scale[:, None]
+    assert 0.5e-4 < gap(scaled * is_live * is_live[:, None], scaled) < 1e-4
+
+
+def test_an_output_that_reads_only_faint_units_keeps_them():
+    variance = torch.tensor([1.0] * 10 + [1e-14] * 30, dtype=torch.float64)
+    weight = torch.ones(20, 40, dtype=torch.float64)
+    weight[0] = 1e-3 * (torch.arange(40) >= 35)
+    assert live.live_units(1e-4, weight, variance.diag()[None])[0].tolist() == [True] * 10 + [False] * 25 + [True] * 5
+
+
+def test_a_group_does_not_depend_on_the_others(kept_and_dropped):
+    model = network()
+    _, ((three, one), _) = kept_and_dropped(lambda: [cn.propagate(model, images(n), 2, "torch").cov for n in (3, 1)])
+    assert gap(three[0], one[0]) < 1e-12
+
+
+def test_weights_of_zero_keep_their_gradient(kept_and_dropped):
+    model = network()
+    model[2].weight[:, :16] = 0
+    weight = model[2].weight.requires_grad_()
+    (kept, _), (dropped, _) = kept_and_dropped(
+        lambda: torch.autograd.grad(cn.propagate(model, images(), 2, "torch").cov.sum(), weight)[0]
+    )
+    assert dropped.equal(kept) and kept[:, :16].any()
+
+
+def test_an_exact_result_drops_nothing(kept_and_dropped):
+    x = cn.Cumulants(torch.zeros(30), torch.logspace(-20, 0, 30).diag() + 1e-22)
+    (kept, _), (dropped, _) = kept_and_dropped(lambda: cn.propagate(network()[:3], x, 2, "torch").cov)
+    assert dropped.equal(kept)
+
+
+def test_held_units_leave_out_less_than_their_share():
+    t = torch.linspace(-6, 6, 401, dtype=torch.float64)
+    std, density = torch.logspace(-3, 3, 401, dtype=torch.float64), (-t * t / 2).exp() / math.sqrt(2 * math.pi)
+    vertices = torch.stack([0 * t, torch.special.ndtr(t), density / std, -t * density / std**2])
+    units, bent = live.held_units(1e-3, vertices, std**2)
+    bends = density**2 * (1 / 2 + t**2 / 6)
+    assert 0.8e-3 < 1 - bends[units[:bent]].sum() / bends.sum() < 1e-3
+    assert t[units[:bent]].abs().max() < 2.6 and t[units[bent:]].min() > 2 and t[units].max() == 6
