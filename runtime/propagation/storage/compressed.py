@@ -32,7 +32,7 @@ from cumulantnet.runtime.propagation.storage.cp_factors import (
     newborn,
 )
 from cumulantnet.runtime.propagation.storage.factored import FactoredThird, packed_third
-from cumulantnet.runtime.propagation.storage.live import HeldUnits, among, held_units, with_block
+from cumulantnet.runtime.propagation.storage.held import HeldUnits, among, held_units, with_block
 from cumulantnet.runtime.propagation.storage.remainder import remainder_for, repeated_slice, trace
 from cumulantnet.runtime.propagation.storage.state import LoweredMap, Mapped, diagonal
 from cumulantnet.runtime.statistics.packing import packed_size
@@ -89,7 +89,7 @@ class Store:
     basis: Tensor  # (groups, rank, held)
     remainder: Tensor  # (groups, held)
     held: HeldUnits
-    outline: Tensor  # (groups, width): the remainder that would stand for all of it
+    trace_part: Tensor  # (groups, width): the remainder that has the trace of all of it
 
     @classmethod
     def of(cls, factors: Sequence[Tensor], like: Tensor) -> "Store":
@@ -129,12 +129,12 @@ class Store:
             for family in pruned[spared:]:
                 lost = lost - trace(family, basis, multiply)
             families = pruned
-        restored, outline = remainder_for(torch.cat([lost, made.trace(metric)], 1), made.cov, metric).unbind(1)
+        restored, trace_part = remainder_for(torch.cat([lost, made.trace(metric)], 1), made.cov, metric).unbind(1)
         to_held = among(weight, held.units, 0).mT
         onward = to_held.contiguous() / metric[..., None]
         mapped = [FactorFamily([leg.mapped(onward, multiply) for leg in each.legs], each.weights) for each in families]
         remainder = (remainder + restored) @ to_held
-        return Store(merged(mapped, onward.shape[2]), multiply(basis, onward), remainder, held, outline @ weight.mT)
+        return Store(merged(mapped, onward.shape[2]), multiply(basis, onward), remainder, held, trace_part @ weight.mT)
 
     def _orthonormal(self, gain: Tensor, multiply: Multiply) -> tuple[Tensor, Tensor]:
         """The basis after the activation, and the triangle that turns it back into the old one times `gain`."""
@@ -157,7 +157,7 @@ class Store:
         ]
 
     def repeated(self, backend: Backend, cov: Tensor) -> Tensor:
-        """G[r, r, s], given the covariance of z. Where r does not bend or s is not held, it is the outline's."""
+        """G[r, r, s], given the covariance of z. Where r does not bend or s is not held, the trace part stands in."""
         (units, bent), multiply, basis = self.held, multiplier(backend), self.basis[:, : self.rank]
         total = repeated_slice(self.remainder, among(cov, units, 1, 2))[:, :bent]
         in_basis = basis.new_zeros(basis[..., :bent].shape)
@@ -170,7 +170,7 @@ class Store:
                 else:
                     total = multiply(partner.mT, leg.values, total)
         total = multiply(in_basis.mT, basis, total)
-        return total if units is None else with_block(repeated_slice(self.outline, cov), units[:bent], units, total)
+        return total if units is None else with_block(repeated_slice(self.trace_part, cov), units[:bent], units, total)
 
     def whole(self, backend: Backend, cov: Tensor) -> Tensor:
         """Every entry, packed."""

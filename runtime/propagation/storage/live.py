@@ -1,4 +1,4 @@
-"""Skips what does not bend: units that are off leave the products, and linear ones read no third cumulant.
+"""Units that are off, or saturated, leave the products of the next map. Only their means pass.
 
 Which these are shows only in a run. So a plan counts every unit.
 """
@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,18 +23,11 @@ from cumulantnet.runtime.statistics.packing import selected_positions
 _LEAST_OPERATIONS, _LEAST_OFF = 2.5e8, 1 / 4
 
 
-def _beyond(sizes: Tensor, share: float) -> Tensor:
+def beyond(sizes: Tensor, share: float) -> Tensor:
     """False for the smallest entries of each row, as long as they hold less than this share of its sum."""
     rising, order = sizes.sort(stable=True)
     is_small = rising.cumsum(-1) < share * sizes.sum(-1, keepdim=True)
     return torch.empty_like(is_small).scatter_(-1, order, ~is_small)
-
-
-def among(x: Tensor, units: Tensor | None, *axes: int) -> Tensor:
-    """None stands for all units."""
-    for axis in axes:
-        x = x if units is None else x.index_select(axis, units)
-    return x
 
 
 def live_inputs(linear: LoweredMap, cov: Value) -> Value | None:
@@ -60,7 +53,7 @@ def live_units(tolerance: float, weight: Tensor, cov: Tensor) -> Tensor:
     is_promising = (shares < tolerance * shares.sum(1, keepdim=True)).sum(1) >= _LEAST_OFF * weight.shape[1]
     for group in is_promising.nonzero()[:, 0].tolist():
         own, scale = cov[group], reach[group]
-        live[group] = _beyond(torch.linalg.vecdot(own * scale, own) * scale, tolerance**2 / 2)  # rows and columns
+        live[group] = beyond(torch.linalg.vecdot(own * scale, own) * scale, tolerance**2 / 2)  # rows and columns
     return live | (live.sum(1, keepdim=True) > (1 - _LEAST_OFF) * weight.shape[1])
 
 
@@ -113,27 +106,3 @@ def _cut(x: Tensor, units: Tensor, orders: Sequence[int]) -> Tensor:
     for axis, order in enumerate(orders):
         x = x.index_select(axis, units if order == 1 else selected_positions(units.tolist(), order))
     return x
-
-
-def with_block(matrices: Tensor, rows: Tensor, columns: Tensor, block: Tensor) -> Tensor:
-    """In place."""
-    return matrices.index_copy_(1, rows, matrices.index_select(1, rows).index_copy_(2, columns, block))
-
-
-class HeldUnits(NamedTuple):
-    """The units that are not off, of which the first are `bent`. None stands for all."""
-
-    units: Tensor | None = None
-    bent: int | None = None
-
-
-def held_units(share: float, vertices: Tensor, variance: Tensor) -> HeldUnits:
-    """For one group's v_k, (legs, units). Order 3 passes a unit through v_1, and acts on it through v_2 and v_3.
-
-    The units that are left out hold less than `share` of the squares of either.
-    """
-    legs, variance = torch.arange(len(vertices[1:4]), device=variance.device), variance.detach().abs()
-    squares = vertices.detach()[1:4].square() * variance ** legs[:, None] / (legs + 1).cumprod(0)[:, None]
-    passes, bends = _beyond(torch.stack([squares[:1].sum(0), squares[1:].sum(0)]), share)
-    bent, linear = bends.nonzero()[:, 0], (passes & ~bends).nonzero()[:, 0]
-    return HeldUnits() if len(bent) in (0, len(variance)) else HeldUnits(torch.cat([bent, linear]), len(bent))

@@ -20,7 +20,7 @@ from cumulantnet.runtime.propagation.rules import activation as activation_rule
 from cumulantnet.runtime.propagation.storage import compressed
 from cumulantnet.runtime.propagation.storage.factored import _implied_fourth, _without_overshoot
 from cumulantnet.runtime.propagation.storage.folding import fitted
-from cumulantnet.runtime.propagation.storage.live import HeldUnits
+from cumulantnet.runtime.propagation.storage.held import HeldUnits
 from cumulantnet.runtime.propagation.storage.remainder import remainder_for
 
 WIDTH = 128

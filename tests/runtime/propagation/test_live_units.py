@@ -11,6 +11,7 @@ import cumulantnet as cn
 from cumulantnet._support.gaussian_series import SERIES_TOLERANCE
 from cumulantnet.runtime.propagation import lowering
 from cumulantnet.runtime.propagation.storage import live
+from cumulantnet.runtime.propagation.storage.held import held_units
 
 WIDE = cn.Truncation(3, wide=True)
 
@@ -112,7 +113,7 @@ def test_held_units_leave_out_less_than_their_share():
     t = torch.linspace(-6, 6, 401, dtype=torch.float64)
     std, density = torch.logspace(-3, 3, 401, dtype=torch.float64), (-t * t / 2).exp() / math.sqrt(2 * math.pi)
     vertices = torch.stack([0 * t, torch.special.ndtr(t), density / std, -t * density / std**2])
-    units, bent = live.held_units(1e-3, vertices, std**2)
+    units, bent = held_units(1e-3, vertices, std**2)
     bends = density**2 * (1 / 2 + t**2 / 6)
     assert 0.8e-3 < 1 - bends[units[:bent]].sum() / bends.sum() < 1e-3
     assert t[units[:bent]].abs().max() < 2.6 and t[units[bent:]].min() > 2 and t[units].max() == 6
