@@ -307,3 +307,7 @@ def _width(latex: str) -> float:
 def _word_width(word: str) -> float:
     parts = word.split("$")
     return 0.35 + sum(tex_width(part) if number % 2 else _LETTER * len(part) for number, part in enumerate(parts))
+
+
+def circles_legend(variable: str) -> str:
+    return rf"$\mu$, $\Sigma$ and a circled $n$, or $G^{{(n)}}$, are the cumulants of ${variable}$"
