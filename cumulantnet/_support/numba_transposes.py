@@ -31,12 +31,16 @@ def _flip(out: Pointer, to: Any, out_row: Any, source: Pointer, at: Any, row: An
 
 def _reflect(matrix: Pointer, at: Any, row: Any, top: Any, bottom: Any, left: Any, right: Any) -> None:
     """Copy what a block of a square matrix has below the diagonal to its place above."""
-    for i in range(max(top, left), bottom, 4):
-        end = min(i + 4, bottom)
-        flip(matrix, at + left * row + i, row, matrix, at + i * row + left, row, end - i, min(i, right) - left)
-        for j in range(i, min(end, right)):
-            for k in range(j + 1, end):
-                matrix[at + j * row + k] = matrix[at + k * row + j]
+    # A strip fills whole cache lines at once. At a width like 1024, a line would not last until its next part.
+    for strip in range(max(top, left), bottom, STRIP_ROWS):
+        rows, edge = min(STRIP_ROWS, bottom - strip), min(strip, right)
+        flip(matrix, at + left * row + strip, row, matrix, at + strip * row + left, row, rows, edge - left)
+        for i in range(strip, strip + rows * (edge < right), 4):
+            end = min(i + 4, bottom)
+            flip(matrix, at + edge * row + i, row, matrix, at + i * row + edge, row, end - i, min(i, right) - edge)
+            for j in range(i, min(end, right)):
+                for k in range(j + 1, end):
+                    matrix[at + j * row + k] = matrix[at + k * row + j]
 
 
 def fetch_next(pointer: Pointer, at: Any, m: Any, top: Any, bottom: Any) -> None:
