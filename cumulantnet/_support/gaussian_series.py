@@ -15,7 +15,9 @@ COLLINEAR = 0.99  # above this correlation, the difference of two units magnifie
 DIFFERENCE_TOLERANCE = 0.01  # of the variance of the difference of such units
 NEGLIGIBLE = 1e-12  # of the variance that a unit would have where the activation is steep
 LARGEST_CORRELATION = 1.001
-_LINEAR_SHARE = 1e-4  # of the squared tolerance
+LINEAR_SHARE = 1e-4  # of the squared tolerance
+LINEAR_TERMS = 2  # the series of a linear unit ends here, and so does that of its square
+LEAST_SIFTED_WIDTH = 128  # in a narrower layer, finding the linear units costs more than their terms
 # Second derivatives by a zero covariance need the second term. Each length is about a sixth more than the last.
 _SHORT_LENGTHS = (2, 3, 4, 5, 6, 8, 10, 12, 15, 18, 22, 26, 31, 32)
 LENGTHS = (*_SHORT_LENGTHS, 38, 45, 53, 62, 64, 75, 88, 103, 121, 128, 150, 176, 206, 241, 282, 330, 386, 451, 512)
@@ -118,12 +120,13 @@ class SeriesBound:
         self.budget = allowance.tolerance**2 * (np.vecdot(self.variance, self.variance) + np.maximum(least, 0) ** 2)
         self.bent = self._bent_units()
 
-    def _bent_units(self) -> Any:
-        """The others are linear in every group: they miss next to nothing even at rho = 1, and need no search."""
+    def _bent_units(self) -> Numbers | None:
+        """(groups, count), or None for all. The others miss next to nothing even at rho = 1, and need no search."""
         rest = self._rest(1)
-        misses = 2 * rest * rest.sum(1, keepdims=True) * self.rho.width
-        bent = np.flatnonzero(~(misses <= _LINEAR_SHARE * self.budget[:, None]).all(0))
-        return bent if 0 < len(bent) < 0.8 * self.rho.width else slice(None)  # more would not repay the copy
+        is_linear = 2 * rest * rest.sum(1, keepdims=True) * self.rho.width <= LINEAR_SHARE * self.budget[:, None]
+        count = max(self.rho.width - is_linear.sum(1).min(), 1)
+        # More would not repay the copy.
+        return np.argsort(is_linear, kind="stable")[:, :count] if count < 0.8 * self.rho.width else None
 
     def _rest(self, terms: Any) -> Any:
         return np.maximum(self.variance - self.summed[terms - 1, self.groups], 0)
@@ -134,14 +137,16 @@ class SeriesBound:
 
     def _is_met(self, terms: Any) -> Any:
         """With rho^(2 terms + 2) in `powers`."""
-        missed = self._total(self.powers, self._rest(terms)[:, self.bent])
+        rest = self._rest(terms)
+        missed = self._total(self.powers, rest if self.bent is None else np.take_along_axis(rest, self.bent, 1))
         return ~(missed > self.budget + (terms >= self.least_terms) * self.noise)
 
     def lengthen(self, lengths: Numbers, failed: int) -> None:
         """Each zero becomes the least length that meets the tolerance, if any does. Those up to `failed` do not."""
         xp, squares = self.rho.xp, self.squares
-        if not isinstance(self.bent, slice):
-            squares = squares[:, self.bent[:, None], self.bent]
+        if self.bent is not None:
+            rows = self.bent + self.rho.width * self.groups[:, None]
+            squares = squares.reshape(-1)[self.rho.width * rows[..., None] + self.bent[:, None]]
             self.powers = xp.empty_like(squares)
         if not failed:  # wide layers seldom need more than these, which take no logarithms
             xp.multiply(squares, squares, out=self.powers)

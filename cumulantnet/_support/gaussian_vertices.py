@@ -21,7 +21,9 @@ from cumulantnet._support.gaussian_pairs import PairSide, in_own_units, integrat
 from cumulantnet._support.gaussian_quadrature import Integrand, quadrature_averages
 from cumulantnet._support.gaussian_series import (
     COLLINEAR,
+    LEAST_SIFTED_WIDTH,
     LENGTHS,
+    LINEAR_TERMS,
     MOST_TERMS,
     NEGLIGIBLE,
     SERIES_TOLERANCE,
@@ -179,7 +181,22 @@ class Dressing:
         parts = self.found.shift.reshape(self.shape), values, hermite, self.inverse_std.reshape(self.shape)
         with np.errstate(all="ignore"):
             shift, values, hermite, inverse_std = (part.astype(dtype, order="C") for part in parts)
+            if not request.fixed_terms and self.shape[1] >= LEAST_SIFTED_WIDTH:
+                self._end_linear_series(hermite)
             return shift, values, self.weigh(hermite), inverse_std
+
+    def _end_linear_series(self, hermite: Numbers) -> None:
+        """In place: zeros for the terms after the second, where together they lie below the unit's rounding.
+
+        By Cauchy and Schwarz, no entry of the edge then changes by more than that rounding times the other unit's size.
+        A unit that is off is measured by what it would give where the activation is steep, up to the group's largest.
+        """
+        variance, allowance = self.found.values[1, 0].reshape(self.shape), self.request.allowance
+        steep = allowance.negligible / NEGLIGIBLE * np.minimum(self.std.reshape(self.shape) ** 2, allowance.widest)
+        size = np.sqrt(np.maximum(variance, np.minimum(steep, variance.max(1, keepdims=True))))
+        for power, later in enumerate(hermite[:, :, LINEAR_TERMS:], 1):
+            rounding = np.finfo(hermite.dtype).eps * size**power
+            later *= ~(np.sqrt(np.einsum("gjr,gjr->gr", later, later, dtype=float)) <= rounding)[:, None]
 
     def pull_back(self, by_values: Numbers, by_hermite: Numbers) -> tuple[Numbers, Numbers]:
         """The cotangents (g, m) of the means and the variances."""

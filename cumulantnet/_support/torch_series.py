@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cumulantnet._support.gaussian_series import LEAST_SIFTED_WIDTH, LINEAR_TERMS
+
 _CACHED_ENTRIES = 2**17  # a block of this size stays in the processor's cache through all terms
+_COPY_TERMS = 12  # cutting a block out and putting it back takes as long as so many terms
 
 
 def series(rho: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -45,6 +48,41 @@ def _horner(rho: Tensor, left: Tensor, right: Tensor) -> Tensor:
     return total
 
 
+def _in_blocks(rho: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    groups, m, n = rho.shape
+    if not rho.is_cpu or rho.numel() <= _CACHED_ENTRIES:
+        return _horner(rho, left, right)
+    if groups > 1:
+        parts = zip(*(tensor.split(max(1, _CACHED_ENTRIES // (m * n))) for tensor in (rho, left, right)), strict=True)
+        return torch.cat([_in_blocks(*part) for part in parts])
+    rows = max(1, _CACHED_ENTRIES // n)
+    return torch.cat([_horner(*part, right) for part in zip(rho.split(rows, 1), left.split(rows, 2), strict=True)], 1)
+
+
+def _bent_units(factors: Tensor) -> Tensor:
+    """(groups, count): the units that have later terms. Others fill up the groups with fewer."""
+    is_bent = factors[:, LINEAR_TERMS:].abs().amax(1) != 0
+    return is_bent.argsort(dim=1, descending=True, stable=True)[:, : int(is_bent.sum(1).max())]
+
+
+def _by_bent_units(rho: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """Only two units that both bend need more than the first terms."""
+    (_, m, n), terms, rows, columns = rho.shape, left.shape[1], _bent_units(left), _bent_units(right)
+    if rows.shape[1] * columns.shape[1] * (terms + _COPY_TERMS) >= m * n * (terms - LINEAR_TERMS):
+        return _in_blocks(rho, left, right)
+    places = rows[..., None] * n + columns[:, None]
+    block = rho.flatten(1).gather(1, places.flatten(1)).view(places.shape)
+    block = _in_blocks(block, left.take_along_dim(rows[:, None], 2), right.take_along_dim(columns[:, None], 2))
+    first = _in_blocks(rho, left[:, :LINEAR_TERMS], right[:, :LINEAR_TERMS])
+    return first.flatten(1).scatter_(1, places.flatten(1), block.flatten(1)).view(rho.shape)
+
+
+def _can_be_read(*tensors: Tensor) -> bool:
+    """Whether their numbers may steer the work. A GPU would have to wait for that."""
+    is_batched = any(map(torch._C._functorch.is_legacy_batchedtensor, tensors))
+    return tensors[0].is_cpu and not (is_batched or torch._C._are_functorch_transforms_active())
+
+
 class _OfThreeTensors(torch.autograd.Function):
     generate_vmap_rule = True
 
@@ -65,12 +103,10 @@ class _PowerSum(_OfThreeTensors):
     def forward(rho: Tensor, left: Tensor, right: Tensor) -> Tensor:
         if _is_small(rho, left):
             return (left[..., None] * right[:, :, None] * _powers(rho, left.shape[1])).sum(1)
-        if rho.is_cpu and rho.numel() > _CACHED_ENTRIES and len(rho) > 1:
-            parts = zip(*(tensor.chunk(2) for tensor in (rho, left, right)), strict=True)
-            return torch.cat([_PowerSum.forward(*part) for part in parts])
-        rows = max(1, _CACHED_ENTRIES // rho.shape[2]) if rho.is_cpu and len(rho) == 1 else rho.shape[1]
-        blocks = zip(rho.split(rows, 1), left.split(rows, 2), strict=True)
-        return torch.cat([_horner(*block, right) for block in blocks], 1)
+        is_large = rho.numel() >= _CACHED_ENTRIES and rho.shape[1] >= LEAST_SIFTED_WIDTH
+        if is_large and left.shape[1] > LINEAR_TERMS and _can_be_read(rho, left, right):
+            return _by_bent_units(rho, left, right)
+        return _in_blocks(rho, left, right)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, ...]:

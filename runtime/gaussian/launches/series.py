@@ -16,6 +16,7 @@ from cumulantnet._support.gaussian_series import (
     COLLINEAR,
     DIFFERENCE_TOLERANCE,
     LARGEST_CORRELATION,
+    LINEAR_SHARE,
     MOST_TERMS,
     NEGLIGIBLE,
     SERIES_TOLERANCE,
@@ -104,14 +105,15 @@ def _scan(cov: Array, scale: Array, stretch: Array) -> tuple[int, float]:
 
 
 def _pair_sum_of_rows(
-    cov: Array, g: int, top: int, work: Array, row: int, exponent: Any, digits: int, closed: float
+    cov: Array, g: int, units: Array, top: int, work: Array, row: int, exponent: Any, digits: int, closed: float
 ) -> Any:
-    """The part of `_pair_sum` in four rows from `top` up. `exponent` has so many binary `digits`."""
+    """The part of `_pair_sum` in the rows of four `units`, from `top` up. `exponent` has so many binary `digits`."""
     zero: Any = zero_lanes(cov, VECTOR_BYTES)
-    rows, total = [max(top - k, 0) for k in FOUR], RunningSum(zero)
-    for s, live in vectors(zero, top - 3, top):
-        inverse, weight = (load(zero, work, (line, s), live + 3) for line in (0, row))
-        rhos = [work[0, r] * inverse * load(zero, cov, (g, r, s), live + 3 - k) for k, r in enumerate(rows)]
+    rows, total = [units[max(top - k, 0)] * (top >= k) for k in FOUR], RunningSum(zero)
+    for s, live in vectors(zero, rows[-1], rows[0]):
+        past = [live if isinstance(live, int) else live + r - rows[-1] for r in rows]  # a whole vector needs no mask
+        inverse, weight = (load(zero, work, (line, s), past[0]) for line in (0, row))
+        rhos = [work[0, r] * inverse * load(zero, cov, (g, r, s), n) for r, n in zip(rows, past, strict=True)]
         squares = [RunningSum(zero_above(rho * rho, closed * closed)) for rho in rhos]
         powers, bits = [RunningSum(work[row, r] * weight) for r in rows], RunningSum(exponent)
         for _ in range(digits):
@@ -129,16 +131,18 @@ pair_sum_of_rows = inlined(_pair_sum_of_rows, types.float64)
 
 
 @compiled
-def _pair_sum(cov: Array, g: int, work: Array, row: int, exponent: int, closed: float, enough: float) -> float:
+def _pair_sum(
+    cov: Array, g: int, units: Array, work: Array, row: int, exponent: int, closed: float, enough: float
+) -> float:
     """The sum of rho^(2 exponent) w_r w_s over the pairs of group g with |rho| up to `closed`, or `enough` of it.
 
-    work[0] holds the inverse deviations, and work[row] the weights w.
+    r runs over the rising `units`. work[0] holds the inverse deviations, and work[row] the weights w.
     """
     total, digits, modes = 0.0, 1, flush_subnormals()
     while exponent >> digits:
         digits += 1
-    for top in range(cov.shape[1] - 1, 0, -4):
-        total += pair_sum_of_rows(cov, g, top, work, row, exponent, digits, closed)
+    for top in range(len(units) - 1, -1, -4):
+        total += pair_sum_of_rows(cov, g, units, top, work, row, exponent, digits, closed)
         if total > enough:
             break
     restore_subnormals(modes)
@@ -173,23 +177,28 @@ def choose_lengths(
     tried, closed = all_lengths[low:high], COLLINEAR + 1e-6 if is_relu and has_one_power else _FAR  # above rounding
     # The inverse deviations, the first term, what it leaves, and what each of the lengths leaves.
     work, remainder = np.empty((3 + len(tried), m), cov.dtype), np.empty(m)
+    units, bent = np.empty((2, m), np.intp)
     choice, longest, is_done = 0, 0, True
     for g in range(len(lengths)):
         matrix, start = g % len(cov), g * m
         own = variance[start : start + m]
         if not least[g]:
-            size, norm, noise = 1e-300, 0.0, 0.0
+            size, norm, noise, rest, count = 1e-300, 0.0, 0.0, 0.0, 0
             for r in range(m):
                 size = max(size, own[r])
             for r in range(m):
                 linear = hermite[0, start + r] ** 2 / size
                 remainder[r] = max(own[r] / size - linear, 0.0)
                 work[0, r], work[1, r], work[2, r] = inverse_std[start + r], linear, remainder[r]
-                norm += (own[r] / size) ** 2
+                units[r], norm, rest = r, norm + (own[r] / size) ** 2, rest + remainder[r]
                 noise += (negligible * min(cov[matrix, r, r], widest) / size) ** 2
+            for r in range(m):
+                bent[count] = r
+                count += 2 * remainder[r] * rest * m > LINEAR_SHARE * tolerance**2 * norm
             off_diagonal = 0.0
             for row in range(1, 3):
-                off_diagonal += (3 - 2 * row) * math.sqrt(_pair_sum(cov, matrix, work, row, row, _FAR, _FAR))
+                rows = units if row == 1 else bent[:count]
+                off_diagonal += (3 - 2 * row) * math.sqrt(_pair_sum(cov, matrix, rows, work, row, row, _FAR, _FAR))
             norm += 2 * max(off_diagonal, 0.0) ** 2
 
             # From the last group's length, up to the first that suffices or down to the last.
@@ -205,7 +214,7 @@ def choose_lengths(
                         work[3 + known, r] = remainder[r]
                     known, summed = known + 1, tried[known]
                 budget = (tolerance**2 * norm + (noise if tried[choice] >= least_terms else 0.0)) / 2
-                if _pair_sum(cov, matrix, work, 3 + choice, tried[choice] + 1, closed, budget) > budget:
+                if _pair_sum(cov, matrix, bent[:count], work, 3 + choice, tried[choice] + 1, closed, budget) > budget:
                     failing = choice
                 else:
                     sufficing = choice

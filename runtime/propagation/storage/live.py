@@ -20,7 +20,7 @@ from cumulantnet.runtime.propagation.storage.state import LoweredMap
 from cumulantnet.runtime.statistics.packing import selected_positions
 
 # Less would not repay the copies: the operations of a stage on one group, and the share of its inputs that are off.
-_LEAST_OPERATIONS, _LEAST_OFF = 2.5e8, 1 / 4
+_LEAST_OPERATIONS, _LEAST_OFF = 4e7, 1 / 4
 
 
 def beyond(sizes: Tensor, share: float) -> Tensor:
@@ -51,9 +51,9 @@ def live_units(tolerance: float, weight: Tensor, cov: Tensor) -> Tensor:
     reach = (variance @ squares.mT).clamp(min=torch.finfo(cov.dtype).tiny ** 0.75).reciprocal() @ squares
     shares, live = reach * variance, torch.ones_like(variance, dtype=torch.bool)
     is_promising = (shares < tolerance * shares.sum(1, keepdim=True)).sum(1) >= _LEAST_OFF * weight.shape[1]
-    for group in is_promising.nonzero()[:, 0].tolist():
-        own, scale = cov[group], reach[group]
-        live[group] = beyond(torch.linalg.vecdot(own * scale, own) * scale, tolerance**2 / 2)  # rows and columns
+    if groups := is_promising.nonzero()[:, 0].tolist():
+        rows = torch.stack([(cov[group] * reach[group]).mul_(cov[group]).sum(1) for group in groups])
+        live[groups] = beyond(rows * reach[groups], tolerance**2 / 2)  # rows and columns
     return live | (live.sum(1, keepdim=True) > (1 - _LEAST_OFF) * weight.shape[1])
 
 
