@@ -85,10 +85,10 @@ def dense_activation(block: Block, state: State, linear: LoweredMap) -> RuleResu
         higher = [TracedFourth(builder.apply(Divide(), trace, pairings), is_deep)]
     if spec.factored:
         mean, cov, gain, cp_factor, repeated, cp_weight = outputs
-        third = FactoredThird(mapped.factors, gain, cp_factor, repeated, cp_weight)
+        third = FactoredThird(mapped.factors, gain, cp_factor, repeated, cp_weight, cov)
         if chain and (is_deep or mapped.store or chain.share(linear.outputs)):
             fold = folded(builder, mapped, gain, constants[1]) if is_deep else None
-            third = CompressedThird(**vars(third), cov=cov, entering=mapped, chain=chain, fold=fold)
+            third = CompressedThird(**vars(third), entering=mapped, chain=chain, fold=fold)
         outputs, higher = [mean, cov], [third, *higher]
     formats = (*(Whole(cumulant, outputs[0]) for cumulant in outputs), *higher)
     return RuleResult(State(formats, state.groups, linear.outputs), mapped.slices.get("rs"))

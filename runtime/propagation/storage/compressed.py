@@ -199,7 +199,6 @@ _COPIES, _NEWBORN_COPIES, _PASSES = 16, 8, 100
 class CompressedThird(FactoredThird):
     """What entered the activation is in a store, or at the first layer that compresses in `older`."""
 
-    cov: Value
     entering: Mapped
     chain: Chain
     fold: Value | None

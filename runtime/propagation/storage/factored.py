@@ -14,7 +14,7 @@ from cumulantnet._support.interface import Slice
 from cumulantnet.runtime.backends.kernels import linear_kernel
 from cumulantnet.runtime.backends.ops import Add
 from cumulantnet.runtime.propagation.program import Builder, Value
-from cumulantnet.runtime.propagation.storage.live import mapped_from
+from cumulantnet.runtime.propagation.storage.live import mapped_from, opened
 from cumulantnet.runtime.propagation.storage.state import Factors, LoweredMap, Mapped, diagonal
 from cumulantnet.runtime.statistics.packing import pack, packed_size, unpack
 
@@ -28,11 +28,12 @@ class FactoredThird:
     cp_factor: Value
     repeated: Value
     cp_weight: Value
+    cov: Value
 
     def slice(self, linear: LoweredMap, wanted: Slice, mapped: Mapped) -> Value:
-        builder, kernel, weight = linear.builder, linear_kernel(), linear.weight
-        *opened, total = builder.stage(kernel.open_factors, weight, self.cp_factor, self.repeated, self.cp_weight)
-        factors = [(*opened, self.cp_weight)]
+        builder, kernel, made = linear.builder, linear_kernel(), (self.cp_factor, self.repeated, self.cp_weight)
+        *own, total, cp_weight = opened(linear, mapped.live, self.cov, *made)
+        factors = [(*own, cp_weight)]
         for older in self.older:
             given = (self.gain, (1,)), *((factor, (1,)) for factor in older[:3]), (older[3], ())
             *carried, part = mapped_from(linear, mapped.live, kernel.carry_factors, *given)

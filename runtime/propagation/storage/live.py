@@ -1,4 +1,4 @@
-"""Units that are off, or saturated, leave the products of the next map. Only their means pass.
+"""Units that are off, or saturated, leave the products of the next map, and linear ones add no factors to order 3.
 
 Which these are shows only in a run. So a plan counts every unit.
 """
@@ -7,13 +7,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
 from cumulantnet._support.interface import Cost, Shape, Stage, StageCost
 from cumulantnet.runtime.backends.backends import Backend
+from cumulantnet.runtime.backends.kernels import linear_kernel
 from cumulantnet.runtime.backends.ops import KernelStage
 from cumulantnet.runtime.propagation.program import Value
 from cumulantnet.runtime.propagation.storage.state import LoweredMap
@@ -41,14 +42,19 @@ def live_inputs(linear: LoweredMap, cov: Value) -> Value | None:
     )
 
 
+def _reach(weight: Tensor, variance: Tensor) -> Tensor:
+    """The squared weights of each unit, each over what its output would get from independent inputs."""
+    squares = weight.square()
+    return (variance @ squares.mT).clamp(min=torch.finfo(weight.dtype).tiny ** 0.75).reciprocal() @ squares
+
+
 def live_units(tolerance: float, weight: Tensor, cov: Tensor) -> Tensor:
     """Without the others, the covariance changes by less than `tolerance` of its Frobenius norm.
 
-    There each unit is scaled by its reach: its weights, each over what its output would get from independent inputs.
-    So a unit stays if any output depends on it, however small that output is.
+    There each unit is scaled by its reach. So it stays if any output depends on it, however small that output is.
     """
-    squares, variance = weight.square(), cov.diagonal(dim1=1, dim2=2).abs()
-    reach = (variance @ squares.mT).clamp(min=torch.finfo(cov.dtype).tiny ** 0.75).reciprocal() @ squares
+    variance = cov.diagonal(dim1=1, dim2=2).abs()
+    reach = _reach(weight, variance)
     shares, live = reach * variance, torch.ones_like(variance, dtype=torch.bool)
     is_promising = (shares < tolerance * shares.sum(1, keepdim=True)).sum(1) >= _LEAST_OFF * weight.shape[1]
     if groups := is_promising.nonzero()[:, 0].tolist():
@@ -57,16 +63,42 @@ def live_units(tolerance: float, weight: Tensor, cov: Tensor) -> Tensor:
     return live | (live.sum(1, keepdim=True) > (1 - _LEAST_OFF) * weight.shape[1])
 
 
+def counting_factors(
+    tolerance: float, weight: Tensor, cov: Tensor, cp_factor: Tensor, repeated: Tensor, cp_weight: Tensor
+) -> Tensor:
+    """The factors of the other units hold less than tolerance^2 of the terms' squared norm, scaled by the reach.
+
+    The terms of different units are orthogonal, since each has a leg along its own unit.
+    """
+    reach = _reach(weight, cov.diagonal(dim1=1, dim2=2).abs())
+    scale = reach.sqrt()
+    stars = cp_weight * scale * (cp_factor * scale[..., None]).square_().sum(1)
+    rest = (repeated * reach[..., None]).mul_(scale[:, None]).square_().sum(2)
+    return beyond(stars.double().square() + rest, tolerance**2)
+
+
+def _repays(live: Value | None, stage: Stage, weight: Value, *values: Value) -> TypeGuard[Value]:
+    cost = stage.cost(weight.shape, *(value.shape for value in values))
+    is_large = sum(step.operations for step in cost.forward) >= _LEAST_OPERATIONS * values[0].shape[0]
+    return live is not None and is_large and not any(value.tracked for value in values)
+
+
 def mapped_from(
     linear: LoweredMap, live: Value | None, stage: Stage, *inputs: tuple[Value, tuple[int, ...]]
 ) -> tuple[Value, ...]:
     """A stage that takes the weight and then these values. Each has the orders of its packed axes over the inputs."""
     values, axes = zip(*inputs, strict=True)
-    cost = stage.cost(linear.weight.shape, *(value.shape for value in values))
-    is_large = sum(step.operations for step in cost.forward) >= _LEAST_OPERATIONS * values[0].shape[0]
-    if live and is_large and not any(value.tracked for value in values):
+    if _repays(live, stage, linear.weight, *values):
         return linear.builder.run(_OnLiveInputs(KernelStage(stage), axes), linear.weight, *values, live)
     return linear.builder.stage(stage, linear.weight, *values)
+
+
+def opened(linear: LoweredMap, live: Value | None, cov: Value, *made: Value) -> tuple[Value, ...]:
+    """The results of `open_factors` for what an activation `made`, and then the CP weights."""
+    stage = linear_kernel().open_factors
+    if _repays(live, stage, linear.weight, *made):
+        return linear.builder.run(_OnCountingFactors(linear.tolerance), linear.weight, *made, cov, live)
+    return *linear.builder.stage(stage, linear.weight, *made), made[-1]
 
 
 @dataclass(frozen=True)
@@ -96,10 +128,37 @@ class _OnLiveInputs:
             found = self.op.run(backend, [weight.index_select(1, units), *parts])
             if len(live) == 1:
                 return found
-            results = results or [part.new_empty(len(live), *part.shape[1:]) for part in found]
+            results = results or [backend.empty(part, len(live), *part.shape[1:]) for part in found]
             for result, part in zip(results, found, strict=True):
                 result[group] = part[0]
         return results
+
+
+@dataclass(frozen=True)
+class _OnCountingFactors:
+    """Its factors may have a lower rank than was planned."""
+
+    tolerance: float
+    name = "open_factors"
+
+    def cost(self, *shapes: Shape) -> StageCost:
+        cost = linear_kernel().open_factors.cost(*shapes[:4])
+        choice = Cost("live units", 8 * math.prod(shapes[1]), 3 * math.prod(shapes[1]))
+        return cost._replace(outputs=[*cost.outputs, shapes[3]], forward=[*cost.forward, choice])
+
+    def run(self, backend: Backend, inputs: Sequence[Any]) -> Sequence[Any]:
+        (weight, *made, cov, live), kernel = inputs, linear_kernel()
+        counts = counting_factors(self.tolerance, weight, cov, *made)
+        (cp_factor, repeated, cp_weight), rank, n = made, int(counts.sum(1).max()), weight.shape[1]
+        if rank > (1 - _LEAST_OFF) * n:
+            return *backend.call(kernel.open_factors, [weight, *made]), cp_weight
+        # A group with fewer factors is filled up with zeros.
+        counts, units = (part[:, :rank] for part in counts.sort(dim=1, descending=True, stable=True))
+        groups = torch.arange(len(units))[:, None]
+        unit = cov.new_zeros(len(units), n, rank).scatter_(1, units[:, None], counts[:, None].to(cov))
+        factors = unit, cp_factor.take_along_dim(units[:, None], 2), repeated[groups, units].mT, cp_weight[groups, units]
+        carry = _OnLiveInputs(KernelStage(kernel.carry_factors), (*[(1,)] * 4, ()))
+        return *carry.run(backend, [weight, torch.ones_like(cp_weight), *factors, live]), factors[3]
 
 
 def _cut(x: Tensor, units: Tensor, orders: Sequence[int]) -> Tensor:
