@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from cumulantnet.runtime.backends.executor import release_arrays
+from cumulantnet.runtime.base.arrays import release_arrays
 
 _SECONDS_A_TURN, _LONG_RUN = 0.1, 1.0
 

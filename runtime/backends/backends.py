@@ -34,8 +34,6 @@ class Backend(Protocol):
 
     def call(self, stage: Stage, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]: ...
 
-    def empty(self, like: Tensor, *shape: int) -> Tensor: ...
-
 
 class TorchBackend:
     name = "torch"
@@ -43,18 +41,12 @@ class TorchBackend:
     def call(self, stage: Stage, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return stage.function(*inputs)
 
-    def empty(self, like: Tensor, *shape: int) -> Tensor:
-        return like.new_empty(shape)
-
 
 class NumbaBackend:
     name = "numba"
 
     def call(self, stage: Stage, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return _executor().call_compiled(numba_stage(stage), stage.function, inputs)  # type: ignore[no-any-return]
-
-    def empty(self, like: Tensor, *shape: int) -> Tensor:
-        return torch.from_numpy(_executor().reused_array(shape, like.new_empty(0).numpy().dtype))
 
     def obstacle(self, like: Tensor) -> str | None:
         """Why it cannot work on such tensors."""

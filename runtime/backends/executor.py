@@ -1,10 +1,6 @@
 """Runs numba stages on tensors, inside autograd: with reused arrays, torch's threads and its large products."""
 
 import array
-import math
-import threading
-import weakref
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -18,60 +14,8 @@ from torch import Tensor
 from cumulantnet._support.numba_executor import Array, Executor, Pointer, native
 from cumulantnet._support.numba_lanes import HAS_AVX512, flush_subnormals, restore_subnormals
 from cumulantnet.runtime.backends import torch_threads
+from cumulantnet.runtime.base.arrays import reused_array
 from cumulantnet.runtime.base.modes import is_batched, is_last_backward
-
-_SMALLEST, _LARGEST, _MOST_IDLE = 2**16, 2**25, 2**28
-_ALIGNMENT, _SIZE_BITS = 64, 3
-_idle: dict[int, list[memoryview]] = {}
-# An array may die on any thread, even inside `reused_array`, so it only queues its memory here.
-_returned: deque[memoryview] = deque()
-_lock = threading.Lock()
-_idle_bytes = 0
-
-
-def reused_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """A fresh large array costs a page fault every 4 kB, which is a third of a step."""
-    global _idle_bytes
-    count = math.prod(shape)
-    # Few sizes, so that arrays whose shape changes from call to call find memory too.
-    step = 2 ** max((count * dtype.itemsize).bit_length() - _SIZE_BITS, 0)
-    nbytes = -(-count * dtype.itemsize // step) * step
-    # The lock is never waited for: after a fork it may be held for ever.
-    if not _SMALLEST <= nbytes <= _LARGEST or not _lock.acquire(blocking=False):
-        return np.empty(shape, dtype)
-    try:
-        while _returned:
-            returned = _returned.popleft()
-            _idle.setdefault(len(returned), []).append(returned)
-        memory = _idle[nbytes].pop() if _idle.get(nbytes) else None
-        if memory is not None:
-            _idle_bytes -= nbytes
-        elif _idle_bytes > _MOST_IDLE // 2:
-            release_arrays()
-    finally:
-        _lock.release()
-    if memory is None:
-        raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
-        memory = raw[-raw.ctypes.data % _ALIGNMENT :][:nbytes].data
-    flat = np.frombuffer(memory, dtype, count)
-    weakref.finalize(flat, _take_back, memory).atexit = False  # every view keeps `flat` alive
-    return flat.reshape(shape)
-
-
-def _take_back(memory: memoryview) -> None:
-    global _idle_bytes
-    if _idle_bytes + len(memory) <= _MOST_IDLE:
-        _idle_bytes += len(memory)
-        _returned.append(memory)
-
-
-def release_arrays() -> None:
-    """Give all idle memory back."""
-    global _idle_bytes
-    _returned.clear()
-    _idle.clear()
-    _idle_bytes = 0
-
 
 # A library needs long sides to repay its packing, and about this many multiplications to repay the call.
 _LEAST_SIDE, _LEAST_WORK = 64, 2**22

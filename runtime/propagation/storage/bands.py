@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from cumulantnet._support.interface import Shape
 from cumulantnet.runtime.frontend.maps import Convolution, Image
+from cumulantnet.runtime.propagation.storage.matrix_free import on_columns, on_rows
 
 Window = tuple[slice, slice]
 ALL = slice(None)
@@ -154,20 +155,13 @@ def through_rows(linear: Callable[[Tensor], Tensor], lines: int, band: Tensor) -
 
     def mapped(band: Tensor, first: int) -> Tensor:
         rows = dense_rows(band, first, min(first + lines, band.shape[3]))
-        return linear(rows.flatten(0, 3)).reshape(*rows.shape[:4], -1)
+        return on_rows(linear, rows.flatten(1, 3)).unflatten(1, rows.shape[1:4])
 
     # The backward pass writes the rows out again, or autograd would keep them all.
     is_recomputed = lines < band.shape[3] and torch.is_grad_enabled()
     each = partial(checkpoint, mapped, use_reentrant=False, preserve_rng_state=False) if is_recomputed else mapped
     halves = [each(band, first) for first in range(0, band.shape[3], lines)]
     return on_columns(linear, (torch.cat(halves, 2) if halves[1:] else halves[0]).flatten(1, 3))
-
-
-def on_columns(linear: Callable[[Tensor], Tensor], half: Tensor) -> Tensor:
-    """From S W^T to W S W^T. All groups are transposed as one matrix, for which torch has a far quicker loop."""
-    groups, n, m = half.shape
-    columns = half.reshape(groups * n, m).T.contiguous().view(m * groups, n)
-    return linear(columns).reshape(m, groups, m).transpose(0, 1).contiguous()
 
 
 def through_matrix(weight: Tensor, band: Tensor) -> Tensor:

@@ -16,12 +16,14 @@ from cumulantnet._support.interface import Cost, Shape, Stage, StageCost
 from cumulantnet.runtime.backends.backends import Backend
 from cumulantnet.runtime.backends.kernels import linear_kernel
 from cumulantnet.runtime.backends.ops import KernelStage
+from cumulantnet.runtime.base.arrays import reused_tensor
 from cumulantnet.runtime.propagation.program import Value
 from cumulantnet.runtime.propagation.storage.state import LoweredMap
 from cumulantnet.runtime.statistics.packing import selected_positions
 
-# Less would not repay the copies: the operations of a stage on one group, and the share of its inputs that are off.
-_LEAST_OPERATIONS, _LEAST_OFF = 4e7, 1 / 4
+# Less would not repay the search and the copies: the operations of a stage on one group, those on each entry that it
+# takes, and the share of its inputs that are off.
+_LEAST_OPERATIONS, _LEAST_ON_AN_ENTRY, _LEAST_OFF = 4e7, 300, 1 / 4
 
 
 def beyond(sizes: Tensor, share: float) -> Tensor:
@@ -78,8 +80,9 @@ def counting_factors(
 
 
 def _repays(live: Value | None, stage: Stage, weight: Value, *values: Value) -> TypeGuard[Value]:
-    cost = stage.cost(weight.shape, *(value.shape for value in values))
-    is_large = sum(step.operations for step in cost.forward) >= _LEAST_OPERATIONS * values[0].shape[0]
+    shapes = [value.shape for value in values]
+    least = max(_LEAST_OPERATIONS * shapes[0][0], _LEAST_ON_AN_ENTRY * sum(map(math.prod, shapes)))
+    is_large = sum(step.operations for step in stage.cost(weight.shape, *shapes).forward) >= least
     return live is not None and is_large and not any(value.tracked for value in values)
 
 
@@ -128,7 +131,7 @@ class _OnLiveInputs:
             found = self.op.run(backend, [weight.index_select(1, units), *parts])
             if len(live) == 1:
                 return found
-            results = results or [backend.empty(part, len(live), *part.shape[1:]) for part in found]
+            results = results or [reused_tensor(part, len(live), *part.shape[1:]) for part in found]
             for result, part in zip(results, found, strict=True):
                 result[group] = part[0]
         return results

@@ -8,11 +8,10 @@ from functools import partial
 from torch import Tensor
 
 from cumulantnet._support.interface import Slice
-from cumulantnet.runtime.frontend.maps import Operator
 from cumulantnet.runtime.propagation.program import Value
-from cumulantnet.runtime.propagation.storage.bands import on_columns
 from cumulantnet.runtime.propagation.storage.factored import factors_of
 from cumulantnet.runtime.propagation.storage.live import live_inputs, mapped_from
+from cumulantnet.runtime.propagation.storage.matrix_free import mapped_covariance
 from cumulantnet.runtime.propagation.storage.state import Factors, LoweredMap, Mapped, State, diagonal
 
 
@@ -49,7 +48,7 @@ class Whole:
             return builder.compute("map mean", operator, x, shape=(groups, m), products=work, tracked=tracked)
         cov = builder.compute(
             "map covariance",
-            partial(mapped_covariance, operator),
+            partial(mapped_covariance, operator.linear),
             x,
             shape=(groups, m, m),
             products=groups * (n + m) * operator.operations,
@@ -60,12 +59,6 @@ class Whole:
 
     def factors(self, linear: LoweredMap) -> Factors:
         return factors_of(linear, self.cumulant)
-
-
-def mapped_covariance(operator: Operator, cov: Tensor) -> Tensor:
-    """The map on the rows, and then on the columns."""
-    half = operator.linear(cov.flatten(0, 1)).unflatten(0, cov.shape[:2])
-    return on_columns(operator.linear, half)
 
 
 def whole_state(cumulants: Sequence[Value]) -> State:
