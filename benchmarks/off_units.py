@@ -10,7 +10,7 @@ from torch import nn
 import cumulantnet as cn
 from benchmarks.timing import interleaved, processor
 from cumulantnet.runtime.propagation import lowering
-from cumulantnet.runtime.propagation.storage import live
+from cumulantnet.runtime.propagation.storage import skipping
 
 _SECONDS = 1.5
 CASES = [(512, 2), (1024, 2), (512, cn.Truncation(3, wide=True)), (128, 3)]
@@ -21,16 +21,16 @@ def report(width: int, truncation: int | cn.Truncation, std: float, backend: str
     model = cn.mlp([784, width, width, width, 10], nn.ReLU(), seed=0, weight_std=2**0.5, bias_std=0.1)
     x, own_programs = cn.noisy(torch.rand(2, 784, generator=torch.Generator().manual_seed(0)), std), {}
 
-    def skipping() -> torch.Tensor:
+    def sifting() -> torch.Tensor:
         return cn.propagate(model, x, truncation, backend, order=2).cov
 
     def keeping() -> torch.Tensor:
-        never = mock.patch.object(live, "_LEAST_OPERATIONS", math.inf)
+        never = mock.patch.object(skipping, "_LEAST_OPERATIONS", math.inf)
         with never, mock.patch.object(lowering, "_remembered", own_programs):
-            return skipping()
+            return sifting()
 
-    change = float((skipping() - keeping()).norm() / keeping().norm())
-    less, more = interleaved([skipping, keeping], _SECONDS, time.process_time)
+    change = float((sifting() - keeping()).norm() / keeping().norm())
+    less, more = interleaved([sifting, keeping], _SECONDS, time.process_time)
     return f"{less / more:.2f} of {1e3 * more:.0f} ms, and the covariance changes by {change:.0e}"
 
 

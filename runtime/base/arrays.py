@@ -13,7 +13,7 @@ from torch import Tensor
 
 _SMALLEST, _LARGEST, _MOST_IDLE = 2**16, 2**25, 2**28
 _ALIGNMENT, _SIZE_BITS = 64, 3
-_DTYPES = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
+_DTYPES = {torch.float32: "float32", torch.float64: "float64"}
 _idle: dict[int, list[memoryview]] = {}
 # An array may die on any thread, even inside `reused_array`, so it only queues its memory here.
 _returned: deque[memoryview] = deque()
@@ -54,7 +54,7 @@ def reused_tensor(like: Tensor, *shape: int) -> Tensor:
     """As `like.new_empty`."""
     if not like.is_cpu or like.dtype not in _DTYPES:
         return like.new_empty(shape)
-    return torch.from_numpy(reused_array(shape, _DTYPES[like.dtype]))
+    return torch.from_numpy(reused_array(shape, np.dtype(_DTYPES[like.dtype])))
 
 
 def _take_back(memory: memoryview) -> None:

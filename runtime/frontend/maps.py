@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.grad import conv2d_input
 
 from cumulantnet.runtime.base.memory import require_memory
 
@@ -77,6 +78,11 @@ class Convolution:
         settings = self.stride, self.padding, self.dilation, self.groups
         return functional.conv2d(rows.reshape(-1, *self.shape), self.weight.to(rows), None, *settings).flatten(1)
 
+    def transposed(self, rows: Tensor) -> Tensor:
+        settings, images = (self.stride, self.padding, self.dilation, self.groups), rows.reshape(-1, *self.output_shape)
+        found: Tensor = conv2d_input((len(rows), *self.shape), self.weight.to(rows), images, *settings)
+        return found.flatten(1)
+
 
 @dataclass(frozen=True, eq=False)
 class Rearrangement:
@@ -139,6 +145,11 @@ class Operator:
     @property
     def operations(self) -> int:
         return sum(part.operations for part in self.parts)
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether a gradient would reach its weights. A part may hide them, so this tries a row."""
+        return torch.is_grad_enabled() and self(self.bias.new_zeros(1, self.inputs)).requires_grad
 
     def linear(self, rows: Tensor) -> Tensor:
         for part in self.parts:

@@ -11,18 +11,23 @@ def plain(rho, left, right):
     return sum(left[:, j, :, None] * right[:, j, None, :] * rho ** (j + 1) for j in range(left.shape[1]))
 
 
-@pytest.fixture(autouse=True, params=["at once", "term by term", "in blocks"])
+@pytest.fixture(autouse=True, params=["at once", "term by term", "in blocks", "by bent units"])
 def sizes(request, monkeypatch):
     if request.param != "at once":
         monkeypatch.setattr(torch_series, "_is_small", lambda *_: False)
-    if request.param == "in blocks":
+    if request.param in ("in blocks", "by bent units"):
         monkeypatch.setattr(torch_series, "_CACHED_ENTRIES", 6)
+    if request.param == "by bent units":
+        monkeypatch.setattr(torch_series, "LEAST_SIFTED_WIDTH", 0)
+        monkeypatch.setattr(torch_series, "_COPY_TERMS", -4)
 
 
 def inputs(terms):
     generator = torch.Generator().manual_seed(0)
     shapes = [(2, 3, 3), (2, terms, 3), (2, terms, 3)]
-    return [torch.rand(shape, dtype=torch.float64, generator=generator).requires_grad_() for shape in shapes]
+    rho, left, right = (torch.rand(shape, dtype=torch.float64, generator=generator) for shape in shapes)
+    left[0, 2:, 1:] = left[1, 2:, 0] = right[0, 2:] = right[1, 2:, 1] = 0  # linear units
+    return [x.requires_grad_() for x in (rho, left, right)]
 
 
 @pytest.mark.parametrize("terms", [1, 2, 5])

@@ -155,7 +155,7 @@ def through_rows(linear: Callable[[Tensor], Tensor], lines: int, band: Tensor) -
 
     def mapped(band: Tensor, first: int) -> Tensor:
         rows = dense_rows(band, first, min(first + lines, band.shape[3]))
-        return on_rows(linear, rows.flatten(1, 3)).unflatten(1, rows.shape[1:4])
+        return on_rows(linear, rows.flatten(1, 3)).view(*rows.shape[:4], -1)
 
     # The backward pass writes the rows out again, or autograd would keep them all.
     is_recomputed = lines < band.shape[3] and torch.is_grad_enabled()

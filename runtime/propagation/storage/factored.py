@@ -14,7 +14,7 @@ from cumulantnet._support.interface import Slice
 from cumulantnet.runtime.backends.kernels import linear_kernel
 from cumulantnet.runtime.backends.ops import Add
 from cumulantnet.runtime.propagation.program import Builder, Value
-from cumulantnet.runtime.propagation.storage.live import mapped_from, opened
+from cumulantnet.runtime.propagation.storage.skipping import mapped_from, opened
 from cumulantnet.runtime.propagation.storage.state import Factors, LoweredMap, Mapped, diagonal
 from cumulantnet.runtime.statistics.packing import pack, packed_size, unpack
 

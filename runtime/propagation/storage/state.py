@@ -54,7 +54,7 @@ class LoweredMap:
                 shape=shape,
                 products=self.inputs * operator.operations,
                 scratch=self.inputs * (self.inputs + 2 * self.outputs),
-                tracked=operator.bias.requires_grad,
+                tracked=operator.is_trained,
             )
         if self.is_shift:
             return builder.identity(self.inputs)

@@ -3,15 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from torch import Tensor
 
 from cumulantnet._support.interface import Slice
 from cumulantnet.runtime.propagation.program import Value
 from cumulantnet.runtime.propagation.storage.factored import factors_of
-from cumulantnet.runtime.propagation.storage.live import live_inputs, mapped_from
-from cumulantnet.runtime.propagation.storage.matrix_free import mapped_covariance
+from cumulantnet.runtime.propagation.storage.skipping import covariance_map, live_inputs, mapped_from
 from cumulantnet.runtime.propagation.storage.state import Factors, LoweredMap, Mapped, State, diagonal
 
 
@@ -42,13 +40,13 @@ class Whole:
             if wanted.order == 2:
                 return diagonal(builder, x)
             return builder.compute("shift", Tensor.add, x, linear.bias, shape=x.shape, operations=groups * n)
-        tracked = operator.bias.requires_grad
+        tracked = operator.is_trained
         if wanted.order == 1:
             work = groups * operator.operations
             return builder.compute("map mean", operator, x, shape=(groups, m), products=work, tracked=tracked)
         cov = builder.compute(
             "map covariance",
-            partial(mapped_covariance, operator.linear),
+            covariance_map(linear, operator, x),
             x,
             shape=(groups, m, m),
             products=groups * (n + m) * operator.operations,

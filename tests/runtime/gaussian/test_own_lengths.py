@@ -9,6 +9,7 @@ from vertex_routes import ROUTES, compute, covariance
 
 import cumulantnet as cn
 from cumulantnet.runtime.gaussian.launches.vertices import has_launches
+from cumulantnet.runtime.gaussian.vertices import gaussian_vertices
 from cumulantnet.runtime.networks.activations import activation_function
 
 
@@ -92,3 +93,27 @@ def test_thousands_of_units_have_launches():
     x = cn.noisy(torch.randn(160, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0)), 0.5)
     assert has_launches(activation_function(model[1]), 160 * 16)
     torch.testing.assert_close(cn.propagate(model, x, 2, "numba").cov, cn.propagate(model, x, 2, "torch").cov)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("module", [nn.ReLU(), nn.LeakyReLU(0.2)], ids=str)
+def test_the_series_of_linear_units_ends_and_loses_only_rounding(module, dtype):
+    std = torch.logspace(-0.5, 0, 130, dtype=torch.float64).roll(40)
+    mean, cov = std * torch.linspace(-4, 4, 130) ** 3, correlated([0.9], 130) * std * std[:, None]
+    mean, cov = mean[None].to(dtype), cov.to(dtype)
+    compiled, host = (compute(module, mean, cov, 2, 0, 1, route=route) for route in ROUTES[:2])
+    assert compiled.hermite.shape == host.hermite.shape and host.hermite.shape[2] > 5
+    is_far, is_ended = (mean[0] / std).abs() > 13, ~host.hermite[0, 0, 2:].any(0)
+    assert is_ended[is_far].all() and compiled.hermite[0, 0, 2:, is_ended].any()
+    assert (compiled.hermite[0, 0, 2:].double().norm(dim=0) < torch.finfo(dtype).eps * std)[is_ended].all()
+
+
+@pytest.mark.parametrize("route", ROUTES[:2])
+@pytest.mark.parametrize("bent", [[], [0, 1], [3, 30, 31, 36], list(range(1, 37, 4))], ids=str)
+def test_linear_units_do_not_change_the_length(route, bent):
+    cov, mean = correlated([0.9], 37), torch.full((1, 37), 12.0, dtype=torch.float64)
+    mean[0, bent] = 0
+    found = compute(nn.ReLU(), mean, cov, 2, 0, 1, route=route)
+    long = gaussian_vertices(activation_function(nn.ReLU()), mean, cov, powers=2, legs=0, series_powers=1, terms=200)
+    assert (covariance(found, cov) - covariance(long, cov)).norm() < 5e-5 * covariance(long, cov).norm()
+    assert (found.hermite.shape[2] > 5) == bool(bent)
