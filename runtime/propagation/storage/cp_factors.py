@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
@@ -38,18 +38,24 @@ class _Matrix:
         return (self.values * rows).sum(2)
 
 
+@dataclass(frozen=True)
 class Full(_Matrix):
+    # Its coordinates in the first rows of this layer's basis, as far as traces and pruning have asked for them.
+    known: list[Tensor] = field(default_factory=list)
+
     def advanced(self, gain: Tensor, triangle: Tensor, multiply: Multiply) -> Leg:
         return Full(self.values * gain[:, None])
 
     def selected(self, rows: Tensor) -> Leg:
-        return Full(self.values.index_select(1, rows))
+        return Full(self.values.index_select(1, rows), [part.index_select(1, rows) for part in self.known])
 
     def summed(self, shares: Tensor, basis: Tensor) -> Tensor:
         return torch.bmm(shares[:, None], self.values)
 
     def coordinates(self, basis: Tensor, multiply: Multiply) -> Tensor:
-        return multiply(self.values, basis.mT)
+        if (start := sum(part.shape[2] for part in self.known)) < basis.shape[1]:
+            self.known.append(multiply(self.values, basis[:, start:].mT))
+        return (torch.cat(self.known, 2) if self.known[1:] else self.known[0])[..., : basis.shape[1]]
 
     def mapped(self, weight: Tensor, multiply: Multiply) -> Full | Short:
         return Full(multiply(self.values, weight))
