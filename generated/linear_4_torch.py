@@ -13,6 +13,7 @@ from torch import Tensor
 
 from cumulantnet._support.interface import Cost, LinearKernel, Shape, Slice, Stage, StageCost
 from cumulantnet._support.shapes import packed_size
+from cumulantnet._support.torch_contractions import symmetric_product
 from cumulantnet._support.torch_tables import gather, mode_product, orderings, sorted_tuples
 
 
@@ -205,7 +206,7 @@ def slice_rs(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
     Gives z_rs (groups, m, m).
     """
     partial1 = torch.einsum("ri,gij->grj", weight, x)
-    z_rs = torch.einsum("sj,grj->grs", weight, partial1)
+    z_rs = symmetric_product(partial1, weight)
     return (z_rs,)
 
 
@@ -305,7 +306,7 @@ def slice_rrss(weight: Tensor, x: Tensor) -> tuple[Tensor, ...]:
     lifted2 = weight_ri * orderings2 * weight_rj
 
     partial1 = torch.einsum("ri,gij->grj", lifted2, x)
-    z_rrss = torch.einsum("sj,grj->grs", lifted2, partial1)
+    z_rrss = symmetric_product(partial1, lifted2)
     return (z_rrss,)
 
 

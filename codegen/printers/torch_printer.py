@@ -80,6 +80,8 @@ def _set(array: Array, value: str, defined: set[Array], sign: str = "+") -> str:
 
 def _instruction(instruction: Instruction, like: str, defined: set[Array]) -> list[str]:
     match instruction:
+        case Contract(result, weight_rows, half) if instruction.symmetric:
+            target, value = result.array, f"symmetric_product({half.array.name}, {weight_rows.array.name})"
         case Contract(result, a, b):
             target = result.array
             value = f'torch.einsum("{a.letters},{b.letters}->{result.letters}", {a.array.name}, {b.array.name})'

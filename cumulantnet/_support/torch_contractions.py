@@ -9,6 +9,9 @@ from torch import Tensor
 
 from cumulantnet._support.interface import Cost, Shape
 
+# A symmetric product goes in strips that end at the diagonal. Fewer strips would waste what the library gains.
+STRIP_ROWS, FEWEST_STRIPS = 128, 4
+
 
 def _sizes(equation: str, shapes: tuple[Shape, ...]) -> dict[str, int]:
     letters = equation.partition("->")[0].replace(",", "")
@@ -35,6 +38,19 @@ def contract(equation: str, *tensors: Tensor) -> Tensor:
     for places, step in _steps(equation, tuple([tensor.shape for tensor in tensors])):
         operands.append(torch.einsum(step, *[operands.pop(place) for place in places]))
     return operands[0]
+
+
+def symmetric_product(half: Tensor, weight: Tensor) -> Tensor:
+    """half @ weight.T, where that is symmetric. For autograd, and on a GPU, one whole product is quicker."""
+    m, is_tracked = len(weight), half.requires_grad or torch._C._are_functorch_transforms_active()
+    if m < FEWEST_STRIPS * STRIP_ROWS or is_tracked or not half.is_cpu:
+        return torch.einsum("sj,grj->grs", weight, half)
+    result = half.new_empty(len(half), m, m)
+    for top in range(0, m, STRIP_ROWS):
+        rows = slice(top, top + STRIP_ROWS)
+        result[:, rows, : rows.stop] = strip = half[:, rows] @ weight[: rows.stop].T
+        result[:, :top, rows] = strip[..., :top].mT
+    return result
 
 
 def contraction_costs(equation: str, *shapes: Shape) -> Iterator[Cost]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from cumulantnet._support.numba_executor import Array, Executor, Pointer, native
 from cumulantnet._support.numba_lanes import HAS_AVX512, flush_subnormals, restore_subnormals
+from cumulantnet._support.torch_contractions import FEWEST_STRIPS, STRIP_ROWS
 from cumulantnet.runtime.backends import torch_threads
 from cumulantnet.runtime.base.arrays import reused_array
 from cumulantnet.runtime.base.modes import is_batched, is_last_backward
@@ -21,8 +22,6 @@ from cumulantnet.runtime.base.modes import is_batched, is_last_backward
 _LEAST_SIDE, _LEAST_WORK = 64, 2**22
 # Ours never repacks the left factor, which wins where so few columns reuse its rows.
 _MOST_NARROW = 128
-# A symmetric product goes in strips that end at the diagonal. Fewer strips would waste what the library gains.
-_STRIP_ROWS, _FEWEST_STRIPS = 128, 4
 
 
 @cache
@@ -33,7 +32,7 @@ def is_torch_faster() -> bool:
 
 def is_large_product(a: Array, b: Array, symmetric: bool) -> bool:
     (_, rows, depth), columns = a.shape, b.shape[2]
-    if symmetric and rows < _FEWEST_STRIPS * _STRIP_ROWS:
+    if symmetric and rows < FEWEST_STRIPS * STRIP_ROWS:
         return False
     if columns <= _MOST_NARROW and a.strides[2] == a.itemsize:
         return False
@@ -77,8 +76,8 @@ def _multiply_in_torch(c: Array, a: Array, b: Array, adding: bool, symmetric: bo
         if not symmetric:
             out.addmm_(left, right, beta=int(adding or i >= len(c)))
             continue
-        for top in range(0, len(out), _STRIP_ROWS):
-            end = top + _STRIP_ROWS
+        for top in range(0, len(out), STRIP_ROWS):
+            end = top + STRIP_ROWS
             out[top:end, :end].addmm_(left[top:end], right[:, :end], beta=0)
 
 
