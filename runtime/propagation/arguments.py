@@ -198,7 +198,8 @@ def _require_signature(model: nn.Module, given: Mapping[Key, Any]) -> None:
 
 def _batch_of(noisy: Mapping[Key, Cumulants]) -> torch.Size:
     try:
-        return torch.Size(np.broadcast_shapes(*(each.batch_shape for each in noisy.values())))
+        first, *others = {each.batch_shape for each in noisy.values()} or [torch.Size()]
+        return torch.Size(np.broadcast_shapes(first, *others)) if others else first
     except ValueError:
         shapes = ", ".join(str(tuple(each.batch_shape)) for each in noisy.values())
         raise CumulantNetError(f"the arguments have different groups: their batch shapes are {shapes}") from None
@@ -247,7 +248,7 @@ def joined(joint: Joint, given: Mapping[Key, Any]) -> Cumulants:
         noisy[key].mean if key in noisy else _rows(given[key].to(like), batch, width)
         for key, width in zip(columns, widths, strict=True)
     ]
-    mean = torch.cat([each.expand(*batch, -1) for each in means], -1)
+    mean = torch.cat([each.expand(*batch, -1) for each in means] if batch else means, -1)
     is_gaussian = all(each.is_gaussian or each.order == 1 for each in noisy.values())
     spans = dict(zip(columns, _spans(widths), strict=True))
     stds = {key: each.noise_std for key, each in noisy.items() if each.order > 1}

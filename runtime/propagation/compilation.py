@@ -101,16 +101,17 @@ class CompiledJoint(nn.Module):
             given if are_arguments(given) or not isinstance(given, Cumulants) else aligned(self.model, given)
         )
         if (found := _signatures(arguments)) != self._signature:
-            raise CumulantNetError(f"compiled for {self._signature}, and called with {found}: compile again for those")
+            known, new = ({key: str(each) for key, each in side.items()} for side in (self._signature, found))
+            raise CumulantNetError(f"compiled for {known}, and called with {new}: compile again for those")
         if not all(_is_same(arguments[key], value) for key, value in self._inner[2].items()):
             self._bind(given, self._inner[1].for_other)
         joint, inner, _ = self._inner
         return joint.split(inner(joined(joint, arguments)))
 
 
-def _signatures(arguments: Mapping[Any, Any]) -> dict[Any, str]:
+def _signatures(arguments: Mapping[Any, Any]) -> dict[Any, object]:
     return {
-        key: str(_signature(value) if isinstance(value, Cumulants) else getattr(value, "shape", "no array"))
+        key: _signature(value) if isinstance(value, Cumulants) else getattr(value, "shape", "no array")
         for key, value in arguments.items()
     }
 

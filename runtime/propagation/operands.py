@@ -18,6 +18,8 @@ from cumulantnet.runtime.propagation.program import CacheKey, Content
 from cumulantnet.runtime.statistics.cumulants import Cumulants, Storage
 from cumulantnet.runtime.statistics.statistics import Statistics
 
+_FEW_ENTRIES = 2**10  # these are converted sooner than the input's fingerprint is taken
+
 
 class _Prepared(NamedTuple):
     """Values by their keys, and all that they were computed from."""
@@ -71,7 +73,8 @@ class InputSource:
             x = self.held.packed(order)
             return as_operand(x.reshape(self.groups, *x.shape[len(self.held.batch_shape) :]), self.like).contiguous()
 
-        return self.cached(CacheKey(order), convert)
+        is_quick = order <= 2 and self.groups * self.held.width**order <= _FEW_ENTRIES
+        return convert() if is_quick else self.cached(CacheKey(order), convert)
 
     def cached(self, key: CacheKey, make: Callable[[], Content]) -> Content:
         if not self.is_constant:
