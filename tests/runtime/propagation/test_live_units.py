@@ -199,3 +199,22 @@ def test_held_units_leave_out_less_than_their_share():
     bends = density**2 * (1 / 2 + t**2 / 6)
     assert 0.8e-3 < 1 - bends[units[:bent]].sum() / bends.sum() < 1e-3
     assert t[units[:bent]].abs().max() < 2.6 and t[units[bent:]].min() > 2 and t[units].max() == 6
+
+
+def test_a_wide_symmetric_product_takes_less_than_the_whole():
+    torch.manual_seed(0)
+    root, layer = torch.randn(2, 40, 40, dtype=torch.float64), nn.Linear(40, 530).double()
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        found = cn.propagate(layer, cn.Cumulants(root[:, 0], root @ root.mT), 2, "torch").cov
+    torch.testing.assert_close(found, layer.weight @ root @ root.mT @ layer.weight.T)
+    assert counter.get_total_flops() < 0.75 * 2 * 2 * 40 * 530**2
+
+
+def test_the_backends_agree_where_torch_passes_linear_units_by():
+    model, x = network(256)[:5].requires_grad_(), images(2, 0.05)
+
+    def results(backend):
+        cov = cn.propagate(model, x, 2, backend).cov
+        return cov, *torch.autograd.grad(cov.square().sum(), [*model.parameters()][:-1])
+
+    assert max(map(gap, results("torch"), results("numba"))) < 1e-10

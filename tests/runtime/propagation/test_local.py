@@ -10,7 +10,7 @@ from torch import nn
 import cumulantnet as cn
 from cumulantnet.runtime.frontend.maps import Convolution
 from cumulantnet.runtime.propagation.rules import activation
-from cumulantnet.runtime.propagation.storage import bands
+from cumulantnet.runtime.propagation.storage import bands, matrix_free
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -110,3 +110,20 @@ def test_a_residual_network_on_a_large_image_stays_local():
     with torch.no_grad():
         plan = cn.plan(model, cn.noisy(torch.zeros(1, 3, 96, 96), 0.1))
     assert plan.peak_bytes < 4 * (4 * 96 * 96) ** 2 / 5  # a fifth of one dense covariance
+
+
+@pytest.mark.parametrize("rows", [3, 7, 16, 100])
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_a_map_in_blocks_of_rows_and_of_groups(rows, is_tracked, monkeypatch):
+    monkeypatch.setattr(matrix_free, "_rows_a_block", lambda _: rows)
+    torch.manual_seed(0)
+    root, weight = torch.randn(5, 7, 7, dtype=torch.float64), torch.randn(4, 7, dtype=torch.float64)
+    cov, live = root @ root.mT, torch.rand(5, 7) < 0.6
+    weight.requires_grad_(is_tracked)
+    found, expected = matrix_free.mapped_covariance(lambda x: x @ weight.T, cov), weight @ cov @ weight.T
+    assert_close(found, expected)
+    if is_tracked:
+        assert_close(*(torch.autograd.grad(y.sin().sum(), weight) for y in (found, expected)))
+    else:
+        kept = weight * live[:, None]
+        assert_close(matrix_free.from_live_rows(lambda x: x @ weight.T, 4, cov, live), kept @ cov @ kept.mT)
