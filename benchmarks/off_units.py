@@ -13,13 +13,21 @@ from cumulantnet.runtime.propagation import lowering
 from cumulantnet.runtime.propagation.storage import skipping
 
 _SECONDS = 1.5
-CASES = [(512, 2), (1024, 2), (512, cn.Truncation(3, wide=True)), (128, 3)]
+
+
+def dense(width: int, count: int = 2) -> tuple[nn.Module, torch.Tensor]:
+    model = cn.mlp([784, width, width, width, 10], nn.ReLU(), seed=0, weight_std=2**0.5, bias_std=0.1)
+    return model, torch.rand(count, 784)
+
+
+def convolutional(channels: int) -> tuple[nn.Module, torch.Tensor]:
+    layers = [layer for n in (3, *[channels] * 4) for layer in (nn.Conv2d(n, channels, 3, padding=1), nn.ReLU())]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * channels, 10)), torch.rand(1, 3, 8, 8)
 
 
 @torch.no_grad()
-def report(width: int, truncation: int | cn.Truncation, std: float, backend: str) -> str:
-    model = cn.mlp([784, width, width, width, 10], nn.ReLU(), seed=0, weight_std=2**0.5, bias_std=0.1)
-    x, own_programs = cn.noisy(torch.rand(2, 784, generator=torch.Generator().manual_seed(0)), std), {}
+def report(model: nn.Module, images: torch.Tensor, truncation: int | cn.Truncation, std: float, backend: str) -> str:
+    x, own_programs = cn.noisy(images, std), {}
 
     def sifting() -> torch.Tensor:
         return cn.propagate(model, x, truncation, backend, order=2).cov
@@ -37,9 +45,17 @@ def report(width: int, truncation: int | cn.Truncation, std: float, backend: str
 def main() -> None:
     torch.set_num_threads(1)
     print(f"{processor()}, 1 thread, in CPU time")
-    for width, truncation in CASES:
+    torch.manual_seed(0)
+    cases = {
+        "Order 2, width 256, 100 images": (*dense(256, 100), 2),
+        "Order 2, width 1024": (*dense(1024), 2),
+        "Order 3 wide, width 512": (*dense(512), cn.Truncation(3, wide=True)),
+        "Order 3, width 128": (*dense(128), 3),
+        "Order 2, 32 channels": (*convolutional(32), 2),
+    }
+    for name, case in cases.items():
         for std, backend in (0.02, "numba"), (0.02, "torch"), (0.3, "numba"):
-            print(f"Width {width}, {truncation}, noise {std}, {backend}: {report(width, truncation, std, backend)}")
+            print(f"{name}, noise {std}, {backend}: {report(*case, std, backend)}")
 
 
 if __name__ == "__main__":
