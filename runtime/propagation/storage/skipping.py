@@ -145,7 +145,7 @@ class _OnCountingFactors:
         # They go on as older factors do. A group with fewer is filled up with zeros.
         counts, units = (part[:, :rank] for part in counts.sort(dim=1, descending=True, stable=True))
         unit = cov.new_zeros(*live.shape, rank).scatter_(1, units[:, None], counts[:, None].to(cov))
-        chosen = torch.arange(len(units))[:, None], units
+        chosen = torch.arange(len(units), device=units.device)[:, None], units
         factors = unit, cp_factor.take_along_dim(units[:, None], 2), repeated[chosen].mT, cp_weight[chosen]
         carry = _OnLiveInputs(KernelStage(kernel.carry_factors), (*[(1,)] * 4, ()))
         return *carry.run(backend, [weight, torch.ones_like(cp_weight), *factors, live]), factors[3]
