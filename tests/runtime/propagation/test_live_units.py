@@ -27,7 +27,7 @@ def images(count=3, std=0.03):
 
 
 def gap(a, b):
-    return float((a - b).norm() / b.norm())
+    return float(((a - b).norm() / b.norm()).detach())
 
 
 @pytest.fixture
