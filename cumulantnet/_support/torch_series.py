@@ -77,10 +77,10 @@ def _by_bent_units(rho: Tensor, left: Tensor, right: Tensor) -> Tensor:
     return first.flatten(1).scatter_(1, places.flatten(1), block.flatten(1)).view(rho.shape)
 
 
-def _can_be_read(*tensors: Tensor) -> bool:
-    """Whether their numbers may steer the work. A GPU would have to wait for that."""
+def are_readable(*tensors: Tensor) -> bool:
+    """Not under torch.func, nor in a vectorised Jacobian, where one tensor stands for many."""
     is_batched = any(map(torch._C._functorch.is_legacy_batchedtensor, tensors))
-    return tensors[0].is_cpu and not (is_batched or torch._C._are_functorch_transforms_active())
+    return not (is_batched or torch._C._are_functorch_transforms_active())
 
 
 class _OfThreeTensors(torch.autograd.Function):
@@ -104,7 +104,8 @@ class _PowerSum(_OfThreeTensors):
         if _is_small(rho, left):
             return (left[..., None] * right[:, :, None] * _powers(rho, left.shape[1])).sum(1)
         is_large = rho.numel() >= _CACHED_ENTRIES and rho.shape[1] >= LEAST_SIFTED_WIDTH
-        if is_large and left.shape[1] > LINEAR_TERMS and _can_be_read(rho, left, right):
+        # A GPU would have to wait for the count of the units.
+        if is_large and left.shape[1] > LINEAR_TERMS and rho.is_cpu and are_readable(rho, left, right):
             return _by_bent_units(rho, left, right)
         return _in_blocks(rho, left, right)
 

@@ -19,6 +19,7 @@ from cumulantnet._support.gaussian_vertices import (
     pulled_back,
     relu_corrections,
 )
+from cumulantnet._support.torch_series import are_readable
 
 
 class Vertices(NamedTuple):
@@ -81,8 +82,7 @@ def _shapes_only(request: Request, mean: Tensor, cov: Tensor) -> Vertices:
 
 def _is_plain(*cotangents: Tensor) -> bool:
     """Whether autograd need not see the work: no higher derivative follows, and no Jacobian is vectorised."""
-    is_batched = any(map(torch._C._functorch.is_legacy_batchedtensor, cotangents))
-    return not (torch.is_grad_enabled() or is_batched or torch._C._are_functorch_transforms_active())
+    return not torch.is_grad_enabled() and are_readable(*cotangents)
 
 
 def _release(ctx: Any) -> None:
