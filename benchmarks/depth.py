@@ -35,7 +35,7 @@ GROWTH = {"loss and gradient": ("deep_loss 300 {}", 3), "propagate": ("deep 256 
 
 
 def operations(call: Call) -> float:
-    """Counted in a run on torch, which takes no half products. A plan gives those that are no matrix products."""
+    """Matrix products are counted in a run on torch. A plan gives the other operations."""
 
     def triangular(shape: Any, other: Any = None, *_: Any, **__: Any) -> int:
         return math.prod(shape) * (other[-1] if isinstance(other, torch.Size) else shape[-1] // 3)

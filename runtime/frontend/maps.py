@@ -146,11 +146,6 @@ class Operator:
     def operations(self) -> int:
         return sum(part.operations for part in self.parts)
 
-    @property
-    def is_trained(self) -> bool:
-        """Whether a gradient would reach its weights. A part may hide them, so this tries a row."""
-        return torch.is_grad_enabled() and self(self.bias.new_zeros(1, self.inputs)).requires_grad
-
     def linear(self, rows: Tensor) -> Tensor:
         for part in self.parts:
             rows = part(rows)

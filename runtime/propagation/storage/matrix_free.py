@@ -58,5 +58,6 @@ def _in_blocks(mapped: Linear, stack: Tensor, axis: int) -> Tensor:
         return torch.cat([first, *parts]).reshape(groups, count, -1)
     result, start = reused_tensor(first, groups * count, first.shape[1]), 0
     for part in itertools.chain([first], parts):
-        result[start : (start := start + len(part))] = part
+        result[start : start + len(part)] = part
+        start += len(part)
     return result.reshape(groups, count, -1)

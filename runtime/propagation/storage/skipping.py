@@ -75,7 +75,7 @@ def opened(linear: LoweredMap, live: Value | None, cov: Value, *made: Value) -> 
 def covariance_map(linear: LoweredMap, operator: Operator, cov: Value) -> Linear:
     """W S W^T. A chain of convolutions and scales skips the rows of units that are off; its outputs keep their grid."""
     whole, work = partial(mapped_covariance, operator.linear), math.prod(cov.shape[:2]) * operator.operations
-    if not _may_skip(linear, cov) or not _repays(2 * work, cov) or operator.is_trained:
+    if not _may_skip(linear, cov) or not _repays(2 * work, cov) or linear.has_trained_operator:
         return whole
     parts = []
     for part in operator.parts:

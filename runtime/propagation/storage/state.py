@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol, runtime_checkable
 
+import torch
+
 from cumulantnet._support.interface import Shape, Slice
 from cumulantnet.runtime.backends.kernels import linear_kernel
 from cumulantnet.runtime.backends.ops import Expand, TakeDiagonal
@@ -45,6 +47,13 @@ class LoweredMap:
         return linear
 
     @cached_property
+    def has_trained_operator(self) -> bool:
+        """Whether a gradient would reach the operator's weights. A part may hide them, so this tries a row."""
+        if not (self.operator and torch.is_grad_enabled()):
+            return False
+        return self.operator(self.operator.bias.new_zeros(1, self.inputs)).requires_grad
+
+    @cached_property
     def weight(self) -> Value:
         builder, position, shape = self.builder, self._position, (self.outputs, self.inputs)
         if operator := self.operator:
@@ -54,7 +63,7 @@ class LoweredMap:
                 shape=shape,
                 products=self.inputs * operator.operations,
                 scratch=self.inputs * (self.inputs + 2 * self.outputs),
-                tracked=operator.is_trained,
+                tracked=self.has_trained_operator,
             )
         if self.is_shift:
             return builder.identity(self.inputs)

@@ -40,7 +40,7 @@ class Whole:
             if wanted.order == 2:
                 return diagonal(builder, x)
             return builder.compute("shift", Tensor.add, x, linear.bias, shape=x.shape, operations=groups * n)
-        tracked = operator.is_trained
+        tracked = linear.has_trained_operator
         if wanted.order == 1:
             work = groups * operator.operations
             return builder.compute("map mean", operator, x, shape=(groups, m), products=work, tracked=tracked)
